@@ -12,8 +12,8 @@ export HF_HUB_DISABLE_TELEMETRY := 1
 
 setup: $(READY)
 
-$(READY): pyproject.toml .ci/make_env.py
-	$(PYTHON) .ci/make_env.py $(VENV) dev
+$(READY): pyproject.toml tools/make_env.py
+	$(PYTHON) tools/make_env.py $(VENV) dev
 	touch $@
 
 demo: $(READY)
@@ -33,4 +33,4 @@ lint: $(READY)
 	$(BIN)/mypy portable_sampling backends conformance
 	$(BIN)/lint-imports
 
-include $(wildcard .ci/*.mk)
+include $(wildcard tools/*.mk)

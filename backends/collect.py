@@ -11,7 +11,7 @@ from portable_sampling.ops import OPS
 def functions_in(package: str) -> dict[str, Callable[..., Any]]:
     """The functions named after ops that the package's modules define."""
     found: dict[str, Callable[..., Any]] = {}
-    for info in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+    for info in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         members = vars(importlib.import_module(info.name))
         found |= {name: members[name] for name in OPS if getattr(members.get(name), "__module__", None) == info.name}
     return found

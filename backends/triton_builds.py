@@ -49,7 +49,7 @@ def release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def stand_in(*targets: str) -> Any:
+def mock_driver(*targets: str) -> Any:
     """The active Triton driver, if it is an offline stand-in for one of these targets, such as "npu". Else None.
 
     A stand-in's class has `evidence` and `stands_for`. Asking imports nothing and starts no real driver.
@@ -67,5 +67,5 @@ def cpu_evidence(*targets: str) -> Evidence | None:
     """What a launch on CPU tensors would show, or None if it cannot run."""
     if interpreting():
         return "interpreted"
-    evidence: Evidence | None = getattr(stand_in(*targets), "evidence", None)
+    evidence: Evidence | None = getattr(mock_driver(*targets), "evidence", None)
     return evidence

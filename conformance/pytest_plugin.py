@@ -27,8 +27,8 @@ def pytest_configure(config: "pytest.Config") -> None:
         return
     import pytest
 
-    from .pytest_items import Conformance
-    from .settings import Settings
+    from .execution.pytest_items import Conformance
+    from .harness.settings import Settings
 
     if config.getoption("numprocesses", None):
         raise pytest.UsageError(f"{_FLAG} makes one report from one worker, so it cannot run under xdist: pass -n 0")

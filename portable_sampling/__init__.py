@@ -3,7 +3,7 @@
 The names exported here are the public interface. So is `engines.transformers.PortableSampling`; all else is internal.
 """
 
-from .decode.output_queue import OutputQueue
+from .decode.delivery.output_queue import OutputQueue
 from .decode.params import SamplingParams
 from .decode.request import Delta, Request, TokenLogprobs
 from .decode.sampler import Sampler

@@ -9,8 +9,8 @@ import triton
 from portable_sampling.ops.stream import TILE
 from portable_sampling.registry.tuning import Tuning
 
-from ..kernels import direct
-from ..kernels.launch import Plan
+from ..kernels.common.launch import Plan
+from ..kernels.sample import direct
 from ..triton_builds import interpreting
 from .chips import UNIFIED_BUFFER_BYTES, block_length
 from .detection import npu
@@ -47,7 +47,7 @@ def plan_for(device: torch.device, vector_cores: int, capacity: int = UNIFIED_BU
 def tuning_for(device: torch.device) -> Tuning:
     """The budget gives the longest blocks, so only shorter ones are worth trying."""
     if interpreting():
-        from ..kernels.interpreter import interpreted
+        from ..kernels.common.interpreter import interpreted
 
         return interpreted(plan_for(device, _INTERPRETED_CORES)).tuning("ascend", "interpreter", {})
     driver = triton.runtime.driver.active  # The offline stand-in answers the same questions.

@@ -17,7 +17,7 @@ from .. import eager
 from ..collect import functions_in
 from ..eager import cuts
 from ..eager.paths import chunks
-from ..eager.settings import heat_of
+from ..eager.settings import temperature_of
 from ..eager.tables import arange, setting
 from ..eager.tiles import scores_of
 from .chips import is_a2_or_a3
@@ -46,11 +46,11 @@ def apply_top_k_top_p(
     """
     if top_k is not None or top_p is None:
         return cuts.apply_top_k_top_p(logits, slots, temperature, top_k, top_p)
-    heat, random = heat_of(temperature, slots)
+    row_temperature, random = temperature_of(temperature, slots)
     share = setting(top_p, slots, 1.0).nan_to_num(1.0).clamp(0, 1)
     for part in chunks(logits, logits.shape[1]):
         values = clean(logits[part])
-        scores = scores_of(values, heat[part]).clamp(min=-LARGEST)  # A row with nothing left has no softmax.
+        scores = scores_of(values, row_temperature[part]).clamp(min=-LARGEST)  # A row with nothing left has no softmax.
         kept = torch.ops.npu.npu_top_k_top_p(scores, p=share[part, 0]) > BANNED
         cutoff = values.masked_fill(~kept, LARGEST).amin(1, keepdim=True).clamp(min=-LARGEST)
         logits[part].masked_fill_((values < cutoff) & random[part] & (share[part] < 1), BANNED)

@@ -1,6 +1,6 @@
 """The exact top-k and top-p cut, from a short list of candidates.
 
-The k-th largest tile maximum is at most the k-th largest logit. So the summary gives a bar that every kept token
+The k-th largest tile maximum is at most the k-th largest logit. So the summary gives a threshold that every kept token
 clears, and only the tokens above it are copied to a buffer and searched. A row that overflows the buffer is searched
 in place.
 """
@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..kernels.cutoff import between, search, weightless_bar
-from ..kernels.scalars import BANNED, LARGEST, SMALLEST, just_below, weight
-from ..kernels.summary import tiles_in
+from ..kernels.common.scalars import BANNED, LARGEST, SMALLEST, just_below, weight
+from ..kernels.sample.cutoff import between, search, weightless_threshold
+from ..kernels.sample.summary import tiles_in
 from .source import list_tiles, load_listed
 
 _PIVOTS = constexpr(16)
@@ -20,14 +20,21 @@ _LANES = constexpr(128)
 
 @triton.jit
 def _search_list(
-    values: tensor, size: tensor, bar: tensor, best: tensor, heat: tensor, goal: tensor, counting: tensor, slack: tensor
+    values: tensor,
+    size: tensor,
+    threshold: tensor,
+    best: tensor,
+    temperature: tensor,
+    goal: tensor,
+    counting: tensor,
+    slack: tensor,
 ) -> tensor:
-    """The highest bar that keeps `goal` of the values above the given bar: that many, or that share of their mass.
+    """The highest threshold that keeps `goal` of the values above the given one: that many, or that share of mass.
 
     It is -inf if there are too few. The search may stop once it keeps at most `slack` too many. Both ends of the range
     move to real values, so each round removes at least one and about fifteen sixteenths of the width.
     """
-    found, low, high, target = tl.full((), BANNED, tl.float32), bar, best, -1.0
+    found, low, high, target = tl.full((), BANNED, tl.float32), threshold, best, -1.0
     index = tl.arange(0, _PIVOTS)
     while low < high:
         pivot = tl.where(index == 0, low, between(low, high, index.to(tl.float32) / _PIVOTS))
@@ -39,7 +46,7 @@ def _search_list(
             at = (-tl.arange(0, _LANES))[:, None] + index[None, :] + (_LANES - _PIVOTS) + first
             x = tl.load(values + at, mask=(at >= 0) & (at < size), other=BANNED)
             is_above = x > pivot[None, :]
-            mass += tl.where(is_above, tl.where(counting, 1.0, weight(x, best, heat)), 0.0)
+            mass += tl.where(is_above, tl.where(counting, 1.0, weight(x, best, temperature)), 0.0)
             above = tl.minimum(above, tl.where(is_above, x, LARGEST))
             below = tl.maximum(below, tl.where(is_above, BANNED, x))
         total = tl.sum(mass, axis=0)
@@ -66,19 +73,19 @@ def _bound_from_summary(summary: tensor, tiles: tensor, best: tensor, k: tensor,
 
 
 @triton.jit
-def _collect(source: tl.tuple, vocab: tensor, listed: tensor, bar: tensor, ROW_TILES: constexpr) -> tensor:
-    """Copy the listed tiles' logits above the bar to the buffer. Returns their number, or one beyond its capacity."""
+def _collect(source: tl.tuple, vocab: tensor, listed: tensor, threshold: tensor, ROW_TILES: constexpr) -> tensor:
+    """Copy the listed tiles' logits above the threshold to the buffer. Returns how many, or one past its capacity."""
     buffer, capacity = source[2][1], source[2][2]
     size, block = 0, 0
     while (block * ROW_TILES < listed) & (size <= capacity):
-        x, _ = load_listed(source, vocab, listed, block, bar, ROW_TILES, 8)
-        per_group = tl.sum((x > bar).to(tl.int32), axis=1)
+        x, _ = load_listed(source, vocab, listed, block, threshold, ROW_TILES, 8)
+        per_group = tl.sum((x > threshold).to(tl.int32), axis=1)
         place = size + tl.cumsum(per_group) - per_group
         # A column at a time: a thread holds a whole group, and one wide scatter would go through shared memory.
         for column in tl.static_range(8):
             value = tl.max(tl.where(tl.arange(0, 8)[None, :] == column, x, BANNED), axis=1)
-            tl.store(buffer + place, value, mask=(value > bar) & (place < capacity))
-            place += (value > bar).to(tl.int32)
+            tl.store(buffer + place, value, mask=(value > threshold) & (place < capacity))
+            place += (value > threshold).to(tl.int32)
         size += tl.sum(per_group)
         block += 1
     tl.debug_barrier()
@@ -90,9 +97,9 @@ def exact_cutoff(
     source: tl.tuple,
     vocab: tensor,
     summary: tensor,
-    bar: tensor,
+    threshold: tensor,
     best: tensor,
-    heat: tensor,
+    temperature: tensor,
     k: tensor,
     p: tensor,
     ROW_TILES: constexpr,
@@ -102,16 +109,20 @@ def exact_cutoff(
     """A CUTOFF for `cutoff.cut_row`."""
     tiles = tiles_in(vocab)
     if k == 0:
-        bar = tl.maximum(bar, weightless_bar(best, heat))
+        threshold = tl.maximum(threshold, weightless_threshold(best, temperature))
     elif k <= tiles:
-        bar = tl.maximum(bar, _bound_from_summary(summary, tiles, best, k, CHUNK))
-    listed = list_tiles(source, vocab, summary, bar, CHUNK)
-    size = _collect(source, vocab, listed, bar, ROW_TILES)
+        threshold = tl.maximum(threshold, _bound_from_summary(summary, tiles, best, k, CHUNK))
+    listed = list_tiles(source, vocab, summary, threshold, CHUNK)
+    size = _collect(source, vocab, listed, threshold, ROW_TILES)
     if size <= source[2][2]:
         for stage in range(tl.where((k > 0) & (k < size), 0, 1), tl.where(p < 1, 2, 1)):
             goal = tl.where(stage == 0, tl.cast(k, tl.float32), p)
-            bar = tl.maximum(bar, _search_list(source[2][1], size, bar, best, heat, goal, stage == 0, 0.0))
+            threshold = tl.maximum(
+                threshold, _search_list(source[2][1], size, threshold, best, temperature, goal, stage == 0, 0.0)
+            )
     else:
         blocks = tl.cdiv(listed, ROW_TILES)
-        bar = search(load_listed, source, vocab, listed, blocks, bar, best, heat, k, p, ROW_TILES, GROUP)
-    return bar
+        threshold = search(
+            load_listed, source, vocab, listed, blocks, threshold, best, temperature, k, p, ROW_TILES, GROUP
+        )
+    return threshold

@@ -8,17 +8,17 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..kernels.cutoff import UNCUT, Cuts, cut_row, read_cuts
-from ..kernels.edits import Edits
-from ..kernels.launch import Kernel, Plan, kernel, tile_count
-from ..kernels.noise import read_key
-from ..kernels.picks import Draws, pick_in_tile, read_forced
-from ..kernels.scalars import BANNED, TILE, read_below, read_temperature, row_of, weight
-from ..kernels.summary import Rows, summarize, summary_of, tiles_in
+from ..kernels.common.launch import Kernel, Plan, kernel, tile_count
+from ..kernels.common.noise import read_key
+from ..kernels.common.scalars import BANNED, TILE, read_below, read_temperature, row_of, weight
+from ..kernels.sample.cutoff import UNCUT, Cuts, cut_row, read_cuts
+from ..kernels.sample.edits import Edits
+from ..kernels.sample.picks import Draws, pick_in_tile, read_forced
+from ..kernels.sample.summary import Rows, summarize, summary_of, tiles_in
 from .candidates import exact_cutoff
-from .contest import leader, settle
 from .nucleus import check_nucleus, needed_logit
 from .source import open_edited
+from .tile_selection import argmax_tile, refine_tile
 
 
 def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
@@ -34,10 +34,10 @@ def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: 
 
 def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
     """As `direct.cut`."""
-    bars, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
-    args = *rows, summarize(plan, rows), *_scratch(plan, rows, True), *cuts, int(every_row), bars, only
+    thresholds, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
+    args = *rows, summarize(plan, rows), *_scratch(plan, rows, True), *cuts, int(every_row), thresholds, only
     _launch(plan, _cut, rows.size, *args)
-    return bars, only
+    return thresholds, only
 
 
 def _launch(plan: Plan, variants: Kernel, rows: int, *args: Any, **constants: Any) -> None:
@@ -65,16 +65,16 @@ def _no_cutoff(
     source: tl.tuple,
     vocab: tensor,
     summary: tensor,
-    bar: tensor,
+    threshold: tensor,
     best: tensor,
-    heat: tensor,
+    temperature: tensor,
     k: tensor,
     p: tensor,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
     GROUP: constexpr,
 ) -> tensor:
-    return bar
+    return threshold
 
 
 @kernel("logits", "stride", "vocab")
@@ -98,7 +98,7 @@ def _cut(
     min_p: tensor,
     has_min_p: tensor,
     every_row: tensor,
-    bars: tensor,
+    thresholds: tensor,
     only_tokens: tensor,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
@@ -106,17 +106,29 @@ def _cut(
 ) -> None:
     row = tl.program_id(0)
     slot = read_below(slots, slot_step, row, num_slots)
-    bar, only = tl.full((), BANNED, tl.float32), tl.full((), UNCUT, tl.int32)
+    threshold, only = tl.full((), BANNED, tl.float32), tl.full((), UNCUT, tl.int32)
     if slot >= 0:
-        heat, greedy = read_temperature(temperature, slot, scaled)
-        k, p, least = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
-        if (every_row != 0) | ((greedy == 0) & ((k > 0) | (p < 1) | (least > 0))):
+        row_temperature, greedy = read_temperature(temperature, slot, scaled)
+        k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
+        if (every_row != 0) | ((greedy == 0) & ((k > 0) | (p < 1) | (row_min_p > 0))):
             source = (row_of(logits, stride, row), (), _scratch_of(scratch, capacity, vocab, row))
             summary = summary_of(summaries, vocab, row)
-            _, bar, only = cut_row(
-                open_edited, exact_cutoff, source, vocab, summary, heat, greedy, k, p, least, ROW_TILES, CHUNK, GROUP
+            _, threshold, only = cut_row(
+                open_edited,
+                exact_cutoff,
+                source,
+                vocab,
+                summary,
+                row_temperature,
+                greedy,
+                k,
+                p,
+                row_min_p,
+                ROW_TILES,
+                CHUNK,
+                GROUP,
             )
-    tl.store(bars + row, bar)
+    tl.store(thresholds + row, threshold)
     tl.store(only_tokens + row, only)
 
 
@@ -188,35 +200,61 @@ def _draw(
             edits = ()  # type: ignore[assignment]
         source = (row_of(logits, stride, row), edits, _scratch_of(scratch, capacity, vocab, row))
         summary = summary_of(summaries, vocab, row)
-        heat, greedy = read_temperature(temperature, slot, scaled)
+        row_temperature, greedy = read_temperature(temperature, slot, scaled)
         key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
-        k, p, least = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
+        k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
         forced_token = read_forced(forced, forced_step, row, vocab)
 
         nucleus = (p < 1) & (k == 0)
-        best, bar, token = cut_row(
+        best, threshold, token = cut_row(
             open_edited, exact_cutoff if CUTS else _no_cutoff, source, vocab, summary,
-            heat, greedy, k, tl.where(nucleus, 1.0, p), least, ROW_TILES, CHUNK, GROUP,
+            row_temperature, greedy, k, tl.where(nucleus, 1.0, p), row_min_p, ROW_TILES, CHUNK, GROUP,
         )  # fmt: skip
         token = tl.where(forced_token >= 0, forced_token, token)
         done, high, target = (token >= 0) | (best == BANNED), best, -1.0
         # Most rows go round once, so hoisting the rare routes' addresses out of the loop only costs registers.
         while tl.condition(done == 0, disable_licm=True):
-            contested = ((bar > BANNED) | nucleus) & (vocab > TILE) & CUTS
-            tile, bound = leader(
-                source, vocab, summary, bar, best, heat, key_low, key_high, position, stream, contested, CHUNK, UNSIGNED
+            has_cuts = ((threshold > BANNED) | nucleus) & (vocab > TILE) & CUTS
+            tile, bound = argmax_tile(
+                source,
+                vocab,
+                summary,
+                threshold,
+                best,
+                row_temperature,
+                key_low,
+                key_high,
+                position,
+                stream,
+                has_cuts,
+                CHUNK,
+                UNSIGNED,
             )
             x, mass_to_win = open_edited(source, vocab, tile), 0.0
             if CUTS:  # noqa: SIM102  One condition is known at compile time.
-                if contested:
-                    tile, x, mass_to_win = settle(source, vocab, tile, x, bound, bar, best, heat, ROW_TILES, CHUNK)
-            weights = tl.where(x > bar, weight(x, best, heat), 0.0)
+                if has_cuts:
+                    tile, x, mass_to_win = refine_tile(
+                        source, vocab, tile, x, bound, threshold, best, row_temperature, ROW_TILES, CHUNK
+                    )
+            weights = tl.where(x > threshold, weight(x, best, row_temperature), 0.0)
             token = pick_in_tile(weights, tile, key_low, key_high, position, stream, UNSIGNED)
             done = nucleus == 0
             if CUTS:  # noqa: SIM102
                 if nucleus:
                     needed = needed_logit(x, weights, token - tile * TILE, mass_to_win)
-                    done, bar, high, target = check_nucleus(
-                        source, vocab, summary, needed, bar, high, target, best, heat, p, ROW_TILES, CHUNK, GROUP
+                    done, threshold, high, target = check_nucleus(
+                        source,
+                        vocab,
+                        summary,
+                        needed,
+                        threshold,
+                        high,
+                        target,
+                        best,
+                        row_temperature,
+                        p,
+                        ROW_TILES,
+                        CHUNK,
+                        GROUP,
                     )
     tl.store(tokens + row, tl.cast(token, tl.int64))

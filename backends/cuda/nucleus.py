@@ -1,7 +1,7 @@
 """Top-p with no top-k, without finding its cutoff.
 
-Draw under a bar that is known to be too low, and find the lowest logit that the result depends on. If that logit is
-inside the nucleus, the true cut would have given the same token. The summary often shows this. If not, one pass
+Draw under a threshold that is known to be too low, and find the lowest logit that the result depends on. If that logit
+is inside the nucleus, the true cut would have given the same token. The summary often shows this. If not, one pass
 decides it, and also narrows the cutoff's range five-fold, so the number of draws is bounded however close the race.
 """
 
@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..kernels.cutoff import between, measure, narrowed
-from ..kernels.scalars import BANNED, LARGEST, SMALLEST, TILE
-from ..kernels.summary import mass_of_tiles, tiles_in
+from ..kernels.common.scalars import BANNED, LARGEST, SMALLEST, TILE
+from ..kernels.sample.cutoff import between, measure, narrowed
+from ..kernels.sample.summary import mass_of_tiles, tiles_in
 from .source import list_tiles, load_listed
 
 _TRIES = constexpr(16)
@@ -34,36 +34,36 @@ def check_nucleus(
     vocab: tensor,
     summary: tensor,
     needed: tensor,
-    bar: tensor,
+    threshold: tensor,
     high: tensor,
     target: tensor,
     best: tensor,
-    heat: tensor,
+    temperature: tensor,
     p: tensor,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
     GROUP: constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor]:
-    """Whether the needed logit is inside the nucleus; and if not, a narrower range (bar, high] for the cutoff.
+    """Whether the needed logit is inside the nucleus; and if not, a narrower range (threshold, high] for the cutoff.
 
     `target`, the mass that the nucleus must reach, is -1 until a call has returned it.
     """
     inside = needed >= high
     if inside == 0:
         tiles = tiles_in(vocab)
-        if (target < 0) & (bar == BANNED):
-            target = tl.maximum(p * mass_of_tiles(summary, tiles, BANNED, best, heat, CHUNK), SMALLEST)
-        inside = mass_of_tiles(summary, tiles, needed, best, heat, CHUNK) < target
+        if (target < 0) & (threshold == BANNED):
+            target = tl.maximum(p * mass_of_tiles(summary, tiles, BANNED, best, temperature, CHUNK), SMALLEST)
+        inside = mass_of_tiles(summary, tiles, needed, best, temperature, CHUNK) < target
         if inside == 0:
-            # After min-p the summary does not give the whole mass, so the first pass starts from that bar.
-            low = tl.where(target < 0, bar, needed)
+            # After min-p the summary does not give the whole mass, so the first pass starts from that threshold.
+            low = tl.where(target < 0, threshold, needed)
             listed = list_tiles(source, vocab, summary, low, CHUNK)
             blocks = tl.cdiv(listed, ROW_TILES)
             pivots, masses, least, most = measure(
-                load_listed, source, vocab, listed, blocks, low, high, best, heat, False, ROW_TILES, GROUP
+                load_listed, source, vocab, listed, blocks, low, high, best, temperature, False, ROW_TILES, GROUP
             )
             above = tl.max(masses)
             target = tl.where(target < 0, tl.maximum(p * above, SMALLEST), target)
-            bar, high = narrowed(low, pivots, masses, least, most, target)
+            threshold, high = narrowed(low, pivots, masses, least, most, target)
             inside = (above < target) | (needed >= high)
-    return inside, bar, high, target
+    return inside, threshold, high, target

@@ -10,7 +10,7 @@ import triton
 
 from portable_sampling.registry.tuning import Shape, Tuning
 
-from ..kernels.launch import Plan
+from ..kernels.common.launch import Plan
 from ..triton_builds import interpreting
 from . import fused
 
@@ -42,7 +42,7 @@ def tuning_for(device: torch.device) -> Tuning:
 def _plan(device: torch.device, shape: Shape) -> Plan:
     plan, changes = Plan(device=device, draw=fused.draw, cut=fused.cut), dict[str, Any](shape)
     if interpreting():
-        from ..kernels.interpreter import interpreted
+        from ..kernels.common.interpreter import interpreted
 
         plan = interpreted(plan)
     elif device.type == "cuda" and torch.cuda.device_count() > 1:  # Triton launches on the current device.

@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..kernels.blocks import groups_from, load_block
-from ..kernels.edits import edited
-from ..kernels.scalars import BANNED, MAX_VOCAB, TILE, clean
-from ..kernels.summary import tiles_in
+from ..kernels.common.blocks import groups_from, load_block
+from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, clean
+from ..kernels.sample.edits import edited
+from ..kernels.sample.summary import tiles_in
 
 GROUP = constexpr(8)
 
@@ -33,13 +33,13 @@ def open_edited(source: tl.tuple, vocab: tensor, tile: tensor) -> tensor:
 
 
 @triton.jit
-def list_tiles(source: tl.tuple, vocab: tensor, summary: tensor, bar: tensor, CHUNK: constexpr) -> tensor:
-    """List the tiles that reach above the bar, and return how many there are."""
+def list_tiles(source: tl.tuple, vocab: tensor, summary: tensor, threshold: tensor, CHUNK: constexpr) -> tensor:
+    """List the tiles that reach above the threshold, and return how many there are."""
     tiles, listed = tiles_in(vocab), 0
     tl.debug_barrier()  # Other threads may still be reading the last list.
     for first in range(0, tiles, CHUNK):
         tile = first + tl.arange(0, CHUNK)
-        above = (tl.load(summary + tile, mask=tile < tiles, other=BANNED) > bar).to(tl.int32)
+        above = (tl.load(summary + tile, mask=tile < tiles, other=BANNED) > threshold).to(tl.int32)
         tl.store(source[2][0] + listed + tl.cumsum(above) - 1, tile, mask=above != 0)
         listed += tl.sum(above)
     tl.debug_barrier()
@@ -48,7 +48,13 @@ def list_tiles(source: tl.tuple, vocab: tensor, summary: tensor, bar: tensor, CH
 
 @triton.jit
 def load_listed(
-    source: tl.tuple, vocab: tensor, listed: tensor, block: tensor, bar: tensor, ROW_TILES: constexpr, _GROUP: constexpr
+    source: tl.tuple,
+    vocab: tensor,
+    listed: tensor,
+    block: tensor,
+    threshold: tensor,
+    ROW_TILES: constexpr,
+    _GROUP: constexpr,
 ) -> tuple[tensor, bool]:
     """One block of the listed tiles. It is a LOAD for `cutoff.measure`, with the list's length as the summary."""
     lane = tl.arange(0, ROW_TILES * TILE // GROUP)[:, None]

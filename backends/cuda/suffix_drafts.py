@@ -14,8 +14,8 @@ from portable_sampling.ops import suffix_drafts as definition
 from portable_sampling.ops.suffix_store import MAX_SPAN
 from portable_sampling.ops.tensors import MAX_DRAFTS
 
-from ..kernels.launch import Plan, index, kernel, matrix
-from ..kernels.scalars import MAX_VOCAB, clamp, list_length, read_below, row_of
+from ..kernels.common.launch import Plan, index, kernel, matrix
+from ..kernels.common.scalars import MAX_VOCAB, clamp, list_length, read_below, row_of
 from .suffix_store import GAP, LEVELS, WAYS, context_hash, read_total, scramble, token_at
 
 _SPAN = constexpr(MAX_SPAN)

@@ -7,8 +7,8 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops import suffix_store as definition
 
-from ..kernels.launch import Plan, index, kernel, matrix
-from ..kernels.scalars import MAX_VOCAB, clamp, read_below, row_of
+from ..kernels.common.launch import Plan, index, kernel, matrix
+from ..kernels.common.scalars import MAX_VOCAB, clamp, read_below, row_of
 
 GAP = constexpr(definition.GAP)
 WAYS = constexpr(definition.WAYS)

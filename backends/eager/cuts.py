@@ -10,18 +10,18 @@ from portable_sampling.ops.tensors import words_for
 
 from .mass import nucleus_cutoff
 from .paths import chunks, idle, row_by_row
-from .settings import Cuts, heat_of
+from .settings import Cuts, temperature_of
 from .summary import Summary
 from .tables import is_live, packed, pick, setting
 from .tiles import as_tiles, scores_of
 
 
-def kept(values: Tensor, slots: Tensor, heat: Tensor, cuts: Cuts) -> Tensor:
+def kept(values: Tensor, slots: Tensor, temperature: Tensor, cuts: Cuts) -> Tensor:
     """Which of the clean values survive the cuts. Cutoffs are logits: dividing could make distinct ones equal."""
     vocab_size, keep = values.shape[1], values > BANNED
     if cuts.min_p is not None:
         min_p = setting(cuts.min_p, slots, 0.0)
-        keep &= ~(min_p > 0) | (scores_of(values, heat) >= min_p.clamp(max=1).log())
+        keep &= ~(min_p > 0) | (scores_of(values, temperature) >= min_p.clamp(max=1).log())
     top_k = setting(cuts.top_k, slots, 0) if cuts.top_k is not None else None
     top_p = setting(cuts.top_p, slots, 1.0) if cuts.top_p is not None else None
     if (top_k is None or idle(top_k > 0)) and (top_p is None or idle(top_p < 1)):
@@ -32,19 +32,19 @@ def kept(values: Tensor, slots: Tensor, heat: Tensor, cuts: Cuts) -> Tensor:
         keep &= (values >= cutoff) & ((top_k != 1) | _only_best(values))
         rising = rising.masked_fill(rising < cutoff, BANNED)
     if top_p is not None:
-        keep &= values >= nucleus_cutoff(rising, heat, top_p)
+        keep &= values >= nucleus_cutoff(rising, temperature, top_p)
     return keep
 
 
-def _cut_rows(logits: Tensor, slots: Tensor, heat: Tensor, cuts: Cuts, active: Tensor) -> None:
+def _cut_rows(logits: Tensor, slots: Tensor, temperature: Tensor, cuts: Cuts, active: Tensor) -> None:
     """On a CPU: the same cuts, in place and without a sort."""
     for row in active.view(-1).nonzero().view(-1).tolist():
-        _cut_row(logits[row], float(heat[row]), *cuts.of_slot(int(slots[row])))
+        _cut_row(logits[row], float(temperature[row]), *cuts.of_slot(int(slots[row])))
 
 
-def _cut_row(row: Tensor, heat: float, top_k: int, top_p: float, min_p: float) -> None:
+def _cut_row(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> None:
     values = row.float().nan_to_num_(nan=BANNED, posinf=math.inf, neginf=BANNED)
-    summary = Summary(as_tiles(values), heat)
+    summary = Summary(as_tiles(values), temperature)
     if top_k == 1:
         token = summary.first_best()
         values[:token], values[token + 1 :] = BANNED, BANNED
@@ -61,23 +61,23 @@ def _only_best(values: Tensor) -> Tensor:
 
 
 def _cut(logits: Tensor, slots: Tensor, temperature: Tensor, cuts: Cuts, active: Tensor) -> None:
-    heat, random = heat_of(temperature, slots)
+    row_temperature, random = temperature_of(temperature, slots)
     active = active & random
     if row_by_row(logits):
-        _cut_rows(logits, slots, heat, cuts, active)
+        _cut_rows(logits, slots, row_temperature, cuts, active)
         return
     for part in chunks(logits, logits.shape[1]):
         if not idle(active[part]):
-            keep = kept(clean(logits[part]), slots[part], heat[part], cuts)
+            keep = kept(clean(logits[part]), slots[part], row_temperature[part], cuts)
             logits[part].masked_fill_(~keep & active[part], BANNED)
 
 
 def apply_temperature(logits: Tensor, slots: Tensor, temperature: Tensor) -> None:
-    heat, _ = heat_of(temperature, slots)
-    active = heat != 1
+    row_temperature, _ = temperature_of(temperature, slots)
+    active = row_temperature != 1
     for part in chunks(logits, logits.shape[1]):
         if not idle(active[part]):
-            divided = clean(logits[part]).div_(heat[part]).to(logits.dtype)
+            divided = clean(logits[part]).div_(row_temperature[part]).to(logits.dtype)
             logits[part] = divided if idle(~active[part]) else torch.where(active[part], divided, logits[part])
 
 
@@ -98,13 +98,13 @@ def apply_top_k_top_p(
         _cut(logits, slots, temperature, Cuts(top_k, top_p), active)
 
 
-def _drawable(logits: Tensor, slots: Tensor, heat: Tensor, random: Tensor, cuts: Cuts) -> Tensor:
+def _drawable(logits: Tensor, slots: Tensor, temperature: Tensor, random: Tensor, cuts: Cuts) -> Tensor:
     values = clean(logits)
     if row_by_row(values):
-        _cut_rows(values, slots, heat, cuts, random)
+        _cut_rows(values, slots, temperature, cuts, random)
         keep = values > BANNED
     else:
-        keep = kept(values, slots, heat, cuts)
+        keep = kept(values, slots, temperature, cuts)
     return keep if idle(~random) else keep & (random | _only_best(values))
 
 
@@ -117,7 +117,9 @@ def sampling_mask(
     min_p: Tensor | None = None,
 ) -> Tensor:
     mask = logits.new_empty((logits.shape[0], words_for(logits.shape[1])), dtype=torch.int32)
-    heat, random = heat_of(temperature, slots)
+    row_temperature, random = temperature_of(temperature, slots)
     for part in chunks(logits, logits.shape[1]):
-        mask[part] = packed(_drawable(logits[part], slots[part], heat[part], random[part], Cuts(top_k, top_p, min_p)))
+        mask[part] = packed(
+            _drawable(logits[part], slots[part], row_temperature[part], random[part], Cuts(top_k, top_p, min_p))
+        )
     return mask.mul_(is_live(slots, temperature)[:, None])

@@ -10,7 +10,7 @@ from .cuts import kept
 from .host_draw import draw_row_by_row
 from .noise import gumbels
 from .paths import chunks, idle, row_by_row
-from .settings import Cuts, Draws, heat_of
+from .settings import Cuts, Draws, temperature_of
 from .tables import is_live, rows_of
 from .tiles import as_tiles, scores_of, tile_sums, weights_of
 
@@ -31,7 +31,7 @@ def draw_tokens(call: Draws) -> Tensor:
 def _by_chunks(call: Draws) -> Tensor:
     logits, slots = call.logits, call.slots
     tokens = logits.new_empty(logits.shape[0], dtype=torch.int64)
-    heat, random = heat_of(call.temperature, slots)
+    temperature, random = temperature_of(call.temperature, slots)
     for part in chunks(logits, max(logits.shape[1], TILE)):
         values = clean(logits[part])
         for edit in call.edits:
@@ -39,8 +39,8 @@ def _by_chunks(call: Draws) -> Tensor:
         best, token = values.amax(1), values.argmax(1)
         if not idle(random[part]):
             if any(table is not None for table in call.cuts):
-                values = values.masked_fill(~kept(values, slots[part], heat[part], call.cuts), BANNED)
-            scores = scores_of(values, None if call.scaled else heat[part])
+                values = values.masked_fill(~kept(values, slots[part], temperature[part], call.cuts), BANNED)
+            scores = scores_of(values, None if call.scaled else temperature[part])
             drawn = draw(scores, rows_of(call.seeds, slots[part]), call.positions[part], call.stream)
             token = torch.where(random[part, 0], drawn, token)
         tokens[part] = token.masked_fill(best == BANNED, -1)

@@ -44,9 +44,9 @@ class _Reader:
 def draw_row_by_row(call: Draws) -> Tensor:
     read, tokens, random = _Reader(call), {}, []
     for number, slot in live_rows(call.slots, call.temperature):
-        heat = float(call.temperature[slot])
-        if not is_greedy(heat) and (cuts := call.cuts.of_slot(slot))[0] != 1:
-            random.append(Row(number, slot, 1.0 if call.scaled else min(heat, MAX_TEMPERATURE), *cuts))
+        temperature = float(call.temperature[slot])
+        if not is_greedy(temperature) and (cuts := call.cuts.of_slot(slot))[0] != 1:
+            random.append(Row(number, slot, 1.0 if call.scaled else min(temperature, MAX_TEMPERATURE), *cuts))
         elif (summary := Summary(read(Row(number, slot)), 1.0)).best > BANNED:
             tokens[number] = summary.first_best()
 
@@ -79,7 +79,7 @@ def _draw_from_summaries(
     tile_noise = gumbels(seeds, positions, stream, num_tiles)
     opened, firsts = tile_noise.new_zeros((len(rows), TILE)), [-1] * len(rows)
     for index, row in enumerate(rows):
-        if (summary := Summary(read(row), row.heat)).best > BANNED:
+        if (summary := Summary(read(row), row.temperature)).best > BANNED:
             summary.cut(row.top_k, row.top_p, row.min_p)
             tile, opened[index] = summary.draw_tile(tile_noise[index])
             firsts[index] = tile * TILE

@@ -33,9 +33,9 @@ def droppable(total: Tensor, top_p: Tensor | float) -> Tensor:
     return (total.float() * (1 - top_p)).long().minimum(total - 1)
 
 
-def nucleus_cutoff(rising: Tensor, heat: Tensor, top_p: Tensor) -> Tensor:
+def nucleus_cutoff(rising: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
     """The lowest value that top-p keeps in each sorted row, as [N, 1]; -inf where it is off."""
-    below = masses_of(scores_of(rising, heat)).long().cumsum(1)
+    below = masses_of(scores_of(rising, temperature)).long().cumsum(1)
     dropped = (below <= droppable(below[:, -1:], top_p.nan_to_num(1.0).clamp(0, 1))).sum(1, keepdim=True)
     return pick(rising, dropped).masked_fill(~(top_p < 1), BANNED)
 

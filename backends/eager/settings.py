@@ -54,14 +54,14 @@ class Row(NamedTuple):
 
     number: int
     slot: int
-    heat: float = 1.0
+    temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
 
 
-def heat_of(temperature: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+def temperature_of(temperature: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
     """What to divide each row by, and whether it is random: neither greedy nor padding. Both are [N, 1]."""
-    heat = setting(temperature, slots, 0.0)
-    random = heat >= GREEDY_BELOW
-    return heat.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0), random
+    row_temperature = setting(temperature, slots, 0.0)
+    random = row_temperature >= GREEDY_BELOW
+    return row_temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0), random

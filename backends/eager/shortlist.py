@@ -34,13 +34,13 @@ def draw_from_shortlists(
     values, opened, at = map(torch.stack, zip(*(_best(read(row), length) for row in rows), strict=True))
     cutoffs = [_cutoff(row, falling) for row, falling in zip(rows, values.tolist(), strict=True)]
     lowest = values.new_tensor([[LARGEST if cutoff is None else cutoff] for cutoff in cutoffs])
-    heat, top_p = values.new_tensor([(row.heat, row.top_p) for row in rows]).split(1, dim=1)
+    temperature, top_p = values.new_tensor([(row.temperature, row.top_p) for row in rows]).split(1, dim=1)
     values = clean(values).masked_fill_(values < lowest, BANNED)
-    values.masked_fill_(values < nucleus_cutoff(values.flip(1), heat, top_p), BANNED)
+    values.masked_fill_(values < nucleus_cutoff(values.flip(1), temperature, top_p), BANNED)
 
     kept = slice(max(int((values > BANNED).sum(1).amax()), 1))
     ids, order = (opened.gather(1, at[:, kept] // TILE) * TILE + at[:, kept] % TILE).sort(1)
-    scores, tile = scores_of(values[:, kept], heat).gather(1, order), ids // TILE
+    scores, tile = scores_of(values[:, kept], temperature).gather(1, order), ids // TILE
     winner = (_tile_masses(scores, ids).log_() + gumbels_at(seeds, positions, stream, tile)).argmax(1, keepdim=True)
     scores.masked_fill_(tile != tile.gather(1, winner), BANNED).add_(gumbels_at(seeds, positions, stream + 1, ids))
     drawn = zip(rows, ids.gather(1, scores.argmax(1, keepdim=True)).tolist(), cutoffs, strict=True)
@@ -59,7 +59,7 @@ def _cutoff(row: Row, falling: list[float]) -> float | None:
     best, kth = falling[0], falling[row.top_k - 1]
     if not BANNED < best <= LARGEST or BANNED < kth == falling[-1]:  # `topk` ranks NaN first.
         return None
-    floor = min_p_floor(best, row.heat, row.min_p)
+    floor = min_p_floor(best, row.temperature, row.min_p)
     return kth if kth > floor else min((value for value in falling if value > floor), default=None)
 
 

@@ -11,7 +11,7 @@ from .drafts import draft_runs, owners
 from .draw import draw, gumbel_sample
 from .noise import uniforms
 from .paths import chunks, idle
-from .settings import heat_of
+from .settings import temperature_of
 from .tables import arange, leading, pick, rows_of
 from .tiles import row_sums, scores_of, weights_of
 
@@ -37,9 +37,9 @@ def accept_drafts(sampled: Tensor, drafts: Tensor, row_starts: Tensor) -> tuple[
     return _runs(tokens, tokens[:, :-1] == drafts)
 
 
-def _softmax(logits: Tensor, heat: Tensor | None, token: Tensor) -> tuple[Tensor, Tensor]:
+def _softmax(logits: Tensor, temperature: Tensor | None, token: Tensor) -> tuple[Tensor, Tensor]:
     """Probabilities, and the token's log-probability, which does not underflow."""
-    scores = scores_of(clean(logits), heat)
+    scores = scores_of(clean(logits), temperature)
     weights = weights_of(scores)
     total = row_sums(weights).clamp(min=1)
     return weights.div_(total), (pick(scores, token) - total.log()).masked_fill(token >= logits.shape[1], BANNED)
@@ -71,15 +71,15 @@ def rejection_sample(
     has_draft = (draft >= 0) & (step >= 0) & (step < most) & (following > 0) & (tokens >= 0)
     accepted = has_draft & (tokens == draft)
 
-    heat, random = heat_of(temperature, slots)
+    row_temperature, random = temperature_of(temperature, slots)
     tested, seeds = has_draft & random[:, 0], rows_of(seeds, slots)
     slot, step = slots.long().clamp(0, draft_logits.shape[0] - 1), step.clamp(0, most - 1)
     log_uniform = uniforms(seeds, positions, ACCEPT_STREAM, 1).log()
     for part in chunks(logits, logits.shape[1]):
         if idle(tested[part]):
             continue
-        p, log_p = _softmax(logits[part], None if scaled else heat[part], draft[part, None])
-        q, log_q = _softmax(draft_logits[slot[part], step[part]], heat[part], draft[part, None])
+        p, log_p = _softmax(logits[part], None if scaled else row_temperature[part], draft[part, None])
+        q, log_q = _softmax(draft_logits[slot[part], step[part]], row_temperature[part], draft[part, None])
         passed, token = ((log_p > _IMPOSSIBLE) & (log_uniform[part] < log_p - log_q))[:, 0], draft[part]
         if not idle(tested[part] & ~passed):
             token = torch.where(passed, token, _draw_residual(p, q, seeds[part], positions[part]))

@@ -11,8 +11,8 @@ from portable_sampling.ops.step import FREE, POOLING, Finish
 from .drafts import draft_runs, owners
 from .history import post_update
 from .paths import idle
+from .suffix_matching import advance, completes_sequence, next_of_end, window
 from .tables import arange, leading, pick, rows_of
-from .tails import advance, completes_sequence, next_of_end, window
 
 
 class _Standing(NamedTuple):

@@ -19,12 +19,12 @@ _TILE_SPREAD = math.log(TILE) + 0.01
 class Summary:
     """A row's tiles, their maxima, and `floor`: the cuts so far keep exactly the logits above it."""
 
-    def __init__(self, tiles: Tensor, heat: float) -> None:
-        """`tiles` is float32 [T, 128], and is never changed. `heat` is at most `MAX_TEMPERATURE`."""
+    def __init__(self, tiles: Tensor, temperature: float) -> None:
+        """`tiles` is float32 [T, 128], and is never changed. `temperature` is at most `MAX_TEMPERATURE`."""
         self._read(tiles)
         if not self.best <= LARGEST:  # A NaN or +inf anywhere shows here, so most rows skip this pass.
             self._read(clean(tiles))
-        self.heat, self.floor = heat, BANNED
+        self.temperature, self.floor = temperature, BANNED
 
     def _read(self, tiles: Tensor) -> None:
         self.tiles, self.maxima = tiles, tiles.amax(1)
@@ -37,7 +37,7 @@ class Summary:
 
     def cut(self, top_k: int, top_p: float, min_p: float) -> None:
         """Set the floor. The row has a token left, and `top_k` is not 1."""
-        self.floor = min_p_floor(self.best, self.heat, min_p)
+        self.floor = min_p_floor(self.best, self.temperature, min_p)
         if 0 < top_k < self.tiles.numel():
             self._keep_best(top_k)
         if top_p < 1:
@@ -55,8 +55,8 @@ class Summary:
 
     def _scores(self, values: Tensor) -> Tensor:
         if self.floor == BANNED:
-            return (values - self.best).div_(self.heat)
-        return torch.threshold(values, self.floor, BANNED).sub_(self.best).div_(self.heat)
+            return (values - self.best).div_(self.temperature)
+        return torch.threshold(values, self.floor, BANNED).sub_(self.best).div_(self.temperature)
 
     def _keep_from(self, cutoff: float) -> None:
         self.floor = max(self.floor, _just_below(cutoff))
@@ -73,7 +73,7 @@ class Summary:
             self._keep_from(_kth_largest(values, k))
 
     def _nucleus_cutoff(self, top_p: float) -> float:
-        massless = max(self.floor, _just_below(self.best + self.heat * MASSLESS_SCORE))
+        massless = max(self.floor, _just_below(self.best + self.temperature * MASSLESS_SCORE))
         values = self._open(massless)
         if 4 * values.shape[0] <= self.tiles.numel():  # Few tiles reach the floor, and few of their tokens will.
             values = values[values > massless]
@@ -92,9 +92,9 @@ class Summary:
         return cutoff_of(values, masses, spare, massless)
 
 
-def min_p_floor(best: float, heat: float, min_p: float) -> float:
+def min_p_floor(best: float, temperature: float, min_p: float) -> float:
     """Min-p keeps exactly the logits above this."""
-    return _just_below(best + heat * math.log(min(min_p, 1.0))) if min_p > 0 else BANNED
+    return _just_below(best + temperature * math.log(min(min_p, 1.0))) if min_p > 0 else BANNED
 
 
 def _kth_largest(values: Tensor, k: int) -> float:

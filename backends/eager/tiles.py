@@ -40,10 +40,10 @@ def best_of(values: Tensor) -> Tensor:
     return values.amax(1, keepdim=True).clamp(min=-LARGEST)
 
 
-def scores_of(values: Tensor, heat: Tensor | None = None) -> Tensor:
-    """`(value - best) / heat` for clean values. A row with nothing left stays all -inf."""
+def scores_of(values: Tensor, temperature: Tensor | None = None) -> Tensor:
+    """`(value - best) / temperature` for clean values. A row with nothing left stays all -inf."""
     scores = values - best_of(values)
-    return scores if heat is None else scores.div_(heat)
+    return scores if temperature is None else scores.div_(temperature)
 
 
 def weights_of(scores: Tensor, in_place: bool = False) -> Tensor:

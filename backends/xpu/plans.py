@@ -10,9 +10,9 @@ import torch
 from portable_sampling.ops.stream import TILE
 from portable_sampling.registry.tuning import Tuning
 
-from ..kernels import direct
-from ..kernels.launch import Plan
-from ..triton_builds import interpreting, stand_in
+from ..kernels.common.launch import Plan
+from ..kernels.sample import direct
+from ..triton_builds import interpreting, mock_driver
 
 # A thread's registers hold 64 floats for each work-item at this width on DG2, and half that at 32, which spills.
 _SUB_GROUP = 16
@@ -33,7 +33,7 @@ class Limits:
 def limits_of(device: torch.device) -> Limits:
     names = [field.name for field in dataclasses.fields(Limits)]
     if device.type != "xpu":
-        return Limits(*(stand_in("xpu").target.arch[name] for name in names))
+        return Limits(*(mock_driver("xpu").target.arch[name] for name in names))
     properties = torch.xpu.get_device_properties(device)
     return Limits(*(getattr(properties, name) for name in names))
 
@@ -70,7 +70,7 @@ def plan_for(device: torch.device, limits: Limits, option: str) -> Plan:
 def tuning_for(device: torch.device) -> Tuning:
     """Longer blocks may spill, but a newer GPU or driver may well have room for them."""
     if interpreting():
-        from ..kernels.interpreter import interpreted
+        from ..kernels.common.interpreter import interpreted
 
         return interpreted(plan_for(device, Limits(), "warp_size")).tuning("xpu", "interpreter", {})
     plan = plan_for(device, limits_of(device), width_option())

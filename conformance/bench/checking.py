@@ -14,8 +14,8 @@ from portable_sampling.ops.pipeline import PIPELINE, processed
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, unpack_bits
 from portable_sampling.ops.tensors import Layout
 
-from ..case import Failure
-from ..judges import Got, Hearing, Tally, judge, outputs
+from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs
+from ..harness.outcomes import Failure
 from .results import STEP
 from .routes import Route
 from .workload import Workload
@@ -48,10 +48,10 @@ class Examiner:
         if any(map(self._is_shared, OPS[self._op].writes)):  # Every request leaves its mark, so only the few may run.
             few = map_tensors(self._given, lambda tensor: tensor.to(ops.device, copy=True))
             got = to_device(Got(getattr(ops, self._op)(**few), few), "cpu")
-            judge(Hearing(self._op, self._given, got, self._wanted, Tally()))
+            assert_matches(Comparison(self._op, self._given, got, self._wanted, Tally()))
             return
         drawn = ops.sample(**self._arguments) if self._workload.case.op == STEP else result
-        judge(Hearing(self._op, self._given, self._got(drawn), self._wanted, Tally()))
+        assert_matches(Comparison(self._op, self._given, self._got(drawn), self._wanted, Tally()))
         if drawn is not result:
             runs = self._few(drawn.tokens)
             if "drafts" in self._given:

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from ..files import FileError, PathLike
+from ..reports.files import FileError, PathLike
 from .results import Source
 
 _DEVIATIONS = {"normal": 2.0, "flat": 1 / 64}

@@ -8,7 +8,7 @@ from typing import Literal
 from portable_sampling import Ops
 from portable_sampling.ops import OPS
 
-from ..case import Failure
+from ..harness.outcomes import Failure
 from .checking import Examiner
 from .clocks import Clock, Timer
 from .peers import Peer

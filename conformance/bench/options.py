@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..errors import require
-from ..selecting import select
+from ..execution.selecting import select
 
 if TYPE_CHECKING:
     from torch import Tensor

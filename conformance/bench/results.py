@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ..environment import Environment
-from ..files import PathLike, read_document, write_document
-from ..report import Evidence
+from ..reports.environment import Environment
+from ..reports.files import PathLike, read_document, write_document
+from ..reports.report import Evidence
 
 FORMAT = "portable-sampling benchmark result"
 VERSION = 1

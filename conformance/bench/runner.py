@@ -14,7 +14,7 @@ from torch import Tensor
 
 from portable_sampling import Ops
 
-from .. import environment
+from ..reports import environment
 from . import peers, warm_up
 from .clocks import Clock, clock_for
 from .logits import Pool

@@ -15,7 +15,7 @@ from portable_sampling import Backend, Ops, select
 from portable_sampling.registry import tuning as tables
 from portable_sampling.registry.tuning import Shape, Tuning
 
-from ..files import PathLike, write_text
+from ..reports.files import PathLike, write_text
 from .clocks import Clock
 from .measuring import Effort, describe, measure
 from .results import Case

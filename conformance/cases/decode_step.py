@@ -13,11 +13,12 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.step import FREE, POOLING
 from portable_sampling.ops.thinking import MAX_MARKER_TOKENS
 
-from ..batches import Batch, Shape
-from ..case import Failure, case
-from ..judges import Got
-from ..standard import cover
-from ..trial import Trial
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.matching import Got
+from ..harness.outcomes import Failure
+from ..harness.standard import cover
+from ..inputs.batches import Batch, Shape
 
 
 def _build(batch: Batch, alphabet: int = 3) -> Arguments:
@@ -60,11 +61,13 @@ def _build(batch: Batch, alphabet: int = 3) -> Arguments:
     }
 
 
-def _dense(trial: Trial) -> None:
+def _dense(context: CaseContext) -> None:
     """Two ids only, so that markers overlap each other and themselves."""
-    for vocab in range(300, trial.scaled(312, 303)):
-        batch = Batch(Shape(vocab=vocab, rows=trial.scaled(240, 18), drafts=5, runs=(6, 3), listed=9), f"dense {vocab}")
-        trial.check(trial.op, **batch.arguments(trial.op, **_build(batch, alphabet=2)))
+    for vocab in range(300, context.scaled(312, 303)):
+        batch = Batch(
+            Shape(vocab=vocab, rows=context.scaled(240, 18), drafts=5, runs=(6, 3), listed=9), f"dense {vocab}"
+        )
+        context.check(context.op, **batch.arguments(context.op, **_build(batch, alphabet=2)))
 
 
 for _op in ("gather_inputs", "begin_step", "end_step"):
@@ -75,15 +78,15 @@ for _op in ("gather_inputs", "begin_step", "end_step"):
 class _Scene:
     """Hard cases are written with the ids 0 to 15, which this spreads `gap` apart."""
 
-    def __init__(self, trial: Trial, gap: int) -> None:
-        self.trial, self.gap, self.vocab = trial, gap, 15 * gap + 1
+    def __init__(self, context: CaseContext, gap: int) -> None:
+        self.context, self.gap, self.vocab = context, gap, 15 * gap + 1
 
     def ids(self, values: Any) -> Tensor:
         plain = torch.tensor(values, dtype=torch.int32)
         return torch.where(plain < 0, plain, plain * self.gap)
 
     def expect_ids(self, name: str, got: Tensor, wanted: Any) -> None:
-        self.trial.expect(name, got, self.ids(wanted))
+        self.context.expect(name, got, self.ids(wanted))
 
     def check(self, op: str, histories: Sequence[Sequence[int]], capacity: int = 16, /, **given: Any) -> Got:
         """Slot i holds history i, all of it output, and is request i. Lists are made tensors, and ids are spread."""
@@ -101,22 +104,22 @@ class _Scene:
         for name, value in (arguments := arguments | given).items():
             if isinstance(value, list):
                 arguments[name] = self.ids(value) if name in _ID_ARGUMENTS else torch.tensor(value, dtype=torch.int32)
-        return self.trial.check(op, **{name: arguments[name] for name in OPS[op].kinds if name in arguments})
+        return self.context.check(op, **{name: arguments[name] for name in OPS[op].kinds if name in arguments})
 
     def expect_end(self, got: Got, tokens: list[list[int]], finish: list[Finish]) -> None:
         self.expect_ids("tokens", got.result[0], tokens)
-        self.trial.expect("num_tokens", got.result[1], [sum(token >= 0 for token in run) for run in tokens])
-        self.trial.expect("finish", got.result[2], finish)
+        self.context.expect("num_tokens", got.result[1], [sum(token >= 0 for token in run) for run in tokens])
+        self.context.expect("finish", got.result[2], finish)
 
     def sampler(self, **settings: Any) -> Sampler:
-        return Sampler(self.trial.ops, self.vocab, 2, 32, **settings)
+        return Sampler(self.context.ops, self.vocab, 2, 32, **settings)
 
     def logits(self, *rankings: Sequence[int]) -> Tensor:
         """Each row likes its ids in that order, and all others much less."""
         logits = torch.full((len(rankings), self.vocab), -20.0)
         for row, ranking in enumerate(rankings):
             logits[row, self.ids(ranking).long()] = 3.0 - torch.arange(len(ranking))
-        return logits.to(self.trial.device)
+        return logits.to(self.context.device)
 
 
 _ID_ARGUMENTS = ("history", "tokens", "drafts", "stop_ids", "stop_sequences", "think_start", "think_end")
@@ -126,8 +129,8 @@ _greedy = partial(SamplingParams, temperature=0)
 
 def _hard(op: str, name: str, quick: bool = False) -> Callable[[Callable[[_Scene], None]], None]:
     def add(check: Callable[[_Scene], None]) -> None:
-        case(op, "hard", name)(lambda trial: check(_Scene(trial, 1)))
-        case(op, "hard", f"{name}-spread", quick=quick)(lambda trial: check(_Scene(trial, 67)))
+        case(op, "hard", name)(lambda context: check(_Scene(context, 1)))
+        case(op, "hard", f"{name}-spread", quick=quick)(lambda context: check(_Scene(context, 67)))
 
     return add
 
@@ -171,15 +174,15 @@ def _(scene: _Scene) -> None:
     got = scene.check("end_step", [[1]] * 5, tokens=[[4], [4], [-1], [4], [4]], pooled=True, **state)
     reasons = [Finish.LENGTH, Finish.NONE, Finish.ERROR, Finish.STOP, Finish.NONE]
     scene.expect_end(got, [[-1], [-1], [-1], [-1], [4]], reasons)
-    scene.trial.expect("lengths", got.arguments["lengths"], [1, 1, 1, 1, 2])
+    scene.context.expect("lengths", got.arguments["lengths"], [1, 1, 1, 1, 2])
 
 
 @case("end_step", "hard", "bit-31-twice-in-a-run")
-def _(trial: Trial) -> None:
+def _(context: CaseContext) -> None:
     tables = {"seen": [[0, 2]], "counts": [[0] * 40], "vocab_size": 40}
-    got = _Scene(trial, 1).check("end_step", [[33]], tokens=[[31, 33, 31, 0, 40, 5]], **tables)
-    trial.expect("seen", got.arguments["seen"], [[1 - 2**31, 2]])
-    trial.expect("counts", got.arguments["counts"][0, [0, 5, 31, 33]], [1, 0, 2, 1])
+    got = _Scene(context, 1).check("end_step", [[33]], tokens=[[31, 33, 31, 0, 40, 5]], **tables)
+    context.expect("seen", got.arguments["seen"], [[1 - 2**31, 2]])
+    context.expect("counts", got.arguments["counts"][0, [0, 5, 31, 33]], [1, 0, 2, 1])
 
 
 @_hard("begin_step", "budget-spent-inside-a-run", quick=True)
@@ -203,8 +206,8 @@ def _(scene: _Scene) -> None:
 @_hard("begin_step", "draft-past-the-limit")
 def _(scene: _Scene) -> None:
     got = scene.check("begin_step", [[1, 2, 3, 4, 1, 2]], 8, slots=[0] * 5, drafts=[[3, 4, 1, 2]], row_starts=[0, 5])
-    scene.trial.expect("slots", got.result[0], [0, 0, -1, -1, -1])
-    scene.trial.expect("positions", got.result[1], [6, 7, 0, 0, 0])
+    scene.context.expect("slots", got.result[0], [0, 0, -1, -1, -1])
+    scene.context.expect("positions", got.result[1], [6, 7, 0, 0, 0])
 
 
 @_hard("gather_inputs", "placeholder-ids", quick=True)
@@ -213,8 +216,8 @@ def _(scene: _Scene) -> None:
     rows = {"slots": [0, 0, 0, 1, 1, 2, 3], "drafts": [[5, -1], [16, 2], [1, 1], [1, 1]], "row_starts": [0, 3, 5, 6, 7]}
     got = scene.check("gather_inputs", [[1, 2], [3], [2, -1], []], **rows)
     scene.expect_ids("input_ids", got.result[0], [2, 5, 0, 3, 0, 0, 0])
-    scene.trial.expect("positions", got.result[1], [1, 2, 0, 0, 0, 0, 0])
-    scene.trial.expect("slots", got.result[2], [0, 0, -1, 1, -1, -1, -1])
+    scene.context.expect("positions", got.result[1], [1, 2, 0, 0, 0, 0, 0])
+    scene.context.expect("slots", got.result[2], [0, 0, -1, 1, -1, -1, -1])
 
 
 @_hard("end_step", "second-thinking-block")
@@ -232,9 +235,9 @@ def _(scene: _Scene) -> None:
     scene.expect_ids("the first token", sampler.step(scene.logits([_E, 1]), [slot]).tokens, [[1]])
     mask = torch.zeros((1, stop // 32 + 1), dtype=torch.int32)
     mask[0, -1] = 1 << stop % 32
-    out = sampler.step(scene.logits([1]), [slot], mask=mask.to(scene.trial.device))
+    out = sampler.step(scene.logits([1]), [slot], mask=mask.to(scene.context.device))
     scene.expect_ids("the second token", out.tokens, [[_E]])
-    scene.trial.expect("finish", out.finish, [Finish.STOP])
+    scene.context.expect("finish", out.finish, [Finish.STOP])
 
 
 @_hard("begin_step", "reused-slot")
@@ -248,12 +251,12 @@ def _(scene: _Scene) -> None:
     for wanted in (2, 1):
         out = sampler.step(scene.logits([2, 1, 3]), [slot])
         scene.expect_ids("the second request's token", out.tokens, [[wanted]])
-        scene.trial.expect("finish", out.finish, [Finish.NONE])
+        scene.context.expect("finish", out.finish, [Finish.NONE])
 
 
 @case("end_step", "hard", "chunked-prefill-under-overlap")
-def _(trial: Trial) -> None:
-    scene = _Scene(trial, 67)
+def _(context: CaseContext) -> None:
+    scene = _Scene(context, 67)
     sampler = scene.sampler()
     a, b = (sampler.request(sampler.add([0] * length, _greedy())) for length in (1, 28))
     with OutputQueue(sampler, capacity=8, ranks="all") as outputs:

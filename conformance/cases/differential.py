@@ -9,10 +9,10 @@ import torch
 from portable_sampling import SlotState
 from portable_sampling.ops import state as fields
 
-from ..batches import Batch, Shape
-from ..case import case
-from ..standard import cover
-from ..trial import Trial
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.standard import cover
+from ..inputs.batches import Batch, Shape
 
 for _op in (
     *("bitmask", "apply_logit_bias", "apply_min_tokens", "apply_penalties", "apply_bad_words", "apply_forced_tokens"),
@@ -26,12 +26,12 @@ for _op in (
 cover("bincount", lambda batch: {"seen": ~batch.seen, "counts": batch.counts.flip(0) + 1})
 
 
-def _batch(trial: Trial, label: str, few_rows: int = 4) -> Batch:
-    return Batch(Shape(vocab=901, rows=trial.scaled(40, few_rows)), f"{trial.op} {label}")
+def _batch(context: CaseContext, label: str, few_rows: int = 4) -> Batch:
+    return Batch(Shape(vocab=901, rows=context.scaled(40, few_rows)), f"{context.op} {label}")
 
 
-def _with(changes: dict[str, object], trial: Trial) -> None:
-    trial.check(trial.op, **_batch(trial, str(changes)).arguments(trial.op) | changes)
+def _with(changes: dict[str, object], context: CaseContext) -> None:
+    context.check(context.op, **_batch(context, str(changes)).arguments(context.op) | changes)
 
 
 _CHANGES: tuple[tuple[str, str, dict[str, Any]], ...] = (
@@ -56,10 +56,10 @@ for _op, _name, _changes in _CHANGES:
     case(_op, "differential", _name)(partial(_with, _changes))
 
 
-def _one_feature(names: tuple[str, ...], trial: Trial) -> None:
-    batch = _batch(trial, names[0], few_rows=3)
+def _one_feature(names: tuple[str, ...], context: CaseContext) -> None:
+    batch = _batch(context, names[0], few_rows=3)
     state = SlotState(**{name: getattr(batch, name) for name in ("temperature", "seeds", *names)})
-    trial.check("sample", **batch.arguments("sample", state=state, mask=None, mask_rows=None, forced=None))
+    context.check("sample", **batch.arguments("sample", state=state, mask=None, mask_rows=None, forced=None))
 
 
 for _name, _names in {
@@ -75,18 +75,18 @@ for _name, _names in {
     case("sample", "differential", f"{_name}-alone")(partial(_one_feature, _names))
 
 
-def _wide_cuts(style: str, trial: Trial) -> None:
+def _wide_cuts(style: str, context: CaseContext) -> None:
     """Every route through a cut at a real vocabulary: few candidates, thousands, and nearly all."""
     top_k, top_p = [0, 0, 40, 3000, 60_000, 0], [0.95, 0.3, 0.9, 0.8, 1.0, 0.9999]
-    count = trial.scaled(6, 4)
+    count = context.scaled(6, 4)
     batch = Batch(Shape(vocab=151_936, rows=count, dtype=torch.bfloat16, styles=(style,)), f"wide {style}")
     tables = {"temperature": torch.ones(6), "top_k": torch.tensor(top_k), "top_p": torch.tensor(top_p)}
     given = {"logits": batch.logits, "slots": torch.arange(count)}
-    if trial.op == "sample":
-        state = SlotState(seeds=trial.random.words(6), **tables)
-        trial.check("sample", **given, positions=batch.positions, state=state)
+    if context.op == "sample":
+        state = SlotState(seeds=context.random.words(6), **tables)
+        context.check("sample", **given, positions=batch.positions, state=state)
     else:
-        trial.check(trial.op, **given, **tables)
+        context.check(context.op, **given, **tables)
 
 
 for _op in ("sample", "apply_top_k_top_p", "sampling_mask"):

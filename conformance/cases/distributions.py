@@ -18,13 +18,15 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.rows import BANNED
 from portable_sampling.ops.tensors import MAX_ROWS
 
-from ..case import Failure, Skip, all_cases, case
-from ..inputs import logs
-from ..judges import Got
-from ..report import FALSE_ALARM
-from ..statistics import FULL_BIAS, WEAKEST_BIAS, ExactTest
-from ..toy import arguments, drawn
-from ..trial import Trial
+from ..cases import all_cases
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.matching import Got
+from ..harness.outcomes import Failure, Skip
+from ..harness.small_vocab import arguments, drawn
+from ..harness.statistics import FULL_BIAS, WEAKEST_BIAS, ExactTest
+from ..inputs.exact import logs
+from ..reports.report import FALSE_ALARM
 from .hard_draws import thin_tail
 
 Outcomes = Mapping[tuple[int, ...], float]
@@ -43,7 +45,7 @@ _LAYOUTS = {
 class Lab:
     """Runs one experiment's calls. Inside it, tokens are the indices of the target's probabilities."""
 
-    trial: Trial
+    context: CaseContext
     ids: Tensor
     call: Callable[..., Got]
 
@@ -53,7 +55,7 @@ class Lab:
         return row.expand(count, -1)
 
     def run(self, op: str, **values: Any) -> Got:
-        return self.call(op, **arguments(self.trial, op, values))
+        return self.call(op, **arguments(self.context, op, values))
 
     def indices(self, tokens: Tensor) -> Tensor:
         """-1 stays, and an id that is not the experiment's becomes 1000 more than itself."""
@@ -74,9 +76,11 @@ def _requests(first: int, count: int, rows_each: int = 1) -> Arguments:
     }
 
 
-def _draws(target: list[float], heat: float, settings: dict[str, float], lab: Lab, first: int, count: int) -> Tensor:
-    tables = {name: [value] * count for name, value in {"temperature": heat, **settings}.items()}
-    got = lab.run(lab.trial.op, logits=lab.rows(target, count, heat), **_requests(first, count), **tables)
+def _draws(
+    target: list[float], temperature: float, settings: dict[str, float], lab: Lab, first: int, count: int
+) -> Tensor:
+    tables = {name: [value] * count for name, value in {"temperature": temperature, **settings}.items()}
+    got = lab.run(lab.context.op, logits=lab.rows(target, count, temperature), **_requests(first, count), **tables)
     return lab.indices(drawn(got))[:, None]
 
 
@@ -87,7 +91,7 @@ def _pairs(target: list[float], change: str, step: int, lab: Lab, first: int, co
     if change == "positions":
         base |= {"seeds": torch.full((count,), 7), "positions": number}
     other = base | {change: True if change == "drafting" else torch.as_tensor(base[change]) + step}
-    return torch.stack([lab.indices(drawn(lab.run(lab.trial.op, **values))) for values in (base, other)], dim=1)
+    return torch.stack([lab.indices(drawn(lab.run(lab.context.op, **values))) for values in (base, other)], dim=1)
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,9 @@ class Speculation:
             values = values | {"slots": torch.arange(len(logits)), "positions": values["positions"][::2]}
             return drawn(lab.run("gumbel_sample", **values, logits=logits, drafting=True))[:, None]
         edges = (torch.tensor(drafter, dtype=torch.float64).cumsum(0)[:-1] * 2**32).long()
-        return lab.ids[torch.bucketize(lab.trial.random.integers(0, 2**32, len(logits), self.steps), edges, right=True)]
+        return lab.ids[
+            torch.bucketize(lab.context.random.integers(0, 2**32, len(logits), self.steps), edges, right=True)
+        ]
 
 
 def _single(probabilities: list[float]) -> Outcomes:
@@ -153,13 +159,13 @@ def _runs(target: list[float], accepted: list[float], steps: int) -> Outcomes:
     return outcomes | {(t, *rest): a * p for t, a in enumerate(accepted) if a for rest, p in later}
 
 
-def _test(trial: Trial, outcomes: Outcomes, draws: int | None = None) -> ExactTest:
+def _test(context: CaseContext, outcomes: Outcomes, draws: int | None = None) -> ExactTest:
     """The run's false alarms are shared equally among all the statistical cases that there are."""
     false_alarm = FALSE_ALARM / sum(each.kind == "statistics" for each in all_cases().values())
-    settings, probabilities = trial.settings, tuple(outcomes.values())
-    if trial.stand_in and not (settings.full_power or settings.draws):
+    settings, probabilities = context.settings, tuple(outcomes.values())
+    if context.stand_in and not (settings.full_power or settings.draws):
         raise Skip(
-            f"{trial.too_slow('the draws of a useful test')}; hard cases compare such draws with the reference's"
+            f"{context.too_slow('the draws of a useful test')}; hard cases compare such draws with the reference's"
         )
     draws = draws or settings.draws or (_QUICK_DRAWS if settings.quick else None)
     test = (
@@ -169,7 +175,7 @@ def _test(trial: Trial, outcomes: Outcomes, draws: int | None = None) -> ExactTe
     )
     if test.detectable_bias > WEAKEST_BIAS:
         raise Skip(f"{test.draws} draws would only catch a bias of {test.detectable_bias:.2f}")
-    trial.findings |= {"draws": test.draws, "detectable_bias": test.detectable_bias}
+    context.findings |= {"draws": test.draws, "detectable_bias": test.detectable_bias}
     return test
 
 
@@ -179,7 +185,7 @@ def _refuse_impossible(counts: Counter[tuple[int, ...]], outcomes: Outcomes) -> 
         raise Failure(f"the outcome {shown} has probability 0, but came {counts[outcome]} times in {counts.total()}")
 
 
-def _judge(test: ExactTest, counts: Counter[tuple[int, ...]], outcomes: Outcomes, claim: str) -> None:
+def _assert_matches(test: ExactTest, counts: Counter[tuple[int, ...]], outcomes: Outcomes, claim: str) -> None:
     _refuse_impossible(counts, outcomes)
     if (worst := test.rejected([counts[outcome] for outcome in outcomes])) is not None:
         chosen = [list(outcomes)[at] for at in worst]
@@ -188,18 +194,18 @@ def _judge(test: ExactTest, counts: Counter[tuple[int, ...]], outcomes: Outcomes
         raise Failure(f"{claim}: {names} came in {share:.5f} of {test.draws} draws, but has probability {wanted:.5f}")
 
 
-def _statistical(experiment: Experiment, outcomes: Outcomes, claim: str, trial: Trial) -> None:
-    test, lab = _test(trial, outcomes), Lab(trial, torch.tensor(_LAYOUTS["mixed"]), trial.call)
+def _statistical(experiment: Experiment, outcomes: Outcomes, claim: str, context: CaseContext) -> None:
+    test, lab = _test(context, outcomes), Lab(context, torch.tensor(_LAYOUTS["mixed"]), context.call)
     counts: Counter[tuple[int, ...]] = Counter()
     for first in range(0, test.draws, _CHUNK):
         counts.update(map(tuple, experiment(lab, first, min(_CHUNK, test.draws - first)).tolist()))
-    _judge(test, counts, outcomes, claim)
+    _assert_matches(test, counts, outcomes, claim)
 
 
-def _token_by_token(experiment: Experiment, outcomes: Outcomes, layout: str, trial: Trial) -> None:
-    lab = Lab(trial, torch.tensor(_LAYOUTS[layout]), trial.check)
-    first = int(trial.random.integers(0, 2**20))
-    _refuse_impossible(Counter(map(tuple, experiment(lab, first, trial.scaled(48, 2)).tolist())), outcomes)
+def _token_by_token(experiment: Experiment, outcomes: Outcomes, layout: str, context: CaseContext) -> None:
+    lab = Lab(context, torch.tensor(_LAYOUTS[layout]), context.check)
+    first = int(context.random.integers(0, 2**20))
+    _refuse_impossible(Counter(map(tuple, experiment(lab, first, context.scaled(48, 2)).tolist())), outcomes)
 
 
 _BIASED, _DEPENDENT = "the output does not follow the target", "the draws are biased or not independent"
@@ -243,18 +249,18 @@ for _name, _experiment, _outcomes in (
 
 
 @case("gumbel_sample", "statistics", "thin-tail")
-def _(trial: Trial) -> None:
+def _(context: CaseContext) -> None:
     """The tail must win about 33 times in 100,000 draws."""
-    if trial.device.type == "cpu":
+    if context.device.type == "cpu":
         raise Skip(
             "100,000 draws from 262,145 tokens are too many for a CPU; a hard case runs those that the tail wins"
         )
     odds = 262_144 * float(torch.tensor(-20.5, dtype=torch.float64).exp())
     outcomes: Outcomes = {(0,): 1 / (1 + odds), (1,): odds / (1 + odds)}
-    test, rows = _test(trial, outcomes, draws=100_000), MAX_ROWS // 64
+    test, rows = _test(context, outcomes, draws=100_000), MAX_ROWS // 64
     counts: Counter[tuple[int, ...]] = Counter()
     for first in range(0, test.draws, rows):
         count = min(rows, test.draws - first)
-        given = arguments(trial, trial.op, {"logits": thin_tail(count), **_requests(first, count)})
-        counts.update((min(token, 1),) for token in trial.call(trial.op, **given).result.tolist())
-    _judge(test, counts, outcomes, "the tail, [1], does not get its share")
+        given = arguments(context, context.op, {"logits": thin_tail(count), **_requests(first, count)})
+        counts.update((min(token, 1),) for token in context.call(context.op, **given).result.tolist())
+    _assert_matches(test, counts, outcomes, "the tail, [1], does not get its share")

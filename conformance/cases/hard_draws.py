@@ -7,12 +7,13 @@ import torch
 from portable_sampling.ops.rows import BANNED
 from portable_sampling.ops.stream import TILE
 
-from ..batches import INF, NAN
-from ..case import Failure, case
-from ..inputs import logs
-from ..placement import Placement
-from ..toy import Toy, arguments, drawn, hard
-from ..trial import Trial
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.outcomes import Failure
+from ..harness.placement import Placement
+from ..harness.small_vocab import SmallVocab, arguments, drawn, hard
+from ..inputs.batches import INF, NAN
+from ..inputs.exact import logs
 
 _DRAW_OPS = ("gumbel_sample", "sample", "rejection_sample")
 
@@ -29,9 +30,9 @@ TAIL_WINS = (21966, 37928, 36107, 33979, 4935, 10834, 15512, 21080, 30808, 35734
 TAIL_LOSES = (36443, 23766, 3684, 29508, 36625)
 
 
-def _extreme_noise(trial: Trial) -> None:
+def _extreme_noise(context: CaseContext) -> None:
     """Infinite noise, from a uniform of 0 or 1, must neither bury the only live token nor raise a banned one."""
-    trial.needs_our_stream()
+    context.needs_our_stream()
     cases = [
         (seed, live * (1 if stream else TILE))
         for seed, stream, index, _ in EXTREME_WORDS
@@ -39,8 +40,8 @@ def _extreme_noise(trial: Trial) -> None:
     ]
     seeds, tokens = map(list, zip(*cases, strict=True))
     logits = torch.full((len(cases), 4 * TILE), BANNED).scatter(1, torch.tensor(tokens)[:, None], 0)
-    got = trial.check(trial.op, **arguments(trial, trial.op, {"logits": logits, "seeds": seeds}))
-    trial.expect("tokens", drawn(got), tokens)
+    got = context.check(context.op, **arguments(context, context.op, {"logits": logits, "seeds": seeds}))
+    context.expect("tokens", drawn(got), tokens)
 
 
 def thin_tail(rows: int) -> torch.Tensor:
@@ -48,14 +49,14 @@ def thin_tail(rows: int) -> torch.Tensor:
     return torch.cat([torch.zeros(1), torch.full((262_144,), -20.5)]).expand(rows, -1)
 
 
-def _thin_tail(trial: Trial) -> None:
+def _thin_tail(context: CaseContext) -> None:
     """The tail wins only on uniforms near 1e-7, which float32 noise of the usual form cannot tell apart."""
-    trial.needs_our_stream()
-    wins, loses = TAIL_WINS[: trial.scaled(10, 2)], TAIL_LOSES[: trial.scaled(5, 1)]
+    context.needs_our_stream()
+    wins, loses = TAIL_WINS[: context.scaled(10, 2)], TAIL_LOSES[: context.scaled(5, 1)]
     count = len(wins + loses)
     values = {"logits": thin_tail(count), "slots": [0] * count, "seeds": [TAIL_SEED], "positions": [*wins, *loses]}
-    got = trial.check(trial.op, **arguments(trial, trial.op, values))
-    trial.expect("whether the tail won", drawn(got) > 0, [True] * len(wins) + [False] * len(loses))
+    got = context.check(context.op, **arguments(context, context.op, values))
+    context.expect("whether the tail won", drawn(got) > 0, [True] * len(wins) + [False] * len(loses))
 
 
 for _op in _DRAW_OPS:
@@ -64,30 +65,30 @@ for _op in _DRAW_OPS:
 
 
 @hard("dead-row", 3, "sample", "gumbel_sample", "rejection_sample", quick=True)
-def _(toy: Toy) -> None:
-    logits = toy.rows([[NAN] * 3, [0, 99, 0], [NAN] * 3])
-    toy.expect(toy.run(logits=logits, temperature=[1.0, 1.0, 0.0]), tokens=[-1, 1, -1])
+def _(small: SmallVocab) -> None:
+    logits = small.rows([[NAN] * 3, [0, 99, 0], [NAN] * 3])
+    small.expect(small.run(logits=logits, temperature=[1.0, 1.0, 0.0]), tokens=[-1, 1, -1])
 
 
 @hard("greedy-ties", 4, *_DRAW_OPS)
-def _(toy: Toy) -> None:
-    logits = toy.rows([[NAN, 2, 1, 2], [-1, -0.0, 0.0, 0.0], [0, 3e38, INF, INF]])
-    toy.expect(toy.run(logits=logits, temperature=[0.0, 9e-6, 0.0]), tokens=[1, 1, 2])
+def _(small: SmallVocab) -> None:
+    logits = small.rows([[NAN, 2, 1, 2], [-1, -0.0, 0.0, 0.0], [0, 3e38, INF, INF]])
+    small.expect(small.run(logits=logits, temperature=[0.0, 9e-6, 0.0]), tokens=[1, 1, 2])
 
 
 @hard("coldest-temperature", 3, *_DRAW_OPS)
-def _(toy: Toy) -> None:
+def _(small: SmallVocab) -> None:
     """Dividing before subtracting the maximum overflows."""
-    logits = toy.rows([[1e35, 2e35, -1e35], [-3e38, -2e38, -1e38]])
-    toy.expect(toy.run(logits=logits, temperature=[2e-5, 0.1]), tokens=[1, 2])
+    logits = small.rows([[1e35, 2e35, -1e35], [-3e38, -2e38, -1e38]])
+    small.expect(small.run(logits=logits, temperature=[2e-5, 0.1]), tokens=[1, 2])
 
 
-def _strided_view(width: int, trial: Trial) -> None:
+def _strided_view(width: int, context: CaseContext) -> None:
     """The columns after the view hold 99, which would win every row."""
-    rows = trial.scaled(8, 2)
-    values = {"logits": trial.random.bell(rows, width), "temperature": [0.5] * rows, "top_k": [2] * rows}
+    rows = context.scaled(8, 2)
+    values = {"logits": context.random.bell(rows, width), "temperature": [0.5] * rows, "top_k": [2] * rows}
     values |= {"tokens": [1] * rows, "k": 2}
-    trial.check(trial.op, Placement(padding=3), **arguments(trial, trial.op, values))
+    context.check(context.op, Placement(padding=3), **arguments(context, context.op, values))
 
 
 for _op in ("apply_temperature", "apply_top_k_top_p", "topk_logprobs", "sample"):
@@ -96,31 +97,31 @@ for _op in ("apply_temperature", "apply_top_k_top_p", "topk_logprobs", "sample")
 
 
 @hard("rank", 3, "topk_logprobs", quick=True)
-def _(toy: Toy) -> None:
+def _(small: SmallVocab) -> None:
     rows = [logs([0.25, 0.5, 0.25]), logs([0.4, 0.4, 0.2])]
-    ids, logprobs, ranks = toy.run(logits=toy.rows(rows), tokens=toy.at([1, 1]), k=2).result
-    toy.trial.expect("ranks", ranks, [1, 2])
-    toy.trial.expect("ids", ids, toy.at([[1, 1, 0], [1, 0, 1]]))
-    toy.expect_close("logprobs", logprobs, [logs([0.5, 0.5, 0.25]), logs([0.4] * 3)])
+    ids, logprobs, ranks = small.run(logits=small.rows(rows), tokens=small.at([1, 1]), k=2).result
+    small.context.expect("ranks", ranks, [1, 2])
+    small.context.expect("ids", ids, small.at([[1, 1, 0], [1, 0, 1]]))
+    small.expect_close("logprobs", logprobs, [logs([0.5, 0.5, 0.25]), logs([0.4] * 3)])
 
 
 @hard("fewer-finite-logits-than-k", 4, "topk_logprobs")
-def _(toy: Toy) -> None:
-    logits = toy.rows([[BANNED, NAN, 1, BANNED], [NAN] * 4])
-    ids, logprobs, _ = toy.run(logits=logits, tokens=toy.at([2, -1]), k=3).result
-    toy.trial.expect("ids", ids, [[toy.at(2), toy.at(2), 0, 1], [-1, 0, 1, 2]])
-    toy.expect_close("logprobs", logprobs, [[0, 0, BANNED, BANNED], [BANNED] * 4])
+def _(small: SmallVocab) -> None:
+    logits = small.rows([[BANNED, NAN, 1, BANNED], [NAN] * 4])
+    ids, logprobs, _ = small.run(logits=logits, tokens=small.at([2, -1]), k=3).result
+    small.context.expect("ids", ids, [[small.at(2), small.at(2), 0, 1], [-1, 0, 1, 2]])
+    small.expect_close("logprobs", logprobs, [[0, 0, BANNED, BANNED], [BANNED] * 4])
 
 
 @hard("named-ids", 3, "token_logprobs", quick=True)
-def _(toy: Toy) -> None:
-    got = toy.run(logits=toy.rows([[1000, BANNED, 1000]]), token_ids=toy.at([[2, 1, -1, 3, 2]]))
-    toy.expect_close("logprobs", got.result, [logs([0.5, 0, 0, 0, 0.5])])
+def _(small: SmallVocab) -> None:
+    got = small.run(logits=small.rows([[1000, BANNED, 1000]]), token_ids=small.at([[2, 1, -1, 3, 2]]))
+    small.expect_close("logprobs", got.result, [logs([0.5, 0, 0, 0, 0.5])])
 
 
 @hard("entropy-with-bans", 2, "entropy", quick=True)
-def _(toy: Toy) -> None:
-    got = toy.run(logits=toy.rows([[0, BANNED], [NAN, NAN], [500, 500]]))
-    toy.expect_close("entropy", got.result, [0, 0, *logs([2])])
+def _(small: SmallVocab) -> None:
+    got = small.run(logits=small.rows([[0, BANNED], [NAN, NAN], [500, 500]]))
+    small.expect_close("entropy", got.result, [0, 0, *logs([2])])
     if (got.result < 0).any():
         raise Failure(f"entropy is {got.result.tolist()}, but cannot be negative")

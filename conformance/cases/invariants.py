@@ -12,13 +12,14 @@ from portable_sampling.ops.nested import to_device
 from portable_sampling.ops.pipeline import PIPELINE, composed
 from portable_sampling.ops.rows import clean
 
-from ..batches import Batch, Shape
-from ..case import Failure, case
-from ..inputs import bits
-from ..judges import Got, Hearing, judge, outputs
-from ..placement import Placement, map_named
-from ..toy import arguments, drawn
-from ..trial import Trial
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.matching import Comparison, Got, assert_matches, outputs
+from ..harness.outcomes import Failure
+from ..harness.placement import Placement, map_named
+from ..harness.small_vocab import arguments, drawn
+from ..inputs.batches import Batch, Shape
+from ..inputs.exact import bits
 
 
 def _rearranged(op: str, given: Arguments, batch: Batch, requests: Tensor, shift: int) -> tuple[Arguments, Tensor]:
@@ -37,19 +38,19 @@ def _rearranged(op: str, given: Arguments, batch: Batch, requests: Tensor, shift
     return map_named(given, move), rows
 
 
-def _alone_or_together(vocab: int, trial: Trial) -> None:
+def _alone_or_together(vocab: int, context: CaseContext) -> None:
     """Bit for bit, with no margin: the same row gives the same token in any batch, in any slot, at any address."""
-    op, shape = trial.op, Shape(vocab=vocab, rows=trial.scaled(60 if vocab < 5000 else 12, 3), dtype=torch.bfloat16)
+    op, shape = context.op, Shape(vocab=vocab, rows=context.scaled(60 if vocab < 5000 else 12, 3), dtype=torch.bfloat16)
     batch = Batch(dataclasses.replace(shape, runs=(2, 1)), f"{op} invariance")
-    mask = trial.random.words(shape.rows, batch.mask.shape[1]).int()
+    mask = context.random.words(shape.rows, batch.mask.shape[1]).int()
     given = batch.arguments(op, mask=mask, mask_rows=None)
-    whole = outputs(op, trial.call(op, **given))
+    whole = outputs(op, context.call(op, **given))
     everyone = torch.arange(batch.num_requests)
     arrangements = [("in reverse order and in other slots", everyone.flip(0))]
-    arrangements += [(f"with request {at} alone", everyone[at, None]) for at in range(trial.scaled(6, 1))]
+    arrangements += [(f"with request {at} alone", everyone[at, None]) for at in range(context.scaled(6, 1))]
     for shift, (how, requests) in enumerate(arrangements, start=1):
         moved, rows = _rearranged(op, given, batch, requests, shift)
-        for name, got in outputs(op, trial.call(op, Placement(padding=shift, offset=shift % 2), **moved)).items():
+        for name, got in outputs(op, context.call(op, Placement(padding=shift, offset=shift % 2), **moved)).items():
             wanted = whole[name][requests if op == "rejection_sample" else rows]
             if (wrong := bits(got) != bits(wanted)).any():
                 at = tuple(wrong.nonzero()[0].tolist())
@@ -65,15 +66,17 @@ for _op in ("gumbel_sample", "sample", "rejection_sample", "apply_min_p", "apply
         case(_op, "invariant", "any-batch-any-slot-wide")(partial(_alone_or_together, 70_001))
 
 
-def _equals_composition(dtype: torch.dtype, trial: Trial) -> None:
+def _equals_composition(dtype: torch.dtype, context: CaseContext) -> None:
     """The two routes round differently, so they may differ where the reference allows either token."""
-    given = Batch(Shape(vocab=1031, rows=trial.scaled(96, 3), dtype=dtype), f"composition {dtype}").arguments("sample")
-    fused = trial.call("sample", **given)
-    result = composed({name: getattr(trial.ops, name) for name in PIPELINE})(**to_device(given, trial.device))
+    given = Batch(Shape(vocab=1031, rows=context.scaled(96, 3), dtype=dtype), f"composition {dtype}").arguments(
+        "sample"
+    )
+    fused = context.call("sample", **given)
+    result = composed({name: getattr(context.ops, name) for name in PIPELINE})(**to_device(given, context.device))
     stepwise = Got(to_device(result, "cpu"), given)
     try:
-        judge(Hearing("sample", given, fused, stepwise, trial.tally))
-        judge(Hearing("sample", given, stepwise, fused, dataclasses.replace(trial.tally)))
+        assert_matches(Comparison("sample", given, fused, stepwise, context.tally))
+        assert_matches(Comparison("sample", given, stepwise, fused, dataclasses.replace(context.tally)))
     except Failure:
         row = int((drawn(fused) != drawn(stepwise)).nonzero()[0])
         tokens = f"{int(drawn(fused)[row])} for row {row}, but its single ops give {int(drawn(stepwise)[row])}"
@@ -84,24 +87,24 @@ for _name, _dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
     case("sample", "invariant", f"equals-the-composition-{_name}")(partial(_equals_composition, _dtype))
 
 
-def _speculation_equals_decoding(trial: Trial) -> None:
+def _speculation_equals_decoding(context: CaseContext) -> None:
     """A model whose logits depend on the position only, decoded plainly and then with drafts that are mostly right."""
-    requests, width = trial.scaled(24, 2), 3
-    logits = trial.random.bell(requests * width, 400) * 3
+    requests, width = context.scaled(24, 2), 3
+    logits = context.random.bell(requests * width, 400) * 3
     values = {"logits": logits, "slots": torch.arange(requests).repeat_interleave(width)}
-    values |= {"seeds": trial.random.words(requests), "positions": 10 + torch.arange(width).repeat(requests)}
+    values |= {"seeds": context.random.words(requests), "positions": 10 + torch.arange(width).repeat(requests)}
     plain = torch.empty((requests, width), dtype=torch.int64)
     for step in range(width):
         one_step = values | {name: values[name][step::width] for name in ("logits", "slots", "positions")}
-        plain[:, step] = drawn(trial.call("gumbel_sample", **arguments(trial, "gumbel_sample", one_step)))
+        plain[:, step] = drawn(context.call("gumbel_sample", **arguments(context, "gumbel_sample", one_step)))
     right = width - 1 - torch.arange(requests)[:, None] % width
     drafts = torch.where(torch.arange(width - 1) == right, (plain[:, :-1] + 1) % 400, plain[:, :-1])
     values |= {"drafts": drafts, "row_starts": torch.arange(requests + 1) * width}
-    if trial.op == "accept_drafts":
-        values["sampled"] = drawn(trial.call("sample", **arguments(trial, "sample", values)))
-    tokens, _ = trial.call(trial.op, **arguments(trial, trial.op, values)).result
+    if context.op == "accept_drafts":
+        values["sampled"] = drawn(context.call("sample", **arguments(context, "sample", values)))
+    tokens, _ = context.call(context.op, **arguments(context, context.op, values)).result
     try:
-        trial.expect("tokens", tokens, plain.masked_fill(torch.arange(width) > right, -1))
+        context.expect("tokens", tokens, plain.masked_fill(torch.arange(width) > right, -1))
     except Failure as failure:
         raise Failure(f"token-only speculation differs from plain decoding: {failure}") from None
 
@@ -111,11 +114,11 @@ for _op in ("rejection_sample", "accept_drafts"):
 
 
 @case("gumbel_sample", "invariant", "temperature-applies-once")
-def _(trial: Trial) -> None:
+def _(context: CaseContext) -> None:
     """A temperature that is a power of two divides exactly, so both routes see the same scores."""
-    rows = trial.scaled(48, 3)
-    values = {"logits": trial.random.bell(rows, 400), "temperature": trial.random.deal([0.25, 0.5, 4.0], rows)}
-    given = arguments(trial, "gumbel_sample", values)
+    rows = context.scaled(48, 3)
+    values = {"logits": context.random.bell(rows, 400), "temperature": context.random.deal([0.25, 0.5, 4.0], rows)}
+    given = arguments(context, "gumbel_sample", values)
     divided = clean(given["logits"]) / given["temperature"][:, None]
-    got = trial.call("gumbel_sample", **given | {"logits": divided, "scaled": True}).result
-    trial.expect("with scaled=True, tokens", got, trial.call("gumbel_sample", **given).result)
+    got = context.call("gumbel_sample", **given | {"logits": divided, "scaled": True}).result
+    context.expect("with scaled=True, tokens", got, context.call("gumbel_sample", **given).result)

@@ -7,19 +7,19 @@ from functools import partial
 
 import torch
 
-from ..batches import Batch, Shape
-from ..case import case
-from ..inputs import digest
-from ..judges import outputs
-from ..trial import Trial
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.matching import outputs
+from ..inputs.batches import Batch, Shape
+from ..inputs.exact import digest
 
 
-def _seeded(name: str, shape: Shape, trial: Trial) -> None:
-    given = Batch(shape, f"seeded {name}").arguments(trial.op)
-    got = trial.call(trial.op, **given)
-    tokens = next(iter(outputs(trial.op, got).values()), torch.empty(0))
-    trial.findings |= {"inputs": digest(given), "tokens": tuple(tokens.long().flatten().tolist())}
-    trial.judge(trial.op, given, got)
+def _seeded(name: str, shape: Shape, context: CaseContext) -> None:
+    given = Batch(shape, f"seeded {name}").arguments(context.op)
+    got = context.call(context.op, **given)
+    tokens = next(iter(outputs(context.op, got).values()), torch.empty(0))
+    context.findings |= {"inputs": digest(given), "tokens": tuple(tokens.long().flatten().tolist())}
+    context.assert_matches(context.op, given, got)
 
 
 for _op in ("gumbel_sample", "sample", "rejection_sample"):

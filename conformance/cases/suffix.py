@@ -14,10 +14,10 @@ from portable_sampling.ops.step import FREE
 from portable_sampling.ops.suffix_drafts import MAX_DEPTH, VOTERS
 from portable_sampling.ops.tensors import MAX_DRAFTS, MAX_VOCAB
 
-from ..batches import Batch, Shape
-from ..case import case
-from ..standard import cover
-from ..trial import Trial
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.standard import cover
+from ..inputs.batches import Batch, Shape
 
 Tokens = Sequence[int]
 
@@ -90,12 +90,12 @@ cover("suffix_drafts", _draft_arguments)
 
 
 @case("suffix_drafts", "differential", "crowded-votes")
-def _crowded_votes(trial: Trial) -> None:
+def _crowded_votes(context: CaseContext) -> None:
     """More occurrences than voters, under every combination of settings."""
-    for vocab in range(300, trial.scaled(360, 304)):
-        shape = Shape(vocab=vocab, rows=trial.scaled(8, 3), runs=(1,), history=300, drafts=9, listed=40)
+    for vocab in range(300, context.scaled(360, 304)):
+        shape = Shape(vocab=vocab, rows=context.scaled(8, 3), runs=(1,), history=300, drafts=9, listed=40)
         batch = Batch(shape, f"crowded {vocab}")
-        trial.check(trial.op, **batch.arguments(trial.op, **_draft_arguments(batch)))
+        context.check(context.op, **batch.arguments(context.op, **_draft_arguments(batch)))
 
 
 # Hard cases.
@@ -111,18 +111,18 @@ def _tables(histories: Sequence[Tokens], spare: int = 0) -> Arguments:
     }
 
 
-def _remember(trial: Trial, store: Arguments, *outputs: Tokens, prompt: Tokens = ()) -> Arguments:
+def _remember(context: CaseContext, store: Arguments, *outputs: Tokens, prompt: Tokens = ()) -> Arguments:
     tables = _tables([[*prompt, *output] for output in outputs])
-    got = trial.check("store_outputs", **tables, prompt_lengths=_ints(*[len(prompt)] * len(outputs)), **store)
+    got = context.check("store_outputs", **tables, prompt_lengths=_ints(*[len(prompt)] * len(outputs)), **store)
     return {name: got.arguments[name] for name in store}
 
 
-def _expect(trial: Trial, *pairs: tuple[Tokens, Tokens], **arguments: Any) -> None:
+def _expect(context: CaseContext, *pairs: tuple[Tokens, Tokens], **arguments: Any) -> None:
     """Each pair is a history and its draft."""
     given = _tables([history for history, _ in pairs], spare=MAX_DRAFTS + 1) | _SETTINGS | arguments
     width = given["max_drafts"]
     wanted = [[*draft, *[-1] * (width - len(draft))] for _, draft in pairs]
-    trial.expect("drafts", trial.check("suffix_drafts", **given).result, wanted)
+    context.expect("drafts", context.check("suffix_drafts", **given).result, wanted)
 
 
 def _apart(*phrases: Tokens) -> list[int]:
@@ -134,134 +134,134 @@ _hard = partial(case, "suffix_drafts", "hard")
 
 
 @_hard("draft-past-the-limit", quick=True)
-def _draft_past_the_limit(trial: Trial) -> None:
+def _draft_past_the_limit(context: CaseContext) -> None:
     """Accepting every draft and one more token stays within the request's limit, and within the table."""
     history = [1, 2, 3, 4, 1, 2]
     drafts = {8: [3], 7: [], 6: [], 0: [], 9: [3, 4], 11: [3, 4, 1, 2]}
-    _expect(trial, *((history, draft) for draft in drafts.values()), max_lengths=_ints(*drafts))
-    _expect(trial, (history, [3]), history=_ints([*history, 0, 0]))
-    _expect(trial, (history, [3]), history=_ints([*history, 0, 0]), max_lengths=_ints(100))
+    _expect(context, *((history, draft) for draft in drafts.values()), max_lengths=_ints(*drafts))
+    _expect(context, (history, [3]), history=_ints([*history, 0, 0]))
+    _expect(context, (history, [3]), history=_ints([*history, 0, 0]), max_lengths=_ints(100))
 
 
 @_hard("remembered-miss", quick=True)
-def _remembered_miss(trial: Trial) -> None:
+def _remembered_miss(context: CaseContext) -> None:
     store = _empty_store()
-    _expect(trial, ([1, 2], []), **store)
-    _expect(trial, ([1, 2], [3, 4, 5]), **_remember(trial, store, [1, 2, 3, 4, 5]))
+    _expect(context, ([1, 2], []), **store)
+    _expect(context, ([1, 2], [3, 4, 5]), **_remember(context, store, [1, 2, 3, 4, 5]))
 
 
 @_hard("finished-and-padding")
-def _finished_and_padding(trial: Trial) -> None:
+def _finished_and_padding(context: CaseContext) -> None:
     history, finish = [1, 2, 3, 1], _ints(Finish.NONE, Finish.STOP, Finish.LENGTH, Finish.ERROR, FREE, Finish.NONE)
-    _expect(trial, (history, [2, 3, 1]), *[(history, [])] * 5, finish=finish, slots=torch.tensor([0, 1, 2, 3, 4, -1]))
+    _expect(context, (history, [2, 3, 1]), *[(history, [])] * 5, finish=finish, slots=torch.tensor([0, 1, 2, 3, 4, -1]))
 
 
 @_hard("listed-token")
-def _listed_token(trial: Trial) -> None:
+def _listed_token(context: CaseContext) -> None:
     """Only a request's own stop ids count, and a listed favourite does not hand the draft to the runner-up."""
     history, favourite = [1, 2, 3, 4, 5, 1], _apart([1, 3], [1, 3], [1, 2], [1])
     stops = {"stop_ids": _ints(*[[*range(100, 140), 3, 2]] * 3), "num_stop_ids": _ints(41, 40, 41)}
-    _expect(trial, (history, [2]), (history, [2, 3, 4, 5]), (favourite, []), **stops)
-    _expect(trial, (history, [2, 3]), (history[1:5], []), excluded_ids=_ints(9, 4))
+    _expect(context, (history, [2]), (history, [2, 3, 4, 5]), (favourite, []), **stops)
+    _expect(context, (history, [2, 3]), (history[1:5], []), excluded_ids=_ints(9, 4))
 
 
 @_hard("placeholder-ids")
-def _placeholder_ids(trial: Trial) -> None:
+def _placeholder_ids(context: CaseContext) -> None:
     """An id outside every vocabulary is not drafted, and does not match even itself."""
     last = MAX_VOCAB - 1
-    _expect(trial, ([1, 2, -1, 3, 1], [2]), ([-1, 2, -1], []), ([1, last, last + 1, 1], [last]), ([-2, 0, -2], []))
+    _expect(context, ([1, 2, -1, 3, 1], [2]), ([-1, 2, -1], []), ([1, last, last + 1, 1], [last]), ([-2, 0, -2], []))
 
 
 @_hard("most-frequent-continuation")
-def _most_frequent_continuation(trial: Trial) -> None:
+def _most_frequent_continuation(context: CaseContext) -> None:
     """Two votes beat a newer one; then only those two vote."""
     history = _apart([1, 2, 5], [1, 2, 5], [1, 3, 6], [1, 4, 6], [1, 7, 6], [1])
-    _expect(trial, (history, [2, 5]), max_drafts=2)
+    _expect(context, (history, [2, 5]), max_drafts=2)
 
 
 @_hard("ties")
-def _ties(trial: Trial) -> None:
+def _ties(context: CaseContext) -> None:
     """Between tokens, the longer match and then the newer; between proposals, the longer match and then the own."""
     newer, longer = _apart([1, 2], [1, 3], [1]), _apart([7, 1, 2], [1, 3], [7, 1])
-    _expect(trial, (newer, [3]), (longer, [2]), max_drafts=1)
+    _expect(context, (newer, [3]), (longer, [2]), max_drafts=1)
     # Matching two tokens scores 1. Matching one scores 2/4 + 2/4.
-    _expect(trial, (_apart([7, 1, 2, -1], [1, 3, 4], [1, 3, 4], [1, 5], [7, 1]), [2]), max_drafts=2)
-    store = _remember(trial, _empty_store(), [7, 1, 3])
-    _expect(trial, (_apart([1, 2], [1]), [2]), (_apart([1, 2], [7, 1]), [3]), max_drafts=1, **store)
+    _expect(context, (_apart([7, 1, 2, -1], [1, 3, 4], [1, 3, 4], [1, 5], [7, 1]), [2]), max_drafts=2)
+    store = _remember(context, _empty_store(), [7, 1, 3])
+    _expect(context, (_apart([1, 2], [1]), [2]), (_apart([1, 2], [7, 1]), [3]), max_drafts=1, **store)
 
 
 @_hard("best-sum-not-longest-match")
-def _best_sum(trial: Trial) -> None:
+def _best_sum(context: CaseContext) -> None:
     """Matching two tokens scores 1, and matching one scores 2/3 + 2/3."""
-    _expect(trial, (_apart([7, 1, 2, -1], [1, 3, 4], [1, 3, 4], [7, 1]), [3, 4]), max_drafts=2)
+    _expect(context, (_apart([7, 1, 2, -1], [1, 3, 4], [1, 3, 4], [7, 1]), [3, 4]), max_drafts=2)
 
 
 @_hard("limits-at-their-edges")
-def _limits_at_their_edges(trial: Trial) -> None:
+def _limits_at_their_edges(context: CaseContext) -> None:
     """0.1 and 0.3 are not exact in binary, yet one vote in ten is 0.1, and ten tokens times 0.3 are three."""
     votes = [[1, token] for token in range(10, 21)]
-    _expect(trial, (_apart(*votes[:10], [1]), [19]), (_apart(*votes, [1]), []), max_drafts=1)
+    _expect(context, (_apart(*votes[:10], [1]), [19]), (_apart(*votes, [1]), []), max_drafts=1)
     copied = [*range(30), *range(10)]
-    _expect(trial, (copied, [10, 11, 12]), (copied[:-1], [9, 10]), max_depth=24, max_spec_factor=0.3)
-    _expect(trial, (copied, [10, 11, 12]), max_depth=3, max_spec_factor=1.0)
-    _expect(trial, (copied, []), max_spec_factor=0.0)
+    _expect(context, (copied, [10, 11, 12]), (copied[:-1], [9, 10]), max_depth=24, max_spec_factor=0.3)
+    _expect(context, (copied, [10, 11, 12]), max_depth=3, max_spec_factor=1.0)
+    _expect(context, (copied, []), max_spec_factor=0.0)
     deepest = {"max_drafts": MAX_DRAFTS, "max_depth": MAX_DEPTH, "max_spec_factor": 1.0, "min_token_prob": 1.0}
-    _expect(trial, ([*range(200), *range(100)], range(100, 164)), **deepest)
+    _expect(context, ([*range(200), *range(100)], range(100, 164)), **deepest)
 
 
 @_hard("voters-across-blocks")
-def _voters_across_blocks(trial: Trial) -> None:
+def _voters_across_blocks(context: CaseContext) -> None:
     """The voters are the best of the whole history, wherever a kernel cuts it: an old long match is among them."""
     history = [9] * 34_000 + [7, 1]
     for number in range(VOTERS + 20):  # The older majority has no vote.
         history[-600 * number - 10 : -600 * number - 8] = [1, 2 if number <= VOTERS // 2 else 3]
-    _expect(trial, (history, [2]), ([7, 1, 4, *history[3:]], [4]), max_drafts=1)
+    _expect(context, (history, [2]), ([7, 1, 4, *history[3:]], [4]), max_drafts=1)
 
 
 @_hard("one-repeated-token")
-def _one_repeated_token(trial: Trial) -> None:
-    _expect(trial, ([0] * 1500, [0] * 4), ([0, 0], [0]), ([0], []), ([], []), **_empty_store())
+def _one_repeated_token(context: CaseContext) -> None:
+    _expect(context, ([0] * 1500, [0] * 4), ([0, 0], [0]), ([0], []), ([], []), **_empty_store())
 
 
 @_hard("outputs-stay-apart")
-def _outputs_stay_apart(trial: Trial) -> None:
+def _outputs_stay_apart(context: CaseContext) -> None:
     """No draft and no match runs from one stored output into the next, and no prompt is stored."""
-    store = _remember(trial, _empty_store(), [1, 2, 3], [4, 5, 6, 7], prompt=[8, 9])
+    store = _remember(context, _empty_store(), [1, 2, 3], [4, 5, 6, 7], prompt=[8, 9])
     pairs: list[tuple[Tokens, Tokens]] = [([1, 2], [3]), ([2, 3], []), ([2, 3, 4], [5]), ([8], []), ([8, 9], [])]
-    _expect(trial, *pairs, max_spec_factor=1.0, **store)
+    _expect(context, *pairs, max_spec_factor=1.0, **store)
 
 
 @_hard("evicted-output")
-def _evicted_output(trial: Trial) -> None:
+def _evicted_output(context: CaseContext) -> None:
     """The index still names the overwritten places, and the newest output lies across the ring's end."""
     for total in (0, 2**32 - 8):
-        store = _remember(trial, _empty_store(capacity=8, total=total), [1, 2, 3, 4, 5])
-        store = _remember(trial, store, [11, 12, 13, 14])
-        _expect(trial, ([1, 2], []), ([3], []), ([2, 3, 4], [5]), ([11], [12, 13, 14]), **store)
+        store = _remember(context, _empty_store(capacity=8, total=total), [1, 2, 3, 4, 5])
+        store = _remember(context, store, [11, 12, 13, 14])
+        _expect(context, ([1, 2], []), ([3], []), ([2, 3, 4], [5]), ([11], [12, 13, 14]), **store)
 
 
 @case("store_outputs", "hard", "more-than-the-store-holds", quick=True)
-def _more_than_the_store_holds(trial: Trial) -> None:
+def _more_than_the_store_holds(context: CaseContext) -> None:
     """The newest tokens win, whichever job runs last."""
-    store = _remember(trial, _empty_store(capacity=7), range(600), [7], [], [601, 602, 603])
-    trial.expect("store_total", store["store_total"], [605])
-    trial.expect("store_tokens", store["store_tokens"].roll(-605), [598, 599, -1, 601, 602, 603, -1])
+    store = _remember(context, _empty_store(capacity=7), range(600), [7], [], [601, 602, 603])
+    context.expect("store_total", store["store_total"], [605])
+    context.expect("store_tokens", store["store_tokens"].roll(-605), [598, 599, -1, 601, 602, 603, -1])
 
 
 @case("store_outputs", "hard", "total-out-of-range")
-def _total_out_of_range(trial: Trial) -> None:
+def _total_out_of_range(context: CaseContext) -> None:
     for total in (-5, -(2**63), 2**63 - 1):
         store = _empty_store(capacity=7, total=total)
-        trial.check("suffix_drafts", **_tables([[0, 0]], spare=5), **_SETTINGS, **store)
-        _remember(trial, store, [1, 2, 3], [4, 5])
+        context.check("suffix_drafts", **_tables([[0, 0]], spare=5), **_SETTINGS, **store)
+        _remember(context, store, [1, 2, 3], [4, 5])
 
 
 @case("store_outputs", "invariant", "together-or-one-by-one")
-def _together_or_one_by_one(trial: Trial) -> None:
-    outputs = [trial.random.integers(0, 3, length).tolist() for length in (255, 2, 256, 257)]
+def _together_or_one_by_one(context: CaseContext) -> None:
+    outputs = [context.random.integers(0, 3, length).tolist() for length in (255, 2, 256, 257)]
     store = _empty_store(capacity=600, cells=512)
-    together = _remember(trial, store, *outputs)
+    together = _remember(context, store, *outputs)
     for output in outputs:
-        store = _remember(trial, store, output)
+        store = _remember(context, store, output)
     for name, tensor in store.items():
-        trial.expect(name, together[name], tensor)
+        context.expect(name, together[name], tensor)

@@ -11,7 +11,7 @@ from ..bench import baseline, targets, text
 from ..bench.options import add_inputs, selected
 from ..bench.results import STEP, Measurement, read_benchmark, write_benchmark
 from ..errors import UsageError
-from ..files import FileError, check_writable
+from ..reports.files import FileError, check_writable
 from . import add_selection
 
 

@@ -7,12 +7,12 @@ import sys
 import time
 
 from ..errors import UsageError
-from ..files import check_writable
-from ..junit import write_junit
-from ..report import CaseResult, write_report
-from ..runner import Run, run_suite
-from ..settings import DEFAULT_TIMEOUT, Settings
-from ..summary import render
+from ..execution.runner import Run, run_suite
+from ..harness.settings import DEFAULT_TIMEOUT, Settings
+from ..reports.files import check_writable
+from ..reports.junit import write_junit
+from ..reports.report import CaseResult, write_report
+from ..reports.summary import render
 from . import add_selection
 
 

@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..comparison import agree, render
-from ..report import read_report
+from ..reports.comparison import agree, render
+from ..reports.report import read_report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

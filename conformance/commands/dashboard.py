@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from ..errors import require
-from ..files import check_writable
+from ..reports.files import check_writable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

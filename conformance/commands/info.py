@@ -2,8 +2,8 @@
 
 import argparse
 
-from ..environment import capture
-from ..selecting import select
+from ..execution.selecting import select
+from ..reports.environment import capture
 from . import add_selection
 
 

@@ -10,12 +10,12 @@ import dataclasses
 import runpy
 
 from ..errors import UsageError
-from ..files import check_writable, read_text
+from ..execution.runner import run_suite
+from ..harness.settings import Settings
 from ..offline import vendors
-from ..report import write_report
-from ..runner import run_suite
-from ..settings import Settings
-from ..summary import render
+from ..reports.files import check_writable, read_text
+from ..reports.report import write_report
+from ..reports.summary import render
 from .check import Progress
 
 

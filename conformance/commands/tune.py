@@ -10,7 +10,7 @@ from pathlib import Path
 from ..bench.options import add_inputs, selected
 from ..bench.text import figure
 from ..errors import UsageError
-from ..files import check_writable
+from ..reports.files import check_writable
 from . import add_selection
 
 _TIMED = {

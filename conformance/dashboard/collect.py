@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
-from .. import report
 from ..bench import results
 from ..errors import UsageError
-from ..files import FileError, format_of
+from ..reports import report
+from ..reports.files import FileError, format_of
 
 
 @dataclass

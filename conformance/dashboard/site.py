@@ -8,7 +8,7 @@ from pathlib import Path
 import jinja2
 
 from ..bench.text import figure
-from ..files import PathLike, write_text
+from ..reports.files import PathLike, write_text
 from . import standings, timings
 from .collect import Records, moment
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..report import FAULTS, CaseResult, Report, Standing
+from ..reports.report import FAULTS, CaseResult, Report, Standing
 from .collect import Records, moment
 
 

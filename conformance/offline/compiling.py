@@ -15,17 +15,17 @@ from portable_sampling.ops import OPS
 from portable_sampling.ops.tensors import LOGIT_DTYPES
 from portable_sampling.registry.discovery import discover
 
-from ..environment import capture
 from ..errors import UsageError
-from ..report import CompileResult, Report
-from .stand_in import StandIn, Variant
+from ..reports.environment import capture
+from ..reports.report import CompileResult, Report
+from .mock_driver import MockDriver, Variant
 from .tools import ToolError
 
 _VOCAB_SIZE = 4096  # Sizes are run-time arguments of every kernel, so any aligned one reaches every variant.
 _NOISE = re.compile(r"have no location|see current operation|^ ?#\d+ 0x|Program arguments|Stack dump|///---|\[INFO\]")
 
 
-def compile_backend(toolchain: StandIn, name: str, only: Collection[str] = ()) -> list[CompileResult]:
+def compile_backend(toolchain: MockDriver, name: str, only: Collection[str] = ()) -> list[CompileResult]:
     """Compile what `warm_up` launches, for every dtype. `only` limits it to some ops."""
     users: dict[Variant, set[str]] = defaultdict(set)
     refusals: dict[tuple[str, str], None] = {}
@@ -65,7 +65,7 @@ def compile_backend(toolchain: StandIn, name: str, only: Collection[str] = ()) -
     return refused + compile_variants(toolchain, users)
 
 
-def compile_variants(toolchain: StandIn, users: Mapping[Variant, Collection[str]]) -> list[CompileResult]:
+def compile_variants(toolchain: MockDriver, users: Mapping[Variant, Collection[str]]) -> list[CompileResult]:
     """A result for each variant on each chip. `users` names the ops that launch it."""
 
     def result(variant: Variant, chip: str) -> CompileResult:

@@ -1,4 +1,4 @@
-"""Finding a vendor's toolchain. Each is a module of this package, named after its backend.
+"""Finding a vendor's toolchain. Each is the module `toolchain` of the package named after its backend.
 
 That module has `toolchains()`, and `versions()` for the tools that a report would not otherwise name.
 """
@@ -9,18 +9,18 @@ from collections.abc import Collection
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from ..environment import Environment
 from ..errors import UsageError
+from ..reports.environment import Environment
 
 if TYPE_CHECKING:
-    from .stand_in import StandIn
+    from .mock_driver import MockDriver
 
 VENDORS = ("ascend", "xpu", "cuda")
 
 
 def _module_of(vendor: str) -> ModuleType:
     try:
-        return importlib.import_module(f"{__package__}.{vendor}")
+        return importlib.import_module(f"{__package__}.{vendor}.toolchain")
     except (ImportError, KeyError) as error:  # Triton's backends are a dict.
         raise UsageError(
             f"this Python does not have the {vendor} toolchain ({error!r}): "
@@ -28,9 +28,9 @@ def _module_of(vendor: str) -> ModuleType:
         ) from None
 
 
-def toolchains_of(vendor: str, chips: Collection[str] = ()) -> "list[StandIn]":
+def toolchains_of(vendor: str, chips: Collection[str] = ()) -> "list[MockDriver]":
     """The stand-ins for a vendor's chips, or for some of them."""
-    toolchains: list[StandIn] = _module_of(vendor).toolchains()
+    toolchains: list[MockDriver] = _module_of(vendor).toolchains()
     known = [chip for toolchain in toolchains for chip in toolchain.chips]
     if unknown := [chip for chip in chips if chip not in known]:
         raise UsageError(f"there is no {vendor} chip {unknown[0]!r}. The chips are: {', '.join(known)}")

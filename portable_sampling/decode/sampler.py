@@ -18,8 +18,9 @@ from ..ops.state import SlotState
 from ..ops.step import Finish
 from ..registry.selected import Ops
 from . import export, values
-from .arrival import InFlight
 from .config import Config
+from .delivery.arrival import InFlight
+from .delivery.transfer import upload
 from .params import LogprobsMode, SamplingParams
 from .prompt_logprobs import chunked_logprobs
 from .request import Request
@@ -28,7 +29,6 @@ from .sharded.step import ShardedStep
 from .step import Step, StepOutput
 from .suffix_drafter import SuffixDrafter
 from .tables import SlotTables
-from .transfer import upload
 
 _LOGITS = t.Layout("N V", *t.LOGIT_DTYPES)
 _SLOTS = t.Layout("N", *t.INDEX_DTYPES)

@@ -14,8 +14,8 @@ from ..ops.tensors import words_for
 from ..ops.thinking import CLOSED, advance, ends_with
 from ..registry.selected import Ops
 from .config import Config, stops_of
+from .delivery.transfer import upload
 from .params import SamplingParams
-from .transfer import upload
 
 _FLOATS = {"temperature", "top_p", "min_p", "repetition", "frequency", "presence", "bias_values"}
 _SEED_WORDS = 2

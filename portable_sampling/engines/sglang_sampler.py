@@ -6,7 +6,7 @@ import torch
 from sglang.srt.layers import sampler as stock
 from torch import Tensor
 
-from ..decode.transfer import upload
+from ..decode.delivery.transfer import upload
 from ..ops.rows import LARGEST, unpack_bits
 from ..ops.state import SlotState
 from ..registry.selected import Ops

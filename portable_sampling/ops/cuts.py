@@ -40,9 +40,9 @@ def _settings(slot: int, top_k: Tensor | None, top_p: Tensor | None, min_p: Tens
 def apply_temperature(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat) -> None:
     """Divide each row by its temperature, in place. Greedy rows and rows at temperature 1 are left alone."""
     for row, slot in live_rows(slots, temperature):
-        heat = float(temperature[slot])
-        if not is_greedy(heat) and heat != 1:
-            logits[row] = (clean(logits[row]).double() / min(heat, MAX_TEMPERATURE)).float()
+        row_temperature = float(temperature[slot])
+        if not is_greedy(row_temperature) and row_temperature != 1:
+            logits[row] = (clean(logits[row]).double() / min(row_temperature, MAX_TEMPERATURE)).float()
 
 
 @op(writes=("logits",))
@@ -52,9 +52,9 @@ def apply_min_p(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat, m
     It only writes -inf. Greedy rows are left alone. `min_p <= 0` is off, and values above 1 count as 1.
     """
     for row, slot in live_rows(slots, temperature):
-        heat = float(temperature[slot])
-        if not is_greedy(heat) and min_p[slot] > 0:
-            logits[row, ~surviving(logits[row], heat, min_p=float(min_p[slot]))] = BANNED
+        row_temperature = float(temperature[slot])
+        if not is_greedy(row_temperature) and min_p[slot] > 0:
+            logits[row, ~surviving(logits[row], row_temperature, min_p=float(min_p[slot]))] = BANNED
 
 
 @op(writes=("logits",))
@@ -72,9 +72,9 @@ def apply_top_k_top_p(
     `top_k <= 0`, `top_k >= V` and `top_p >= 1` are off.
     """
     for row, slot in live_rows(slots, temperature):
-        heat, (k, p, _) = float(temperature[slot]), _settings(slot, top_k, top_p, None)
-        if not is_greedy(heat) and (0 < k < logits.shape[1] or p < 1):
-            logits[row, ~surviving(logits[row], heat, k, p)] = BANNED
+        row_temperature, (k, p, _) = float(temperature[slot]), _settings(slot, top_k, top_p, None)
+        if not is_greedy(row_temperature) and (0 < k < logits.shape[1] or p < 1):
+            logits[row, ~surviving(logits[row], row_temperature, k, p)] = BANNED
 
 
 @op()
@@ -92,9 +92,9 @@ def sampling_mask(
     """
     keep = torch.zeros(logits.shape, dtype=torch.bool)
     for row, slot in live_rows(slots, temperature):
-        heat = float(temperature[slot])
-        if is_greedy(heat):
+        row_temperature = float(temperature[slot])
+        if is_greedy(row_temperature):
             keep[row] = surviving(logits[row], 1.0, top_k=1)
         else:
-            keep[row] = surviving(logits[row], heat, *_settings(slot, top_k, top_p, min_p))
+            keep[row] = surviving(logits[row], row_temperature, *_settings(slot, top_k, top_p, min_p))
     return pack_bits(keep)

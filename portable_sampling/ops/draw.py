@@ -41,13 +41,13 @@ def gumbel_sample(
     """
     tokens = torch.full((len(logits),), -1)
     for row, slot in live_rows(slots, temperature):
-        heat = float(temperature[slot])
-        if is_greedy(heat):
+        row_temperature = float(temperature[slot])
+        if is_greedy(row_temperature):
             plain = scores(logits[row])
             tokens[row] = -1 if plain.max() == BANNED else plain.argmax()
         else:
             stream = DRAFT_STREAM if drafting else DRAW_STREAM
             tokens[row] = draw(
-                scores(logits[row], 1.0 if scaled else heat), int(seeds[slot]), int(positions[row]), stream
+                scores(logits[row], 1.0 if scaled else row_temperature), int(seeds[slot]), int(positions[row]), stream
             )
     return tokens

@@ -71,9 +71,9 @@ def rejection_sample(
         for step, row in enumerate(rows[: len(run) + 1]):
             token, slot = int(sampled[row]), int(slots[row])
             accepted = step < len(run) and token == run[step]
-            if token >= 0 and step < len(run) and not is_greedy(heat := float(temperature[slot])):
-                p = log_softmax(logits[row], 1.0 if scaled else heat).exp()
-                q = log_softmax(draft_logits[slot, step], heat).exp()
+            if token >= 0 and step < len(run) and not is_greedy(row_temperature := float(temperature[slot])):
+                p = log_softmax(logits[row], 1.0 if scaled else row_temperature).exp()
+                q = log_softmax(draft_logits[slot, step], row_temperature).exp()
                 q = torch.nn.functional.pad(q, (0, len(p) - len(q)))
                 token, accepted = verify(p, q, run[step], int(seeds[slot]), int(positions[row]))
             tokens[request, step] = token

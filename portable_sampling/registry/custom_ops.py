@@ -27,17 +27,17 @@ _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
 class _Target:
     key: str
     function: Callable[..., Any]
-    stand_in: Callable[..., Any]
+    fake_impl: Callable[..., Any]
 
 
 _targets: weakref.WeakValueDictionary[str, _Target] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
-def as_custom_op(op: Op, function: Callable[..., Any], stand_in: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as one node of a graph. `stand_in`, the same op in plain torch, gives the shapes of its results."""
+def as_custom_op(op: Op, function: Callable[..., Any], fake_impl: Callable[..., Any]) -> Callable[..., Any]:
+    """`function` as one node of a graph. `fake_impl`, the same op in plain torch, gives the shapes of its results."""
     node, returns = _define(op), _result_type(op)
-    target = _Target(str(next(_numbers)), function, stand_in)
+    target = _Target(str(next(_numbers)), function, fake_impl)
     _targets[target.key] = target
     record: Any = returns if dataclasses.is_dataclass(returns) else None
 
@@ -65,7 +65,7 @@ def _define(op: Op) -> Any:
         return _results(_targets[key].function(**_arguments(op, flat)))
 
     def fake(key: str, *flat: Any) -> Any:
-        return _results(_targets[key].stand_in(**_arguments(op, flat))) if _count_results(op) else None
+        return _results(_targets[key].fake_impl(**_arguments(op, flat))) if _count_results(op) else None
 
     _library().define(op.name + _schema(op), tags=(torch.Tag.needs_fixed_stride_order,))
     _library().impl(op.name, run, "CompositeExplicitAutograd")

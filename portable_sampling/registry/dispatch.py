@@ -79,15 +79,15 @@ def _fingerprint(value: Any) -> object:
 
 
 def checked(
-    op: Op, chain: Sequence[Implementation], device: torch.device, stand_in: Callable[..., Any] | None = None
+    op: Op, chain: Sequence[Implementation], device: torch.device, fake_impl: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
     """The first implementation, behind the op's host-side checks. Calls that it cannot take go down the chain.
 
     Serving repeats a few kinds of call, so those that passed untouched are remembered and not checked again.
-    Given a `stand_in` to learn shapes from, `torch.compile` calls the chain as a custom op and does not trace it.
+    Given a `fake_impl` to learn shapes from, `torch.compile` calls the chain as a custom op and does not trace it.
     """
     function, names = _routed(op, chain), tuple(op.kinds)
-    traced = function if stand_in is None else as_custom_op(op, function, stand_in)
+    traced = function if fake_impl is None else as_custom_op(op, function, fake_impl)
     passed: set[object] = set()
 
     @functools.wraps(op.reference)

@@ -56,7 +56,7 @@ def select(
     for op in sorted(OPS.values(), key=lambda op: op.name == "sample"):  # `sample` may be composed of the others.
         choices[op.name] = choice = _choose(op, usable[:1] if strict else usable, choices, functions, device, verify)
         if choice.chain:
-            functions[op.name] = checked(op, choice.chain, device, _stand_in(op, choice, usable))
+            functions[op.name] = checked(op, choice.chain, device, _fake_impl(op, choice, usable))
     refused = [name for name, choice in choices.items() if strict and not choice.chain and OPS[name].optional]
     functions |= {name: _refusal(name, choices.pop(name)) for name in refused}
     if unmet := [f"\n  {name}: {_reasons(choice)}" for name, choice in choices.items() if not choice.chain]:
@@ -85,7 +85,7 @@ def _verifies(candidate: Candidate, verify: bool | None, device: torch.device) -
     return device.type != "meta" and (not candidate.proven if verify is None else verify)
 
 
-def _stand_in(op: Op, choice: Choice, usable: list[Candidate]) -> Callable[..., Any] | None:
+def _fake_impl(op: Op, choice: Choice, usable: list[Candidate]) -> Callable[..., Any] | None:
     """A traceable implementation, if the chosen ones are not."""
     plain = {each.name: each.functions[op.name] for each in usable if each.traceable and op.name in each.functions}
     if all(implementation.backend in plain for implementation in choice.chain):

@@ -9,13 +9,12 @@ from wrong_backends import Altered, eager
 import portable_sampling as ps
 from portable_sampling.ops import OPS
 from portable_sampling.ops.stream import ACCEPT_STREAM, gumbel, uniform
-from portable_sampling_conformance.case import Case, all_cases
-from portable_sampling_conformance.cases import hard_draws, hard_speculation
-from portable_sampling_conformance.inputs import Random, digest
-from portable_sampling_conformance.margins import MASS_MARGIN, SCORE_MARGIN
-from portable_sampling_conformance.settings import Settings
-from portable_sampling_conformance.toy import arguments
-from portable_sampling_conformance.trial import run_case
+from portable_sampling_conformance.cases import all_cases, hard_draws, hard_speculation
+from portable_sampling_conformance.harness.case import Case, run_case
+from portable_sampling_conformance.harness.margins import MASS_MARGIN, SCORE_MARGIN
+from portable_sampling_conformance.harness.settings import Settings
+from portable_sampling_conformance.harness.small_vocab import arguments
+from portable_sampling_conformance.inputs.exact import Random, digest
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -71,7 +70,7 @@ def test_a_call_that_goes_to_another_backend_is_no_pass():
 
 def judged(op, change, **values):
     """The result of one call, on a backend that changes its arguments first."""
-    case = Case(op, "hard", "margin", lambda trial: trial.check(op, **arguments(trial, op, values)), False)
+    case = Case(op, "hard", "margin", lambda context: context.check(op, **arguments(context, op, values)), False)
     result = run_case(case, ps.select("cpu", backend=Altered(op, change), verify=False), Settings())
     return result.outcome, result.tokens_excused
 

@@ -13,7 +13,7 @@ import pytest
 from portable_sampling.ops import OPS
 from portable_sampling_conformance import errors
 from portable_sampling_conformance.cli import main
-from portable_sampling_conformance.report import read_report
+from portable_sampling_conformance.reports.report import read_report
 
 UNRULY = ["check", "--device", "cpu", "--setup", "unruly_backends:by_vocabulary"]
 
@@ -21,7 +21,7 @@ UNRULY = ["check", "--device", "cpu", "--setup", "unruly_backends:by_vocabulary"
 @pytest.fixture(autouse=True)
 def _scratch(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"))
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
 
 

@@ -10,12 +10,12 @@ from xml.etree import ElementTree
 
 import pytest
 
-from portable_sampling_conformance import files
 from portable_sampling_conformance.cli import main
-from portable_sampling_conformance.junit import write_junit
-from portable_sampling_conformance.known_failures import read_known_failures
-from portable_sampling_conformance.report import CaseResult, CompileResult, read_report, write_report
-from portable_sampling_conformance.runner import too_many_excused
+from portable_sampling_conformance.execution.runner import too_many_excused
+from portable_sampling_conformance.reports import files
+from portable_sampling_conformance.reports.junit import write_junit
+from portable_sampling_conformance.reports.known_failures import read_known_failures
+from portable_sampling_conformance.reports.report import CaseResult, CompileResult, read_report, write_report
 
 SAMPLES = Path(__file__).parent / "samples"
 TEXT = (SAMPLES / "report-1.json").read_text()

@@ -6,10 +6,10 @@ from scipy.stats import binom
 from wrong_backends import Altered, eager
 
 import portable_sampling as ps
-from portable_sampling_conformance.case import all_cases
-from portable_sampling_conformance.settings import Settings
-from portable_sampling_conformance.statistics import FULL_BIAS, ExactTest
-from portable_sampling_conformance.trial import run_case
+from portable_sampling_conformance.cases import all_cases
+from portable_sampling_conformance.harness.case import run_case
+from portable_sampling_conformance.harness.settings import Settings
+from portable_sampling_conformance.harness.statistics import FULL_BIAS, ExactTest
 
 TARGET = (0.4, 0.3, 0.2, 0.1)
 CASE = "gumbel_sample/statistics/follows-the-target"

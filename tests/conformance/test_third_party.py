@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from portable_sampling_conformance.report import read_report
+from portable_sampling_conformance.reports.report import read_report
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "docs/examples/backend"

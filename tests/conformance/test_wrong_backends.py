@@ -8,9 +8,9 @@ from wrong_backends import WRONG
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
-from portable_sampling_conformance.case import Kind, all_cases
-from portable_sampling_conformance.settings import Settings
-from portable_sampling_conformance.trial import run_case
+from portable_sampling_conformance.cases import all_cases
+from portable_sampling_conformance.harness.case import Kind, run_case
+from portable_sampling_conformance.harness.settings import Settings
 
 
 @pytest.mark.parametrize("name", WRONG)

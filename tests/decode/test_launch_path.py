@@ -11,9 +11,9 @@ import torch
 from decode_interpreter import in_interpreter
 
 import portable_sampling as ps
-from portable_sampling_conformance.graphs import capture
-from portable_sampling_conformance.launches import watching_launches
-from portable_sampling_conformance.syncs import watching_syncs
+from portable_sampling_conformance.probes.graphs import capture
+from portable_sampling_conformance.probes.launches import watching_launches
+from portable_sampling_conformance.probes.syncs import watching_syncs
 
 VOCAB, DRAFTS = 300, 2
 CUTS = {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.01, "seed": 3, "logprobs": 2}

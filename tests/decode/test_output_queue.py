@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import portable_sampling as ps
-from portable_sampling.decode import transfer
+from portable_sampling.decode.delivery import transfer
 
 OPS = ps.select("cpu", backend="eager")
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from portable_sampling.ops import tensors
 
-SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / ".ci" / "op_reference.py"))
+SCRIPT = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "op_reference.py"))
 PAGE = SCRIPT["PAGE"].read_text(encoding="utf-8")
 
 

@@ -84,7 +84,7 @@ def test_a_git_url(checkout):
 
 @pytest.mark.slow
 def test_make_env_keeps_the_torch_and_triton_of_the_python_that_runs_it(checkout):
-    printed = run(sys.executable, ".ci/make_env.py", ".venv", "", cwd=checkout)
+    printed = run(sys.executable, "tools/make_env.py", ".venv", "", cwd=checkout)
     assert "Keeping torch" in printed
     facts = assert_works(checkout / ".venv", checkout)
     if triton := importlib.util.find_spec("triton"):
@@ -93,7 +93,7 @@ def test_make_env_keeps_the_torch_and_triton_of_the_python_that_runs_it(checkout
 
 @pytest.fixture
 def make_env():
-    spec = importlib.util.spec_from_file_location("make_env", ROOT / ".ci/make_env.py")
+    spec = importlib.util.spec_from_file_location("make_env", ROOT / "tools/make_env.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -8,12 +8,12 @@ import portable_sampling as ps
 def apply_temperature(logits, slots, temperature):
     # A slot outside the table is padding. Nothing on the device can raise, so it must never become an address.
     live = (slots >= 0) & (slots < len(temperature))
-    heat = temperature[slots.clamp(0, len(temperature) - 1)]
-    scales = live & (heat >= 1e-5) & (heat != 1)
+    row_temperature = temperature[slots.clamp(0, len(temperature) - 1)]
+    scales = live & (row_temperature >= 1e-5) & (row_temperature != 1)
 
     # NaN counts as -inf, and +inf as the largest float32. Arithmetic is in float32.
     values = logits.float().nan_to_num(nan=-torch.inf, neginf=-torch.inf)
-    divided = values / heat.clamp(max=1e30)[:, None]
+    divided = values / row_temperature.clamp(max=1e30)[:, None]
 
     # Indexing with `scales` would make the host wait for the device. Rows that are left alone keep their bits.
     logits.copy_(torch.where(scales[:, None], divided.to(logits.dtype), logits))

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...ops.rows import BANNED
 from ...ops.tensors import MAX_VOCAB
 from .link import Link
-from .words import keys_of, masses_of, scores_of, values_of
+from .sort_keys import keys_of, masses_of, scores_of, values_of
 
 # For keys of each width: (ways, rounds), with ways ** rounds >= 2 ** bits. These are the fewest rounds for which both
 # searches together stay under a twentieth of a 150,000-token row of bfloat16.
@@ -24,7 +24,13 @@ _COUNTS_PER_WORD = 63 // _COUNT_BITS
 
 
 def below_cutoff(
-    link: Link, x: Tensor, dtype: torch.dtype, best: Tensor, heat: Tensor, top_k: Tensor | None, top_p: Tensor | None
+    link: Link,
+    x: Tensor,
+    dtype: torch.dtype,
+    best: Tensor,
+    temperature: Tensor,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
 ) -> Tensor:
     """Which of this rank's values top-k and then top-p drop. `dtype` holds them exactly; the rest is [N, 1]."""
     keys, bits = keys_of(x, dtype), torch.finfo(dtype).bits
@@ -40,7 +46,7 @@ def below_cutoff(
             cutoff, lambda at: _sum_counts(link, x.shape[1] - count_below(at)), lambda _: k, *_BY_COUNT[bits]
         )
     if top_p is not None:
-        running = masses_of(scores_of(values_of(rising, dtype), best, heat)).cumsum_(1)
+        running = masses_of(scores_of(values_of(rising, dtype), best, temperature)).cumsum_(1)
         running = torch.nn.functional.pad(running, (1, 0))
 
         def mass_from(thresholds: Tensor) -> Tensor:

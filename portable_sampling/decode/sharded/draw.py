@@ -8,8 +8,8 @@ from torch import Tensor
 from ...ops.rows import BANNED
 from ...ops.stream import DRAW_STREAM, TILE, philox
 from .link import Link
+from .sort_keys import UNIT, id_in, masses_of, ranked
 from .window import Window
-from .words import UNIT, id_in, masses_of, ranked
 
 _WORD = 0xFFFFFFFF
 

@@ -10,8 +10,8 @@ from ...registry.selected import Ops
 from .cutoff import below_cutoff
 from .draw import draw
 from .link import Link
+from .sort_keys import RANKED_BITS, id_in, ranked, scores_of, value_in
 from .window import Batch, Window
-from .words import RANKED_BITS, id_in, ranked, scores_of, value_in
 
 
 class Drawn(NamedTuple):
@@ -39,20 +39,20 @@ def sample(ops: Ops, link: Link, window: Window, batch: Batch) -> Drawn:
         x.masked_fill_(~firm & (leader >> RANKED_BITS > 0), BANNED)
 
     live = in_vocabulary(batch.slots, len(state.temperature))[:, None]
-    heat = batch.of_rows(state.temperature)[:, None]
-    random = live & (heat >= GREEDY_BELOW)
-    heat = heat.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0)
+    temperature = batch.of_rows(state.temperature)[:, None]
+    random = live & (temperature >= GREEDY_BELOW)
+    temperature = temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0)
     top_k, top_p, min_p = setting(state.top_k), setting(state.top_p), setting(state.min_p)
     if min_p is not None:
-        least = min_p.clamp(max=1).log().masked_fill(~(random & (min_p > 0)), BANNED)
-        x.masked_fill_(scores_of(x, best, heat) < least, BANNED)
+        threshold = min_p.clamp(max=1).log().masked_fill(~(random & (min_p > 0)), BANNED)
+        x.masked_fill_(scores_of(x, best, temperature) < threshold, BANNED)
     if top_k is not None:
         x.masked_fill_(random & (top_k == 1) & (window.ids(x.device) != best_id), BANNED)
     if top_k is not None or top_p is not None:
-        x.masked_fill_(random & below_cutoff(link, x, _exact_dtype(batch), best, heat, top_k, top_p), BANNED)
+        x.masked_fill_(random & below_cutoff(link, x, _exact_dtype(batch), best, temperature, top_k, top_p), BANNED)
 
     seeds, positions = batch.of_rows(state.seeds)[:, None], batch.positions[:, None]
-    tokens = torch.where(random, draw(link, window, scores_of(x, best, heat), seeds, positions), best_id)
+    tokens = torch.where(random, draw(link, window, scores_of(x, best, temperature), seeds, positions), best_id)
     return Drawn(tokens.masked_fill(~live | (best == BANNED), -1)[:, 0], x, random)
 
 

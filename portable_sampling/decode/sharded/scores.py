@@ -8,8 +8,8 @@ from torch import Tensor
 from ...ops.rows import BANNED, clean, in_vocabulary
 from ...registry.selected import Ops
 from .link import Link
+from .sort_keys import UNIT, id_in, keys_of, masses_of, ranked, scores_of, value_in, values_of
 from .window import Window
-from .words import UNIT, id_in, keys_of, masses_of, ranked, scores_of, value_in, values_of
 
 
 class Scores(NamedTuple):
@@ -47,12 +47,12 @@ def score(
 
     wanted = max(k, 1)
     own_ids, own_logprobs, _ = ops.topk_logprobs(logits, nobody, min(wanted, logits.shape[1]))
-    best_words = ranked(clean(logits.gather(1, own_ids[:, 1:])), own_ids[:, 1:] + window.start)[:, :held]
+    best_keys = ranked(clean(logits.gather(1, own_ids[:, 1:])), own_ids[:, 1:] + window.start)[:, :held]
     summary = [(clean(logits[:, :held]) >= values[:, :1]).sum(1), keys_of(own_logprobs[:, 1]).long()]
     if entropy:
         summary.append(keys_of(ops.entropy(logits)).long())
-    best_words = torch.nn.functional.pad(best_words, (0, wanted - best_words.shape[1]))
-    gathered = link.gather(torch.cat((best_words, torch.stack(summary, dim=1)), dim=1))
+    best_keys = torch.nn.functional.pad(best_keys, (0, wanted - best_keys.shape[1]))
+    gathered = link.gather(torch.cat((best_keys, torch.stack(summary, dim=1)), dim=1))
     candidates, (counts, peak_logprobs, *entropies) = gathered[..., :wanted], gathered[..., wanted:].unbind(2)
 
     # A slice's mass is that of its best token, divided by that token's share of the slice.

@@ -145,8 +145,11 @@ def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_to
     if not fits(logits):
         return _stock("apply_top_k_top_p", locals())
     if k is not None or p is not None:
-        rows, heat = torch.arange(len(logits), device=logits.device), logits.new_ones(len(logits), dtype=torch.float32)
-        ops_for(logits.device).apply_top_k_top_p(logits, rows, heat, k, None if p is None else p.float())
+        rows, temperature = (
+            torch.arange(len(logits), device=logits.device),
+            logits.new_ones(len(logits), dtype=torch.float32),
+        )
+        ops_for(logits.device).apply_top_k_top_p(logits, rows, temperature, k, None if p is None else p.float())
     return logits
 
 

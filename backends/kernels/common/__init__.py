@@ -1,0 +1,1 @@
+"""Launching, addressing and noise, for every kernel."""

@@ -1,0 +1,60 @@
+"""Token-only drafts: accept them while they equal the draw."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from ..common.drafts import RUN, load_run, request_rows
+from ..common.launch import Plan, index, index_matrix, kernel
+from ..common.scalars import MAX_VOCAB, read_below
+
+
+def accept_drafts(plan: Plan, sampled: Tensor, drafts: Tensor, row_starts: Tensor) -> tuple[Tensor, Tensor]:
+    runs = empty_runs(plan, drafts)
+    args = *index(sampled), sampled.shape[0], *index_matrix(drafts), *index(row_starts), *runs
+    plan.launch(_accept_equal, drafts.shape[0], *args)
+    return runs
+
+
+def empty_runs(plan: Plan, drafts: Tensor) -> tuple[Tensor, Tensor]:
+    requests, max_drafts = drafts.shape
+    return plan.empty(torch.int64, requests, max_drafts + 1), plan.empty(torch.int32, requests)
+
+
+@triton.jit
+def store_run(
+    tokens: tensor, num_tokens: tensor, request: tensor, max_drafts: tensor, run: tensor, accepted: tensor, last: tensor
+) -> None:
+    """A request's accepted drafts and then its last token, unless that is -1."""
+    lane = tl.arange(0, RUN)
+    emitted = tl.where(lane < accepted, run, tl.where(lane == accepted, last, -1))
+    tl.store(tokens + request * (max_drafts + 1) + lane, emitted.to(tl.int64), mask=lane <= max_drafts)
+    tl.store(num_tokens + request, accepted + tl.where(last >= 0, 1, 0))
+
+
+@kernel()
+def _accept_equal(
+    jobs: tensor,
+    sampled: tensor,
+    sampled_step: tensor,
+    num_rows: tensor,
+    drafts: tensor,
+    draft_step: tensor,
+    draft_stride: tensor,
+    max_drafts: tensor,
+    starts: tensor,
+    start_step: tensor,
+    tokens: tensor,
+    num_tokens: tensor,
+) -> None:
+    for request in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        start, owned = request_rows(starts, start_step, request, num_rows)
+        run, lane = load_run(drafts, draft_step, draft_stride, max_drafts, request, MAX_VOCAB), tl.arange(0, RUN)
+        accepted, last = 0, -1
+        if owned > 0:
+            drawn = read_below(sampled, sampled_step, start + tl.minimum(lane, owned - 1), MAX_VOCAB)
+            accepted = tl.min(tl.where((run >= 0) & (run == drawn), owned - 1, tl.minimum(lane, owned - 1)))
+            last = tl.max(tl.where(lane == accepted, drawn, -1))
+        store_run(tokens, num_tokens, request, max_drafts, run, accepted, last)

@@ -1,0 +1,113 @@
+"""Bad words."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import tensor
+
+from ..common.drafts import earlier_drafts
+from ..common.launch import Plan, index, kernel, matrix
+from ..common.scalars import clamp, list_length, read_below, row_of
+from .min_tokens import LANES, ban_ids
+
+
+def apply_bad_words(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    bad_word_ids: Tensor,
+    bad_word_offsets: Tensor,
+    num_bad_words: Tensor,
+    history: Tensor,
+    prompt_lengths: Tensor,
+    lengths: Tensor,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+) -> None:
+    rows = *matrix(logits), *index(slots), history.shape[0]
+    words = word_tables(bad_word_ids, bad_word_offsets, num_bad_words, history, prompt_lengths, lengths)
+    plan.launch(_ban_words, logits.shape[0], *rows, *words, *earlier_drafts(plan, logits, drafts, row_starts, history))
+
+
+def word_tables(
+    ids: Tensor, offsets: Tensor, num_words: Tensor, history: Tensor, prompt_lengths: Tensor, lengths: Tensor
+) -> tuple[Tensor | int, ...]:
+    """The tables that `completed_words` reads, as kernel arguments."""
+    max_words = offsets.shape[1] - 1 if ids.shape[1] else 0
+    return *matrix(ids), offsets, offsets.stride(0), max_words, num_words, *matrix(history), prompt_lengths, lengths
+
+
+@triton.jit
+def completed_words(
+    first: tensor,
+    count: tensor,
+    ids: tensor,
+    id_capacity: tensor,
+    offsets: tensor,
+    history: tensor,
+    prompt_length: tensor,
+    length: tensor,
+    earlier: tensor,
+    max_drafts: tensor,
+) -> tensor:
+    """For LANES of a slot's words, from `first`: the token that would complete the word now, or -1."""
+    word = first + tl.arange(0, LANES)
+    start = tl.load(offsets + word, mask=word < count, other=0)
+    end = tl.load(offsets + 1 + word, mask=word < count, other=0)
+    drafted = 0
+    for step in range(max_drafts):
+        drafted += (tl.load(earlier + step) >= 0).to(tl.int32)
+    known = drafted + tl.maximum(length - tl.maximum(prompt_length, 0), 0)
+
+    # The tokens before the last, or -1 once a word is ruled out.
+    lead = tl.where(
+        (start >= 0) & (start < end) & (end <= id_capacity) & (end - start - 1 <= known), end - start - 1, -1
+    )
+    back = 0
+    while back < tl.max(lead):
+        if back < drafted:
+            recent = tl.load(earlier + (drafted - 1 - back))
+        else:
+            recent = tl.load(history + (length - 1 - back + drafted))
+        differs = tl.load(ids + clamp(end - 2 - back, id_capacity - 1)) != recent
+        lead = tl.where((back < lead) & differs, -1, lead)
+        back += 1
+    return tl.where(lead >= 0, tl.load(ids + clamp(end - 1, id_capacity - 1)), -1)
+
+
+@kernel()
+def _ban_words(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    word_ids: tensor,
+    word_ids_stride: tensor,
+    word_ids_capacity: tensor,
+    offsets: tensor,
+    offsets_stride: tensor,
+    max_words: tensor,
+    num_words: tensor,
+    history: tensor,
+    history_stride: tensor,
+    max_len: tensor,
+    prompt_lengths: tensor,
+    lengths: tensor,
+    earlier: tensor,
+    max_drafts: tensor,
+) -> None:
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            count = list_length(num_words, slot, max_words)
+            for first in range(0, count, LANES):
+                token = completed_words(
+                    first, count, row_of(word_ids, word_ids_stride, slot), word_ids_capacity,
+                    row_of(offsets, offsets_stride, slot), row_of(history, history_stride, slot),
+                    tl.load(prompt_lengths + slot), clamp(tl.load(lengths + slot), max_len),
+                    earlier + row * max_drafts, max_drafts,
+                )  # fmt: skip
+                ban_ids(row_of(logits, stride, row), vocab, token)

@@ -1,0 +1,87 @@
+"""Logit bias and allowed ids in place."""
+
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from ..common.blocks import groups_from, job_block, load_block, store_block, tokens_of
+from ..common.launch import Plan, index, kernel, matrix
+from ..common.scalars import BANNED, TILE, banned_like, clamp, clean, list_length, read_below, rounded, row_of
+from ..sample.edits import is_listed
+
+_LANES = constexpr(128)
+
+
+def apply_logit_bias(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    bias_ids: Tensor | None = None,
+    bias_values: Tensor | None = None,
+    num_bias: Tensor | None = None,
+    allowed_ids: Tensor | None = None,
+    num_allowed: Tensor | None = None,
+) -> None:
+    rows = *matrix(logits), *index(slots)
+    if bias_ids is not None and bias_values is not None:
+        bias = *matrix(bias_ids), bias_values, bias_values.stride(0), num_bias
+        plan.launch(_add_bias, logits.shape[0], *rows, bias_ids.shape[0], *bias)
+    if allowed_ids is not None:
+        plan.launch_blocks(_ban_unlisted, *logits.shape, *rows, allowed_ids.shape[0], *matrix(allowed_ids), num_allowed)
+
+
+@kernel()
+def _add_bias(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    ids: tensor,
+    ids_stride: tensor,
+    capacity: tensor,
+    values: tensor,
+    values_stride: tensor,
+    num_bias: tensor,
+) -> None:
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            count = list_length(num_bias, slot, capacity)
+            for first in range(0, count, _LANES):
+                entry = first + tl.arange(0, _LANES)
+                token = tl.load(row_of(ids, ids_stride, slot) + entry, mask=entry < count, other=-1)
+                value = tl.load(row_of(values, values_stride, slot) + entry, mask=entry < count, other=0.0)
+                at = row_of(logits, stride, row) + clamp(token, vocab - 1)
+                x = clean(clean(tl.load(at)) + value)
+                tl.store(at, rounded(x, logits.dtype.element_ty), mask=(token >= 0) & (token < vocab))
+
+
+@kernel("logits", "stride", "vocab")
+def _ban_unlisted(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    ids: tensor,
+    ids_stride: tensor,
+    capacity: tensor,
+    num_allowed: tensor,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job_block(job, vocab, TILES)
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            count = list_length(num_allowed, slot, capacity)
+            if count > 0:
+                source, group = row_of(logits, stride, row), groups_from(first, TILES, GROUP)
+                x, last = load_block(source, vocab, first, group, True, BANNED, GROUP), first + (TILES * TILE - 1)
+                allowed = is_listed(tokens_of(group, GROUP), first, last, row_of(ids, ids_stride, slot), count)
+                store_block(source, vocab, first, group, True, tl.where(allowed, x, banned_like(x)), GROUP)

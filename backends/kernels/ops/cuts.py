@@ -1,0 +1,131 @@
+"""Temperature, and the ops that apply or report the cuts."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from portable_sampling.ops.tensors import words_for
+
+from ..common.blocks import groups_from, job_block, load_block, load_logits, store_bits, store_block, tokens_of
+from ..common.launch import Plan, kernel, matrix
+from ..common.scalars import BANNED, banned_like, clean, read_below, read_temperature, rounded, row_of
+from ..sample.cutoff import BY_THRESHOLD, UNCUT, Cuts
+from ..sample.summary import Rows
+
+
+def apply_temperature(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor) -> None:
+    rows = Rows.of(logits, slots, temperature)
+    plan.launch_blocks(_divide, rows.size, rows.vocab, *rows)
+
+
+def apply_min_p(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor, min_p: Tensor) -> None:
+    rows = Rows.of(logits, slots, temperature)
+    _apply(plan, rows, Cuts.of(rows, min_p=min_p))
+
+
+def apply_top_k_top_p(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    temperature: Tensor,
+    top_k: Tensor | None = None,
+    top_p: Tensor | None = None,
+) -> None:
+    if top_k is not None or top_p is not None:
+        rows = Rows.of(logits, slots, temperature)
+        _apply(plan, rows, Cuts.of(rows, top_k, top_p))
+
+
+def sampling_mask(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    temperature: Tensor,
+    top_k: Tensor | None = None,
+    top_p: Tensor | None = None,
+    min_p: Tensor | None = None,
+) -> Tensor:
+    rows = Rows.of(logits, slots, temperature)
+    thresholds, only = plan.cut(plan, rows, Cuts.of(rows, top_k, top_p, min_p), every_row=True)
+    mask = plan.empty(torch.int32, rows.size, words_for(rows.vocab))
+    plan.launch_blocks(_pack_kept, rows.size, rows.vocab, *matrix(logits), thresholds, only, mask)
+    return mask
+
+
+def _apply(plan: Plan, rows: Rows, cuts: Cuts) -> None:
+    thresholds, only = plan.cut(plan, rows, cuts, every_row=False)
+    plan.launch_blocks(_ban_dropped, rows.size, rows.vocab, *matrix(rows.logits), thresholds, only)
+
+
+@kernel("logits", "stride", "vocab")
+def _divide(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    temperature: tensor,
+    scaled: tensor,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job_block(job, vocab, TILES)
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            row_temperature, _ = read_temperature(temperature, slot, scaled)
+            if row_temperature != 1:
+                source = row_of(logits, stride, row)
+                x = load_logits(source, vocab, first, TILES, GROUP) / row_temperature
+                group = groups_from(first, TILES, GROUP)
+                store_block(source, vocab, first, group, True, rounded(x, logits.dtype.element_ty), GROUP)
+
+
+@triton.jit
+def _is_kept(x: tensor, token: tensor, threshold: tensor, only: tensor) -> tensor:
+    return ((only == BY_THRESHOLD) & (x > threshold)) | (token == only)
+
+
+@kernel("logits", "stride", "vocab")
+def _ban_dropped(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    thresholds: tensor,
+    only_tokens: tensor,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job_block(job, vocab, TILES)
+        threshold, only = tl.load(thresholds + row), tl.load(only_tokens + row)
+        if only != UNCUT:
+            source, group = row_of(logits, stride, row), groups_from(first, TILES, GROUP)
+            x = load_block(source, vocab, first, group, True, BANNED, GROUP)
+            kept = _is_kept(clean(x), tokens_of(group, GROUP), threshold, only)
+            store_block(source, vocab, first, group, True, tl.where(kept, x, banned_like(x)), GROUP)
+
+
+@kernel("logits", "stride", "vocab")
+def _pack_kept(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    thresholds: tensor,
+    only_tokens: tensor,
+    mask: tensor,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job_block(job, vocab, TILES)
+        x = load_logits(row_of(logits, stride, row), vocab, first, TILES, GROUP)
+        token = tokens_of(groups_from(first, TILES, GROUP), GROUP)
+        kept = _is_kept(x, token, tl.load(thresholds + row), tl.load(only_tokens + row))
+        store_bits(row_of(mask, (vocab + 31) // 32, row), vocab, first, kept)

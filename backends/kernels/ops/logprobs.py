@@ -1,0 +1,201 @@
+"""Log-probabilities, ranks and entropy, from one pass over the logits.
+
+That pass writes a row's summary at temperature 1, followed by two more values per tile: the sum of weight times depth
+below the tile's maximum, and how many logits reach the given token's.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from ..common.blocks import by_tile, job_block, load_logits, open_tile
+from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index, tile_count
+from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, row_of
+from ..sample.summary import best_tile, load_summary, mass_of_tiles, tiles_in
+
+_PLANES = constexpr(4)
+_LANES = constexpr(256)
+# exp is 0 this deep, and stopping here avoids 0 * inf.
+_DEEPEST = constexpr(-200.0)
+
+
+def token_logprobs(plan: Plan, logits: Tensor, token_ids: Tensor) -> Tensor:
+    logprobs = plan.empty(torch.float32, *token_ids.shape)
+    if logprobs.numel():
+        summary = _summarize(plan, logits)
+        plan.launch_rows(_look_up, logits.shape[0], *matrix(logits), summary, *index_matrix(token_ids), logprobs)
+    return logprobs
+
+
+def entropy(plan: Plan, logits: Tensor) -> Tensor:
+    result = plan.empty(torch.float32, logits.shape[0])
+    plan.launch_rows(_entropy, *logits.shape, _summarize(plan, logits), result)
+    return result
+
+
+def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    rows = logits.shape[0]
+    ids, logprobs = plan.empty(torch.int64, rows, 1 + k), plan.empty(torch.float32, rows, 1 + k)
+    ranks = plan.empty(torch.int64, rows)
+    args = *matrix(logits), _summarize(plan, logits, tokens), *index(tokens), k, ids, logprobs, ranks
+    plan.launch_rows(_rank, rows, *args)
+    return ids, logprobs, ranks
+
+
+def _summarize(plan: Plan, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
+    summary = plan.empty(torch.float32, logits.shape[0], _PLANES.value, tile_count(logits.shape[1]))
+    ranked = optional_index(tokens, summary.view(torch.int32))
+    plan.launch_blocks(_summarize_moments, *logits.shape, *matrix(logits), *ranked, summary)
+    return summary
+
+
+@triton.jit
+def _logit_of(row: tensor, token: tensor) -> tensor:
+    """-inf for token -1."""
+    return tl.where(token >= 0, clean(tl.load(row + tl.maximum(token, 0))), BANNED)
+
+
+@triton.jit
+def _normalizer(summary: tensor, tiles: tensor, CHUNK: constexpr) -> tuple[tensor, tensor]:
+    """The best logit and the total mass relative to it, finite and at least 1 even in a row with nothing left."""
+    best, _ = best_tile(summary, tiles, CHUNK)
+    best = tl.maximum(best, -LARGEST)
+    return best, tl.maximum(mass_of_tiles(summary, tiles, BANNED, best, 1.0, CHUNK), 1.0)
+
+
+@kernel("logits", "stride", "vocab")
+def _summarize_moments(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    tokens: tensor,
+    token_step: tensor,
+    summaries: tensor,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    tiles = tiles_in(vocab)
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job_block(job, vocab, TILES)
+        source, tile = row_of(logits, stride, row), first // TILE + tl.arange(0, TILES)
+        summary = row_of(summaries, _PLANES * tiles, row) + tile
+        x = by_tile(load_logits(source, vocab, first, TILES, GROUP))
+        top = tl.max(x, axis=1)
+        depth = tl.maximum(x - tl.maximum(top, -LARGEST)[:, None], _DEEPEST)
+        weights = tl.exp2(depth * LOG2E)
+        tl.store(summary, top, mask=tile < tiles)
+        tl.store(summary + tiles, tl.sum(weights, axis=1), mask=tile < tiles)
+        if token_step > 0:
+            reached = x >= _logit_of(source, read_below(tokens, token_step, row, vocab))
+            tl.store(summary + 3 * tiles, tl.sum(reached.to(tl.float32), axis=1), mask=tile < tiles)
+        else:
+            tl.store(summary + 2 * tiles, tl.sum(weights * depth, axis=1), mask=tile < tiles)
+
+
+@kernel()
+def _look_up(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    summaries: tensor,
+    ids: tensor,
+    id_step: tensor,
+    id_stride: tensor,
+    count: tensor,
+    logprobs: tensor,
+    CHUNK: constexpr,
+) -> None:
+    tiles = tiles_in(vocab)
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        best, total = _normalizer(row_of(summaries, _PLANES * tiles, row), tiles, CHUNK)
+        for first in range(0, count, _LANES):
+            at = first + tl.arange(0, _LANES)
+            token = read_below(row_of(ids, id_stride * id_step, row), id_step, tl.minimum(at, count - 1), vocab)
+            logprob = _logit_of(row_of(logits, stride, row), token) - best - tl.log(total)
+            tl.store(row_of(logprobs, count, row) + at, logprob, mask=at < count)
+
+
+@kernel()
+def _entropy(jobs: tensor, vocab: tensor, summaries: tensor, result: tensor, CHUNK: constexpr) -> None:
+    tiles = tiles_in(vocab)
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        summary = row_of(summaries, _PLANES * tiles, row)
+        best, total = _normalizer(summary, tiles, CHUNK)
+        moment = 0.0
+        for first in range(0, tiles, CHUNK):
+            tile = first + tl.arange(0, CHUNK)
+            top, mass = load_summary(summary, tiles, tile, best, 1.0)
+            depth = tl.maximum(top - best, _DEEPEST)
+            within = tl.load(summary + 2 * tiles + tile, mask=tile < tiles, other=0.0)
+            moment += tl.sum(mass * depth + tl.exp2(depth * LOG2E) * within)
+        tl.store(result + row, tl.log(total) - moment / total)
+
+
+@triton.jit
+def _head_after(x: tensor, tile: tensor, vocab: tensor, value: tensor, taken: tensor) -> tuple[tensor, tensor]:
+    """A tile's best value among the tokens that rank after the taken one, and the tile, or LARGEST if it has none."""
+    token = tile * TILE + tl.arange(0, TILE)
+    rest = (token < vocab) & ((x < value) | ((x == value) & (token > taken)))
+    return tl.max(tl.where(rest, x, BANNED)), tl.min(tl.where(rest, tl.cast(tile, tl.float32), LARGEST))
+
+
+@kernel()
+def _rank(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    summaries: tensor,
+    tokens: tensor,
+    token_step: tensor,
+    k: tensor,
+    ids: tensor,
+    logprobs: tensor,
+    ranks: tensor,
+    CHUNK: constexpr,
+) -> None:
+    tiles = tiles_in(vocab)
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        source, summary = row_of(logits, stride, row), row_of(summaries, _PLANES * tiles, row)
+        row_ids, row_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
+        best, total = _normalizer(summary, tiles, CHUNK)
+
+        low, high = tl.load(tokens + row * token_step), tl.load(tokens + row * token_step + (token_step - 1))
+        given = tl.where(token_step == 1, low.to(tl.int64), (high.to(tl.int64) << 32) + low.to(tl.int64))
+        tl.store(row_ids, given + (((token_step == 2) & (low < 0)).to(tl.int64) << 32))
+        token = read_below(tokens, token_step, row, vocab)
+        logit = _logit_of(source, token)
+        tl.store(row_logprobs, logit - best - tl.log(total))
+
+        # Merge the tiles by their heads, the best value not yet taken. A lane stands for every CHUNK-th tile: it holds
+        # the best of their heads and the first tile that has it, or LARGEST when all are spent. That tile's number is
+        # a float: Ascend's compiler crashes on an integer vector that a loop carries and an address depends on.
+        lane, rank = tl.arange(0, CHUNK), 0.0
+        heads, owners = tl.full((CHUNK,), BANNED, tl.float32), tl.where(lane < tiles, lane.to(tl.float32), LARGEST)
+        for first in range(0, tiles, CHUNK):
+            tile = first + lane
+            rank += tl.sum(tl.load(summary + 3 * tiles + tile, mask=tile < tiles, other=0.0))
+            top = tl.load(summary + tile, mask=tile < tiles, other=BANNED)
+            heads, owners = tl.maximum(heads, top), tl.where(top > heads, tile.to(tl.float32), owners)
+        tl.store(ranks + row, tl.where(token < 0, 0, tl.minimum(tl.cast(rank, tl.int32), vocab)).to(tl.int64))
+
+        previous, taken = best, -1
+        for column in range(1, 1 + k):
+            value = tl.max(heads)
+            opened = tl.min(tl.where(heads == value, owners, LARGEST)).to(tl.int32)
+            x, candidate = open_tile(source, vocab, opened), opened * TILE + tl.arange(0, TILE)
+            waiting = (x == value) & (candidate > tl.where(value < previous, -1, taken))
+            previous, taken = value, tl.min(tl.where(waiting, candidate, MAX_INT))
+            head, owner = _head_after(x, opened, vocab, value, taken)
+            for other in range(opened % CHUNK, tiles, CHUNK):
+                if other != opened:
+                    rival, where = _head_after(open_tile(source, vocab, other), other, vocab, value, taken)
+                    owner = tl.where((rival > head) | ((rival == head) & (where < owner)), where, owner)
+                    head = tl.maximum(head, rival)
+            heads, owners = tl.where(owners == opened, head, heads), tl.where(owners == opened, owner, owners)
+            tl.store(row_ids + column, taken.to(tl.int64))
+            tl.store(row_logprobs + column, value - best - tl.log(total))

@@ -1,0 +1,88 @@
+"""The minimum length."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from ..common.blocks import groups_from, load_logits, tokens_of
+from ..common.launch import Plan, index, kernel, matrix
+from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
+from ..sample.edits import is_listed
+
+LANES = constexpr(128)
+
+
+def apply_min_tokens(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    min_lengths: Tensor,
+    stop_ids: Tensor,
+    num_stop_ids: Tensor,
+) -> None:
+    rows = *matrix(logits), *index(slots), min_lengths.shape[0]
+    plan.launch_rows(
+        _ban_stops, logits.shape[0], *rows, *index(positions), min_lengths, *matrix(stop_ids), num_stop_ids
+    )
+
+
+@triton.jit
+def stops_to_ban(
+    row: tensor,
+    slot: tensor,
+    positions: tensor,
+    position_step: tensor,
+    min_lengths: tensor,
+    num_stop_ids: tensor,
+    capacity: tensor,
+) -> tensor:
+    count = list_length(num_stop_ids, slot, capacity)
+    if count > 0:
+        count = tl.where(read_index(positions, position_step, row) < tl.load(min_lengths + slot), count, 0)
+    return count
+
+
+@triton.jit
+def ban_ids(row: tensor, vocab: tensor, token: tensor) -> None:
+    banned = tl.full(token.shape, BANNED, tl.float32).to(row.dtype.element_ty)
+    tl.store(row + clamp(token, vocab - 1), banned, mask=(token >= 0) & (token < vocab))
+
+
+@kernel()
+def _ban_stops(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    positions: tensor,
+    position_step: tensor,
+    min_lengths: tensor,
+    stop_ids: tensor,
+    stop_stride: tensor,
+    stop_capacity: tensor,
+    num_stop_ids: tensor,
+    ROW_TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            count = stops_to_ban(row, slot, positions, position_step, min_lengths, num_stop_ids, stop_capacity)
+            source, stops = row_of(logits, stride, row), row_of(stop_ids, stop_stride, slot)
+            # The ban needs one other live token, which is nearly always in the first block.
+            other, first = tl.full((), BANNED, tl.float32), 0
+            while (count > 0) & (other == BANNED) & (first < vocab):
+                token = tokens_of(groups_from(first, ROW_TILES, GROUP), GROUP)
+                is_stop = is_listed(token, first, first + (ROW_TILES * TILE - 1), stops, count)
+                other = tl.max(
+                    tl.max(tl.where(is_stop, BANNED, load_logits(source, vocab, first, ROW_TILES, GROUP)), 1)
+                )
+                first += ROW_TILES * TILE
+            for start in range(0, tl.where(other > BANNED, count, 0), LANES):
+                entry = start + tl.arange(0, LANES)
+                ban_ids(source, vocab, tl.load(stops + entry, mask=entry < count, other=-1))

@@ -1,0 +1,69 @@
+"""Penalties in place."""
+
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from ..common.blocks import groups_from, is_set, job_block, load_bits, load_block, store_block
+from ..common.drafts import earlier_drafts
+from ..common.launch import Plan, index, kernel, matrix
+from ..common.scalars import BANNED, TILE, clean, read_below, rounded, row_of
+from ..sample.edits import penalized, with_ids
+
+
+def apply_penalties(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    repetition: Tensor,
+    frequency: Tensor,
+    presence: Tensor,
+    seen: Tensor,
+    counts: Tensor,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+) -> None:
+    tables = repetition, frequency, presence, seen, seen.stride(0), counts, counts.stride(0)
+    earlier = earlier_drafts(plan, logits, drafts, row_starts, seen)
+    plan.launch_blocks(_penalize, *logits.shape, *matrix(logits), *index(slots), seen.shape[0], *tables, *earlier)
+
+
+@kernel("logits", "stride", "vocab", "counts", "counts_stride")
+def _penalize(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    repetition: tensor,
+    frequency: tensor,
+    presence: tensor,
+    seen: tensor,
+    seen_stride: tensor,
+    counts: tensor,
+    counts_stride: tensor,
+    earlier: tensor,
+    max_drafts: tensor,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job_block(job, vocab, TILES)
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            group, drafts = groups_from(first, TILES, GROUP), earlier + row * max_drafts
+            slot_seen, last = row_of(seen, seen_stride, slot), first + (TILES * TILE - 1)
+            bits = load_bits(slot_seen, (vocab + 31) // 32, first, group, GROUP)
+            r, f, p = tl.load(repetition + slot), tl.load(frequency + slot), tl.load(presence + slot)
+            if ((r == 1) & (f == 0) & (p == 0)) == 0:
+                # Few groups hold a seen token, and only those are read or written.
+                source, touched = row_of(logits, stride, row), with_ids(bits, group, drafts, max_drafts, GROUP)
+                loaded = load_block(source, vocab, first, group, touched != 0, BANNED, GROUP)
+                x = penalized(
+                    clean(loaded), first, last, group, vocab, bits, slot_seen, row_of(counts, counts_stride, slot),
+                    r, f, p, drafts, max_drafts, GROUP,
+                )  # fmt: skip
+                changed = tl.where(is_set(touched, GROUP), rounded(x, loaded.dtype), loaded)
+                store_block(source, vocab, first, group, touched != 0, changed, GROUP)

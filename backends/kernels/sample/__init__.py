@@ -1,0 +1,1 @@
+"""The fused draw: the summary, the cuts and the picks."""

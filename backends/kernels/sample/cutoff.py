@@ -1,0 +1,201 @@
+"""Cuts as one number per row, the threshold: a token stays if its logit is above it. Ties cannot straddle it."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from ..common.launch import optional_index
+from ..common.scalars import BANNED, LARGEST, SMALLEST, TILE, just_below, read_index, weight
+from .summary import Rows, best_tile, tiles_in
+
+# In place of the only token that a row keeps: its threshold decides, or the row is to be left alone.
+BY_THRESHOLD = constexpr(-1)
+UNCUT = constexpr(-2)
+
+# Even 2^20 tokens this many nats below the best hold less than the smallest 1 - p that float32 can express.
+_WEIGHTLESS_DEPTH = constexpr(32.0)
+# Five-way splits get from the whole float32 range to one value in 120 rounds. Real rows take three to eight.
+_MAX_ROUNDS = constexpr(128)
+
+
+class Cuts(NamedTuple):
+    """The cuts' settings as kernel arguments."""
+
+    top_k: Tensor
+    top_k_step: int
+    top_p: Tensor
+    has_top_p: int
+    min_p: Tensor
+    has_min_p: int
+
+    @classmethod
+    def of(
+        cls, rows: Rows, top_k: Tensor | None = None, top_p: Tensor | None = None, min_p: Tensor | None = None
+    ) -> "Cuts":
+        top_p_args = (rows.temperature, 0) if top_p is None else (top_p, 1)
+        min_p_args = (rows.temperature, 0) if min_p is None else (min_p, 1)
+        return cls(*optional_index(top_k, rows.slots), *top_p_args, *min_p_args)
+
+
+@triton.jit
+def read_cuts(
+    slot: tensor,
+    vocab: tensor,
+    top_k: tensor,
+    top_k_step: tensor,
+    top_p: tensor,
+    has_top_p: tensor,
+    min_p: tensor,
+    has_min_p: tensor,
+) -> tuple[tensor, tensor, tensor]:
+    """k, p and min-p, which are 0, 1 and 0 when off."""
+    p, row_min_p, k = tl.load(top_p + slot), tl.load(min_p + slot), 0
+    if top_k_step > 0:
+        k = read_index(top_k, top_k_step, slot)
+    k = tl.where((k > 0) & (k < vocab), k, 0)
+    p = tl.where((has_top_p != 0) & (p < 1), p, 1.0)
+    return k, p, tl.where((has_min_p != 0) & (row_min_p > 0), tl.minimum(row_min_p, 1.0), 0.0)
+
+
+@triton.jit
+def threshold_at_depth(best: tensor, depth: tensor) -> tensor:
+    """The threshold that keeps `best - x <= depth`, exactly, even where logits are large and the depth is not."""
+    edge = best - depth
+    return tl.where(best - edge <= depth, just_below(edge), edge)
+
+
+@triton.jit
+def weightless_threshold(best: tensor, temperature: tensor) -> tensor:
+    return threshold_at_depth(best, _WEIGHTLESS_DEPTH * temperature)
+
+
+@triton.jit
+def cut_row(
+    OPEN: constexpr,
+    CUTOFF: constexpr,
+    source: tensor,
+    vocab: tensor,
+    summary: tensor,
+    temperature: tensor,
+    greedy: tensor,
+    k: tensor,
+    p: tensor,
+    min_p: tensor,
+    ROW_TILES: constexpr,
+    CHUNK: constexpr,
+    GROUP: constexpr,
+) -> tuple[tensor, tensor, tensor]:
+    """The row's best value, its threshold, and the only token that it keeps or else BY_THRESHOLD.
+
+    `OPEN` is as in `pick_tile`. `CUTOFF` is the vendor's way to raise a threshold by top-k and then top-p.
+    """
+    best, tile = best_tile(summary, tiles_in(vocab), CHUNK)
+    threshold, only = tl.full((), BANNED, tl.float32), tl.full((), BY_THRESHOLD, tl.int32)
+    if best > BANNED:
+        if greedy | (k == 1):
+            only = tile * TILE + tl.min(tl.where(OPEN(source, vocab, tile) == best, tl.arange(0, TILE), TILE - 1))
+        else:
+            if min_p > 0:
+                threshold = threshold_at_depth(best, -tl.log(min_p) * temperature)
+            if (k > 0) | (p < 1):
+                threshold = CUTOFF(source, vocab, summary, threshold, best, temperature, k, p, ROW_TILES, CHUNK, GROUP)
+    return best, threshold, only
+
+
+@triton.jit
+def between(low: tensor, high: tensor, fraction: tensor) -> tensor:
+    """A point of [low, high], with no overflow on the way."""
+    low = tl.maximum(low, -LARGEST)
+    return tl.minimum(low + (high * 0.5 - low * 0.5) * (2.0 * fraction), high)
+
+
+@triton.jit
+def measure(
+    LOAD: constexpr,
+    source: tensor,
+    vocab: tensor,
+    summary: tensor,
+    blocks: tensor,
+    low: tensor,
+    high: tensor,
+    best: tensor,
+    temperature: tensor,
+    counting: tensor,
+    ROW_TILES: constexpr,
+    GROUP: constexpr,
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """One pass that splits (low, high] five ways. Returns eight pivots (`low`, four more, then `high` repeated), the
+    mass or the count above the first five, and the least and the greatest value in the range.
+
+    `LOAD(source, vocab, summary, block, low, ROW_TILES, GROUP)` gives a block, and whether any of it may exceed `low`.
+    """
+    p1, p2 = between(low, high, 0.2), between(low, high, 0.4)
+    p3, p4 = between(low, high, 0.6), between(low, high, 0.8)
+    # Each thread keeps sums of its own, so that threads meet once per pass and not once per block.
+    m0 = tl.zeros((ROW_TILES * TILE // GROUP,), tl.float32)
+    m1, m2, m3, m4, least, most = m0, m0, m0, m0, m0 + LARGEST, m0 + BANNED
+    for block in range(blocks):
+        x, relevant = LOAD(source, vocab, summary, block, low, ROW_TILES, GROUP)
+        if relevant:
+            w = tl.where(counting, 1.0, weight(x, best, temperature))
+            m0 += tl.sum(tl.where(x > low, w, 0.0), axis=1)
+            m1 += tl.sum(tl.where(x > p1, w, 0.0), axis=1)
+            m2 += tl.sum(tl.where(x > p2, w, 0.0), axis=1)
+            m3 += tl.sum(tl.where(x > p3, w, 0.0), axis=1)
+            m4 += tl.sum(tl.where(x > p4, w, 0.0), axis=1)
+            least = tl.minimum(least, tl.min(tl.where(x > low, x, LARGEST), axis=1))
+            most = tl.maximum(most, tl.max(tl.where(x <= high, x, BANNED), axis=1))
+    pivots = _eight(low, p1, p2, p3, p4, high)
+    return pivots, _eight(tl.sum(m0), tl.sum(m1), tl.sum(m2), tl.sum(m3), tl.sum(m4), 0.0), tl.min(least), tl.max(most)
+
+
+@triton.jit
+def _eight(a: tensor, b: tensor, c: tensor, d: tensor, e: tensor, rest: tensor) -> tensor:
+    i = tl.arange(0, 8)
+    return tl.where(i == 0, a, tl.where(i == 1, b, tl.where(i == 2, c, tl.where(i == 3, d, tl.where(i == 4, e, rest)))))
+
+
+@triton.jit
+def narrowed(
+    low: tensor, pivots: tensor, masses: tensor, least: tensor, most: tensor, target: tensor
+) -> tuple[tensor, tensor]:
+    """The part of a measured range that holds the last kept value: the mass above `low` reaches the target, and the
+    mass above `high` does not."""
+    enough = masses >= target
+    low = tl.maximum(tl.max(tl.where(enough, pivots, low)), just_below(least))
+    return low, tl.minimum(tl.min(tl.where(enough, LARGEST, pivots)), most)
+
+
+@triton.jit
+def search(
+    LOAD: constexpr,
+    source: tensor,
+    vocab: tensor,
+    summary: tensor,
+    blocks: tensor,
+    threshold: tensor,
+    best: tensor,
+    temperature: tensor,
+    k: tensor,
+    p: tensor,
+    ROW_TILES: constexpr,
+    GROUP: constexpr,
+) -> tensor:
+    """Raise a threshold to the exact top-k cut, then to the top-p cut of what is left. It needs only registers."""
+    for stage in range(tl.where(k > 0, 0, 1), tl.where(p < 1, 2, 1)):
+        counting = stage == 0
+        threshold = tl.where(counting, threshold, tl.maximum(threshold, weightless_threshold(best, temperature)))
+        high, target, rounds = best, tl.cast(k, tl.float32), 0
+        while rounds < _MAX_ROUNDS:
+            pivots, masses, least, most = measure(
+                LOAD, source, vocab, summary, blocks, threshold, high, best, temperature, counting, ROW_TILES, GROUP
+            )
+            if (rounds == 0) & (stage == 1):
+                target = tl.maximum(p * tl.max(masses), SMALLEST)
+            settled = (least >= most) | (tl.min(tl.where(masses >= target, masses, tl.max(masses))) <= target)
+            threshold, high = narrowed(threshold, pivots, masses, least, most, target)
+            rounds = tl.where(settled, _MAX_ROUNDS, rounds + 1)
+    return threshold

@@ -1,0 +1,219 @@
+"""The second step for any vendor: no scans, no gathers, and no kernel reads what it wrote.
+
+It reads logits straight from memory, so edited logits pass through a float32 copy.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from portable_sampling.ops.tensors import MAX_ROWS
+
+from ..common.blocks import load_logits, open_tile
+from ..common.launch import Plan, kernel
+from ..common.noise import read_key
+from ..common.scalars import BANNED, TILE, read_below, read_temperature, row_of, weight
+from .cutoff import UNCUT, Cuts, cut_row, read_cuts, search
+from .edits import Edits
+from .picks import Draws, pick_in_tile, pick_tile, read_forced
+from .summary import Rows, best_tile, summarize, summary_of, tiles_in
+
+
+def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
+    """Each row's token, and the summary it was drawn from."""
+    copy = None if edits is None else plan.empty(torch.float32, rows.size, rows.vocab)
+    summary = summarize(plan, rows, edits, copy)
+    if copy is not None:
+        rows = rows._replace(logits=copy, stride=rows.vocab)
+    thresholds, only = _cut_summarized(plan, rows, summary, cuts or Cuts.of(rows), every_row=True)
+    tokens = plan.empty(torch.int64, rows.size)
+    plan.launch_rows(_draw, rows.size, *rows, summary, thresholds, only, *draws, tokens)
+    return tokens, summary
+
+
+def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
+    """Each row's threshold, and its only token, BY_THRESHOLD or UNCUT. `every_row` includes greedy and uncut rows."""
+    return _cut_summarized(plan, rows, summarize(plan, rows), cuts, every_row)
+
+
+def _cut_summarized(plan: Plan, rows: Rows, summary: Tensor, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
+    thresholds, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
+    args = *rows, summary, *cuts, int(every_row), thresholds, only
+    plan.launch_rows(_cut, rows.size, *args, GROUP=plan.search_group, LOOPS=plan.max_programs < MAX_ROWS)
+    return thresholds, only
+
+
+@triton.jit
+def _load_if_above(
+    row: tensor,
+    vocab: tensor,
+    summary: tensor,
+    block: tensor,
+    threshold: tensor,
+    ROW_TILES: constexpr,
+    GROUP: constexpr,
+) -> tuple[tensor, tensor]:
+    tile = tl.arange(0, ROW_TILES) + block * ROW_TILES
+    relevant = tl.max(tl.load(summary + tile, mask=tile < tiles_in(vocab), other=BANNED)) > threshold
+    return load_logits(row, tl.where(relevant, vocab, 0), block * (ROW_TILES * TILE), ROW_TILES, GROUP), relevant
+
+
+@triton.jit
+def _load_always(
+    row: tensor, size: tensor, summary: tensor, block: tensor, threshold: tensor, ROW_TILES: constexpr, GROUP: constexpr
+) -> tuple[tensor, tensor]:
+    return load_logits(row, size, block * (ROW_TILES * TILE), ROW_TILES, GROUP), size > 0
+
+
+@triton.jit
+def _cutoff(
+    row: tensor,
+    vocab: tensor,
+    summary: tensor,
+    threshold: tensor,
+    best: tensor,
+    temperature: tensor,
+    k: tensor,
+    p: tensor,
+    ROW_TILES: constexpr,
+    CHUNK: constexpr,
+    GROUP: constexpr,
+) -> tensor:
+    tiles = tiles_in(vocab)
+    if (k > 0) & (k <= tiles):
+        # The k-th largest tile maximum is at most the k-th largest logit, if k tiles are above the threshold.
+        above = 0
+        for first in range(0, tiles, CHUNK):
+            tile = first + tl.arange(0, CHUNK)
+            above += tl.sum((tl.load(summary + tile, mask=tile < tiles, other=BANNED) > threshold).to(tl.int32))
+        if above >= k:
+            chunks = tl.cdiv(tiles, CHUNK)
+            threshold = search(
+                _load_always,
+                summary,
+                tiles,
+                summary,
+                chunks,
+                threshold,
+                best,
+                temperature,
+                k,
+                1.0,
+                CHUNK // TILE,
+                GROUP,
+            )
+    blocks = tl.cdiv(tiles, ROW_TILES)
+    return search(_load_if_above, row, vocab, summary, blocks, threshold, best, temperature, k, p, ROW_TILES, GROUP)
+
+
+@kernel()
+def _cut(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    temperature: tensor,
+    scaled: tensor,
+    summaries: tensor,
+    top_k: tensor,
+    top_k_step: tensor,
+    top_p: tensor,
+    has_top_p: tensor,
+    min_p: tensor,
+    has_min_p: tensor,
+    every_row: tensor,
+    thresholds: tensor,
+    only_tokens: tensor,
+    ROW_TILES: constexpr,
+    CHUNK: constexpr,
+    GROUP: constexpr,
+    LOOPS: constexpr,
+) -> None:
+    end, step = jobs, tl.num_programs(0)
+    if not LOOPS:  # The loop then folds away. What would be hoisted out of it spills on DG2.
+        end, step = tl.program_id(0) + 1, tl.full((), 1, tl.int32)
+    for row in range(tl.program_id(0), end, step):
+        slot = read_below(slots, slot_step, row, num_slots)
+        threshold, only = tl.full((), BANNED, tl.float32), tl.full((), UNCUT, tl.int32)
+        if slot >= 0:
+            row_temperature, greedy = read_temperature(temperature, slot, scaled)
+            k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
+            if (every_row != 0) | ((greedy == 0) & ((k > 0) | (p < 1) | (row_min_p > 0))):
+                source, summary = row_of(logits, stride, row), summary_of(summaries, vocab, row)
+                _, threshold, only = cut_row(
+                    open_tile,
+                    _cutoff,
+                    source,
+                    vocab,
+                    summary,
+                    row_temperature,
+                    greedy,
+                    k,
+                    p,
+                    row_min_p,
+                    ROW_TILES,
+                    CHUNK,
+                    GROUP,
+                )
+        tl.store(thresholds + row, threshold)
+        tl.store(only_tokens + row, only)
+
+
+@kernel()
+def _draw(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    temperature: tensor,
+    scaled: tensor,
+    summaries: tensor,
+    thresholds: tensor,
+    only_tokens: tensor,
+    seeds: tensor,
+    positions: tensor,
+    position_step: tensor,
+    stream: tensor,
+    forced: tensor,
+    forced_step: tensor,
+    tokens: tensor,
+    CHUNK: constexpr,
+    UNSIGNED: constexpr,
+) -> None:
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        slot, token = read_below(slots, slot_step, row, num_slots), -1
+        if slot >= 0:
+            token = read_forced(forced, forced_step, row, vocab)
+            token = tl.where(token >= 0, token, tl.load(only_tokens + row))
+            summary = summary_of(summaries, vocab, row)
+            best, _ = best_tile(summary, tiles_in(vocab), CHUNK)
+            if (token < 0) & (best > BANNED):
+                row_temperature, _greedy = read_temperature(temperature, slot, scaled)
+                low, high, position = read_key(seeds, slot, positions, position_step, row)
+                source, threshold = row_of(logits, stride, row), tl.load(thresholds + row)
+                tile, x, _mass = pick_tile(
+                    open_tile,
+                    source,
+                    vocab,
+                    summary,
+                    threshold,
+                    best,
+                    row_temperature,
+                    low,
+                    high,
+                    position,
+                    stream,
+                    CHUNK,
+                    UNSIGNED,
+                )
+                weights = tl.where(x > threshold, weight(x, best, row_temperature), 0.0)
+                token = pick_in_tile(weights, tile, low, high, position, stream, UNSIGNED)
+        tl.store(tokens + row, tl.cast(token, tl.int64))

@@ -1,0 +1,173 @@
+"""Every ban on a row folded into one bitset, so that the pass over the logits knows only masks."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from portable_sampling import SlotState
+from portable_sampling.ops.tensors import words_for
+
+from ..common.blocks import groups_from, is_set, load_bits, load_logits
+from ..common.launch import Plan, index, kernel, matrix, optional_index
+from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
+from ..ops.bad_words import completed_words, word_tables
+from ..ops.min_tokens import LANES, stops_to_ban
+from .edits import Edits, add_bias, bit_of, with_ids
+from .summary import Rows
+
+
+def with_bans(
+    plan: Plan,
+    rows: Rows,
+    edits: Edits,
+    state: SlotState,
+    positions: Tensor,
+    mask: Tensor | None,
+    mask_rows: Tensor | None,
+) -> Edits:
+    """The edits with a mask that holds the grammar, the allowed ids, the minimum length and the bad words."""
+    s, none = state, edits.mask
+    if mask_rows is None and s.allowed_ids is None and s.stop_ids is None and s.bad_word_ids is None:
+        return (
+            edits if mask is None else edits._replace(mask=mask, mask_stride=mask.stride(0), mask_words=mask.shape[1])
+        )
+    grammar = (none, 0, 0, 0) if mask is None else (*matrix(mask), mask.shape[0])
+    allowed = (none, 0, 0, none) if s.allowed_ids is None else (*matrix(s.allowed_ids), s.num_allowed)
+    stops = (none, none, 0, 0, none) if s.stop_ids is None else (s.min_lengths, *matrix(s.stop_ids), s.num_stop_ids)
+    words: tuple[Tensor | int, ...] = (none, 0, 0, none, 0, 0, none, none, 0, 0, none, none)
+    if s.bad_word_ids is not None:
+        tables = s.bad_word_ids, s.bad_word_offsets, s.num_bad_words, s.history, s.prompt_lengths, s.lengths
+        words = word_tables(*tables)  # type: ignore[arg-type]  # SlotState has checked that they come together.
+    width = words_for(rows.vocab)
+    merged = plan.empty(torch.int32, rows.size, width + 1)
+    lists = *allowed, *index(positions), *stops, *words, *edits[edits._fields.index("earlier") :]
+    plan.launch_rows(_merge_bans, rows.size, *rows[:6], *grammar, *optional_index(mask_rows, none), *lists, merged)
+    return edits._replace(mask=merged, mask_stride=width + 1, mask_words=width, mask_flagged=1)
+
+
+@triton.jit
+def _grammar_of(row: tensor, num_masks: tensor, mask_rows: tensor, mask_row_step: tensor) -> tensor:
+    """Which of the grammar masks is this row's, or -1."""
+    found = tl.where(row < num_masks, row, -1)
+    if mask_row_step > 0:
+        found = -1
+        for first in range(0, num_masks, 4 * LANES):
+            entry = tl.minimum(first + tl.arange(0, 4 * LANES), num_masks - 1)
+            found = tl.maximum(found, tl.max(tl.where(read_index(mask_rows, mask_row_step, entry) == row, entry, -1)))
+    return found
+
+
+@triton.jit
+def _permitted(
+    grammar_bits: tensor,
+    group: tensor,
+    allowed: tensor,
+    allowed_count: tensor,
+    stops: tensor,
+    stop_count: tensor,
+    ban_holds: tensor,
+    GROUP: constexpr,
+) -> tensor:
+    """The bits that the allowed list, if there is one, and the ban on stop ids leave."""
+    none = tl.zeros(group.shape, tl.int32)
+    listed = with_ids(none, group, allowed, allowed_count, GROUP) | tl.where(allowed_count == 0, -1, 0)
+    return grammar_bits & listed & ~tl.where(ban_holds, with_ids(none, group, stops, stop_count, GROUP), 0)
+
+
+@kernel()
+def _merge_bans(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    mask: tensor,
+    mask_stride: tensor,
+    mask_words: tensor,
+    num_masks: tensor,
+    mask_rows: tensor,
+    mask_row_step: tensor,
+    allowed_ids: tensor,
+    allowed_stride: tensor,
+    allowed_capacity: tensor,
+    num_allowed: tensor,
+    positions: tensor,
+    position_step: tensor,
+    min_lengths: tensor,
+    stop_ids: tensor,
+    stop_stride: tensor,
+    stop_capacity: tensor,
+    num_stop_ids: tensor,
+    word_ids: tensor,
+    word_ids_stride: tensor,
+    word_ids_capacity: tensor,
+    offsets: tensor,
+    offsets_stride: tensor,
+    max_words: tensor,
+    num_words: tensor,
+    history: tensor,
+    history_stride: tensor,
+    max_len: tensor,
+    prompt_lengths: tensor,
+    lengths: tensor,
+    earlier: tensor,
+    max_drafts: tensor,
+    bias_ids: tensor,
+    bias_ids_stride: tensor,
+    bias_values: tensor,
+    bias_values_stride: tensor,
+    num_bias: tensor,
+    bias_capacity: tensor,
+    merged: tensor,
+    ROW_TILES: constexpr,
+    CHUNK: constexpr,
+    GROUP: constexpr,
+) -> None:
+    width = (vocab + 31) // 32
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            grammar = _grammar_of(row, num_masks, mask_rows, mask_row_step)
+            grammar_words = tl.where(grammar >= 0, mask_words, 0)
+            grammar_bits = row_of(mask, mask_stride, tl.maximum(grammar, 0))
+            allowed = row_of(allowed_ids, allowed_stride, slot)
+            allowed_count = list_length(num_allowed, slot, allowed_capacity)
+            stops = row_of(stop_ids, stop_stride, slot)
+            stop_count = stops_to_ban(row, slot, positions, position_step, min_lengths, num_stop_ids, stop_capacity)
+            word_count, biased = list_length(num_words, slot, max_words), list_length(num_bias, slot, bias_capacity)
+            ids, values = row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot)
+
+            # The minimum length needs one other token that survives the steps before it.
+            other, first = tl.full((), BANNED, tl.float32), 0
+            while (stop_count > 0) & (other == BANNED) & (first < vocab):
+                group, last = groups_from(first, ROW_TILES, GROUP), first + (ROW_TILES * TILE - 1)
+                granted = load_bits(grammar_bits, grammar_words, first, group, GROUP) | tl.where(grammar < 0, -1, 0)
+                live = is_set(_permitted(granted, group, allowed, allowed_count, stops, stop_count, True, GROUP), GROUP)
+                x = load_logits(row_of(logits, stride, row), vocab, first, ROW_TILES, GROUP)
+                x = add_bias(x, group, first, last, ids, values, biased, GROUP)
+                other = tl.max(tl.max(tl.where(live, x, BANNED), 1))
+                first += ROW_TILES * TILE
+
+            result = row_of(merged, width + 1, row)
+            masked = (grammar >= 0) | (allowed_count + stop_count + word_count > 0)
+            tl.store(result + width, masked.to(tl.int32))
+            for start in range(0, tl.where(masked, width, 0), CHUNK):
+                word = start + tl.arange(0, CHUNK)
+                bits = tl.load(grammar_bits + word, mask=word < grammar_words, other=0) | tl.where(grammar < 0, -1, 0)
+                bits = _permitted(bits, word, allowed, allowed_count, stops, stop_count, other > BANNED, 32)
+                for first_word in range(0, word_count, LANES):
+                    banned = completed_words(
+                        first_word, word_count, row_of(word_ids, word_ids_stride, slot), word_ids_capacity,
+                        row_of(offsets, offsets_stride, slot), row_of(history, history_stride, slot),
+                        tl.load(prompt_lengths + slot), clamp(tl.load(lengths + slot), max_len),
+                        earlier + row * max_drafts, max_drafts,
+                    )  # fmt: skip
+                    highest = tl.max(tl.where(banned < (start + CHUNK) * 32, banned, -1))
+                    while highest >= start * 32:
+                        bits &= ~bit_of(highest, word, 32)
+                        highest = tl.max(tl.where(banned < highest, banned, -1))
+                tl.store(result + word, bits, mask=word < width)

@@ -1,0 +1,70 @@
+"""`gumbel_sample` and `sample`: a summary, then the vendor's draw."""
+
+import torch
+from torch import Tensor
+
+from portable_sampling import SampleResult, SlotState
+from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
+
+from ..common.drafts import earlier_drafts
+from ..common.launch import Plan
+from .cutoff import Cuts
+from .edits import Edits
+from .picks import Draws
+from .row_masks import with_bans
+from .summary import Rows
+
+
+def gumbel_sample(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    temperature: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    scaled: bool = False,
+    drafting: bool = False,
+) -> Tensor:
+    draws = Draws.of(seeds, positions, DRAFT_STREAM if drafting else DRAW_STREAM)
+    return plan.draw(plan, Rows.of(logits, slots, temperature, scaled), None, None, draws)[0]
+
+
+def sample(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    state: SlotState,
+    mask: Tensor | None = None,
+    mask_rows: Tensor | None = None,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+    forced: Tensor | None = None,
+) -> SampleResult:
+    rows = Rows.of(logits, slots, state.temperature)
+    edits = _slot_edits(plan, state)
+    if state.seen is not None or state.bad_word_ids is not None:
+        earlier, max_drafts = earlier_drafts(plan, logits, drafts, row_starts, edits.earlier)
+        edits = edits._replace(earlier=earlier, max_drafts=max_drafts)
+    edits = with_bans(plan, rows, edits, state, positions, mask, mask_rows)
+    has_cuts = state.top_k is not None or state.top_p is not None or state.min_p is not None
+    cuts = Cuts.of(rows, state.top_k, state.top_p, state.min_p) if has_cuts else None
+    draws = Draws.of(state.seeds, positions, DRAW_STREAM, forced)
+    return SampleResult(plan.draw(plan, rows, edits if edits.active else None, cuts, draws)[0])
+
+
+def _slot_edits(plan: Plan, s: SlotState) -> Edits:
+    edits = Edits.none(s.temperature, plan.empty(torch.int32, 1))
+    if s.seen is not None and s.counts is not None:
+        tables = {name: getattr(s, name) for name in ("repetition", "frequency", "presence", "seen", "counts")}
+        edits = edits._replace(**tables, seen_stride=s.seen.stride(0), counts_stride=s.counts.stride(0), penalties=1)
+    if s.bias_ids is not None and s.bias_values is not None and s.num_bias is not None:
+        edits = edits._replace(
+            bias_ids=s.bias_ids,
+            bias_ids_stride=s.bias_ids.stride(0),
+            bias_values=s.bias_values,
+            bias_values_stride=s.bias_values.stride(0),
+            num_bias=s.num_bias,
+            bias_capacity=s.bias_ids.shape[1],
+        )
+    return edits

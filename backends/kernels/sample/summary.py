@@ -1,0 +1,187 @@
+"""The one pass over the logits: each tile's maximum, and its sum of exponentials relative to that maximum.
+
+A row's summary is its tiles' maxima followed by their sums.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from ..common.blocks import by_tile, groups_from, job_block, load_block, store_block
+from ..common.launch import Plan, index, kernel, matrix, tile_count
+from ..common.scalars import BANNED, LARGEST, MAX_INT, TILE, clean, read_below, read_temperature, row_of, weight
+from .edits import Edits, edited
+
+
+class Rows(NamedTuple):
+    """Logits with their slots and temperatures: the first arguments of the kernels that summarize, cut and draw."""
+
+    logits: Tensor
+    stride: int
+    vocab: int
+    slots: Tensor
+    slot_step: int
+    num_slots: int
+    temperature: Tensor
+    scaled: int
+
+    @classmethod
+    def of(cls, logits: Tensor, slots: Tensor, temperature: Tensor, scaled: bool = False) -> "Rows":
+        return cls(*matrix(logits), *index(slots), temperature.shape[0], temperature, int(scaled))
+
+    @property
+    def size(self) -> int:
+        return self.logits.shape[0]
+
+
+def summarize(plan: Plan, rows: Rows, edits: Edits | None = None, copy: Tensor | None = None) -> Tensor:
+    """Padding rows are not written, nor the sums of greedy rows. `copy`, float32 [N, V], receives the edited logits."""
+    summary = plan.empty(torch.float32, rows.size, 2, tile_count(rows.vocab))
+    if edits is None:
+        plan.launch_blocks(_summarize, rows.size, rows.vocab, *rows, summary)
+    else:
+        args = *rows, summary, summary if copy is None else copy, *edits
+        plan.launch_blocks(_summarize_edited, rows.size, rows.vocab, *args, COPY=copy is not None)
+    return summary
+
+
+@triton.jit
+def tiles_in(vocab: tensor) -> tensor:
+    return (vocab + (TILE - 1)) // TILE
+
+
+@triton.jit
+def summary_of(summaries: tensor, vocab: tensor, row: tensor) -> tensor:
+    return row_of(summaries, 2 * tiles_in(vocab), row)
+
+
+@triton.jit
+def store_summary(
+    summary: tensor, vocab: tensor, first: tensor, x: tensor, temperature: tensor, greedy: tensor
+) -> None:
+    x, tiles = by_tile(x), tiles_in(vocab)
+    tile = first // TILE + tl.arange(0, x.shape[0])
+    top = tl.max(x, axis=1)
+    tl.store(summary + tile, top, mask=tile < tiles)
+    if greedy == 0:
+        total = tl.sum(weight(x, tl.maximum(top, -LARGEST)[:, None], temperature), axis=1)
+        tl.store(summary + tiles + tile, total, mask=tile < tiles)
+
+
+@triton.jit
+def load_summary(
+    summary: tensor, tiles: tensor, tile: tensor, best: tensor, temperature: tensor
+) -> tuple[tensor, tensor]:
+    """The maxima of some tiles, and their masses relative to the row's best token."""
+    top = tl.load(summary + tile, mask=tile < tiles, other=BANNED)
+    return top, tl.load(summary + tiles + tile, mask=tile < tiles, other=0.0) * weight(top, best, temperature)
+
+
+@triton.jit
+def best_tile(summary: tensor, tiles: tensor, CHUNK: constexpr) -> tuple[tensor, tensor]:
+    """The row's best value and the first tile that holds it."""
+    best, where = tl.full((), BANNED, tl.float32), 0
+    for first in range(0, tiles, CHUNK):
+        tile = first + tl.arange(0, CHUNK)
+        top = tl.load(summary + tile, mask=tile < tiles, other=BANNED)
+        highest = tl.max(top)
+        where = tl.where(highest > best, tl.min(tl.where(top == highest, tile, MAX_INT)), where)
+        best = tl.maximum(best, highest)
+    return best, where
+
+
+@triton.jit
+def mass_of_tiles(
+    summary: tensor, tiles: tensor, threshold: tensor, best: tensor, temperature: tensor, CHUNK: constexpr
+) -> tensor:
+    """The whole mass of the tiles that reach above the threshold."""
+    total = 0.0
+    for first in range(0, tiles, CHUNK):
+        top, mass = load_summary(summary, tiles, first + tl.arange(0, CHUNK), best, temperature)
+        total += tl.sum(tl.where(top > threshold, mass, 0.0))
+    return total
+
+
+@kernel("logits", "stride", "vocab")
+def _summarize(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    temperature: tensor,
+    scaled: tensor,
+    summaries: tensor,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job_block(job, vocab, TILES)
+        # The logits are on their way while the slot and its temperature are looked up.
+        x = load_block(row_of(logits, stride, row), vocab, first, groups_from(first, TILES, GROUP), True, BANNED, GROUP)
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            row_temperature, greedy = read_temperature(temperature, slot, scaled)
+            store_summary(summary_of(summaries, vocab, row), vocab, first, clean(x), row_temperature, greedy)
+
+
+@kernel("logits", "stride", "vocab", "counts", "counts_stride")
+def _summarize_edited(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    temperature: tensor,
+    scaled: tensor,
+    summaries: tensor,
+    copy: tensor,
+    mask: tensor,
+    mask_stride: tensor,
+    mask_words: tensor,
+    mask_flagged: tensor,
+    repetition: tensor,
+    frequency: tensor,
+    presence: tensor,
+    seen: tensor,
+    seen_stride: tensor,
+    counts: tensor,
+    counts_stride: tensor,
+    penalties: tensor,
+    earlier: tensor,
+    max_drafts: tensor,
+    bias_ids: tensor,
+    bias_ids_stride: tensor,
+    bias_values: tensor,
+    bias_values_stride: tensor,
+    num_bias: tensor,
+    bias_capacity: tensor,
+    COPY: constexpr,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job_block(job, vocab, TILES)
+        group = groups_from(first, TILES, GROUP)
+        loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP)
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            row_temperature, greedy = read_temperature(temperature, slot, scaled)
+            x = edited(
+                loaded, first, first + (TILES * TILE - 1), group, vocab, row, slot,
+                mask, mask_stride, mask_words, mask_flagged,
+                repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
+                earlier, max_drafts,
+                bias_ids, bias_ids_stride, bias_values, bias_values_stride, num_bias, bias_capacity, GROUP,
+            )  # fmt: skip
+            store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
+            if COPY:
+                store_block(row_of(copy, vocab, row), vocab, first, group, True, x, GROUP)

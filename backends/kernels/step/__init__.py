@@ -1,0 +1,1 @@
+"""The ops that begin and end a decode step."""

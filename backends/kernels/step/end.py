@@ -1,0 +1,181 @@
+"""Cutting each run at its stop or limit, recording it, and finishing the request: one warp per request."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from portable_sampling.ops import step
+
+from ..common.drafts import request_rows
+from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index
+from ..common.scalars import list_length, read_below, row_of
+from .suffix_matching import LANES, advance, markers, room_of, run_length, sequence_start
+
+_POOLING = constexpr(step.POOLING)
+_NONE = constexpr(step.Finish.NONE.value)
+_STOP = constexpr(step.Finish.STOP.value)
+_LENGTH = constexpr(step.Finish.LENGTH.value)
+_ERROR = constexpr(step.Finish.ERROR.value)
+
+
+def end_step(
+    plan: Plan,
+    slots: Tensor,
+    tokens: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+    max_lengths: Tensor,
+    finish: Tensor,
+    vocab_size: int,
+    row_starts: Tensor | None = None,
+    stop_ids: Tensor | None = None,
+    num_stop_ids: Tensor | None = None,
+    stop_sequences: Tensor | None = None,
+    num_stop_entries: Tensor | None = None,
+    prompt_lengths: Tensor | None = None,
+    min_lengths: Tensor | None = None,
+    seen: Tensor | None = None,
+    counts: Tensor | None = None,
+    thinking_opened: Tensor | None = None,
+    think_start: Tensor | None = None,
+    think_end: Tensor | None = None,
+    pooled: bool = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    def table(given: Tensor | None, *by_slot: Tensor | None) -> tuple[object, ...]:
+        """A width of 0 stands for an absent feature, whose pointers are never read."""
+        return (lengths, 0, 0, *[lengths] * len(by_slot)) if given is None else (*matrix(given), *by_slot)
+
+    requests = tokens.shape[0]
+    results = (
+        plan.empty(torch.int64, *tokens.shape),
+        plan.empty(torch.int32, requests),
+        plan.empty(torch.int32, requests),
+    )
+    plan.launch(
+        _end_runs,
+        requests,
+        *(*index(slots), slots.shape[0], *optional_index(row_starts, lengths), *index_matrix(tokens)),
+        *(history.shape[0], *matrix(history), lengths, max_lengths, finish, vocab_size),
+        *table(stop_ids, num_stop_ids),
+        *table(stop_sequences, num_stop_entries, prompt_lengths, min_lengths),
+        *table(seen),
+        *table(counts)[:2],
+        lengths if thinking_opened is None else thinking_opened,
+        *markers(think_start, think_end, lengths),
+        (_STOP if pooled else _ERROR).value,
+        *results,
+    )
+    return results
+
+
+@triton.jit
+def _append(
+    run: tensor, step: tensor, count: tensor, future: tensor, seen: tensor, counts: tensor, counting: tensor
+) -> None:
+    """A bit is added once, by its token's first lane, so adding does what `atomic_or` would."""
+    for first in range(0, count, LANES):
+        lane = first + tl.arange(0, LANES)
+        token = tl.load(run + tl.minimum(lane, count - 1) * step)
+        tl.store(future + lane, token, mask=lane < count)
+        if counting != 0:
+            missing = tl.where(lane < count, (1 << (token & 31)) & ~tl.load(seen + (token >> 5)), 0)
+            for earlier in range(count - 1):
+                missing = tl.where((lane > earlier) & (token == tl.load(run + earlier * step)), 0, missing)
+            tl.atomic_add(seen + (token >> 5), missing, mask=lane < count, sem="relaxed")
+            tl.atomic_add(counts + token, tl.where(lane < count, 1, 0), mask=lane < count, sem="relaxed")
+
+
+@kernel()
+def _end_runs(
+    jobs: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_rows: tensor,
+    starts: tensor,
+    start_step: tensor,
+    runs: tensor,
+    run_step: tensor,
+    run_stride: tensor,
+    width: tensor,
+    num_slots: tensor,
+    history: tensor,
+    history_stride: tensor,
+    max_len: tensor,
+    lengths: tensor,
+    max_lengths: tensor,
+    finish: tensor,
+    vocab: tensor,
+    stop_ids: tensor,
+    stop_stride: tensor,
+    max_stops: tensor,
+    num_stops: tensor,
+    sequences: tensor,
+    sequence_stride: tensor,
+    max_entries: tensor,
+    num_entries: tensor,
+    prompt_lengths: tensor,
+    min_lengths: tensor,
+    seen: tensor,
+    seen_stride: tensor,
+    seen_words: tensor,
+    counts: tensor,
+    counts_stride: tensor,
+    opened_at: tensor,
+    start: tensor,
+    start_size: tensor,
+    end: tensor,
+    end_size: tensor,
+    pooling_reason: tensor,
+    emitted: tensor,
+    num_emitted: tensor,
+    reasons: tensor,
+) -> None:
+    for request in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        first, owned, slot, reason, count = request, num_rows - request, -1, -1, 0
+        if start_step != 0:
+            first, owned = request_rows(starts, start_step, request, num_rows)
+        if owned > 0:
+            slot = read_below(slots, slot_step, first, num_slots)
+        if slot >= 0:
+            reason = tl.load(finish + slot)
+        run = row_of(runs, run_stride * run_step, request)
+
+        if reason == _NONE:
+            past, length = row_of(history, history_stride, slot), tl.load(lengths + slot)
+            max_length = tl.load(max_lengths + slot)
+            room = room_of(length, max_length, max_len)
+            count = tl.minimum(run_length(run, run_step, width, vocab), room)
+            first_stop, used = count, list_length(num_entries, slot, max_entries)
+            num_stop_ids = list_length(num_stops, slot, max_stops)
+            for done in range(0, count, LANES):
+                lane = tl.minimum(done + tl.arange(0, LANES), count - 1)
+                token, stops = tl.load(run + lane * run_step), tl.zeros((LANES,), tl.int32)
+                if used > 0:
+                    entries, last = row_of(sequences, sequence_stride, slot), length + lane
+                    begins = sequence_start(past, length, run, run_step, count, last, entries, used)
+                    in_output = begins >= tl.maximum(tl.load(prompt_lengths + slot), 0)
+                    stops = tl.where(in_output & (last >= tl.load(min_lengths + slot)), 1, 0)
+                for at in range(num_stop_ids):
+                    stops = tl.where(token == tl.load(row_of(stop_ids, stop_stride, slot) + at), 1, stops)
+                first_stop = tl.minimum(first_stop, tl.min(tl.where(stops != 0, lane, count)))
+            stopped = first_stop < count
+            count = tl.where(stopped, first_stop + 1, count)
+            reason = tl.where(stopped, _STOP, tl.where(count == room, _LENGTH, tl.where(count > 0, _NONE, _ERROR)))
+            reason = tl.where(max_length == _POOLING, pooling_reason, reason)
+            if end_size > 0:
+                opened = tl.load(opened_at + slot)
+                opened = advance(past, length, run, run_step, count, opened, start, start_size, end, end_size)
+                tl.store(opened_at + slot, opened)
+            own_seen, own_counts = row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot)
+            _append(run, run_step, count, past + length, own_seen, own_counts, seen_words)
+            tl.store(lengths + slot, length + count)
+            tl.store(finish + slot, reason)
+
+        for column in range(0, width, LANES):
+            columns = column + tl.arange(0, LANES)
+            kept = tl.where(columns < count, tl.load(run + tl.minimum(columns, width - 1) * run_step), -1)
+            tl.store(emitted + request * width + columns, kept.to(tl.int64), mask=columns < width)
+        tl.store(num_emitted + request, count)
+        tl.store(reasons + request, tl.maximum(reason, 0))

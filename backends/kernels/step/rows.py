@@ -1,0 +1,149 @@
+"""What each row of a step is: its slot and position, and its input token or its forced one."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from ..common.drafts import request_rows
+from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index
+from ..common.scalars import read_below, read_index, row_of
+from .suffix_matching import advance, markers, next_of_end, room_of, run_length, token_at
+
+_SEARCH = constexpr(128)
+
+
+def gather_inputs(
+    plan: Plan,
+    slots: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+    max_lengths: Tensor,
+    finish: Tensor,
+    vocab_size: int,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    thinking = lengths, lengths, *markers(None, None, lengths)
+    tables = history.shape[0], *matrix(history), lengths, max_lengths, finish, vocab_size, *thinking
+    live, positions, input_ids = _describe_rows(plan, slots, drafts, row_starts, lengths, tables, inputs=True)
+    return input_ids, positions, live
+
+
+def begin_step(
+    plan: Plan,
+    slots: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+    max_lengths: Tensor,
+    finish: Tensor,
+    vocab_size: int,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+    thinking_budgets: Tensor | None = None,
+    thinking_opened: Tensor | None = None,
+    think_start: Tensor | None = None,
+    think_end: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    state = (lengths, lengths) if thinking_budgets is None else (thinking_budgets, thinking_opened)
+    thinking = *state, *markers(think_start, think_end, lengths)
+    tables = history.shape[0], *matrix(history), lengths, max_lengths, finish, vocab_size, *thinking
+    return _describe_rows(plan, slots, drafts, row_starts, lengths, tables, inputs=False)
+
+
+def _describe_rows(
+    plan: Plan,
+    slots: Tensor,
+    drafts: Tensor | None,
+    row_starts: Tensor | None,
+    dummy: Tensor,
+    tables: tuple[object, ...],
+    inputs: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    rows = slots.shape[0]
+    results = plan.empty(torch.int64, rows), plan.empty(torch.int64, rows), plan.empty(torch.int64, rows)
+    runs = (dummy, 0, 0, 0) if drafts is None or drafts.numel() == 0 else index_matrix(drafts)
+    owners = *optional_index(row_starts, dummy), 0 if drafts is None else drafts.shape[0]
+    plan.launch(_describe, rows, *index(slots), *runs, *owners, *tables, *results, INPUTS=inputs)
+    return results
+
+
+@triton.jit
+def _owner(starts: tensor, start_step: tensor, requests: tensor, row: tensor) -> tensor:
+    """The last request that starts at this row or before it, or -1."""
+    begun = 0
+    for first in range(0, requests, _SEARCH):
+        at = first + tl.arange(0, _SEARCH)
+        begun += tl.sum(
+            tl.where((at < requests) & (read_index(starts, start_step, tl.minimum(at, requests)) <= row), 1, 0)
+        )
+    return begun - 1
+
+
+@kernel()
+def _describe(
+    jobs: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    drafts: tensor,
+    draft_step: tensor,
+    draft_stride: tensor,
+    max_drafts: tensor,
+    starts: tensor,
+    start_step: tensor,
+    requests: tensor,
+    num_slots: tensor,
+    history: tensor,
+    history_stride: tensor,
+    max_len: tensor,
+    lengths: tensor,
+    max_lengths: tensor,
+    finish: tensor,
+    vocab: tensor,
+    budgets: tensor,
+    opened_at: tensor,
+    start: tensor,
+    start_size: tensor,
+    end: tensor,
+    end_size: tensor,
+    live_slots: tensor,
+    positions: tensor,
+    tokens: tensor,
+    INPUTS: constexpr,
+) -> None:
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        slot, request, before = read_below(slots, slot_step, row, num_slots), 0, 0
+        if start_step != 0:
+            owner, usable = _owner(starts, start_step, requests, row), 0
+            if owner >= 0:
+                first, owned = request_rows(starts, start_step, owner, jobs)
+                drafted = run_length(row_of(drafts, draft_stride * draft_step, owner), draft_step, max_drafts, vocab)
+                usable = tl.minimum(drafted + 1, owned)
+                usable = tl.where(read_index(slots, slot_step, tl.minimum(first, row)) == slot, usable, 0)
+                request, before = owner, row - first
+            slot = tl.where((before >= 0) & (before < usable), slot, -1)
+
+        live, position, token = -1, 0, -1
+        if slot >= 0:
+            length = tl.load(lengths + slot)
+            if (tl.load(finish + slot) == 0) & (before < room_of(length, tl.load(max_lengths + slot), max_len)):
+                past, run = row_of(history, history_stride, slot), row_of(drafts, draft_stride * draft_step, request)
+                live, position = slot, length + before
+                if INPUTS:
+                    token = token_at(past, length, run, draft_step, before, position - 1)
+                    readable = (position > 0) & ((token >= 0) & (token < vocab))
+                    live, position = tl.where(readable, slot, -1), tl.where(readable, position - 1, 0)
+                elif end_size > 0:
+                    budget, opened = tl.load(budgets + slot), tl.load(opened_at + slot)
+                    if (budget >= 0) & (before > 0):
+                        opened = advance(
+                            past, length, run, draft_step, before, opened, start, start_size, end, end_size
+                        )
+                    if ((budget >= 0) & (opened >= 0)) & (position - opened >= budget):
+                        token = next_of_end(past, length, run, draft_step, before, position - opened, end, end_size)
+        if INPUTS:
+            token = tl.where(live < 0, 0, token)
+        tl.store(live_slots + row, tl.cast(live, tl.int64))
+        tl.store(positions + row, tl.cast(position, tl.int64))
+        tl.store(tokens + row, tl.cast(token, tl.int64))

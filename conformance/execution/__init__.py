@@ -1,0 +1,1 @@
+"""Running the cases, in a worker process that may crash."""

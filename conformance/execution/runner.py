@@ -1,0 +1,130 @@
+"""One run of the suite. The command and the pytest plugin both go through it."""
+
+import contextlib
+import dataclasses
+import difflib
+from collections.abc import Callable, Iterable
+from datetime import datetime, timezone
+
+from ..errors import UsageError, require
+from ..harness.settings import Settings
+from ..reports.known_failures import entry_for, matches, read_known_failures, stale
+from ..reports.report import FALSE_ALARM, FAULTS, MAX_EXCUSED, CaseResult, Report
+from .isolation import Worker
+
+Progress = Callable[[CaseResult, int, int], None]
+
+
+class Run:
+    """Starts a worker and picks the cases. Close it when done."""
+
+    def __init__(self, settings: Settings) -> None:
+        require("numpy", "scipy")
+        if not 0 < settings.timeout <= 86_400:
+            raise UsageError(f"the timeout must be above 0 and at most 86400 seconds, not {settings.timeout}")
+        self.settings = settings
+        self.known = read_known_failures(settings.known_failures) if settings.known_failures else []
+        self._created = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        self._results: dict[str, CaseResult] = {}
+        self._cannot_restart = ""
+        self._worker: Worker | None = Worker(settings)
+        self.greeting = self._worker.greeting
+        self._ops = [op.strip().lower() for op in settings.ops]
+        try:
+            self.ids = self._chosen()
+        except UsageError:
+            self.close()
+            raise
+
+    def _chosen(self) -> list[str]:
+        cases, patterns = self.greeting.cases, self.settings.patterns
+        for op in self._ops:
+            if op not in self.greeting.providers:
+                raise UsageError(f"there is no op {op!r}. The ops are: {', '.join(self.greeting.providers)}")
+        for pattern in patterns:
+            if not any(matches(case.id, pattern) for case in cases):
+                close = difflib.get_close_matches(pattern.lower(), [case.id for case in cases], n=1)
+                raise UsageError(f"no case matches {pattern!r}." + "".join(f" Did you mean {c}?" for c in close))
+        chosen = [
+            case.id
+            for case in cases
+            if (case.quick or not self.settings.quick or case.id in patterns)
+            and (not self._ops or case.id.partition("/")[0] in self._ops)
+            and (not patterns or any(matches(case.id, pattern) for pattern in patterns))
+        ]
+        if not chosen:
+            raise UsageError("no case fits all of the given level, ops and patterns")
+        return chosen
+
+    def run(self, case_id: str) -> CaseResult:
+        result = self._attempt(case_id)
+        if result.outcome in FAULTS:
+            entry, greeting = entry_for(case_id, self.known), self.greeting
+            repeat = self.settings.repeat(case_id, greeting.backend, greeting.environment.device)
+            result = dataclasses.replace(result, repeat=repeat, known=entry.reason if entry else None)
+        self._results[case_id] = result
+        return result
+
+    def _attempt(self, case_id: str) -> CaseResult:
+        if self._worker is None and not self._cannot_restart:
+            try:
+                self._worker = Worker(self.settings)
+            except UsageError as error:
+                self._cannot_restart = f"the backend could not be started again: {error}"
+        if self._worker is None:
+            return CaseResult(id=case_id, outcome="not-run", message=self._cannot_restart)
+        result = self._worker.run(case_id)
+        # On an accelerator, one bad address makes every later call in the process fail.
+        poisoned = result.outcome == "raised" and self.greeting.environment.device != "cpu"
+        if poisoned or result.outcome in ("crashed", "timeout"):
+            self.close(patient=False)
+        return result
+
+    def report(self, ids: Iterable[str] | None = None) -> Report:
+        """Every chosen case is in it, also if the run was cut short. `ids` narrows the choice."""
+        greeting, ids = self.greeting, self.ids if ids is None else list(ids)
+        cases = tuple(
+            self._results.get(case_id) or CaseResult(id=case_id, outcome="not-run", message="the run was interrupted")
+            for case_id in ids
+        )
+        problems = [p for p in greeting.problems if not self._ops or p.partition(":")[0] in self._ops]
+        problems += stale(self.known, [case.id for case in greeting.cases], cases) + too_many_excused(cases)
+        return Report(
+            backend=greeting.backend,
+            evidence=greeting.evidence,
+            level="quick" if self.settings.quick else "full",
+            created=self._created,
+            environment=greeting.environment,
+            providers=greeting.providers,
+            cases=cases,
+            only=(*self._ops, *self.settings.patterns) if set(ids) == set(self.ids) else tuple(ids),
+            notes=greeting.notes,
+            problems=tuple(problems),
+            false_alarm=FALSE_ALARM if any(case.draws for case in cases) else None,
+        )
+
+    def close(self, patient: bool = True) -> None:
+        if self._worker is not None:
+            self._worker.stop(patient)
+            self._worker = None
+
+
+def too_many_excused(cases: tuple[CaseResult, ...]) -> list[str]:
+    compared, excused = sum(c.tokens_compared for c in cases), sum(c.tokens_excused for c in cases)
+    if excused <= MAX_EXCUSED * compared:
+        return []
+    worst = max(cases, key=lambda case: case.tokens_excused).id
+    return [f"{excused} of {compared} tokens needed the rounding margin, above {MAX_EXCUSED:.1%}; most in {worst}"]
+
+
+def run_suite(settings: Settings, progress: Progress | None = None) -> Report:
+    """Run the chosen cases. After Ctrl-C the rest are reported as not run."""
+    with contextlib.closing(Run(settings)) as run:
+        try:
+            for done, case_id in enumerate(run.ids, start=1):
+                result = run.run(case_id)
+                if progress is not None:
+                    progress(result, done, len(run.ids))
+        except KeyboardInterrupt:
+            run.close(patient=False)
+        return run.report()

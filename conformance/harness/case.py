@@ -1,0 +1,86 @@
+"""What a case is, and how it joins the suite: by `@case` in any module of the `cases` package."""
+
+import re
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from portable_sampling import Ops
+
+from ..reports.report import CaseResult, Outcome
+from .context import CaseContext
+from .outcomes import Failure, Fallback, Skip
+from .settings import Settings
+
+Kind = Literal["differential", "hard", "statistics", "invariant", "serving", "seeded"]
+Check = Callable[[CaseContext], None]
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    kind: Kind
+    name: str
+    check: Check
+    quick: bool
+
+    @property
+    def id(self) -> str:
+        return f"{self.op}/{self.kind}/{self.name}"
+
+
+CASES: dict[str, Case] = {}
+
+
+def case(op: str, kind: Kind, name: str, *, quick: bool = False) -> Callable[[Check], Check]:
+    """Add a case for an op. `quick` also puts it in the quick level, which has seconds for each op."""
+
+    def add(check: Check) -> Check:
+        added = Case(op, kind, name, check, quick)
+        if added.id in CASES or not re.fullmatch(r"[a-z0-9_/-]+", added.id):
+            raise ValueError(f"a case's id must be new, and of small letters, digits and hyphens: {added.id!r}")
+        CASES[added.id] = added
+        return check
+
+    return add
+
+
+def _where(error: BaseException) -> str:
+    """The last frames of the first cause, leaving out those of torch and Triton themselves."""
+    while error.__cause__ is not None and error.__cause__.__traceback__ is not None:
+        error = error.__cause__
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not re.search(r"-packages.(torch|triton).", frame.filename)] or frames
+    return "\n".join(f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in theirs[-3:])
+
+
+def run_case(case: Case, ops: Ops, settings: Settings) -> CaseResult:
+    """Run a case in this process."""
+    context, start = CaseContext(case.id, case.op, ops, settings), time.monotonic()
+    outcome: Outcome = "passed"
+    message = ""
+    try:
+        if ops.providers[case.op] != ops.backend:
+            reason = ops._choices[case.op].losers.get(ops.backend, "")
+            raise Fallback(f"served by {ops.providers[case.op]} ({ops.backend}: {reason})")
+        case.check(context)
+        message = context.remark
+    except Failure as error:
+        outcome, message = "failed", str(error)
+    except Skip as error:
+        outcome, message = "skipped", str(error)
+    except Fallback as error:
+        outcome, message = "fallback", str(error)
+    except (Exception, SystemExit) as error:
+        outcome, message = "raised", f"{type(error).__name__}: {str(error)[-2000:]}\n{_where(error)}".rstrip()
+    return CaseResult(
+        id=case.id,
+        outcome=outcome,
+        message=message,
+        seconds=round(time.monotonic() - start, 3),
+        tokens_compared=context.tally.compared,
+        tokens_excused=context.tally.excused,
+        **(context.findings if outcome in ("passed", "failed") else {}),  # Other outcomes drew and showed nothing.
+    )

@@ -1,0 +1,86 @@
+"""What a case is handed: the backend under test, and the means to call it and to check the result."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from portable_sampling import Ops
+from portable_sampling.ops import OPS
+from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.nested import map_tensors, named_tensors
+
+from ..inputs.exact import Random
+from .matching import Comparison, Got, Tally, Tolerance, assert_matches, show
+from .outcomes import Failure, Fallback, Skip
+from .placement import DENSE, Placed, Placement, map_named
+from .settings import Settings
+
+
+class CaseContext:
+    """One case, on one backend."""
+
+    def __init__(self, case_id: str, op: str, ops: Ops, settings: Settings) -> None:
+        self.op, self.ops, self.device, self.settings = op, ops, ops.device, settings
+        self.random = Random(case_id)
+        self.tally = Tally()
+        #: Further fields of the case's result.
+        self.findings: dict[str, Any] = {}
+        #: The message of a pass.
+        self.remark = ""
+
+    @property
+    def stand_in(self) -> bool:
+        """Whether each row costs so much that a case can afford only a few."""
+        return self.ops.evidence != "device" or self.ops.backend == "reference"
+
+    def scaled(self, on_device: int, on_stand_in: int) -> int:
+        return on_stand_in if self.stand_in else on_device
+
+    def too_slow(self, what: str) -> Skip:
+        where = "the reference" if self.ops.evidence == "device" else f"a run that is only {self.ops.evidence}"
+        return Skip(f"{what} are too many for {where}")
+
+    def needs_our_stream(self) -> None:
+        if self.settings.own_stream:
+            raise Skip("the backend has a random stream of its own")
+
+    def check(self, op: str, placement: Placement = DENSE, /, **arguments: Any) -> Got:
+        """`call`, and then compare with the reference."""
+        got = self.call(op, placement, **arguments)
+        self.assert_matches(op, arguments, got)
+        return got
+
+    def call(self, op: str, placement: Placement = DENSE, /, **arguments: Any) -> Got:
+        """Run an op on copies of CPU tensors. Fails on a stray write, or a change to an input."""
+        placed = self.place(op, arguments, placement)
+        return self.collect(op, placed, getattr(self.ops, op)(**placed.arguments))
+
+    def place(self, op: str, arguments: Arguments, placement: Placement = DENSE) -> Placed:
+        winner = self.ops._choices[op].chain[0]
+        if op == self.op and winner.needs_more(OPS[op], arguments):
+            raise Fallback(f"calls with {', '.join(winner.lacks)} go to another backend")
+        return Placed(arguments, self.device, placement)
+
+    def collect(self, op: str, placed: Placed, result: Any) -> Got:
+        for name, tensor in named_tensors(result, "result"):
+            if tensor.device != self.device:
+                raise Failure(f"{name} is on {tensor.device}, but must be on {self.device}")
+        return Got(map_tensors(result, lambda tensor: tensor.to("cpu", copy=True)), placed.read(OPS[op].writes))
+
+    def assert_matches(self, op: str, arguments: Arguments, got: Got) -> None:
+        definition = OPS[op]
+        copies = map_named(arguments, lambda name, t: t.clone() if name.partition(".")[0] in definition.writes else t)
+        wanted = Got(definition.reference(**copies), copies)
+        assert_matches(Comparison(op, arguments, got, wanted, self.tally, self.settings.own_stream))
+
+    def expect(self, name: str, got: Tensor, wanted: Any, tolerance: Tolerance | None = None) -> None:
+        """Compare with an answer that is known without the reference."""
+        got = got.cpu()
+        wanted = torch.as_tensor(wanted, dtype=got.dtype)
+        if got.shape != wanted.shape:
+            raise Failure(f"{name} has shape {list(got.shape)}, but must have {list(wanted.shape)}")
+        wrong = tolerance.misses(got, wanted) if tolerance else (got != wanted) & ~(got.isnan() & wanted.isnan())
+        if wrong.any():
+            index = tuple(wrong.nonzero()[0].tolist())
+            raise Failure(f"{name}{list(index)} is {show(got[index])}, but must be {show(wanted[index])}")

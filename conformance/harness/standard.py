@@ -1,0 +1,108 @@
+"""The cases that every op gets: the same sizes, layouts and garbage, and the same demands of serving."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from portable_sampling.ops import OPS
+from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
+
+from ..inputs.batches import Batch, Shape
+from . import serving
+from .case import case
+from .context import CaseContext
+from .placement import DENSE, Placement
+
+Build = Callable[[Batch], Arguments]
+
+F16, BF16, I32 = torch.float16, torch.bfloat16, torch.int32
+
+
+@dataclass(frozen=True)
+class Plan:
+    shape: Shape
+    #: The rows on a stand-in, where each costs about a tenth of a second.
+    few_rows: int
+    placement: Placement = DENSE
+    quick: bool = False
+
+
+def _plan(vocab: int, rows: int, few_rows: int, placement: Placement = DENSE, quick: bool = False, **rest: Any) -> Plan:
+    return Plan(Shape(vocab=vocab, rows=rows, **rest), few_rows, placement, quick)
+
+
+_NOT_FINITE = ("holes", "dead", "infinite", "shifted", "holes")
+_ODD = Placement(padding=3, offset=1)
+
+PLANS = {
+    "empty-batch": _plan(300, 0, 0, quick=True),
+    "v1": _plan(1, 12, 3),
+    "v2-float16": _plan(2, 12, 3, dtype=F16),
+    "v33-int32": _plan(33, 24, 4, index_dtype=I32),
+    "v128-one-row": _plan(128, 1, 1),
+    "v129-bfloat16": _plan(129, 24, 4, dtype=BF16),
+    "v1000": _plan(1000, 48, 4, quick=True),
+    "v4096-peaked-float16": _plan(4096, 32, 4, dtype=F16, styles=("peaked",)),
+    "v4099-flat": _plan(4099, 32, 3, styles=("flat",)),
+    "v4099-tied-bfloat16": _plan(4099, 32, 4, dtype=BF16, styles=("tied",)),
+    "v50257-float16": _plan(50_257, 12, 4, dtype=F16, index_dtype=I32),
+    "v151936-bfloat16": _plan(151_936, 8, 2, dtype=BF16, styles=("peaked", "broad", "tied", "flat")),
+    "v262144": _plan(262_144, 4, 1, styles=("broad", "flat", "peaked", "tied")),
+    "v1048576-bfloat16": _plan(MAX_VOCAB, 2, 1, dtype=BF16, styles=("peaked", "broad")),
+    "strided-bfloat16-int32": _plan(777, 32, 4, _ODD, quick=True, dtype=BF16, index_dtype=I32),
+    "strided-aligned": _plan(1024, 24, 3, Placement(padding=64)),
+    "no-optional-arguments": _plan(515, 24, 3, optional=False),
+    "not-finite": _plan(643, 60, 7, styles=_NOT_FINITE),
+    "not-finite-float16": _plan(643, 40, 4, _ODD, dtype=F16, styles=_NOT_FINITE),
+    "garbage-int64": _plan(421, 120, 12, _ODD, garbage=True),
+    "garbage-int32": _plan(421, 120, 8, garbage=True, index_dtype=I32, dtype=BF16),
+    "long-lists": _plan(3001, 16, 3, listed=1100, history=5000),
+    "no-drafts": _plan(300, 12, 2, drafts=0),
+    "most-drafts": _plan(300, 134, 9, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
+    "large-batch": _plan(260, 300, 17),
+    "most-rows": _plan(130, MAX_ROWS, 0, sparse=128, runs=(1,)),
+}
+
+# The arguments whose rows are long enough for an engine's offsets to pass 2^31.
+_LARGE = ("logits", "counts", "draft_logits", "history", "state.counts")
+
+
+def cover(op: str, build: Build = lambda batch: {}) -> None:
+    """Give an op the standard cases. `build` makes the arguments that `Batch` does not have, or that must differ."""
+
+    def make(shape: Shape, label: str) -> Arguments:
+        batch = Batch(shape, f"{op} {label}")
+        return batch.arguments(op, **build(batch))
+
+    for name, plan in PLANS.items():
+        case(op, "differential", name, quick=plan.quick)(partial(_differential, make, name, plan))
+    for name in _LARGE:
+        if name.partition(".")[0] in OPS[op].kinds:
+            case(op, "hard", f"32-bit-offsets-{name.replace('.', '-').replace('_', '-')}")(partial(_far, make, name))
+    case(op, "serving", "no-host-sync", quick=True)(partial(serving.no_host_sync, make))
+    case(op, "serving", "graph-replay")(partial(serving.graph_replay, make))
+    case(op, "serving", "no-late-compile")(partial(serving.no_late_compile, make))
+    case(op, "serving", "results-outlive-the-next-call")(partial(serving.results_outlive, make))
+
+
+def _differential(make: serving.Make, name: str, plan: Plan, context: CaseContext) -> None:
+    rows = context.scaled(plan.shape.rows, plan.few_rows)
+    if plan.shape.rows and not rows:
+        raise context.too_slow(f"{plan.shape.rows} rows")
+    context.check(context.op, plan.placement, **make(dataclasses.replace(plan.shape, rows=rows), name))
+
+
+def _far(make: serving.Make, name: str, context: CaseContext) -> None:
+    """The last row of one argument lies beyond the reach of a 32-bit offset."""
+    shape = Shape(vocab=300, rows=4, dtype=BF16, index_dtype=I32, runs=(2,), styles=("peaked",))
+    given = make(shape, "far")
+    if "slots" in given and name != "logits":
+        last_slot = Batch(shape, "").num_slots - 1
+        slots = given["slots"]
+        given["slots"] = torch.where(slots == slots[-1], last_slot, slots.masked_fill(slots == last_slot, -1))
+    context.check(context.op, Placement(far=name), **given)

@@ -1,0 +1,1 @@
+"""Huawei's compiler, and a simulator for its output."""

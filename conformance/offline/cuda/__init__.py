@@ -1,0 +1,1 @@
+"""NVIDIA's and AMD's compilers, and an emulator for NVIDIA's PTX."""

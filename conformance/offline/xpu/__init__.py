@@ -1,0 +1,1 @@
+"""Intel's compilers, and a simulator for their output."""

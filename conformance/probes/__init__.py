@@ -1,0 +1,1 @@
+"""Watching what a call does besides its result: launches, syncs and graph replay."""

@@ -1,0 +1,1 @@
+"""Reports: their records, their files, and their forms for people and for CI."""

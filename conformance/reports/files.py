@@ -1,0 +1,125 @@
+"""Reading and writing the files that people edit and move between machines."""
+
+import codecs
+import json
+import os
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import UsageError
+from .records import RecordError, decode, encode
+
+MAX_BYTES = 32 * 2**20
+
+Record = TypeVar("Record")
+PathLike = str | os.PathLike[str]
+
+
+class FileError(UsageError):
+    """A file cannot be used. The message names it and the cause."""
+
+    def __init__(self, path: PathLike, cause: str) -> None:
+        super().__init__(f"{os.fspath(path)}: {cause}")
+
+
+def read_text(path: PathLike) -> str:
+    """UTF-8, or UTF-16 with a byte-order mark as PowerShell writes it. Every line ends in a plain newline."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise FileError(path, f"cannot be read: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise FileError(path, f"is larger than the limit of {MAX_BYTES // 2**20} MiB")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise FileError(path, f"is not UTF-8 text (at byte {error.start}): save it as UTF-8") from None
+    if "\0" in text:
+        raise FileError(path, "is not UTF-8 text (it has zero bytes): save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def check_writable(path: PathLike) -> None:
+    """Refuse a bad destination before a long run, not after it."""
+    target = Path(path).absolute()
+    if target.is_dir():
+        raise FileError(path, "cannot be written: it is a folder")
+    nearest = next(place for place in (target, *target.parents) if place.exists())
+    if not os.access(nearest, os.W_OK) or not (nearest == target or nearest.is_dir()):
+        raise FileError(path, f"cannot be written: {nearest} is read-only or not a folder")
+
+
+def write_text(path: PathLike, text: str) -> None:
+    """A reader sees the old file or the whole new one. Missing folders are made."""
+    target, data = Path(path), text.encode(errors="replace")
+    try:
+        if target.is_symlink() or (target.exists() and not target.is_file()):  # Such as /dev/stdout.
+            target.write_bytes(data)
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.{os.getpid()}")
+        partial.write_bytes(data)
+        partial.replace(target)
+    except OSError as error:
+        raise FileError(path, f"cannot be written: {error.strerror}") from None
+
+
+def write_document(path: PathLike, record: object, format: str, version: int) -> None:
+    document = {"format": format, "version": version, **encode(record)}
+    write_text(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
+
+
+def format_of(path: PathLike) -> str:
+    """What a JSON document says it is, or "" if it does not say."""
+    return _format(_read_object(path))
+
+
+def read_document(path: PathLike, kind: type[Record], format: str, version: int) -> Record:
+    """The record that `write_document` wrote, in this version of the format or an earlier one."""
+    document = _read_object(path)
+    if (found := _format(document)) != format:
+        raise FileError(path, f"is not a {format}: " + (f"it is a {found[:80]!r}" if found else 'it has no "format"'))
+    written = document.get("version")
+    if type(written) is not int or written < 1:
+        raise FileError(path, f'"version" must be a whole number from 1, not {str(written)[:80]!r}')
+    if written > version:
+        raise FileError(
+            path, f"has version {written}, but this release reads up to {version}: upgrade portable-sampling"
+        )
+    try:
+        record: Record = decode(kind, document)
+    except RecordError as error:
+        raise FileError(path, str(error)) from None
+    return record
+
+
+def _format(document: dict[str, Any]) -> str:
+    return str(document.get("format", "")).strip().lower()
+
+
+def _read_object(path: PathLike) -> dict[str, Any]:
+    text = read_text(path).rstrip()
+    if not text:
+        raise FileError(path, "is empty")
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        ran_out = error.pos >= len(text) or error.msg.startswith("Unterminated") or "}" not in text[error.pos :]
+        cut_short = ran_out and text.lstrip().startswith("{") and error.msg != "Extra data"
+        cause = "is truncated" if cut_short else "is not JSON"
+        raise FileError(path, f"{cause} (line {error.lineno}, column {error.colno}: {error.msg})") from None
+    except (ValueError, RecursionError) as error:
+        raise FileError(path, f"is not usable JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise FileError(path, "is JSON, but not one of ours: it is not an object")
+    return {name.lower(): value for name, value in document.items()}
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in found:
+            raise ValueError(f"{name[:80]!r} appears twice in one object")
+        found[name] = value
+    return found

@@ -1,0 +1,1 @@
+"""Bringing each step's output to the host, without a wait."""

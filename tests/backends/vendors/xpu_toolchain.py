@@ -1,0 +1,41 @@
+"""Run by `make check-xpu`: the check fails when it should."""
+
+import re
+
+from vendor_toolchains import interpreted, offline, plant, script, selection
+
+DIVISION = "load_logits(source, vocab, first, TILES, GROUP) / row_temperature"
+
+
+def test_a_float64_passes_the_interpreter_and_fails_the_check(tmp_path):
+    wide = "(load_logits(source, vocab, first, TILES, GROUP) * (1.0 / row_temperature.to(tl.float64))).to(tl.float32)"
+    planted = plant(tmp_path, ("kernels/ops/cuts.py", DIVISION, wide))
+    status, output = interpreted("xpu", "apply_temperature", PYTHONPATH=planted)
+    assert status == 0, output
+    status, output = offline("xpu", "--op", "apply_temperature", "--quick", PYTHONPATH=planted)
+    assert status == 1, output
+    assert "failed (compiled)" in output
+    assert re.search(r"for dg2: .*Double type", output, re.DOTALL)
+    assert "for pvc:" not in output
+
+
+def test_a_spill_fails_the_check(tmp_path):
+    body = ["v = tl.load(x + i)", "tl.store(x + i, tl.exp(v - tl.max(v)) / tl.sum(v))"]
+    path = script(tmp_path, body, "faulty[(1,)](torch.ones(4096), 2, 32, num_warps=1)")
+    status, output = offline("xpu", "--script", path, "--compile-only", "--chip", "dg2")
+    assert status == 1
+    assert re.search(r"faulty: spills [1-9]\d* bytes", output)
+
+
+def test_select_verifies_and_falls_back_from_ops_that_disagree_or_do_not_compile(tmp_path):
+    wrong = "kernels/ops/cuts.py", DIVISION, f"2 * {DIVISION}"
+    unknown = (
+        "kernels/ops/masks.py",
+        "x = tl.where(tokens_of(group, GROUP) == token",
+        "x = tl.topk(tokens_of(group, GROUP)",
+    )
+    output = selection("xpu", PYTHONPATH=plant(tmp_path, wrong, unknown))
+    assert "FallbackWarning: apply_temperature of backend 'xpu' is not used: failed verification: logits" in output
+    assert "FallbackWarning: apply_forced_tokens of backend 'xpu' is not used: failed verification: it raised" in output
+    assert re.search(r"apply_temperature +eager", output)
+    assert re.search(r"bitmask +xpu", output)

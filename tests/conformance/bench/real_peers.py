@@ -1,0 +1,117 @@
+"""The GPU peers' routes against their real packages, on a CPU. `make test-peers` installs them and runs this."""
+
+import inspect
+from collections import Counter
+
+import pytest
+import torch
+import triton.language as tl
+from bench_helpers import case, small_cases, workload
+from flashinfer import sampling, topk
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from portable_sampling_conformance.bench.checking import Examiner
+from portable_sampling_conformance.bench.peers import flashinfer_kernels, vllm_kernels
+
+CASES = {each.title: each for each in small_cases(batch=6, dtype="float16")}  # The interpreter cannot compare bfloat16.
+NOT_IN_VLLM = {"apply_forced_tokens", "entropy", "accept_drafts", "gather_inputs", "begin_step", "end_step"}
+NOT_IN_VLLM |= {"store_outputs", "suffix_drafts"}
+CASES["apply_top_k_top_p, float32"] = case("apply_top_k_top_p", "cuts")
+
+
+@pytest.fixture(autouse=True)
+def mended_interpreter(monkeypatch):
+    """Three things that vLLM's kernels use and that only the compiler has."""
+    binary_op, patch_core = interpreter.InterpreterBuilder.binary_op, interpreter._patch_lang_core
+
+    def typed_comparison(self, left, right, op):
+        result = binary_op(self, left, right, op)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    def with_tensor_counters(language, scope):
+        patch_core(language, scope)
+        plain = language.range
+        scope.set_attr(language, "range", lambda *a, **k: (tl.full((), i, tl.int32) for i in plain(*a, **k)))
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "binary_op", typed_comparison)
+    monkeypatch.setattr(interpreter, "_patch_lang_core", with_tensor_counters)
+    monkeypatch.setattr(libdevice, "log1p", lambda x: tl.log(x + 1))
+
+
+def check(peer, each):
+    inputs = workload(each)
+    examiner, routes = Examiner(inputs), peer.routes(inputs)
+    for route in routes:
+        examiner.check_peer(route)
+    return routes
+
+
+@pytest.mark.parametrize("title", CASES)
+def test_vllm_routes_do_the_ops_job(title):
+    assert bool(check(vllm_kernels.Vllm(), CASES[title])) == (CASES[title].op not in NOT_IN_VLLM)
+
+
+def draw(probs):
+    return torch.multinomial(probs.float(), 1).flatten().int()
+
+
+def nucleus(probs, top_p):
+    ranked, ids = probs.sort(descending=True)
+    return probs.scatter(1, ids, ranked * (ranked.cumsum(1) - ranked < top_p))
+
+
+def chain(draft_probs, draft_token_ids, target_probs):
+    """Refuses every first draft."""
+    assert target_probs.shape[1] - 1 == draft_probs.shape[1] == draft_token_ids.shape[1]
+    runs = torch.full(target_probs.shape[:2], -1, dtype=torch.int32)
+    runs[:, 0] = draw(target_probs[:, 0])
+    return runs, torch.zeros(len(runs), dtype=torch.int32), torch.zeros(len(runs), dtype=torch.int32)
+
+
+def top_k_top_p(logits, top_k, top_p, temperature):
+    values, ids = (logits.float() / (temperature or 1)).topk(top_k)
+    return ids.gather(1, draw(nucleus(values.softmax(1), top_p)).long()[:, None]).flatten().int()
+
+
+# FlashInfer's kernels only run on a GPU. These take its place, and get their arguments by its own parameter names.
+FAKES = {
+    "softmax": lambda logits, temperature: (logits.float() / (temperature or 1)).softmax(1),
+    "sampling_from_probs": draw,
+    "sampling_from_logits": lambda logits, temperature: draw((logits.float() / (temperature or 1)).softmax(1)),
+    "top_p_sampling_from_probs": lambda probs, top_p: draw(nucleus(probs, top_p)),
+    "min_p_sampling_from_probs": lambda probs, min_p: draw(probs * (probs >= min_p * probs.amax(1, keepdim=True))),
+    "top_k_top_p_sampling_from_logits": top_k_top_p,
+    "chain_speculative_sampling": chain,
+    "top_k": lambda input, k: input.topk(k),
+}
+
+
+@pytest.mark.parametrize("with_vllm", [True, False])
+def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
+    calls = Counter()
+
+    def replace(module, name):
+        signature, fake = inspect.signature(getattr(module, name)), FAKES[name]
+
+        def call(*args, **kwargs):
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            given = bound.arguments
+            calls[name] += 1
+            if "seed" in given:
+                sampling._validate_and_convert_seed_offset(given["seed"], given["offset"], torch.device("cpu"), 6)
+                assert isinstance(given["seed"], torch.Tensor), "a graph would replay one draw"
+                assert given.get("temperature") is None or given["batch_invariant"]
+            return fake(*(given[parameter] for parameter in inspect.signature(fake).parameters))
+
+        call.__name__ = name
+        monkeypatch.setattr(module, name, call)
+
+    for name in FAKES:
+        replace(topk if name == "top_k" else sampling, name)
+    peer = flashinfer_kernels.FlashInfer()
+    peer._has_dsl, peer._vllm = True, peer._vllm if with_vllm else None
+    for each in CASES.values():
+        check(peer, each)
+    assert calls.keys() == FAKES.keys()

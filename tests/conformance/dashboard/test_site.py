@@ -1,0 +1,140 @@
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from bench_helpers import report, result
+from dashboard_files import MARKUP, timed_run
+
+from portable_sampling_conformance.bench.results import write_benchmark
+from portable_sampling_conformance.cli import main
+from portable_sampling_conformance.dashboard import standings, timings
+from portable_sampling_conformance.dashboard.collect import Records, collect
+from portable_sampling_conformance.reports.report import CaseResult, CompileResult, write_report
+
+
+def build(tmp_path, *paths):
+    return main(["dashboard", *map(str, paths or [tmp_path]), "--out", str(tmp_path / "site")])
+
+
+def test_the_stored_results_build(tmp_path):
+    assert build(tmp_path, Path(__file__).parents[3] / "results") == 0
+    assert "the best peer's speed" in (tmp_path / "site/index.html").read_text()
+
+
+def test_hardware_never_shares_a_trend_or_a_ratio():
+    runs = [timed_run(0), timed_run(1, device_name="Chip B", scale=100), timed_run(2)]
+    first, second = map(timings.chart_data, timings.machines(Records("cuda", benchmarks=runs)))
+    assert (first["hardware"], [run["tick"] for run in first["runs"]]) == ("Chip A", ["0000000", "0000002"])
+    assert [mean for _, mean, _ in first["scenarios"][0]["trend"][1]] == pytest.approx([3.15, 3.14895])
+    assert [peer for _, _, peer in second["scenarios"][0]["trend"][1]] == pytest.approx([252])
+
+
+def test_the_share_of_bandwidth():
+    (machine,) = timings.machines(Records("cuda", benchmarks=[timed_run(0)]))
+    point = timings.chart_data(machine)["scenarios"][0]["points"][-1]
+    assert point["floor"]["share"] == pytest.approx(100 * 256 * 151_936 * 2 / 27.6e-6 / 3e12, abs=1e-3)
+
+
+def test_a_report_gets_no_ratio_from_another_device(tmp_path):
+    write_benchmark(tmp_path / "timed.json", timed_run(0, device_name="Chip B"))
+    write_report(tmp_path / "checked.json", report({"sample": "passed"}))
+    write_report(tmp_path / "stand-in.json", report({"sample": "passed"}, device_name="Chip B", evidence="simulated"))
+    assert build(tmp_path) == 0
+    assert "\u00d7" not in (tmp_path / "site/index.html").read_text().partition('id="matrix"')[2]
+
+
+def test_each_op_stands_as_in_the_newest_report_that_checked_it():
+    old = report({"sample": "passed", "bitmask": "passed"})
+    new = report({"sample": "failed"})
+    (column,) = standings.columns(Records("cuda", [old, new]))
+    verdicts = {op: standing.verdict for op, standing in column.standings.items()}
+    assert verdicts == {"sample": "failed", "bitmask": "passed", "entropy": "not checked"}
+
+
+@pytest.mark.parametrize(
+    ("name", "level", "only", "verdict"),
+    [
+        ("other", "quick", (), "failed"),
+        ("other", "full", ("sample/statistics/other",), "failed"),
+        ("biased", "quick", (), "failed"),
+        ("biased", "full", ("sample/statistics/biased",), "passed"),
+        ("other", "full", ("sample",), "passed"),
+    ],
+)
+def test_a_narrower_run_does_not_hide_a_failure(name, level, only, verdict):
+    old = replace(report({}), level="full", cases=(CaseResult(id="sample/statistics/biased", outcome="failed"),))
+    new = replace(old, level=level, only=only, cases=(CaseResult(id=f"sample/statistics/{name}", outcome="passed"),))
+    (column,) = standings.columns(Records("cuda", [old, new]))
+    assert (column.standings["sample"].verdict, len(column.faults)) == (verdict, verdict == "failed")
+
+
+@pytest.mark.parametrize(
+    ("level", "only", "said"), [("full", ("sample",), False), ("full", ("sample/hard/*",), True), ("quick", (), True)]
+)
+def test_the_front_page_says_when_passes_rest_on_some_cases(level, only, said, tmp_path):
+    write_report(tmp_path / "r.json", replace(report({"sample": "passed"}), level=level, only=only))
+    assert build(tmp_path) == 0
+    assert ("only some cases were run" in (tmp_path / "site/index.html").read_text()) == said
+
+
+def test_the_front_page_shows_a_run_that_failed_as_a_whole(tmp_path):
+    write_report(tmp_path / "r.json", report({"sample": "passed"}, problems=("too many tokens needed the margin",)))
+    assert build(tmp_path) == 0
+    assert "but the run failed" in (tmp_path / "site/index.html").read_text()
+
+
+def test_a_compile_for_one_chip_does_not_hide_a_failure_on_another():
+    def compiled(chip, outcome):
+        kernel = CompileResult(kernel="draw", variant="", chip=chip, outcome=outcome, ops=("sample",))
+        return report({}, evidence="compiled", compiled=(kernel,))
+
+    found = standings.columns(Records("cuda", [compiled("gfx942", "failed"), compiled("sm_90", "passed")]))
+    assert [(c.place, c.score) for c in found] == [("gfx942", "0 of 3 ops compile"), ("sm_90", "1 of 3 ops compile")]
+
+
+def test_runs_are_ordered_by_time_and_copies_count_once(tmp_path):
+    times = {"a": "2026-01-01T09:00:00Z", "b": "2026-01-01T10:00:00+02:00", "c": "2026-01-01T09:00:00Z"}
+    for name, created in times.items():
+        write_benchmark(tmp_path / f"{name}.json", result(created=created))
+    ((records,), _) = collect([str(tmp_path)])
+    assert [run.created for run in records.benchmarks] == [times["b"], times["a"]]
+
+
+def test_any_name_gets_a_page_of_its_own_inside_the_site(tmp_path):
+    names = ["cuda", "CUDA", "../cuda", "index", "", "\u6607\u817e", "x" * 500, MARKUP]
+    for number, name in enumerate(names):
+        write_report(tmp_path / f"{number}.json", report({"sample": "passed"}, name))
+    assert build(tmp_path) == 0
+    links = set(re.findall(r'href="(backend-[^"]*)"', (tmp_path / "site/index.html").read_text()))
+    assert len({link.lower() for link in links}) == len(names)
+    assert links == {path.name for path in (tmp_path / "site").glob("backend-*")}
+
+
+def test_a_rebuild_removes_only_its_own_stale_pages(tmp_path):
+    write_report(tmp_path / "report.json", report({}, "old"))
+    build(tmp_path)
+    (tmp_path / "site/backend-notes.html").write_text("mine")
+    write_report(tmp_path / "report.json", report({}, "new"))
+    build(tmp_path)
+    assert {path.name for path in (tmp_path / "site").glob("backend-*")} == {"backend-new.html", "backend-notes.html"}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text[:200], "is truncated"),
+        (lambda text: json.dumps(json.loads(text) | {"created": "yesterday"}), "created must be a time"),
+        (lambda text: "{}", "is neither"),
+    ],
+)
+def test_a_bad_file_is_named_and_nothing_is_written(tmp_path, capsys, change, message):
+    write_benchmark(tmp_path / "good.json", timed_run(0))
+    (tmp_path / "bad.json").write_text(change((tmp_path / "good.json").read_text()))
+    assert build(tmp_path, tmp_path / "good.json", tmp_path / "bad.json") == 2
+    assert f"bad.json: {message}" in capsys.readouterr().err and not (tmp_path / "site").exists()
+
+
+def test_an_empty_folder_is_refused(tmp_path):
+    assert build(tmp_path) == 2

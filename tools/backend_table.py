@@ -1,0 +1,98 @@
+"""Write the tables that come from the stored reports in results/reports, each between its markers in a page."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from portable_sampling.ops import OPS
+from portable_sampling_conformance.reports.report import Report, read_report
+
+ROOT = Path(__file__).resolve().parents[1]
+_BACKENDS = ("eager", "cuda", "ascend", "xpu")
+
+
+def stored(folder: Path = ROOT / "results" / "reports") -> list[Report]:
+    return [read_report(path) for path in sorted(folder.glob("*.json"))]
+
+
+def markdown(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
+
+
+def cell(reports: list[Report], op: str) -> str:
+    """Every label that one backend's reports give an op. A failure in any of them hides the rest."""
+    standings = [report.standing(op) for report in reports]
+    if failed := [standing for standing in standings if standing.verdict in ("failed", "known failures")]:
+        return f"**{failed[0].verdict}** ({failed[0].evidence})"
+    labels = sorted({standing.evidence for standing in standings if standing.evidence})
+    fallbacks = [f"uses {standing.provider}" for standing in standings if standing.verdict == "fallback"]
+    return ", ".join(labels or fallbacks[:1]) or "not checked"
+
+
+def ops_table(reports: list[Report]) -> str:
+    """Ops with the same cells share a row."""
+    columns = {name: own for name in _BACKENDS if (own := [report for report in reports if report.backend == name])}
+    rows: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for op in sorted(OPS):
+        rows[tuple(cell(own, op) for own in columns.values())].append(f"`{op}`")
+    on_cpu = {name for name, own in columns.items() if all(report.environment.device == "cpu" for report in own)}
+    header = [f"`{name}`" + " on a CPU" * (name == "eager" and name in on_cpu) for name in columns]
+    table = markdown([["Ops", *header], *([", ".join(ops), *cells] for cells, ops in rows.items())])
+    chips = {"cuda": "NVIDIA GPU, AMD GPU", "ascend": "Ascend NPU", "xpu": "Intel GPU"}
+    if not (unproven := [chip for name, chip in chips.items() if name in on_cpu]):
+        return table
+    named = " or ".join(filter(None, (", ".join(unproven[:-1]), unproven[-1])))
+    return (
+        f"{table}\n\n**No {named} has run this code.** If you own one, this changes that:\n\n"
+        "```sh\nportable-sampling check --json report.json\n```"
+    )
+
+
+def chips_table(reports: list[Report]) -> str:
+    """The worst of each figure over a chip's kernel variants."""
+    rows = [["Chip", "Triton", "Variants", "Failed", "On-chip memory, bytes", "Registers", "Spills, bytes"]]
+    for report in reports:
+        triton = ", ".join(f"{n} {v}" for n, v in report.environment.libraries.items() if n.startswith("triton"))
+        for chip in dict.fromkeys(result.chip for result in report.compiled):
+            own = [result for result in report.compiled if result.chip == chip]
+            used, limit, registers, spills = (
+                max((n for result in own if (n := getattr(result, figure)) is not None), default=None)
+                for figure in ("buffer_bytes", "buffer_limit", "registers", "spills")
+            )
+            figures = len(own), sum(result.outcome != "passed" for result in own), used, limit, registers, spills
+            count, failed, *rest = ("" if n is None else f"{n:,}" for n in figures)
+            rows.append([chip, triton, count, failed, f"{rest[0]} of {rest[1]}", *rest[2:]])
+    return markdown(rows)
+
+
+def cases_table(reports: list[Report]) -> str:
+    rows = [["Backend", "Evidence", "Cases passed", "Failed", "Skipped", "Statistical", "Tokens within the margin"]]
+    for report in (report for report in reports if report.cases):
+        cases, counts = report.cases, report.counts()
+        tokens = f"{sum(c.tokens_excused for c in cases):,} of {sum(c.tokens_compared for c in cases):,}"
+        numbers = (
+            counts["passed"],
+            sum(c.unexpected for c in cases),
+            counts["skipped"],
+            sum(bool(c.draws) for c in cases),
+        )
+        rows.append([f"`{report.backend}`", report.evidence, *(f"{n:,}" for n in numbers), tokens])
+    return markdown(rows)
+
+
+TABLES = {"ops": ops_table, "chips": chips_table, "cases": cases_table}
+PAGES = (ROOT / "README.md", ROOT / "docs" / "backends.md")
+
+
+def filled(page: str, reports: list[Report]) -> str:
+    return re.sub(
+        r"(<!-- reports: (\w+) -->\n).*?(<!-- end -->)",
+        lambda found: f"{found[1]}{TABLES[found[2]](reports)}\n{found[3]}",
+        page,
+        flags=re.DOTALL,
+    )
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(filled(path.read_text(), stored()))

@@ -1,0 +1,52 @@
+# The benchmark and the dashboard: docs/benchmarks.md and docs/dashboard.md.
+PACK := build/bench
+PACK_ARGS ?=
+GPU_RESULT ?= results/benchmarks/cuda.json
+
+.PHONY: bench bench-figures bench-pack bench-gpu test-peers dashboard chromium test-dashboard
+
+bench: $(READY)
+	$(BIN)/portable-sampling bench --quick
+
+$(PACK)/logits.pt: | $(READY)
+	$(BIN)/python tools/model_logits.py $@
+
+# Run it on a quiet machine. It rewrites the stored CPU result, the figures in the docs and the headline chart.
+bench-figures: $(READY) $(PACK)/logits.pt
+	OMP_NUM_THREADS=1 $(BIN)/portable-sampling bench --backend eager --device cpu --targets \
+		--logits $(PACK)/logits.pt --json results/benchmarks/eager-cpu.json
+	$(BIN)/python tools/bench_figures.py
+
+# Needs a network and no GPU. Take the checkout, with these two files, to the GPU machine.
+bench-pack: $(PACK)/logits.pt $(PACK)/peers.tgz
+
+$(PACK)/peers.tgz: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
+	rm -rf $(PACK)/peers
+	$(BIN)/python tools/pack_peers.py $(PACK)/peers $(PACK_ARGS)
+	tar -czf $@ -C $(PACK)/peers .
+	rm -rf $(PACK)/peers
+
+# Needs a GPU and no network: $(PYTHON) has torch and Triton, and nothing is installed.
+bench-gpu:
+	$(PYTHON) tools/bench_gpu.py --json $(GPU_RESULT)
+
+# The peers' real code without a GPU: vLLM's kernels in Triton's interpreter, and FlashInfer's signatures.
+test-peers: $(READY) $(PACK)/peers-cpu/vllm/__init__.py
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=$(PACK)/peers-cpu $(BIN)/python -m pytest tests/conformance/bench/real_peers.py
+
+$(PACK)/peers-cpu/vllm/__init__.py: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
+	rm -rf $(PACK)/peers-cpu
+	$(BIN)/python tools/pack_peers.py $(PACK)/peers-cpu --no-jit --python $$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_python_version())')
+
+dashboard: $(READY)
+	$(BIN)/portable-sampling dashboard results --out build/dashboard
+
+chromium:
+	command -v chromium && command -v chromedriver || { \
+		sudo=$$([ "$$(id -u)" = 0 ] || echo sudo); $$sudo apt-get update -qq && \
+		$$sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium chromium-driver fonts-dejavu-core; }
+
+test-slow: chromium
+
+test-dashboard: $(READY) chromium
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/conformance/dashboard

@@ -1,0 +1,37 @@
+# Checks with each vendor's own compiler, for chips that are not here. ARGS narrows one: ARGS="--op sample --quick".
+.PHONY: check-ascend check-xpu check-cuda check-cuda-oldest
+
+REPORTS ?= build/reports
+SUBCOMMAND = OMP_NUM_THREADS=1 $(<D)/bin/python -m portable_sampling_conformance.cli
+# The tests that need a toolchain: faults planted in the kernels, and torch_npu's schemas.
+toolchain_tests = $(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/backends/vendors/$(1)_toolchain.py)
+TOOLCHAINS := ascend xpu cuda cuda-oldest
+
+$(TOOLCHAINS:%=.venvs/%/.ready): .venvs/%/.ready: tools/make_toolchain.py | $(READY)
+	$(BIN)/python tools/make_toolchain.py $* $(@D)
+	touch $@
+
+.PHONY: $(TOOLCHAINS:%=toolchain-%)
+$(TOOLCHAINS:%=toolchain-%): toolchain-%: .venvs/%/.ready
+
+check-ascend: .venvs/ascend/.ready
+	$(SUBCOMMAND) offline ascend --json $(REPORTS)/ascend.json $(ARGS)
+	$(call toolchain_tests,ascend)
+
+check-xpu: .venvs/xpu/.ready
+	$(SUBCOMMAND) offline xpu --full-power --json $(REPORTS)/xpu.json $(ARGS)
+	$(call toolchain_tests,xpu)
+
+check-cuda: .venvs/cuda/.ready
+	$(SUBCOMMAND) offline cuda --json $(REPORTS)/cuda.json $(ARGS)
+
+check-cuda-oldest: .venvs/cuda-oldest/.ready
+	$(SUBCOMMAND) offline cuda --chip sm_90 --json $(REPORTS)/cuda-oldest.json $(ARGS)
+	TRITON_INTERPRET=1 $(SUBCOMMAND) check --backend cuda --device cpu --quick
+
+# After the checks, keep their reports and rewrite the tables made from them.
+.PHONY: store-reports
+store-reports: $(READY)
+	mkdir -p results/reports
+	cp $(wildcard $(patsubst %,$(REPORTS)/%.json,eager-cpu cuda-interpreted cuda cuda-oldest ascend xpu)) results/reports
+	$(BIN)/python tools/backend_table.py
