@@ -40,6 +40,11 @@ def candidates(device: torch.device, wanted: str | Backend | None, origin: str) 
     outcomes = {name: _examine(name, backend, device, name == wanted) for name, backend in found.items()}
     if wanted is not None and isinstance(outcomes[wanted], str):
         raise BackendError(f"backend {wanted!r} cannot run on {device}: {outcomes[wanted]}")
+    if wanted is not None and getattr(outcomes[wanted], "evidence", None) != "device":
+        # The chip that a stand-in speaks for could fall back only to plain torch, and its report must say so.
+        for name, outcome in outcomes.items():
+            if name != wanted and isinstance(outcome, Candidate) and not outcome.traceable:
+                outcomes[name] = f"it is native code for this device, and {wanted!r} stands in for another"
     usable = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Candidate)}
     order = sorted(usable, key=lambda name: (name != wanted, -usable[name].priority, name))
     lines = [f"{name}: {_standing(usable[name], usable)}" for name in order]
