@@ -1,11 +1,8 @@
 """Ops whose implementations cannot be traced still compile into one graph, and all work under `inference_mode`."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
+from decode_interpreter import in_interpreter
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
@@ -91,7 +88,7 @@ def test_absent_arguments_compile(reference):
 @pytest.mark.slow
 def test_triton_kernels_compile():
     """In a process of its own: Triton reads the variable when it is imported."""
-    subprocess.run([sys.executable, __file__], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True, timeout=900)
+    in_interpreter(__file__)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
+from triton_interpreter import require_interpreter
 
 
 def in_interpreter(script, *arguments):
     """What the script prints."""
-    pytest.importorskip("triton")
+    require_interpreter()
     environment = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parent)}
     command = [sys.executable, script, *map(str, arguments)]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=1200)

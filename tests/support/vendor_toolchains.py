@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from triton_interpreter import require_interpreter
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -35,6 +37,7 @@ def offline(vendor, *arguments, **env):
 
 
 def interpreted(vendor, op, **env):
+    require_interpreter()
     arguments = "check", "--backend", vendor, "--device", "cpu", "--op", op, "--quick"
     return command(sys.executable, *arguments, TRITON_INTERPRET=1, **env)
 

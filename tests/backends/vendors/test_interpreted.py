@@ -3,12 +3,14 @@
 import sys
 
 import pytest
+from triton_interpreter import require_interpreter
 from vendor_toolchains import run
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("vendor", ["ascend", "xpu"])
 def test_every_op_passes_verification(vendor):
+    require_interpreter()
     code = (
         "import warnings, portable_sampling as ps; warnings.simplefilter('error', ps.FallbackWarning)\n"
         f"print(ps.select('cpu', backend={vendor!r}).explain())"

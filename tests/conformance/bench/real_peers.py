@@ -10,6 +10,7 @@ from bench_helpers import case, small_cases, workload
 from flashinfer import sampling, topk
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
+from triton_interpreter import require_interpreter
 
 from portable_sampling_conformance.bench.checking import Examiner
 from portable_sampling_conformance.bench.peers import flashinfer_kernels, vllm_kernels
@@ -23,6 +24,7 @@ CASES["apply_top_k_top_p, float32"] = case("apply_top_k_top_p", "cuts")
 @pytest.fixture(autouse=True)
 def mended_interpreter(monkeypatch):
     """Three things that vLLM's kernels use and that only the compiler has."""
+    require_interpreter()
     binary_op, patch_core = interpreter.InterpreterBuilder.binary_op, interpreter._patch_lang_core
 
     def typed_comparison(self, left, right, op):

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from triton_interpreter import require_interpreter
 
 CASES = [f"test_sample_with_every_feature[{seed}]" for seed in (0, 1, 3, 4, 5, 9)] + [
     "test_logprobs[2]",
@@ -16,7 +17,7 @@ CASES = [f"test_sample_with_every_feature[{seed}]" for seed in (0, 1, 3, 4, 5, 9
 
 @pytest.mark.slow
 def test_in_the_interpreter():
-    pytest.importorskip("triton")
+    require_interpreter()
     module = Path(__file__).with_name("test_against_one_device.py")
     env = os.environ | {"TRITON_INTERPRET": "1", "PORTABLE_SAMPLING_BACKEND": "cuda"}
     command = [sys.executable, "-m", "pytest", "-q", *(f"{module}::{case}" for case in CASES)]
