@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -21,6 +21,24 @@ _SHARED_KERNELS = __name__.rsplit(".", 2)[0]
 _ALIGNMENT = 16  # What Triton specializes on: bytes for a pointer, and the value for an integer.
 
 
+class Matrix(NamedTuple):
+    pointer: Tensor
+    stride: int
+    width: int
+
+
+class Index(NamedTuple):
+    pointer: Tensor
+    step: int
+
+
+class IndexMatrix(NamedTuple):
+    pointer: Tensor
+    step: int
+    stride: int
+    width: int
+
+
 class Kernel:
     """A kernel whose first argument is its number of jobs, which its programs share out in a loop.
 
@@ -30,18 +48,44 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None], aligned: tuple[str, ...]) -> None:
         parameters = inspect.signature(function).parameters
+        self.name = function.__name__
         self.constants = [name for name, parameter in parameters.items() if parameter.annotation is constexpr]
         names = [name for name in parameters if name not in self.constants]
         self.general = triton.jit(function, do_not_specialize=names)
         self.vectorized = triton.jit(function, do_not_specialize=[name for name in names if name not in aligned])
-        self._aligned = [names.index(name) - 1 for name in aligned]
+        self._names = names[1:]
+        self._places = {name: place for place, name in enumerate(self._names)}
+        self._aligned = [self._places[name] for name in aligned]
 
-    def is_aligned(self, args: tuple[Any, ...]) -> bool:
-        for position in self._aligned:
-            value = args[position]
-            if (value if isinstance(value, int) else value.data_ptr()) % _ALIGNMENT:
-                return False
-        return bool(self._aligned)
+    def is_aligned(self, args: Sequence[Any]) -> bool:
+        return bool(self._aligned) and aligned(*(args[place] for place in self._aligned))
+
+    def arrange(self, groups: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
+        """The run-time arguments after the number of jobs, in order. Each must be given exactly once."""
+        args: list[Any] = [None] * len(self._names)
+        for group in (*groups, named):
+            for name, value in (group._asdict() if hasattr(group, "_asdict") else group).items():
+                if (first := self._places.get(name)) is None:
+                    raise TypeError(f"{self.name} has no argument {name!r}")
+                for place, part in enumerate(self._parts(first, value), first):
+                    if args[place] is not None:
+                        raise TypeError(f"{self.name} got {self._names[place]!r} twice")
+                    args[place] = part
+        if missing := [name for name, value in zip(self._names, args, strict=True) if value is None]:
+            raise TypeError(f"{self.name} needs {', '.join(map(repr, missing))}")
+        return args
+
+    def _parts(self, first: int, value: Any) -> tuple[Any, ...]:
+        """A `matrix` or an `index` fills its own parameter and the next ones, whose names must say what they get."""
+        if not isinstance(value, tuple):
+            return (value,)
+        names = self._names[first : first + len(value)]
+        if not isinstance(value, Matrix | Index | IndexMatrix) or len(names) < len(value):
+            raise TypeError(f"{self.name} cannot take a {type(value).__name__} of {len(value)} as {names[0]!r}")
+        for field, name in zip(value._fields, names, strict=True):
+            if field in ("step", "stride") and not name.endswith(field):
+                raise TypeError(f"{self.name} would get the {field} of {names[0]!r} as {name!r}")
+        return value
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
@@ -90,25 +134,25 @@ class Plan:
             "UNSIGNED": self.unsigned_multiply,
         }
 
-    def launch(self, kernel: Kernel, jobs: int, *args: Any, warps: int = 1, **constants: Any) -> None:
+    def launch(self, kernel: Kernel, jobs: int, /, *groups: Any, warps: int = 1, **named: Any) -> None:
+        """Arguments go by name: as keywords, or in groups, which are named tuples or mappings."""
+        constants = {name: named.pop(name) if name in named else self.constants[name] for name in kernel.constants}
+        args = list(groups) if groups and isinstance(groups[0], Tensor | int) else kernel.arrange(groups, named)
         if jobs == 0:
             return
-        for name in kernel.constants:
-            if name not in constants:
-                constants[name] = self.constants[name]
         variant = kernel.vectorized if self.vectorize and kernel.is_aligned(args) else kernel.general
         if self.has_warps:
             constants["num_warps"] = warps
         variant[(min(jobs, self.max_programs),)](jobs, *args, **constants, **self.options)
 
-    def launch_rows(self, kernel: Kernel, rows: int, *args: Any, **constants: Any) -> None:
+    def launch_rows(self, kernel: Kernel, rows: int, /, *groups: Any, **named: Any) -> None:
         """One job per row."""
-        self.launch(kernel, rows, *args, warps=self.row_warps, **constants)
+        self.launch(kernel, rows, *groups, warps=self.row_warps, **named)
 
-    def launch_blocks(self, kernel: Kernel, rows: int, vocab: int, *args: Any, **constants: Any) -> None:
+    def launch_blocks(self, kernel: Kernel, rows: int, vocab: int, /, *groups: Any, **named: Any) -> None:
         """One job per block of each row."""
         blocks = -(-vocab // (self.block_tiles * TILE))
-        self.launch(kernel, rows * blocks, *args, warps=self.block_warps, **constants)
+        self.launch(kernel, rows * blocks, *groups, warps=self.block_warps, **named)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
@@ -140,9 +184,19 @@ def tile_count(vocab: int) -> int:
     return -(-vocab // TILE)
 
 
-def matrix(tensor: Tensor) -> tuple[Tensor, int, int]:
+def aligned(*values: Tensor | int) -> bool:
+    """Whether these addresses and integers allow vector loads."""
+    return not any((value if isinstance(value, int) else value.data_ptr()) % _ALIGNMENT for value in values)
+
+
+def matrix(tensor: Tensor) -> Matrix:
     """A two-dimensional tensor as kernel arguments: pointer, row stride and width."""
-    return tensor, tensor.stride(0), tensor.shape[1]
+    return Matrix(tensor, tensor.stride(0), tensor.shape[1])
+
+
+def optional_matrix(tensor: Tensor | None, dummy: Tensor) -> Matrix:
+    """As `matrix`, with a width of 0 when there is none. The dummy is never read."""
+    return Matrix(dummy, 0, 0) if tensor is None else matrix(tensor)
 
 
 def as_words(tensor: Tensor) -> Tensor:
@@ -154,16 +208,16 @@ def as_words(tensor: Tensor) -> Tensor:
     return tensor.view(torch.int32)
 
 
-def index(tensor: Tensor) -> tuple[Tensor, int]:
+def index(tensor: Tensor) -> Index:
     """An index vector for `read_index`: int32 words, and how many make one entry. So its dtype selects no variant."""
-    return as_words(tensor), tensor.element_size() // 4
+    return Index(as_words(tensor), tensor.element_size() // 4)
 
 
-def optional_index(tensor: Tensor | None, dummy: Tensor) -> tuple[Tensor, int]:
+def optional_index(tensor: Tensor | None, dummy: Tensor) -> Index:
     """As `index`, with 0 words per entry when there is none. The int32 dummy is never read."""
-    return (dummy, 0) if tensor is None else index(tensor)
+    return Index(dummy, 0) if tensor is None else index(tensor)
 
 
-def index_matrix(tensor: Tensor) -> tuple[Tensor, int, int, int]:
+def index_matrix(tensor: Tensor) -> IndexMatrix:
     """As `index`, followed by the row stride and the width, both in entries."""
-    return *index(tensor), tensor.stride(0), tensor.shape[1]
+    return IndexMatrix(*index(tensor), tensor.stride(0), tensor.shape[1])

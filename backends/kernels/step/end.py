@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops import step
 
 from ..common.drafts import request_rows
-from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index
+from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index, optional_matrix
 from ..common.scalars import list_length, read_below, row_of
 from .suffix_matching import LANES, advance, markers, room_of, run_length, sequence_start
 
@@ -43,31 +43,43 @@ def end_step(
     think_end: Tensor | None = None,
     pooled: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    def table(given: Tensor | None, *by_slot: Tensor | None) -> tuple[object, ...]:
-        """A width of 0 stands for an absent feature, whose pointers are never read."""
-        return (lengths, 0, 0, *[lengths] * len(by_slot)) if given is None else (*matrix(given), *by_slot)
+    def table(given: Tensor | None) -> Tensor:
+        """An absent feature has a width of 0, and its pointers are never read."""
+        return lengths if given is None else given
 
     requests = tokens.shape[0]
-    results = (
-        plan.empty(torch.int64, *tokens.shape),
-        plan.empty(torch.int32, requests),
-        plan.empty(torch.int32, requests),
-    )
+    emitted = plan.empty(torch.int64, *tokens.shape)
+    num_emitted, reasons = plan.empty(torch.int32, requests), plan.empty(torch.int32, requests)
     plan.launch(
         _end_runs,
         requests,
-        *(*index(slots), slots.shape[0], *optional_index(row_starts, lengths), *index_matrix(tokens)),
-        *(history.shape[0], *matrix(history), lengths, max_lengths, finish, vocab_size),
-        *table(stop_ids, num_stop_ids),
-        *table(stop_sequences, num_stop_entries, prompt_lengths, min_lengths),
-        *table(seen),
-        *table(counts)[:2],
-        lengths if thinking_opened is None else thinking_opened,
-        *markers(think_start, think_end, lengths),
-        (_STOP if pooled else _ERROR).value,
-        *results,
+        markers(think_start, think_end, lengths),
+        slots=index(slots),
+        num_rows=slots.shape[0],
+        starts=optional_index(row_starts, lengths),
+        runs=index_matrix(tokens),
+        num_slots=history.shape[0],
+        history=matrix(history),
+        lengths=lengths,
+        max_lengths=max_lengths,
+        finish=finish,
+        vocab=vocab_size,
+        stop_ids=optional_matrix(stop_ids, lengths),
+        num_stops=table(num_stop_ids),
+        sequences=optional_matrix(stop_sequences, lengths),
+        num_entries=table(num_stop_entries),
+        prompt_lengths=table(prompt_lengths),
+        min_lengths=table(min_lengths),
+        seen=optional_matrix(seen, lengths),
+        counts=table(counts),
+        counts_stride=0 if counts is None else counts.stride(0),
+        opened_at=table(thinking_opened),
+        pooling_reason=(_STOP if pooled else _ERROR).value,
+        emitted=emitted,
+        num_emitted=num_emitted,
+        reasons=reasons,
     )
-    return results
+    return emitted, num_emitted, reasons
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """What each row of a step is: its slot and position, and its input token or its forced one."""
 
+from collections.abc import Mapping
+
 import torch
 import triton
 import triton.language as tl
@@ -7,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..common.drafts import request_rows
-from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index
+from ..common.launch import IndexMatrix, Plan, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import read_below, read_index, row_of
 from .suffix_matching import advance, markers, next_of_end, room_of, run_length, token_at
 
@@ -25,9 +27,10 @@ def gather_inputs(
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    thinking = lengths, lengths, *markers(None, None, lengths)
-    tables = history.shape[0], *matrix(history), lengths, max_lengths, finish, vocab_size, *thinking
-    live, positions, input_ids = _describe_rows(plan, slots, drafts, row_starts, lengths, tables, inputs=True)
+    thinking = {"budgets": lengths, "opened_at": lengths, **markers(None, None, lengths)}
+    live, positions, input_ids = _describe_rows(
+        plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, thinking, inputs=True
+    )
     return input_ids, positions, live
 
 
@@ -46,27 +49,48 @@ def begin_step(
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    state = (lengths, lengths) if thinking_budgets is None else (thinking_budgets, thinking_opened)
-    thinking = *state, *markers(think_start, think_end, lengths)
-    tables = history.shape[0], *matrix(history), lengths, max_lengths, finish, vocab_size, *thinking
-    return _describe_rows(plan, slots, drafts, row_starts, lengths, tables, inputs=False)
+    budgets, opened = (lengths, lengths) if thinking_budgets is None else (thinking_budgets, thinking_opened)
+    thinking = {"budgets": budgets, "opened_at": opened, **markers(think_start, think_end, lengths)}
+    return _describe_rows(
+        plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, thinking, inputs=False
+    )
 
 
 def _describe_rows(
     plan: Plan,
     slots: Tensor,
+    history: Tensor,
+    lengths: Tensor,
+    max_lengths: Tensor,
+    finish: Tensor,
+    vocab_size: int,
     drafts: Tensor | None,
     row_starts: Tensor | None,
-    dummy: Tensor,
-    tables: tuple[object, ...],
+    thinking: Mapping[str, object],
     inputs: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = slots.shape[0]
-    results = plan.empty(torch.int64, rows), plan.empty(torch.int64, rows), plan.empty(torch.int64, rows)
-    runs = (dummy, 0, 0, 0) if drafts is None or drafts.numel() == 0 else index_matrix(drafts)
-    owners = *optional_index(row_starts, dummy), 0 if drafts is None else drafts.shape[0]
-    plan.launch(_describe, rows, *index(slots), *runs, *owners, *tables, *results, INPUTS=inputs)
-    return results
+    live_slots, positions, tokens = (plan.empty(torch.int64, rows) for _ in range(3))
+    plan.launch(
+        _describe,
+        rows,
+        thinking,
+        slots=index(slots),
+        drafts=IndexMatrix(lengths, 0, 0, 0) if drafts is None or drafts.numel() == 0 else index_matrix(drafts),
+        starts=optional_index(row_starts, lengths),
+        requests=0 if drafts is None else drafts.shape[0],
+        num_slots=history.shape[0],
+        history=matrix(history),
+        lengths=lengths,
+        max_lengths=max_lengths,
+        finish=finish,
+        vocab=vocab_size,
+        live_slots=live_slots,
+        positions=positions,
+        tokens=tokens,
+        INPUTS=inputs,
+    )
+    return live_slots, positions, tokens
 
 
 @triton.jit

@@ -18,9 +18,11 @@ _CLOSED = constexpr(thinking.CLOSED)
 _MARKER = constexpr(thinking.MAX_MARKER_TOKENS)
 
 
-def markers(start: Tensor | None, end: Tensor | None, dummy: Tensor) -> tuple[Tensor, int, Tensor, int]:
+def markers(start: Tensor | None, end: Tensor | None, dummy: Tensor) -> dict[str, Tensor | int]:
     """Each marker and its size, which is 0 when there is none."""
-    return (dummy, 0, dummy, 0) if start is None or end is None else (start, start.shape[0], end, end.shape[0])
+    if start is None or end is None:
+        return {"start": dummy, "start_size": 0, "end": dummy, "end_size": 0}
+    return {"start": start, "start_size": start.shape[0], "end": end, "end_size": end.shape[0]}
 
 
 @triton.jit
