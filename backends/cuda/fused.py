@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..kernels.common.launch import Kernel, Plan, kernel, tile_count
+from ..kernels.common.launch import Kernel, Plan, aligned, kernel, tile_count
 from ..kernels.common.noise import read_key
 from ..kernels.common.scalars import BANNED, TILE, read_below, read_temperature, row_of, weight
 from ..kernels.sample.cutoff import UNCUT, Cuts, cut_row, read_cuts
@@ -26,26 +26,43 @@ def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: 
     summary = summarize(plan, rows, edits)
     tokens = plan.empty(torch.int64, rows.size)
     scratch, capacity = _scratch(plan, rows, cuts is not None)
-    args = *rows, summary, scratch, capacity, *(cuts or Cuts.of(rows)), *draws, *(edits or Edits.none(summary, scratch))
+    groups = cuts or Cuts.of(rows), draws, edits or Edits.none(summary, scratch)
     # Three variants, not four: edits without cuts are rare.
-    _launch(plan, _draw, rows.size, *args, tokens, CUTS=(cuts or edits) is not None, EDITS=edits is not None)
+    variant = {"CUTS": (cuts or edits) is not None, "EDITS": edits is not None}
+    _launch(plan, _draw, rows, *groups, summaries=summary, scratch=scratch, capacity=capacity, tokens=tokens, **variant)
     return tokens, summary
 
 
 def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
     """As `direct.cut`."""
     thresholds, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
-    args = *rows, summarize(plan, rows), *_scratch(plan, rows, True), *cuts, int(every_row), thresholds, only
-    _launch(plan, _cut, rows.size, *args)
+    scratch, capacity = _scratch(plan, rows, True)
+    _launch(
+        plan,
+        _cut,
+        rows,
+        cuts,
+        summaries=summarize(plan, rows),
+        scratch=scratch,
+        capacity=capacity,
+        every_row=int(every_row),
+        thresholds=thresholds,
+        only_tokens=only,
+    )
     return thresholds, only
 
 
-def _launch(plan: Plan, variants: Kernel, rows: int, *args: Any, **constants: Any) -> None:
+def _launch(plan: Plan, variants: Kernel, rows: Rows, *groups: Any, **named: Any) -> None:
     # Larger blocks spill registers: float32 takes twice as many, and without vector loads each logit has an address.
-    tiles, chunk = plan.row_tiles * 2 // args[0].element_size(), plan.summary_chunk
-    if not variants.is_aligned(args):
+    tiles, chunk = plan.row_tiles * 2 // rows.logits.element_size(), plan.summary_chunk
+    if not aligned(
+        rows.logits,
+        rows.stride,
+        rows.vocab,
+        *(part for edits in groups if isinstance(edits, Edits) for part in (edits.counts, edits.counts_stride)),
+    ):
         tiles, chunk = plan.row_tiles // 4, chunk // 4
-    plan.launch_rows(variants, rows, *args, ROW_TILES=tiles, CHUNK=chunk, **constants)
+    plan.launch_rows(variants, rows.size, rows, *groups, ROW_TILES=tiles, CHUNK=chunk, **named)
 
 
 def _scratch(plan: Plan, rows: Rows, needed: bool) -> tuple[Tensor, int]:

@@ -14,7 +14,7 @@ from portable_sampling.ops import suffix_drafts as definition
 from portable_sampling.ops.suffix_store import MAX_SPAN
 from portable_sampling.ops.tensors import MAX_DRAFTS
 
-from ..kernels.common.launch import Plan, index, kernel, matrix
+from ..kernels.common.launch import Plan, index, kernel, matrix, optional_matrix
 from ..kernels.common.scalars import MAX_VOCAB, clamp, list_length, read_below, row_of
 from .suffix_store import GAP, LEVELS, WAYS, context_hash, read_total, scramble, token_at
 
@@ -51,22 +51,38 @@ def suffix_drafts(
     drafts = plan.empty(torch.int64, requests, max_drafts)
     if max_drafts == 0:
         return drafts
-    ring, cells = (lengths, 0, drafts), (drafts, 0)
+    ring = {"store_tokens": lengths, "capacity": 0, "store_total": drafts}
+    cells = {"store_index": drafts, "cells": 0}
     if store_tokens is not None and store_index is not None and store_total is not None:
-        ring, cells = (store_tokens, store_tokens.shape[0], store_total), (store_index, store_index.shape[0])
+        ring = {"store_tokens": store_tokens, "capacity": store_tokens.shape[0], "store_total": store_total}
+        cells = {"store_index": store_index, "cells": store_index.shape[0]}
     parts = min(max_len // _BLOCK.value + 1, _MAX_PARTS.value)
     lists = parts + (store_tokens is not None)
-    keys = plan.empty(torch.int32, requests, lists, _VOTERS.value)
-    shared = *index(slots), num_slots, *matrix(history), lengths, *ring, keys, parts, lists
-    plan.launch(_find, requests * lists, *shared, *cells, max_depth, warps=_WARPS)
+    texts = {"slots": index(slots), "num_slots": num_slots, "history": matrix(history), "lengths": lengths}
+    found = {"keys": plan.empty(torch.int32, requests, lists, _VOTERS.value), "parts": parts, "lists": lists}
+    plan.launch(_find, requests * lists, texts, ring, found, cells, max_depth=max_depth, warps=_WARPS)
 
-    def optional(table: Tensor | None) -> tuple[Tensor, int]:
-        return (lengths, 0) if table is None else (table, table.shape[0])
+    def optional(name: str, table: Tensor | None, size_name: str) -> dict[str, Tensor | int]:
+        return {name: lengths, size_name: 0} if table is None else {name: table, size_name: table.shape[0]}
 
-    stops = (lengths, 0, 0, lengths) if stop_ids is None else (*matrix(stop_ids), num_stop_ids)
-    limits = *optional(max_lengths), *optional(finish), *stops, *optional(excluded_ids)
-    settings = definition.in_units(max_spec_factor, min_token_prob)
-    plan.launch(_choose, requests, *shared, *limits, *settings, drafts, max_drafts, warps=_WARPS)
+    factor, least_share = definition.in_units(max_spec_factor, min_token_prob)
+    plan.launch(
+        _choose,
+        requests,
+        texts,
+        ring,
+        found,
+        optional("max_lengths", max_lengths, "has_max_lengths"),
+        optional("finish", finish, "has_finish"),
+        optional("excluded_ids", excluded_ids, "num_excluded"),
+        stop_ids=optional_matrix(stop_ids, lengths),
+        num_stop_ids=lengths if num_stop_ids is None else num_stop_ids,
+        factor=factor,
+        least_share=least_share,
+        drafts=drafts,
+        max_drafts=max_drafts,
+        warps=_WARPS,
+    )
     return drafts
 
 

@@ -34,11 +34,13 @@ def store_outputs(
 ) -> None:
     requests, (num_slots, max_len) = slots.shape[0], history.shape
     starts = plan.empty(store_total.dtype, requests)
-    outputs = *index(slots), num_slots, prompt_lengths, lengths
-    plan.launch(_reserve, 1, requests, *outputs, max_len, starts, store_total, warps=_WARPS)
-    store = store_tokens, store_tokens.shape[0], store_index, store_index.shape[0], store_total
+    outputs = {"slots": index(slots), "num_slots": num_slots, "prompt_lengths": prompt_lengths, "lengths": lengths}
+    places = {"starts": starts, "store_total": store_total}
+    plan.launch(_reserve, 1, outputs, places, requests=requests, max_len=max_len, warps=_WARPS)
+    ring = {"store_tokens": store_tokens, "capacity": store_tokens.shape[0]}
+    cells = {"store_index": store_index, "cells": store_index.shape[0]}
     jobs = requests * (max_len // _BLOCK.value + 1)
-    plan.launch(_write, jobs, *outputs, *matrix(history), starts, *store, warps=_WARPS)
+    plan.launch(_write, jobs, outputs, places, ring, cells, history=matrix(history), warps=_WARPS)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Which drafts come before each row."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -16,16 +18,31 @@ RUN = constexpr(triton.next_power_of_2(tensors.MAX_DRAFTS + 1))
 _SEARCH = constexpr(256)
 
 
+class Earlier(NamedTuple):
+    """The drafts before each row, as kernel arguments: int32 [N, S] padded with -1, and S."""
+
+    earlier: Tensor
+    max_drafts: int
+
+
 def earlier_drafts(
     plan: Plan, logits: Tensor, drafts: Tensor | None, row_starts: Tensor | None, dummy: Tensor
-) -> tuple[Tensor, int]:
-    """int32 [N, S] padded with -1, and S. With no drafts, the int32 dummy and 0."""
+) -> Earlier:
+    """With no drafts, the int32 dummy and 0."""
     if drafts is None or row_starts is None or drafts.numel() == 0:
-        return dummy, 0
+        return Earlier(dummy, 0)
     (rows, vocab), (requests, max_drafts) = logits.shape, drafts.shape
     earlier = plan.empty(torch.int32, rows, max_drafts)
-    plan.launch(_list_earlier, rows, vocab, *index_matrix(drafts), *index(row_starts), requests, earlier)
-    return earlier, max_drafts
+    plan.launch(
+        _list_earlier,
+        rows,
+        vocab=vocab,
+        drafts=index_matrix(drafts),
+        starts=index(row_starts),
+        requests=requests,
+        earlier=earlier,
+    )
+    return Earlier(earlier, max_drafts)
 
 
 @triton.jit

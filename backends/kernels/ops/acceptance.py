@@ -12,10 +12,18 @@ from ..common.scalars import MAX_VOCAB, read_below
 
 
 def accept_drafts(plan: Plan, sampled: Tensor, drafts: Tensor, row_starts: Tensor) -> tuple[Tensor, Tensor]:
-    runs = empty_runs(plan, drafts)
-    args = *index(sampled), sampled.shape[0], *index_matrix(drafts), *index(row_starts), *runs
-    plan.launch(_accept_equal, drafts.shape[0], *args)
-    return runs
+    tokens, num_tokens = empty_runs(plan, drafts)
+    plan.launch(
+        _accept_equal,
+        drafts.shape[0],
+        sampled=index(sampled),
+        num_rows=sampled.shape[0],
+        drafts=index_matrix(drafts),
+        starts=index(row_starts),
+        tokens=tokens,
+        num_tokens=num_tokens,
+    )
+    return tokens, num_tokens
 
 
 def empty_runs(plan: Plan, drafts: Tensor) -> tuple[Tensor, Tensor]:

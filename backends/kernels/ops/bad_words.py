@@ -1,13 +1,16 @@
 """Bad words."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
 from ..common.drafts import earlier_drafts
-from ..common.launch import Plan, index, kernel, matrix
+from ..common.launch import Matrix, Plan, kernel, matrix
 from ..common.scalars import clamp, list_length, read_below, row_of
+from ..sample.summary import SlotRows
 from .min_tokens import LANES, ban_ids
 
 
@@ -24,17 +27,39 @@ def apply_bad_words(
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
 ) -> None:
-    rows = *matrix(logits), *index(slots), history.shape[0]
-    words = word_tables(bad_word_ids, bad_word_offsets, num_bad_words, history, prompt_lengths, lengths)
-    plan.launch(_ban_words, logits.shape[0], *rows, *words, *earlier_drafts(plan, logits, drafts, row_starts, history))
+    words = WordTables.of(bad_word_ids, bad_word_offsets, num_bad_words, history, prompt_lengths, lengths)
+    earlier = earlier_drafts(plan, logits, drafts, row_starts, history)
+    plan.launch(_ban_words, logits.shape[0], SlotRows.of(logits, slots, history), words, earlier)
 
 
-def word_tables(
-    ids: Tensor, offsets: Tensor, num_words: Tensor, history: Tensor, prompt_lengths: Tensor, lengths: Tensor
-) -> tuple[Tensor | int, ...]:
+class WordTables(NamedTuple):
     """The tables that `completed_words` reads, as kernel arguments."""
-    max_words = offsets.shape[1] - 1 if ids.shape[1] else 0
-    return *matrix(ids), offsets, offsets.stride(0), max_words, num_words, *matrix(history), prompt_lengths, lengths
+
+    word_ids: Matrix
+    offsets: Matrix  # Its width is the most words that a slot can have.
+    num_words: Tensor
+    history: Matrix
+    prompt_lengths: Tensor
+    lengths: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        bad_word_ids: Tensor,
+        bad_word_offsets: Tensor,
+        num_bad_words: Tensor,
+        history: Tensor,
+        prompt_lengths: Tensor,
+        lengths: Tensor,
+    ) -> "WordTables":
+        max_words = bad_word_offsets.shape[1] - 1 if bad_word_ids.shape[1] else 0
+        offsets = matrix(bad_word_offsets)._replace(width=max_words)
+        return cls(matrix(bad_word_ids), offsets, num_bad_words, matrix(history), prompt_lengths, lengths)
+
+    @classmethod
+    def none(cls, dummy: Tensor) -> "WordTables":
+        empty = Matrix(dummy, 0, 0)
+        return cls(empty, empty, dummy, empty, dummy, dummy)
 
 
 @triton.jit

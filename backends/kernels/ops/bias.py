@@ -5,9 +5,10 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..common.blocks import groups_from, job_block, load_block, store_block, tokens_of
-from ..common.launch import Plan, index, kernel, matrix
+from ..common.launch import Plan, kernel, matrix
 from ..common.scalars import BANNED, TILE, banned_like, clamp, clean, list_length, read_below, rounded, row_of
 from ..sample.edits import is_listed
+from ..sample.summary import SlotRows
 
 _LANES = constexpr(128)
 
@@ -22,12 +23,13 @@ def apply_logit_bias(
     allowed_ids: Tensor | None = None,
     num_allowed: Tensor | None = None,
 ) -> None:
-    rows = *matrix(logits), *index(slots)
     if bias_ids is not None and bias_values is not None:
-        bias = *matrix(bias_ids), bias_values, bias_values.stride(0), num_bias
-        plan.launch(_add_bias, logits.shape[0], *rows, bias_ids.shape[0], *bias)
+        values = {"values": bias_values, "values_stride": bias_values.stride(0)}
+        rows = SlotRows.of(logits, slots, bias_ids)
+        plan.launch(_add_bias, logits.shape[0], rows, values, ids=matrix(bias_ids), num_bias=num_bias)
     if allowed_ids is not None:
-        plan.launch_blocks(_ban_unlisted, *logits.shape, *rows, allowed_ids.shape[0], *matrix(allowed_ids), num_allowed)
+        rows = SlotRows.of(logits, slots, allowed_ids)
+        plan.launch_blocks(_ban_unlisted, *logits.shape, rows, ids=matrix(allowed_ids), num_allowed=num_allowed)
 
 
 @kernel()

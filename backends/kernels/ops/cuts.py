@@ -17,7 +17,7 @@ from ..sample.summary import Rows
 
 def apply_temperature(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor) -> None:
     rows = Rows.of(logits, slots, temperature)
-    plan.launch_blocks(_divide, rows.size, rows.vocab, *rows)
+    plan.launch_blocks(_divide, rows.size, rows.vocab, rows)
 
 
 def apply_min_p(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor, min_p: Tensor) -> None:
@@ -50,13 +50,17 @@ def sampling_mask(
     rows = Rows.of(logits, slots, temperature)
     thresholds, only = plan.cut(plan, rows, Cuts.of(rows, top_k, top_p, min_p), every_row=True)
     mask = plan.empty(torch.int32, rows.size, words_for(rows.vocab))
-    plan.launch_blocks(_pack_kept, rows.size, rows.vocab, *matrix(logits), thresholds, only, mask)
+    plan.launch_blocks(
+        _pack_kept, rows.size, rows.vocab, logits=matrix(logits), thresholds=thresholds, only_tokens=only, mask=mask
+    )
     return mask
 
 
 def _apply(plan: Plan, rows: Rows, cuts: Cuts) -> None:
     thresholds, only = plan.cut(plan, rows, cuts, every_row=False)
-    plan.launch_blocks(_ban_dropped, rows.size, rows.vocab, *matrix(rows.logits), thresholds, only)
+    plan.launch_blocks(
+        _ban_dropped, rows.size, rows.vocab, logits=matrix(rows.logits), thresholds=thresholds, only_tokens=only
+    )
 
 
 @kernel("logits", "stride", "vocab")

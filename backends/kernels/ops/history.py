@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..common.blocks import groups_from, job_block, load_block, store_bits, store_block
-from ..common.launch import Plan, index, index_matrix, kernel, matrix
+from ..common.launch import Matrix, Plan, index, index_matrix, kernel, matrix
 from ..common.scalars import clamp, read_below, read_index, row_of
 
 _TOKENS_PER_JOB = constexpr(1024)
@@ -18,15 +18,30 @@ def bincount(
     plan: Plan, slots: Tensor, history: Tensor, prompt_lengths: Tensor, lengths: Tensor, seen: Tensor, counts: Tensor
 ) -> None:
     requests, vocab = slots.shape[0], counts.shape[1]
-    tables = *index(slots), history.shape[0], seen, seen.stride(0), *matrix(counts)
+    tables = {
+        "slots": index(slots),
+        "num_slots": history.shape[0],
+        "seen": seen,
+        "seen_stride": seen.stride(0),
+        "counts": matrix(counts),
+    }
 
     def clear(mark_counted: bool) -> None:
-        plan.launch_blocks(_clear, requests, vocab, *tables, int(mark_counted))
+        plan.launch_blocks(_clear, requests, vocab, tables, mark_counted=int(mark_counted))
 
     def count(prompt_too: bool) -> None:
         jobs = requests * -(-history.shape[1] // _TOKENS_PER_JOB.value)
-        args = *tables, *matrix(history), prompt_lengths, lengths, int(prompt_too)
-        plan.launch(_count, jobs, *args, warps=plan.block_warps, MARK=plan.atomic_or)
+        plan.launch(
+            _count,
+            jobs,
+            tables,
+            history=matrix(history),
+            prompt_lengths=prompt_lengths,
+            lengths=lengths,
+            prompt_too=int(prompt_too),
+            warps=plan.block_warps,
+            MARK=plan.atomic_or,
+        )
 
     clear(mark_counted=False)
     if not plan.atomic_or:  # Then the bits come from a count of every token.
@@ -45,11 +60,20 @@ def post_update(
     seen: Tensor | None = None,
     counts: Tensor | None = None,
 ) -> None:
-    tables = history, 0, history, 0, MAX_VOCAB, 0
+    tables = {"seen": history, "seen_stride": 0, "counts": Matrix(history, 0, MAX_VOCAB), "counting": 0}
     if seen is not None and counts is not None:
-        tables = seen, seen.stride(0), *matrix(counts), 1
-    runs = *index(slots), history.shape[0], *index_matrix(tokens), *index(num_tokens)
-    plan.launch(_append, slots.shape[0], *runs, *matrix(history), lengths, *tables)
+        tables = {"seen": seen, "seen_stride": seen.stride(0), "counts": matrix(counts), "counting": 1}
+    plan.launch(
+        _append,
+        slots.shape[0],
+        tables,
+        slots=index(slots),
+        num_slots=history.shape[0],
+        tokens=index_matrix(tokens),
+        num_tokens=index(num_tokens),
+        history=matrix(history),
+        lengths=lengths,
+    )
 
 
 @kernel("counts", "counts_stride", "vocab")

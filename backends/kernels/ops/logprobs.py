@@ -25,13 +25,22 @@ def token_logprobs(plan: Plan, logits: Tensor, token_ids: Tensor) -> Tensor:
     logprobs = plan.empty(torch.float32, *token_ids.shape)
     if logprobs.numel():
         summary = _summarize(plan, logits)
-        plan.launch_rows(_look_up, logits.shape[0], *matrix(logits), summary, *index_matrix(token_ids), logprobs)
+        plan.launch_rows(
+            _look_up,
+            logits.shape[0],
+            logits=matrix(logits),
+            summaries=summary,
+            ids=index_matrix(token_ids),
+            logprobs=logprobs,
+        )
     return logprobs
 
 
 def entropy(plan: Plan, logits: Tensor) -> Tensor:
     result = plan.empty(torch.float32, logits.shape[0])
-    plan.launch_rows(_entropy, *logits.shape, _summarize(plan, logits), result)
+    plan.launch_rows(
+        _entropy, logits.shape[0], vocab=logits.shape[1], summaries=_summarize(plan, logits), result=result
+    )
     return result
 
 
@@ -39,15 +48,24 @@ def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[T
     rows = logits.shape[0]
     ids, logprobs = plan.empty(torch.int64, rows, 1 + k), plan.empty(torch.float32, rows, 1 + k)
     ranks = plan.empty(torch.int64, rows)
-    args = *matrix(logits), _summarize(plan, logits, tokens), *index(tokens), k, ids, logprobs, ranks
-    plan.launch_rows(_rank, rows, *args)
+    plan.launch_rows(
+        _rank,
+        rows,
+        logits=matrix(logits),
+        summaries=_summarize(plan, logits, tokens),
+        tokens=index(tokens),
+        k=k,
+        ids=ids,
+        logprobs=logprobs,
+        ranks=ranks,
+    )
     return ids, logprobs, ranks
 
 
 def _summarize(plan: Plan, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
     summary = plan.empty(torch.float32, logits.shape[0], _PLANES.value, tile_count(logits.shape[1]))
     ranked = optional_index(tokens, summary.view(torch.int32))
-    plan.launch_blocks(_summarize_moments, *logits.shape, *matrix(logits), *ranked, summary)
+    plan.launch_blocks(_summarize_moments, *logits.shape, logits=matrix(logits), tokens=ranked, summaries=summary)
     return summary
 
 

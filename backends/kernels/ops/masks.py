@@ -10,12 +10,19 @@ from ..common.scalars import BANNED, banned_like, read_below, row_of
 
 
 def bitmask(plan: Plan, logits: Tensor, mask: Tensor, rows: Tensor | None = None) -> None:
-    args = *matrix(logits), logits.shape[0], *matrix(mask), *optional_index(rows, mask)
-    plan.launch_blocks(_ban_masked, mask.shape[0], logits.shape[1], *args)
+    plan.launch_blocks(
+        _ban_masked,
+        mask.shape[0],
+        logits.shape[1],
+        logits=matrix(logits),
+        num_rows=logits.shape[0],
+        mask=matrix(mask),
+        rows=optional_index(rows, mask),
+    )
 
 
 def apply_forced_tokens(plan: Plan, logits: Tensor, forced: Tensor) -> None:
-    plan.launch_blocks(_force, *logits.shape, *matrix(logits), *index(forced))
+    plan.launch_blocks(_force, *logits.shape, logits=matrix(logits), forced=index(forced))
 
 
 @kernel("logits", "stride", "vocab")

@@ -9,6 +9,7 @@ from ..common.blocks import groups_from, load_logits, tokens_of
 from ..common.launch import Plan, index, kernel, matrix
 from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
 from ..sample.edits import is_listed
+from ..sample.summary import SlotRows
 
 LANES = constexpr(128)
 
@@ -22,9 +23,14 @@ def apply_min_tokens(
     stop_ids: Tensor,
     num_stop_ids: Tensor,
 ) -> None:
-    rows = *matrix(logits), *index(slots), min_lengths.shape[0]
     plan.launch_rows(
-        _ban_stops, logits.shape[0], *rows, *index(positions), min_lengths, *matrix(stop_ids), num_stop_ids
+        _ban_stops,
+        logits.shape[0],
+        SlotRows.of(logits, slots, min_lengths),
+        positions=index(positions),
+        min_lengths=min_lengths,
+        stop_ids=matrix(stop_ids),
+        num_stop_ids=num_stop_ids,
     )
 
 

@@ -6,9 +6,10 @@ from triton.language import constexpr, tensor
 
 from ..common.blocks import groups_from, is_set, job_block, load_bits, load_block, store_block
 from ..common.drafts import earlier_drafts
-from ..common.launch import Plan, index, kernel, matrix
+from ..common.launch import Plan, kernel
 from ..common.scalars import BANNED, TILE, clean, read_below, rounded, row_of
 from ..sample.edits import penalized, with_ids
+from ..sample.summary import SlotRows
 
 
 def apply_penalties(
@@ -23,9 +24,19 @@ def apply_penalties(
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
 ) -> None:
-    tables = repetition, frequency, presence, seen, seen.stride(0), counts, counts.stride(0)
-    earlier = earlier_drafts(plan, logits, drafts, row_starts, seen)
-    plan.launch_blocks(_penalize, *logits.shape, *matrix(logits), *index(slots), seen.shape[0], *tables, *earlier)
+    plan.launch_blocks(
+        _penalize,
+        *logits.shape,
+        SlotRows.of(logits, slots, seen),
+        earlier_drafts(plan, logits, drafts, row_starts, seen),
+        repetition=repetition,
+        frequency=frequency,
+        presence=presence,
+        seen=seen,
+        seen_stride=seen.stride(0),
+        counts=counts,
+        counts_stride=counts.stride(0),
+    )
 
 
 @kernel("logits", "stride", "vocab", "counts", "counts_stride")

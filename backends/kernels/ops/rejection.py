@@ -14,7 +14,7 @@ from portable_sampling.ops import stream
 
 from ..common.blocks import by_tile, job_block, load_logits, open_tile
 from ..common.drafts import RUN, load_run, request_rows
-from ..common.launch import Plan, index, index_matrix, kernel, tile_count
+from ..common.launch import Plan, as_words, index, kernel, matrix, tile_count
 from ..common.noise import read_key, uniform
 from ..common.scalars import BANNED, LARGEST, TILE, clean, read_below, read_temperature, row_of, weight
 from ..sample.picks import Draws, leading_tile, pick_in_tile
@@ -50,26 +50,35 @@ def rejection_sample(
         return accept_drafts(plan, sampled, drafts, row_starts)
 
     (requests, max_drafts), draft_vocab = drafts.shape, draft_logits.shape[2]
-    drafter = draft_logits, *draft_logits.stride()[:2], draft_vocab
-    owners = *index(row_starts), rows.size, max_drafts
-    runs, noise, usual = index_matrix(drafts)[:3], draws[:3], index(sampled)[0]
     draft_summary = plan.empty(torch.float32, requests, max_drafts, 2, tile_count(draft_vocab))
     verdicts = plan.empty(torch.int32, requests, max_drafts)
     scales = plan.empty(torch.float32, requests, max_drafts, _SCALES.value)
-    residual = plan.empty(torch.float32, requests, 2, tile_count(rows.vocab))
-    result = empty_runs(plan, drafts)
+    residuals = plan.empty(torch.float32, requests, 2, tile_count(rows.vocab))
+    tokens, num_tokens = empty_runs(plan, drafts)
 
-    both = *rows, *drafter, *owners
+    drafter = {
+        "draft_logits": draft_logits,
+        "slot_stride": draft_logits.stride(0),
+        "step_stride": draft_logits.stride(1),
+        "draft_vocab": draft_vocab,
+        "starts": index(row_starts),
+        "num_rows": rows.size,
+        "max_drafts": max_drafts,
+    }
+    runs = {"drafts": index(drafts), "draft_stride": drafts.stride(0)}
+    usual = {"seeds": draws.seeds, "positions": index(positions), "sampled": as_words(sampled), "summaries": summary}
+    target, judged = {"logits": matrix(logits), "slots": index(slots)}, {"verdicts": verdicts, "scales": scales}
+
+    settings = {"vocab": rows.vocab, "slots": index(slots), "num_slots": rows.num_slots, "temperature": temperature}
     plan.launch_blocks(
-        _summarize_drafter, drafts.numel(), draft_vocab, *rows[2:7], *drafter, *owners, *runs, draft_summary
+        _summarize_drafter, drafts.numel(), draft_vocab, settings, drafter, runs, summaries=draft_summary
     )
-    plan.launch_rows(_judge, drafts.numel(), *both, *runs, *noise, usual, summary, draft_summary, verdicts, scales)
-    plan.launch_blocks(
-        _summarize_residual, requests, rows.vocab, *rows[:5], *drafter, *owners, verdicts, scales, residual
+    plan.launch_rows(_judge, drafts.numel(), rows, drafter, runs, usual, judged, draft_summaries=draft_summary)
+    plan.launch_blocks(_summarize_residual, requests, rows.vocab, target, drafter, judged, residuals=residuals)
+    plan.launch_rows(
+        _emit, requests, target, drafter, runs, usual, judged, residuals=residuals, tokens=tokens, num_tokens=num_tokens
     )
-    args = *rows[:5], *drafter, *owners, *runs, *noise, usual, summary, verdicts, scales, residual, *result
-    plan.launch_rows(_emit, requests, *args)
-    return result
+    return tokens, num_tokens
 
 
 @triton.jit

@@ -29,7 +29,9 @@ def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: 
         rows = rows._replace(logits=copy, stride=rows.vocab)
     thresholds, only = _cut_summarized(plan, rows, summary, cuts or Cuts.of(rows), every_row=True)
     tokens = plan.empty(torch.int64, rows.size)
-    plan.launch_rows(_draw, rows.size, *rows, summary, thresholds, only, *draws, tokens)
+    plan.launch_rows(
+        _draw, rows.size, rows, draws, summaries=summary, thresholds=thresholds, only_tokens=only, tokens=tokens
+    )
     return tokens, summary
 
 
@@ -40,8 +42,18 @@ def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Te
 
 def _cut_summarized(plan: Plan, rows: Rows, summary: Tensor, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
     thresholds, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
-    args = *rows, summary, *cuts, int(every_row), thresholds, only
-    plan.launch_rows(_cut, rows.size, *args, GROUP=plan.search_group, LOOPS=plan.max_programs < MAX_ROWS)
+    plan.launch_rows(
+        _cut,
+        rows.size,
+        rows,
+        cuts,
+        summaries=summary,
+        every_row=int(every_row),
+        thresholds=thresholds,
+        only_tokens=only,
+        GROUP=plan.search_group,
+        LOOPS=plan.max_programs < MAX_ROWS,
+    )
     return thresholds, only
 
 
@@ -199,7 +211,7 @@ def _draw(
                 row_temperature, _greedy = read_temperature(temperature, slot, scaled)
                 low, high, position = read_key(seeds, slot, positions, position_step, row)
                 source, threshold = row_of(logits, stride, row), tl.load(thresholds + row)
-                tile, x, _mass = pick_tile(
+                tile, x = pick_tile(
                     open_tile,
                     source,
                     vocab,

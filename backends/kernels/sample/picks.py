@@ -85,14 +85,13 @@ def pick_tile(
     stream: tensor,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
-) -> tuple[tensor, tensor, tensor]:
-    """The winning tile, its logits, and a mass that it must keep in order to beat every other tile.
+) -> tuple[tensor, tensor]:
+    """The winning tile and its logits.
 
     A cut only takes mass away, so the summary bounds each score from above. Tiles are opened best bound first, with
     `OPEN(source, vocab, tile)`, until one beats the next bound. That is usually the first.
     """
-    winner, x = 0, tl.full((TILE,), BANNED, tl.float32)
-    score, rival, noise = 0.0, 0.0, 1.0
+    winner, x, score = 0, tl.full((TILE,), BANNED, tl.float32), 0.0
     tile, bound, runner_up = -1, tl.full((), LARGEST, tl.float32), 1.0
     while runner_up > score:
         # No change, but Ascend's compiler crashes on a loop that carries a value only for its condition.
@@ -117,9 +116,8 @@ def pick_tile(
         tile_noise = tl.sum(weights) / bound
         actual = tl.sum(tl.where(opened > threshold, weights, 0.0)) / tile_noise
         wins = actual > score
-        winner, x, noise = tl.where(wins, tile, winner), tl.where(wins, opened, x), tl.where(wins, tile_noise, noise)
-        score, rival = tl.maximum(score, actual), tl.maximum(rival, tl.minimum(score, actual))
-    return winner, x, tl.maximum(rival, runner_up) * noise
+        winner, x, score = tl.where(wins, tile, winner), tl.where(wins, opened, x), tl.maximum(score, actual)
+    return winner, x
 
 
 @triton.jit

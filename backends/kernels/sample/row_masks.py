@@ -1,5 +1,7 @@
 """Every ban on a row folded into one bitset, so that the pass over the logits knows only masks."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,48 +9,72 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from portable_sampling import SlotState
+from portable_sampling.ops.state import BAD_WORD_FIELDS, HISTORY_FIELDS
 from portable_sampling.ops.tensors import words_for
 
 from ..common.blocks import groups_from, is_set, load_bits, load_logits
-from ..common.launch import Plan, index, kernel, matrix, optional_index
+from ..common.drafts import Earlier
+from ..common.launch import Plan, index, kernel, optional_index, optional_matrix
 from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
-from ..ops.bad_words import completed_words, word_tables
+from ..ops.bad_words import WordTables, completed_words
 from ..ops.min_tokens import LANES, stops_to_ban
 from .edits import Edits, add_bias, bit_of, with_ids
-from .summary import Rows
+from .summary import SlotRows
+
+
+def needs_merging(state: SlotState, mask_rows: Tensor | None) -> bool:
+    """Whether the grammar's mask, as it was given, is not all that bans tokens."""
+    return any(part is not None for part in (mask_rows, state.allowed_ids, state.stop_ids, state.bad_word_ids))
+
+
+def ban_tables(
+    s: SlotState, positions: Tensor, mask: Tensor | None, mask_rows: Tensor | None, dummy: Tensor
+) -> dict[str, Any]:
+    """All that bans tokens, as kernel arguments. An absent table has width 0, and the int32 dummy is never read."""
+
+    def by_slot(*names: str) -> dict[str, Tensor]:
+        return {name: dummy if getattr(s, name) is None else getattr(s, name) for name in names}
+
+    words = WordTables.none(dummy)
+    if s.bad_word_ids is not None:
+        words = WordTables.of(**{name: getattr(s, name) for name in (*BAD_WORD_FIELDS, *HISTORY_FIELDS)})
+    return {
+        "mask": optional_matrix(mask, dummy),
+        "num_masks": 0 if mask is None else mask.shape[0],
+        "mask_rows": optional_index(mask_rows, dummy),
+        "allowed_ids": optional_matrix(s.allowed_ids, dummy),
+        "positions": index(positions),
+        "stop_ids": optional_matrix(s.stop_ids, dummy),
+        **by_slot("num_allowed", "min_lengths", "num_stop_ids"),
+        **words._asdict(),
+    }
 
 
 def with_bans(
     plan: Plan,
-    rows: Rows,
-    edits: Edits,
-    state: SlotState,
+    logits: Tensor,
+    slots: Tensor,
     positions: Tensor,
+    state: SlotState,
     mask: Tensor | None,
     mask_rows: Tensor | None,
+    edits: Edits,
 ) -> Edits:
     """The edits with a mask that holds the grammar, the allowed ids, the minimum length and the bad words."""
-    s, none = state, edits.mask
-    if mask_rows is None and s.allowed_ids is None and s.stop_ids is None and s.bad_word_ids is None:
+    if not needs_merging(state, mask_rows):
         return (
             edits if mask is None else edits._replace(mask=mask, mask_stride=mask.stride(0), mask_words=mask.shape[1])
         )
-    grammar = (none, 0, 0, 0) if mask is None else (*matrix(mask), mask.shape[0])
-    allowed = (none, 0, 0, none) if s.allowed_ids is None else (*matrix(s.allowed_ids), s.num_allowed)
-    stops = (none, none, 0, 0, none) if s.stop_ids is None else (s.min_lengths, *matrix(s.stop_ids), s.num_stop_ids)
-    words: tuple[Tensor | int, ...] = (none, 0, 0, none, 0, 0, none, none, 0, 0, none, none)
-    if s.bad_word_ids is not None:
-        tables = s.bad_word_ids, s.bad_word_offsets, s.num_bad_words, s.history, s.prompt_lengths, s.lengths
-        words = word_tables(*tables)  # type: ignore[arg-type]  # SlotState has checked that they come together.
-    width = words_for(rows.vocab)
-    merged = plan.empty(torch.int32, rows.size, width + 1)
-    lists = *allowed, *index(positions), *stops, *words, *edits[edits._fields.index("earlier") :]
-    plan.launch_rows(_merge_bans, rows.size, *rows[:6], *grammar, *optional_index(mask_rows, none), *lists, merged)
+    rows, width = logits.shape[0], words_for(logits.shape[1])
+    merged = plan.empty(torch.int32, rows, width + 1)
+    bans = ban_tables(state, positions, mask, mask_rows, edits.mask)
+    also = {name: getattr(edits, name) for name in Edits._fields if "bias" in name or name in Earlier._fields}
+    plan.launch_rows(_merge_bans, rows, SlotRows.of(logits, slots, state.temperature), bans, also, merged=merged)
     return edits._replace(mask=merged, mask_stride=width + 1, mask_words=width, mask_flagged=1)
 
 
 @triton.jit
-def _grammar_of(row: tensor, num_masks: tensor, mask_rows: tensor, mask_row_step: tensor) -> tensor:
+def grammar_of(row: tensor, num_masks: tensor, mask_rows: tensor, mask_row_step: tensor) -> tensor:
     """Which of the grammar masks is this row's, or -1."""
     found = tl.where(row < num_masks, row, -1)
     if mask_row_step > 0:
@@ -131,7 +157,7 @@ def _merge_bans(
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         slot = read_below(slots, slot_step, row, num_slots)
         if slot >= 0:
-            grammar = _grammar_of(row, num_masks, mask_rows, mask_row_step)
+            grammar = grammar_of(row, num_masks, mask_rows, mask_row_step)
             grammar_words = tl.where(grammar >= 0, mask_words, 0)
             grammar_bits = row_of(mask, mask_stride, tl.maximum(grammar, 0))
             allowed = row_of(allowed_ids, allowed_stride, slot)

@@ -46,7 +46,7 @@ def sample(
     if state.seen is not None or state.bad_word_ids is not None:
         earlier, max_drafts = earlier_drafts(plan, logits, drafts, row_starts, edits.earlier)
         edits = edits._replace(earlier=earlier, max_drafts=max_drafts)
-    edits = with_bans(plan, rows, edits, state, positions, mask, mask_rows)
+    edits = with_bans(plan, logits, slots, positions, state, mask, mask_rows, edits)
     has_cuts = state.top_k is not None or state.top_p is not None or state.min_p is not None
     cuts = Cuts.of(rows, state.top_k, state.top_p, state.min_p) if has_cuts else None
     draws = Draws.of(state.seeds, positions, DRAW_STREAM, forced)

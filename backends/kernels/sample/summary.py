@@ -12,9 +12,22 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..common.blocks import by_tile, groups_from, job_block, load_block, store_block
-from ..common.launch import Plan, index, kernel, matrix, tile_count
+from ..common.launch import Index, Matrix, Plan, index, kernel, matrix, tile_count
 from ..common.scalars import BANNED, LARGEST, MAX_INT, TILE, clean, read_below, read_temperature, row_of, weight
 from .edits import Edits, edited
+
+
+class SlotRows(NamedTuple):
+    """Logits with their slots, as kernel arguments."""
+
+    logits: Matrix
+    slots: Index
+    num_slots: int
+
+    @classmethod
+    def of(cls, logits: Tensor, slots: Tensor, table: Tensor) -> "SlotRows":
+        """`table` is any that has an entry for each slot."""
+        return cls(matrix(logits), index(slots), table.shape[0])
 
 
 class Rows(NamedTuple):
@@ -42,10 +55,10 @@ def summarize(plan: Plan, rows: Rows, edits: Edits | None = None, copy: Tensor |
     """Padding rows are not written, nor the sums of greedy rows. `copy`, float32 [N, V], receives the edited logits."""
     summary = plan.empty(torch.float32, rows.size, 2, tile_count(rows.vocab))
     if edits is None:
-        plan.launch_blocks(_summarize, rows.size, rows.vocab, *rows, summary)
+        plan.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
     else:
-        args = *rows, summary, summary if copy is None else copy, *edits
-        plan.launch_blocks(_summarize_edited, rows.size, rows.vocab, *args, COPY=copy is not None)
+        outputs = {"summaries": summary, "copy": summary if copy is None else copy}
+        plan.launch_blocks(_summarize_edited, rows.size, rows.vocab, rows, edits, outputs, COPY=copy is not None)
     return summary
 
 
