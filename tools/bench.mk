@@ -1,6 +1,7 @@
 # The benchmark and the dashboard: docs/benchmarks.md and docs/dashboard.md.
 PACK := build/bench
 PACK_ARGS ?=
+LIBLLAMA ?= $(CURDIR)/$(PACK)/llama/lib/libllama.so
 GPU_RESULT ?= results/benchmarks/cuda.json
 
 .PHONY: bench bench-figures bench-pack bench-gpu test-peers dashboard chromium test-dashboard
@@ -11,10 +12,14 @@ bench: $(READY)
 $(PACK)/logits.pt: | $(READY)
 	$(BIN)/python tools/model_logits.py $@
 
-# Run it on a quiet machine. It rewrites the stored CPU result, the figures in the docs and the headline chart.
-bench-figures: $(READY) $(PACK)/logits.pt
-	OMP_NUM_THREADS=1 $(BIN)/portable-sampling bench --backend eager --device cpu --targets \
-		--logits $(PACK)/logits.pt --json results/benchmarks/eager-cpu.json
+$(CURDIR)/$(PACK)/llama/lib/libllama.so:
+	@command -v micromamba > /dev/null || { echo "Install micromamba, or set LIBLLAMA to llama.cpp's library."; exit 1; }
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(PACK)/llama --channel conda-forge 'llama.cpp=9222=cpu*'
+
+# Run it on a quiet machine. It rewrites the stored CPU results, the figures in the docs and the headline chart.
+bench-figures: $(READY) $(PACK)/logits.pt $(LIBLLAMA)
+	OMP_NUM_THREADS=1 LIBLLAMA=$(LIBLLAMA) $(BIN)/portable-sampling bench --backend cpu --device cpu --targets \
+		--logits $(PACK)/logits.pt --json results/benchmarks/cpu.json
 	$(BIN)/python tools/bench_figures.py
 
 # Needs a network and no GPU. Take the checkout, with these two files, to the GPU machine.
@@ -30,9 +35,10 @@ $(PACK)/peers.tgz: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 bench-gpu:
 	$(PYTHON) tools/bench_gpu.py --json $(GPU_RESULT)
 
-# The peers' real code without a GPU: vLLM's kernels in Triton's interpreter, and FlashInfer's signatures.
-test-peers: $(READY) $(PACK)/peers-cpu/vllm/__init__.py
-	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=$(PACK)/peers-cpu $(BIN)/python -m pytest tests/conformance/bench/real_peers.py
+# The peers' real code without a GPU: vLLM's kernels in Triton's interpreter, FlashInfer's signatures, and llama.cpp.
+test-peers: $(READY) $(PACK)/peers-cpu/vllm/__init__.py $(LIBLLAMA)
+	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=$(PACK)/peers-cpu LIBLLAMA=$(LIBLLAMA) $(BIN)/python -m pytest \
+		tests/conformance/bench/real_peers.py tests/conformance/bench/real_llama.py
 
 $(PACK)/peers-cpu/vllm/__init__.py: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 	rm -rf $(PACK)/peers-cpu

@@ -6,8 +6,9 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
-from portable_sampling_conformance.bench import targets
-from portable_sampling_conformance.bench.results import Benchmark, Measurement, read_benchmark
+from portable_sampling_conformance.bench import peers, targets
+from portable_sampling_conformance.bench.results import STEP, Benchmark, Measurement, read_benchmark
+from portable_sampling_conformance.bench.settings import DRAWS
 from portable_sampling_conformance.bench.text import figure
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -15,8 +16,9 @@ PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/headline.svg"
 START, END = "<!-- figures: written by tools/bench_figures.py -->", "<!-- end of figures -->"
 HEADLINE_BATCH = 32
 TIMES = "\u00d7"
-COLOURS, QUIET = ("#1660d6", "#9aa3af", "#e0a030"), "#5a6472"
-NAMES = {"torch": "plain torch", "vllm": "vLLM", "flashinfer": "FlashInfer"}
+OURS, PEER, QUIET = "#1660d6", "#9aa3af", "#5a6472"
+NAMES = {"torch": "plain torch", "numpy": "NumPy", "vllm": "vLLM", "flashinfer": "FlashInfer"}
+MOST_LISTED = 6
 
 
 def escaped(text: str) -> str:
@@ -31,23 +33,26 @@ def cell(m: Measurement | None) -> str:
     if m is None or m.ours.time is None:
         return m.ours.outcome if m else ""
     peer = m.best_peer()
-    return figure(m.ours.mean) + (f" ({figure(m.speedup())}{TIMES} {escaped(peer.who)})" if peer else "")
+    return figure(m.ours.mean) + (
+        f" ({figure(m.speedup())}{TIMES} {escaped(NAMES.get(peer.who, peer.who))})" if peer else ""
+    )
+
+
+def draws(result: Benchmark) -> list[Measurement]:
+    """`sample` and the whole step, where a peer was timed too."""
+    found = (m for m in result.measurements if m.case.op in ("sample", STEP) and m.case.setting in DRAWS)
+    return [m for m in found if m.peers and not m.case.drafts]
+
+
+def setting_of(m: Measurement) -> str:
+    return m.case.setting + ("" if m.case.source == "model" else f", {m.case.source} logits")
 
 
 def speeds(result: Benchmark) -> str:
-    by_case = {m.case: m for m in result.measurements}
-    batches = sorted({m.case.batch for m in result.measurements if m.peers})
-    rows = []
-    for case in dict.fromkeys(case.resized(1) for case in by_case):
-        found = [by_case.get(case.resized(batch)) for batch in batches]
-        last = next(filter(None, reversed(found)))
-        name = f"`{case.op}`{escaped(case.title.removeprefix(case.op))}".replace(": typical", "")
-        tail = [last.ours.time and last.ours.time.p99, last.floor and last.floor.mean]
-        memory = last.ours.memory and last.ours.memory.p99 / 2**20
-        source = "" if case.source == "model" else f", {case.source} logits"
-        rows.append([name + source, *map(cell, found), *map(figure, (*tail, memory))])
-    extras = [f"{name} at {batches[-1]}" for name in ("99th percentile", "Floor", "Peak MiB")]
-    return table(["", *(f"Batch {batch}" for batch in batches), *extras], rows)
+    cells = {(f"`{m.case.op}`: {setting_of(m)}", (m.case.dtype, m.case.batch)): cell(m) for m in draws(result)}
+    names, columns = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
+    rows = [[name, *(cells.get((name, column), "") for column in columns)] for name in names]
+    return table(["", *(f"{dtype}, batch {batch}" for dtype, batch in columns)], rows)
 
 
 def standing(result: Benchmark) -> str:
@@ -58,28 +63,29 @@ def standing(result: Benchmark) -> str:
         bounds = sorted({v.bound for v in verdicts})
         ends = dict.fromkeys(f"{bound:g}" for bound in (bounds[0], bounds[-1]))
         bound = f"{'at least' if verdicts[0].at_least else 'at most'} {' to '.join(ends)}"
-        short = "; ".join(f"{v.subject} ({figure(v.value) or v.status})" for v in verdicts if v.status != "met")
+        unmet = [f"{v.subject} ({figure(v.value) or v.status})" for v in verdicts if v.status != "met"]
+        more = [f"and {len(unmet) - MOST_LISTED} more"] * (len(unmet) > MOST_LISTED)
+        short = "; ".join(unmet[:MOST_LISTED] + more).replace(", model logits", "").replace(": typical", "")
         met = f"{sum(v.status == 'met' for v in verdicts)} of {len(verdicts)}"
         span = f"{figure(min(values))} to {figure(max(values))}" if values else ""
-        rows.append([group[0].upper() + group[1:], bound, span, met, escaped(short.replace(", model logits", ""))])
+        rows.append([group[0].upper() + group[1:], bound, span, met, escaped(short)])
     return table(["Target", "Bound", "Measured", "Met", "Not met"], rows)
 
 
-def section(result: Benchmark, path: Path) -> str:
-    first, libraries = result.measurements[0].case, result.environment.libraries
-    shown = ("torch", "transformers", *(("triton", "vllm", "flashinfer-python") if result.threads is None else ()))
+def section(result: Benchmark, path: Path, with_speeds: bool) -> str:
+    libraries = result.environment.libraries
+    ours = ("triton",) if result.threads is None else ("numba",) * (result.backend == targets.cpu.BACKEND)
+    shown = ("torch", *ours, "numpy", "transformers", "llama.cpp", "vllm", "flashinfer-python")
     versions = ", ".join(f"{name} {libraries[name]}" for name in shown if name in libraries)
-    return "\n\n".join(
-        (
-            f"### `{result.backend}` on {escaped(result.hardware)}",
-            f"Evidence `{result.evidence}`; {first.inputs}; {escaped(versions)};"
-            f" commit {escaped(result.commit or 'unknown')}."
-            f" From [{path.name}](../{path.relative_to(ROOT).as_posix()}).",
-            standing(result),
-            "Mean microseconds a call. In brackets: the fastest peer, and its time over ours.",
-            speeds(result),
-        )
-    )
+    absent = "".join(f" {escaped(name)} did not run." for name in peers.NAMES if name in result.missing)
+    parts = [
+        f"### `{result.backend}` on {escaped(result.hardware)}",
+        f"Evidence `{result.evidence}`; {escaped(versions)}; commit {escaped(result.commit or 'unknown')}.{absent}"
+        f" From [{path.name}](../{path.relative_to(ROOT).as_posix()}).",
+        standing(result),
+    ]
+    legend = "Mean microseconds a call. In brackets: the quickest peer, and its time over ours."
+    return "\n\n".join([*parts, legend, speeds(result)] if with_speeds else parts)
 
 
 def tag(name: str, text: str = "", **attributes: object) -> str:
@@ -88,50 +94,51 @@ def tag(name: str, text: str = "", **attributes: object) -> str:
 
 
 def chart(result: Benchmark) -> str:
-    """Bars for `sample` and each peer's best route, on one linear scale."""
+    """Bars for `sample` and its quickest peer. Each pair has a scale of its own, since the settings differ so much."""
     first = result.measurements[0].case
-    wanted = "sample", HEADLINE_BATCH, first.source
-    found = [m for m in result.measurements if (m.case.op, m.case.batch, m.case.source) == wanted and m.ours.time]
-    peers = targets.GPU_PEERS if result.threads is None else ("torch", "transformers")
-    groups = [(m, [m.ours, *(m.best_peer([who]) for who in peers)]) for m in found]
-    longest = max(timing.mean for _, timings in groups for timing in timings if timing)
-    unit, scale = ("ms", 1000) if longest > 10_000 else ("\u00b5s", 1)
-    left, right, width, top, bar = 130, 744, 470, 92, 13
+    wanted = "sample", HEADLINE_BATCH, first.inputs
+    found = [m for m in draws(result) if (m.case.op, m.case.batch, m.case.inputs) == wanted and m.speedup()]
+    left, right, width, top, bar = 130, 744, 390, 90, 16
     parts = [
         tag("rect", width="100%", height="100%", rx=8, fill="#fff"),
         tag("text", "Time to sample one batch (shorter is faster)", x=16, y=28, font_size=16, font_weight=600),
         tag("text", f"Batch {HEADLINE_BATCH}, {first.inputs}; {result.hardware}", x=16, y=48, fill=QUIET),
-        tag("text", "Best peer / ours", x=right, y=75, text_anchor="end", fill=QUIET),
+        tag("text", "Its time / ours", x=right, y=75, text_anchor="end", fill=QUIET),
     ]
-    names = f"portable-sampling ({result.backend})", *(NAMES.get(who, who) for who in peers)
-    for name, colour, offset in zip(names, COLOURS, (0, 200, 310), strict=True):
-        parts.append(tag("rect", x=left + offset, y=66, width=10, height=10, fill=colour))
-        parts.append(tag("text", name, x=left + offset + 15, y=75))
-    for m, timings in groups:
-        centred = {"y": top + bar * 1.5 + 3, "text_anchor": "end"}
+    timed = dict.fromkeys(NAMES.get(peer.who, peer.who) for m in found for peer in m.peers if peer.time)
+    legend = (f"portable-sampling ({result.backend})", OURS, 16), (f"the quickest of {', '.join(timed)}", PEER, 210)
+    for name, colour, x in legend:
+        parts += [tag("rect", x=x, y=66, width=10, height=10, fill=colour), tag("text", name, x=x + 15, y=75)]
+    for m in found:
+        peer, centred = m.best_peer(), {"y": top + bar + 4, "text_anchor": "end"}
         parts.append(tag("text", m.case.setting, x=left - 10, font_size=13, **centred))
-        if speedup := m.speedup(peers):
-            parts.append(tag("text", f"{speedup:.1f}{TIMES}", x=right, font_size=15, font_weight=600, **centred))
-        for timing, colour in zip(timings, COLOURS, strict=True):
-            if timing:
-                length = max(round(width * timing.mean / longest), 1)
-                parts.append(tag("rect", x=left, y=top, width=length, height=bar - 2, fill=colour))
-                label = f"{figure(timing.mean / scale)} {unit}"
-                parts.append(tag("text", label, x=left + length + 5, y=top + 9.5, font_size=11))
+        parts.append(tag("text", f"{m.speedup():.1f}{TIMES}", x=right, font_size=15, font_weight=600, **centred))
+        for timing, colour, name in ((m.ours, OURS, ""), (peer, PEER, f", {NAMES.get(peer.who, peer.who)}")):
+            length = max(round(width * timing.mean / max(m.ours.mean, peer.mean)), 1)
+            unit, scale = ("ms", 1000) if result.threads else ("\u00b5s", 1)
+            parts.append(tag("rect", x=left, y=top, width=length, height=bar - 2, fill=colour))
+            parts.append(tag("text", f"{figure(timing.mean / scale)} {unit}{name}", x=left + length + 5, y=top + 11))
             top += bar
         top += 12
+    parts.append(tag("text", "Each pair of bars has its own scale.", x=left, y=top + 4, font_size=11, fill=QUIET))
     look = 'font-family="system-ui, sans-serif" font-size="12" fill="#1a2029"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {top + 4}" width="760" {look}>'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 760 {top + 16}" width="760" {look}>'
     return "\n".join((opening, *parts, "</svg>\n"))
+
+
+def rank(result: Benchmark) -> int:
+    """An accelerator comes first, and the CPU's fallback last."""
+    return 0 if result.threads is None else 1 if result.backend == targets.cpu.BACKEND else 2
 
 
 def main() -> int:
     stored = [(read_benchmark(path), path) for path in sorted((ROOT / "results/benchmarks").glob("*.json"))]
     stored = sorted((pair for pair in stored if pair[0].suite == "targets"), key=lambda pair: pair[0].created)
     newest = {(result.backend, result.hardware): (result, path) for result, path in stored}
-    shown = sorted(newest.values(), key=lambda pair: pair[0].threads is not None)  # An accelerator's come first.
+    shown = sorted(newest.values(), key=lambda pair: rank(pair[0]))
     before, _, rest = PAGE.read_text().partition(START)
-    figures = "\n\n".join((START, *(section(*pair) for pair in shown), END))
+    sections = [section(*pair, with_speeds=pair is shown[0] or rank(pair[0]) < 2) for pair in shown]
+    figures = "\n\n".join((START, *sections, END))
     texts = {PAGE: before + figures + rest.partition(END)[2], CHART: chart(shown[0][0])}
     stale = [path for path, text in texts.items() if not path.exists() or path.read_text() != text]
     if "--check" in sys.argv:

@@ -68,6 +68,13 @@ def pack_flashinfer(scratch: Path, folder: Path, python: str) -> None:
     pip("install", "--no-compile", "--only-binary=:all:", *platforms, "--target", folder, FFI, *FLASHINFER_NEEDS)
 
 
+def keep_plain_cub_topk(source: Path) -> None:
+    """Cut out the four entry points for sparse attention. They are six sevenths of this file's kernels."""
+    text = source.read_text()
+    start, end = text.index("\nvoid cub_topk_page_table_transform("), text.index("\nvoid cub_topk(")
+    source.write_text(text[:start] + text[end:])
+
+
 def run_flashinfer_jit(scratch: Path, folder: Path, architecture: str) -> None:
     """Put the libraries where FlashInfer looks for ready-made ones."""
     site = scratch / "site"
@@ -75,6 +82,7 @@ def run_flashinfer_jit(scratch: Path, folder: Path, architecture: str) -> None:
     pip("install", "--no-compile", "--target", site, FFI, *FLASHINFER_NEEDS, "ninja", *compiler)
     unpack(FLASHINFER, (".*",), scratch, site)
     (site / "flashinfer/__init__.py").write_text("")
+    keep_plain_cub_topk(site / "flashinfer/data/csrc/cub_topk.cu")
     cuda = site / "nvidia/cu13"
     settings = {"CUDA_HOME": cuda, "PYTHONPATH": site, "FLASHINFER_WORKSPACE_BASE": scratch}
     environment = {**os.environ, **{k: str(v) for k, v in settings.items()}, "FLASHINFER_CUDA_ARCH_LIST": architecture}
@@ -82,11 +90,10 @@ def run_flashinfer_jit(scratch: Path, folder: Path, architecture: str) -> None:
     for name, place in (line.split(maxsplit=1) for line in plans.splitlines()):
         ninja = [site / "bin/ninja", "-C", place]
         targets = subprocess.check_output([*ninja, "-t", "targets", "rule", "cuda_compile"], text=True).splitlines()
-        # One file takes over 20 minutes, and only unsorted top-k calls it. Its symbols are left weak and undefined.
-        objects = [Path(place, target) for target in targets if "cub_topk" not in Path(target).name]
+        objects = [Path(place, target) for target in targets]
         subprocess.run([*ninja, "-j", os.environ.get("MAX_JOBS", "4"), *objects], env=environment, check=True)
-        for path in objects:
-            subprocess.run(["objcopy", "--wildcard", "--weaken-symbol=*cub_topk*", path], check=True)
+        for path in objects:  # The entry points that were cut out stay undefined.
+            subprocess.run(["objcopy", "--wildcard", "--weaken-symbol=*cub_topk_*_transform*", path], check=True)
         library = folder / f"flashinfer/data/aot/{name}/{name}.so"
         library.parent.mkdir(parents=True, exist_ok=True)
         subprocess.run(["c++", "-shared", "-s", *objects, cuda / "lib/libcudart.so.13", "-o", library], check=True)

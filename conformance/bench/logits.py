@@ -12,6 +12,7 @@ from .results import Source
 _DEVIATIONS = {"normal": 2.0, "flat": 1 / 64}
 _DRAFT_NOISE = 0.5  # How far the drafter's logits are from the target's.
 _MOST_ROWS = 1024
+_MOST_CPU_LOGITS = 2**26
 
 
 def read_model_logits(path: PathLike) -> Tensor:
@@ -48,7 +49,8 @@ class Pool:
         self._generator = torch.Generator().manual_seed(0)
         if source == "model":
             assert model is not None
-            rows = resized(model.to(device), vocab, self._generator)
+            count = _MOST_CPU_LOGITS // vocab if device.type == "cpu" else len(model)
+            rows = resized(model[:count].to(device), vocab, self._generator)
         else:
             count = 32 if device.type == "cpu" else 256
             rows = torch.randn(count, vocab, generator=self._generator).to(device) * _DEVIATIONS[source]

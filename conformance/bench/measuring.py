@@ -1,6 +1,7 @@
 """One case: check every route, then time them in turn on the same inputs."""
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -18,6 +19,7 @@ from .workload import Workload
 
 _FLOOR = "floor"
 _HOST_SAMPLES, _MEMORY_SAMPLES = 50, 3
+_SETTLING_CALLS = 3  # A `Sampler` prepares for a kind of step during its first few.
 _SPARSE = (
     "bitmask",
     "apply_logit_bias",
@@ -30,7 +32,10 @@ _SPARSE = (
 
 @dataclass(frozen=True)
 class Effort:
-    """A route is timed at `most` positions, or at `least` or more once it has used `seconds`."""
+    """A route is timed at `most` positions, or at `least` or more once it has used `seconds`.
+
+    On a CPU those include making its inputs, which can take far longer than the call.
+    """
 
     least: int
     most: int
@@ -44,6 +49,7 @@ class _Entry:
     outcome: Literal["passed", "failed", "raised"] = "passed"
     message: str = ""
     timer: Timer | None = None
+    seconds: float = 0
     times: list[float] = field(default_factory=list)
     host: list[float] = field(default_factory=list)
     memory: list[float] = field(default_factory=list)
@@ -61,13 +67,13 @@ class _Entry:
     def timing(self) -> Timing:
         if self.outcome != "passed" or self.timer is None:
             return Timing(who=self.who, route=self.route.name, outcome=self.outcome, message=self.message)
-        time, host, memory = (Spread.of(values) if values else None for values in (self.times, self.host, self.memory))
+        took, host, memory = (Spread.of(values) if values else None for values in (self.times, self.host, self.memory))
         return Timing(
             who=self.who,
             route=self.route.name,
             outcome="passed",
             clock=self.timer.clock,
-            time=time,
+            time=took,
             host=host,
             memory=memory,
         )
@@ -109,7 +115,7 @@ def measure(ops: Ops, workload: Workload, peers: Sequence[Peer], clock: Clock | 
         case=case,
         ours=ours.timing(),
         peers=tuple(rival.timing() for rival in rivals),
-        floor=min(filter(None, (read.timing().time for read in reads)), key=lambda time: time.mean, default=None),
+        floor=min(filter(None, (read.timing().time for read in reads)), key=lambda took: took.mean, default=None),
         logits_bytes=workload.logits.nbytes if has_logits else None,
         full_pass=case.op not in _SPARSE,
     )
@@ -129,14 +135,19 @@ def _time(entries: Sequence[_Entry], workload: Workload, clock: Clock, effort: E
     for entry in _passing(entries):
         with entry.guard():
             _prepare(workload, entry.route, 0)
+            for _ in range(_SETTLING_CALLS * entry.route.stateful):
+                entry.route.call()
             entry.timer = clock.timer(entry.route.call, entry.route.repeatable)
     for turn in range(1, effort.most + 1):
         for entry in _passing(entries):
-            enough = sum(entry.times) > effort.seconds * 1e6 or (entry.who == _FLOOR and len(entries[0].times) < turn)
+            enough = entry.seconds > effort.seconds or (entry.who == _FLOOR and len(entries[0].times) < turn)
             if entry.timer is not None and (turn <= effort.least or not enough):
                 with entry.guard():
+                    began = time.perf_counter()
                     _prepare(workload, entry.route, turn)
                     entry.times.append(entry.timer.run())
+                    on_cpu = entry.timer.clock == "wall"
+                    entry.seconds += time.perf_counter() - began if on_cpu else entry.times[-1] / 1e6
 
 
 def _uncaptured(entry: _Entry, workload: Workload, clock: Clock, effort: Effort) -> None:

@@ -12,7 +12,7 @@ from ..reports.files import PathLike, read_document, write_document
 from ..reports.report import Evidence
 
 FORMAT = "portable-sampling benchmark result"
-VERSION = 1
+VERSION = 2
 
 STEP = "Sampler.step"
 Source = Literal["model", "normal", "flat"]
@@ -38,9 +38,11 @@ class Case:
     vocab: int
     dtype: str
     batch: int
+    #: On a CPU, how many threads this case had, if not as many as the rest of the run.
+    threads: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("drafts", 0), ("vocab", 1), ("batch", 1)):
+        for name, least in (("drafts", 0), ("vocab", 1), ("batch", 1), ("threads", 1)):
             _within(name, getattr(self, name), least)
 
     @property
@@ -50,7 +52,8 @@ class Case:
 
     @property
     def inputs(self) -> str:
-        return f"{self.source} logits, V = {self.vocab:,}, {self.dtype}"
+        threads = f", {self.threads} threads" if self.threads else ""
+        return f"{self.source} logits, V = {self.vocab:,}, {self.dtype}{threads}"
 
     def resized(self, batch: int) -> "Case":
         return replace(self, batch=batch)
@@ -137,6 +140,19 @@ class Measurement:
 
 
 @dataclass(frozen=True, kw_only=True)
+class StartUp:
+    """From after `import torch` to the end of a default `Sampler`'s first step, in a new process."""
+
+    seconds: float
+    #: Of all its threads and child processes.
+    cpu_seconds: float
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            _within(name, value, 0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Benchmark:
     backend: str
     evidence: Evidence
@@ -149,7 +165,10 @@ class Benchmark:
     suite: str
     #: Bytes read and written per second by a large copy.
     bandwidth: float | None = None
-    #: Seconds that `warm_up` took in a new process, with an empty compiler cache and with a full one.
+    #: With an empty compiler cache, and with a full one.
+    start_up_cold: StartUp | None = None
+    start_up_cached: StartUp | None = None
+    #: What version 1 measured instead: the seconds that `Ops.warm_up` took.
     warm_up_cold: float | None = None
     warm_up_cached: float | None = None
     #: What was not measured, and why: ops with no workload, peers that do not import, cases past the time limit.
@@ -175,7 +194,14 @@ class Benchmark:
 
 
 def read_benchmark(path: PathLike) -> Benchmark:
-    return read_document(path, Benchmark, FORMAT, VERSION)
+    result = read_document(path, Benchmark, FORMAT, VERSION)
+    return replace(result, measurements=tuple(map(_with_numpy_named, result.measurements)))
+
+
+def _with_numpy_named(m: Measurement) -> Measurement:
+    """Version 1 listed this route of NumPy's under torch."""
+    old = "torch", "NumPy's argmax"
+    return replace(m, peers=tuple(replace(p, who="numpy") if (p.who, p.route) == old else p for p in m.peers))
 
 
 def write_benchmark(path: PathLike, benchmark: Benchmark) -> None:

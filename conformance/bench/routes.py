@@ -11,7 +11,7 @@ from portable_sampling import Ops, Sampler
 from portable_sampling.ops import OPS
 
 from .results import STEP
-from .workload import LENGTH, MAX_LENGTH, Workload
+from .workload import Workload
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,18 @@ def our_route(ops: Ops, workload: Workload) -> Route:
     if op != STEP:
         arguments = workload.arguments(op)
         return Route("", partial(getattr(ops, op), **arguments), tuple(n for n in OPS[op].writes if n in arguments))
-    sampler = Sampler(ops, workload.vocab_size, workload.batch, MAX_LENGTH, max_drafts=workload.case.drafts)
-    prompts, seeds = workload.history[:, :LENGTH].tolist(), workload.seeds.tolist()
-    for prompt, params, seed in zip(prompts, workload.params, seeds, strict=True):
-        sampler.add(prompt, replace(params, seed=seed))
+    sampler = Sampler(ops, workload.vocab_size, workload.batch, workload.max_length, max_drafts=workload.case.drafts)
+    requests = workload.history.cpu(), workload.held, workload.params, workload.seeds.tolist()
+    for tokens, length, params, seed in zip(*requests, strict=True):
+        sampler.add(tokens[:length].tolist(), replace(params, seed=seed))
     optional = {name: getattr(workload, name) for name in ("mask", "drafts", "row_starts") if name in workload.uses}
     return Route("", partial(sampler.step, workload.logits, workload.slots, **optional), stateful=True)
 
 
 def bare_reads(workload: Workload) -> list[Route]:
-    """The floor is the faster of these. Pairs of 16-bit logits are read as one float32, to convert nothing."""
+    """The floor is the faster of these. Pairs of 16-bit logits are read as one word, to convert nothing."""
     flat = workload.logits.flatten()
     words = flat[: len(flat) // 2 * 2].view(torch.float32)
+    if workload.device.type == "cpu":  # There torch's maximum costs several reads.
+        return [Route("sum", words.sum), Route("max", words.view(torch.int32).numpy().max)]
     return [Route("sum", words.sum), Route("max", partial(workload.logits.amax, dim=1))]

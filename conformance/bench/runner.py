@@ -15,16 +15,18 @@ from torch import Tensor
 from portable_sampling import Ops
 
 from ..reports import environment
-from . import peers, warm_up
+from . import peers, start_up
 from .clocks import Clock, clock_for
 from .logits import Pool
 from .measuring import describe, measure
 from .results import Benchmark, Case, Measurement, Source, Timing
 from .suites import Suite, uncovered
-from .targets import VOCAB
+from .verdict import VOCAB
 from .workload import Workload
 
 _COPY_BYTES = 2**28  # Several times any cache.
+_START_UP_SECONDS = 150
+_START_UP = "start-up"
 
 
 def current_commit() -> str | None:
@@ -35,7 +37,7 @@ def current_commit() -> str | None:
     return None
 
 
-def heading(ops: Ops, suite: str, commit: str | None) -> Benchmark:
+def heading(ops: Ops, suite: str, commit: str | None, threads: int | None = None) -> Benchmark:
     """A result that has no measurements yet."""
     return Benchmark(
         backend=ops.backend,
@@ -43,7 +45,7 @@ def heading(ops: Ops, suite: str, commit: str | None) -> Benchmark:
         created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
         commit=commit,
         environment=environment.capture(ops.device),
-        threads=torch.get_num_threads() if ops.device.type == "cpu" else None,
+        threads=(threads or torch.get_num_threads()) if ops.device.type == "cpu" else None,
         suite=suite,
         measurements=(),
     )
@@ -68,6 +70,19 @@ def session(ops: Ops) -> Iterator[Clock | None]:
         gc.unfreeze()
 
 
+@contextlib.contextmanager
+def _threads(count: int | None) -> Iterator[None]:
+    if count is None:
+        yield
+        return
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 def run(
     ops: Ops,
     suite: Suite,
@@ -75,43 +90,42 @@ def run(
     model: Tensor | None = None,
     peer_names: Sequence[str] = peers.NAMES,
     commit: str | None = None,
-    progress: Callable[[Measurement], None] = lambda measurement: None,
+    progress: Callable[[Benchmark], None] = lambda so_far: None,
 ) -> Benchmark:
-    deadline, result = time.monotonic() + suite.seconds, heading(ops, suite.name, commit)
+    """`progress` gets the result so far after each case, with the cases still to come listed as missing."""
+    deadline, result = time.monotonic() + suite.seconds, heading(ops, suite.name, commit, suite.threads)
     names = [name for name in peer_names if ops.evidence == "device" and name not in suite.without]
     rivals, versions, errors = peers.load(ops.device, names)
     missing = uncovered() | {name: f"it cannot be imported: {describe(error)}" for name, error in errors.items()}
-    workload_of, measurements, warm_ups = workloads(ops.device, model), [], dict[str, float]()
-    with contextlib.ExitStack() as stack:
-        clock = stack.enter_context(session(ops))
-        if suite.name == "targets" and clock and ops.device.type != "cpu":
-            stack.enter_context(warm_up.empty_compiler_cache())
-            try:
-                for name in ("cold", "cached"):
-                    warm_ups[name] = warm_up.seconds(ops, VOCAB)
-            except RuntimeError as error:
-                missing["warm_up"] = str(error)
-        bandwidth = _bandwidth(ops.device, clock) if clock else None
-        for case in suite.cases:
-            if time.monotonic() > deadline:
+    missing |= {str(case): "the run was stopped first" for case in suite.cases}
+    workload_of = workloads(ops.device, model)
+    with session(ops) as clock, _threads(suite.threads):
+        result = dataclasses.replace(
+            result,
+            environment=dataclasses.replace(result.environment, libraries=versions | result.environment.libraries),
+            bandwidth=_bandwidth(ops.device, clock) if clock else None,
+        )
+        for done, case in enumerate(suite.cases):
+            if (left := deadline - time.monotonic()) <= 0:
                 missing[str(case)] = f"the suite's {suite.seconds:g} seconds ran out"
                 continue
+            if clock and done == suite.start_up_after:
+                try:
+                    timeout = min(_START_UP_SECONDS, left)
+                    cold, cached = start_up.cold_and_cached(ops.backend, str(ops.device), VOCAB, timeout)
+                    result = dataclasses.replace(result, start_up_cold=cold, start_up_cached=cached)
+                except RuntimeError as error:
+                    missing[_START_UP] = str(error)
             try:
-                made = measure(ops, workload_of(case), () if case in suite.solo else rivals, clock, suite.effort)
+                with _threads(case.threads):
+                    made = measure(ops, workload_of(case), () if case in suite.solo else rivals, clock, suite.effort)
             except (RuntimeError, MemoryError) as error:  # No memory for the inputs, or a lost device: keep the rest.
                 made = Measurement(case=case, ours=Timing(who=ops.backend, outcome="raised", message=describe(error)))
-            measurements.append(made)
-            progress(measurements[-1])
+            del missing[str(case)]
+            result = dataclasses.replace(result, measurements=(*result.measurements, made), missing=dict(missing))
+            progress(result)
             gc.collect()  # Frees this case's tensors and graphs.
-    return dataclasses.replace(
-        result,
-        environment=dataclasses.replace(result.environment, libraries=versions | result.environment.libraries),
-        bandwidth=bandwidth,
-        warm_up_cold=warm_ups.get("cold"),
-        warm_up_cached=warm_ups.get("cached"),
-        missing=missing,
-        measurements=tuple(measurements),
-    )
+    return dataclasses.replace(result, missing=missing)
 
 
 def _bandwidth(device: torch.device, clock: Clock) -> float:

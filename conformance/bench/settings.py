@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from portable_sampling import SamplingParams
 from portable_sampling.ops import state
+from portable_sampling.ops.tensors import MAX_VOCAB
 
 
 @dataclass(frozen=True)
@@ -12,14 +13,37 @@ class Setting:
     params: tuple[SamplingParams, ...]
     #: Optional arguments that the parameters do not imply.
     extras: tuple[str, ...] = ()
+    #: If given, the first request takes these instead.
+    first: SamplingParams | None = None
+    #: How many tokens the first request holds, if more than the others.
+    first_length: int | None = None
+    #: What every request's tokens end with.
+    ending: tuple[int, ...] = ()
+    #: How many of the best tokens `topk_logprobs` reports, or the whole vocabulary if that is smaller.
+    k: int = 20
 
     @property
     def uses(self) -> frozenset[str]:
         """The optional arguments and `SlotState` fields that this setting needs."""
         names = {"temperature", "seeds", *self.extras}
-        for params in self.params:
+        for params in filter(None, (*self.params, self.first)):
             names.update(name for field, needs in _NEEDS.items() for name in needs if _is_set(params, field))
         return frozenset(names)
+
+    def requests(self, batch: int, vocab: int) -> list[SamplingParams]:
+        kinds = [_within(params, vocab) for params in self.params]
+        requests = [kinds[slot % len(kinds)] for slot in range(batch)]
+        return [_within(self.first, vocab), *requests[1:]] if self.first else requests
+
+
+def _within(params: SamplingParams, vocab: int) -> SamplingParams:
+    """Ids that are spread over a large vocabulary wrap around a smaller one."""
+    bias, allowed = params.logit_bias, params.allowed_token_ids
+    return replace(
+        params,
+        logit_bias=bias and {token % vocab: value for token, value in bias.items()},
+        allowed_token_ids=allowed and sorted({token % vocab for token in allowed}),
+    )
 
 
 def _is_set(params: SamplingParams, field: str) -> bool:
@@ -30,6 +54,7 @@ _NEEDS = {
     **{name: (name,) for name in ("top_k", "top_p", "min_p")},
     **{f"{kind}_penalty": state.PENALTY_FIELDS for kind in ("repetition", "frequency", "presence")},
     "logit_bias": state.BIAS_FIELDS,
+    "allowed_token_ids": state.ALLOWED_FIELDS,
     "min_tokens": (*state.MIN_TOKENS_FIELDS, "stop_sequences", "num_stop_entries"),
     "bad_words": (*state.BAD_WORD_FIELDS, *state.HISTORY_FIELDS),
 }
@@ -48,8 +73,33 @@ DRAWS = {
 }
 DRAWS["mixed"] = Setting(tuple(setting.params[0] for setting in reversed(DRAWS.values())))
 
+_LONG_WORD = tuple(range(300, 556))  # As long as a default `Sampler` allows.
+_BIASED = replace(_TRUNCATED, logit_bias={499 * entry + 1: (entry % 5 - 2) * 1.5 for entry in range(300)})
+_BANNING = replace(_TRUNCATED, bad_words=(_LONG_WORD,))
+
+#: top-k-top-p, and in every request a list whose length the request controls. The bad word matches to its end.
+LONG_LISTS = {
+    "biases": Setting((_BIASED,)),
+    "allowed-ids": Setting((replace(_TRUNCATED, allowed_token_ids=range(1, 149_000, 149)),)),
+    "long-bad-word": Setting((_BANNING,), ending=_LONG_WORD[:-1]),
+}
+LONG_LOGPROBS = {
+    "1000-logprobs": replace(DRAWS["greedy"], k=1000),
+    "all-logprobs": replace(DRAWS["greedy"], k=MAX_VOCAB),
+}
+
+#: One large request among ordinary ones: the setting of its neighbours, and that of the whole batch.
+ONE_LARGE = {
+    "one-long-history": ("mask-penalties", replace(DRAWS["mask-penalties"], first_length=2**17)),
+    "one-with-biases": ("top-k-top-p", replace(DRAWS["top-k-top-p"], first=_BIASED)),
+    "one-long-bad-word": ("top-k-top-p", replace(DRAWS["top-k-top-p"], first=_BANNING, ending=_LONG_WORD[:-1])),
+}
+
 SETTINGS = {
     **DRAWS,
+    **LONG_LISTS,
+    **LONG_LOGPROBS,
+    **{name: setting for name, (_, setting) in ONE_LARGE.items()},
     # At temperature 1, since the peers' single ops expect logits that are already divided.
     "cuts": Setting((replace(_TRUNCATED, temperature=1.0),)),
     "token-drafts": Setting((SamplingParams(),)),

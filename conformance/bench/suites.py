@@ -1,20 +1,22 @@
 """Which cases a run has, and how long it spends on each."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from portable_sampling.ops import OPS
 
 from .measuring import Effort
 from .results import STEP, Case, Source
-from .settings import DRAWS
-from .targets import CPU_BATCH, GPU_BATCHES, SCALE, VOCAB
+from .settings import DRAWS, LONG_LISTS, LONG_LOGPROBS
+from .targets import cpu, gpu
+from .verdict import BATCH, SCALE, VOCAB
 from .workload import lacking
 
 _SETTINGS = {
-    "sample": tuple(DRAWS),
-    STEP: ("top-k-top-p", "mask-penalties", "mixed"),
+    "sample": (*DRAWS, *LONG_LISTS),
+    STEP: tuple(DRAWS),
+    "topk_logprobs": ("typical", *LONG_LOGPROBS),
     "rejection_sample": ("token-drafts", "draft-logits"),
     "gumbel_sample": ("temperature",),
     "apply_min_p": ("min-p",),
@@ -36,6 +38,10 @@ class Suite:
     without: tuple[str, ...] = ()
     #: Cases that have not begun after this long are left out, and listed as missing.
     seconds: float = float("inf")
+    #: Start-up is measured once this many cases have run. None leaves it out.
+    start_up_after: int | None = None
+    #: How many threads torch is given. None leaves them as they are.
+    threads: int | None = None
 
 
 def uncovered() -> dict[str, str]:
@@ -51,25 +57,35 @@ def _scenarios(ops: Iterable[str], drafts: Sequence[int]) -> Iterator[tuple[str,
             yield from ((op, setting, count) for count in dict.fromkeys(counts))
 
 
+def _has_logits(op: str) -> bool:
+    return op == STEP or "logits" in OPS[op].kinds
+
+
 def build(
     name: str,
     *,
     on_cpu: bool,
     has_model: bool,
+    backend: str = "",
     ops: Sequence[str] = (),
+    settings: Sequence[str] = (),
     batches: Sequence[int] = (),
     vocabs: Sequence[int] = (),
     dtype: str | None = None,
 ) -> Suite:
-    """`name` is "quick", "standard", "targets" or "full". The last four arguments replace the suite's own choices."""
-    first = ("sample", "topk_logprobs", "rejection_sample", STEP)  # They come first in case the time runs out.
+    """`name` is "quick", "standard", "targets" or "full". The last five arguments replace the suite's own choices."""
+    first = ("sample", STEP, "topk_logprobs", "rejection_sample")  # They come first in case the time runs out.
     chosen = [op for op in dict.fromkeys((*first, *OPS)) if op not in uncovered() and op in (ops or [op])]
     source: Source = "model" if has_model else "normal"
-    sizes: Sequence[int] = (1, 8, CPU_BATCH) if on_cpu else GPU_BATCHES
+    sizes: Sequence[int] = (1, 8, BATCH) if on_cpu else gpu.BATCHES
     widths: Sequence[int] = (VOCAB,)
     drafts: Sequence[int] = (_USUAL_DRAFTS,)
+    dtypes: Sequence[str] = ("float32",) if on_cpu else ("bfloat16",)
     effort = Effort(5, 200, 0.2) if on_cpu else Effort(200, 200, 0.5)
-    if name == "quick":
+    native = name == "targets" and on_cpu and backend == cpu.BACKEND
+    if native:
+        sizes, dtypes, effort = (1, BATCH), cpu.DTYPES, Effort(3, 200, 0.15)
+    elif name == "quick":
         sizes, widths, effort = (1, 8), (32_000,), Effort(5, 30, 0.02)
     elif name == "full":
         sizes, widths, drafts = (1, 4, 32, 256, 1024), (32_000, VOCAB, 262_144), range(6)
@@ -78,25 +94,41 @@ def build(
     cases = []
     for (op, setting, count), vocab in product(_scenarios(chosen, drafts), vocabs or widths):
         sources = [source]
-        if name == "full" and (op == STEP or "logits" in OPS[op].kinds):
+        if name == "full" and _has_logits(op):
             sources += ["normal", "flat"]
-        elif name != "quick" and (op, setting) == ("sample", "top-p"):
+        elif name != "quick" and op in ("sample", STEP) and setting == "top-p":
             sources += ["normal"]
-        # Engines cut a float32 copy, and vLLM's kernel takes nothing else.
-        kind = dtype or ("float32" if on_cpu or op == "apply_top_k_top_p" else "bfloat16")
+        kinds = dtypes if _has_logits(op) else dtypes[:1]
+        if op == "apply_top_k_top_p" and not on_cpu:  # Engines cut a float32 copy, and vLLM's kernel takes no other.
+            kinds = ("float32",)
+        most_rows = BATCH if setting == "all-logprobs" else _MOST_ROWS
         cases += [
             Case(op=op, setting=setting, drafts=count, source=rows, vocab=vocab, dtype=kind, batch=batch)
-            for rows, batch in product(dict.fromkeys(sources), dict.fromkeys(batches or sizes))
-            if batches or batch * (count + 1) <= _MOST_ROWS
+            for rows, kind, batch in product(sources, [dtype] if dtype else kinds, batches or sizes)
+            if batches or batch * (count + 1) <= most_rows
         ]
-    solo, gpu_targets = [], name == "targets" and not on_cpu
-    if name == "targets" and on_cpu:
-        solo = [c.resized(c.batch * SCALE) for c in cases if c.op == "sample" and c.batch == CPU_BATCH]
-    return Suite(
-        name=name,
-        cases=tuple(dict.fromkeys((*cases, *solo))),
-        effort=effort,
-        solo=frozenset(solo) - set(cases),
-        without=("transformers",) if gpu_targets else (),
-        seconds=420 if gpu_targets else float("inf"),
+
+    solo = []
+    if native and not (batches or vocabs):
+        solo = [case for case in cpu.scaling_cases() if case.op in chosen and dtype in (None, case.dtype)]
+    elif name == "targets" and on_cpu and not native:
+        solo = [c.resized(BATCH * SCALE) for c in cases if (c.op, c.batch) == ("sample", BATCH) and c.setting in DRAWS]
+    kept = tuple(case for case in dict.fromkeys((*cases, *solo)) if case.setting in (settings or [case.setting]))
+    suite = Suite(name=name, cases=kept, effort=effort, solo=frozenset(solo) - set(cases))
+    whole = not (ops or settings)
+    if native:
+        return replace(suite, threads=1, start_up_after=0 if whole else None)
+    return _for_gpu_targets(suite, whole) if name == "targets" and not on_cpu else suite
+
+
+def _for_gpu_targets(suite: Suite, whole: bool) -> Suite:
+    """The headline comes first, then start-up, and last the case that may be slow."""
+    headline = [case for case in suite.cases if gpu.is_headline(case)]
+    rest = sorted((case for case in suite.cases if case not in headline), key=lambda c: c.setting == "all-logprobs")
+    return replace(
+        suite,
+        cases=(*headline, *rest),
+        without=("transformers",),
+        seconds=420,
+        start_up_after=len(headline) if whole else None,
     )

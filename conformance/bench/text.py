@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ..reports.summary import printable, table
 from .results import Benchmark, Measurement
-from .targets import Verdict
+from .verdict import NOT_RUN, Verdict
 
 
 def figure(value: float | None) -> str:
@@ -57,11 +57,15 @@ def render(result: Benchmark) -> str:
 def render_verdicts(verdicts: Sequence[Verdict]) -> str:
     lines = []
     for group, members in groupby(verdicts, key=lambda verdict: verdict.group):
+        listed = list(members)
         rows = [
             [f"  {v.status}", v.subject, figure(v.value), f"{'>=' if v.at_least else '<='} {v.bound:g}", v.remark]
-            for v in members
+            for v in listed
+            if v.remark != NOT_RUN
         ]
-        lines += ["", f"Target: {group}", *table(rows, "<<><<")]
+        lines += ["", f"Target: {group}", *(table(rows, "<<><<") if rows else ())]
+        if left_out := len(listed) - len(rows):
+            lines.append(f"  not measured: {left_out} whose case{'s were' if left_out > 1 else ' was'} not run")
     counts = Counter(verdict.status for verdict in verdicts)
     return "\n".join(
         [*lines, "", f"Targets: {counts['met']} met, {counts['missed']} missed, {counts['not measured']} not measured."]

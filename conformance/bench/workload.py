@@ -20,7 +20,7 @@ from .settings import SETTINGS
 
 #: Tokens that each request holds; half are its prompt. The history has room for every step that a case takes.
 LENGTH, MAX_LENGTH = 2048, 8192
-LOGPROBS = 20
+_TOKEN_IDS = 20
 _ALLOWED_SHARE, _EDITED_SHARE = 0.9, 0.03
 _MASKS = 8  # Different masks; a larger batch repeats them.
 _RENAMED = {"slots [B]": "request_slots", "tokens [B, n]": "runs", "tokens [B, S+1]": "runs", "sampled [N]": "tokens"}
@@ -38,6 +38,8 @@ _TABLES: dict[str, tuple[torch.dtype, Callable[[SamplingParams], Any]]] = {
     "bias_ids": (_INT, lambda p: list(p.logit_bias or {})),
     "bias_values": (_FLOAT, lambda p: list((p.logit_bias or {}).values())),
     "num_bias": (_INT, lambda p: len(p.logit_bias or {})),
+    "allowed_ids": (_INT, lambda p: p.allowed_token_ids or ()),
+    "num_allowed": (_INT, lambda p: len(p.allowed_token_ids or ())),
     "min_lengths": (_INT, lambda p: LENGTH // 2 + p.min_tokens),
     "stop_ids": (_INT, lambda p: p.stop_token_ids),
     "num_stop_ids": (_INT, lambda p: len(p.stop_token_ids)),
@@ -46,8 +48,6 @@ _TABLES: dict[str, tuple[torch.dtype, Callable[[SamplingParams], Any]]] = {
     "bad_word_ids": (_INT, lambda p: list(chain(*p.bad_words))),
     "bad_word_offsets": (_INT, lambda p: list(accumulate(map(len, p.bad_words), initial=0))),
     "num_bad_words": (_INT, lambda p: len(p.bad_words)),
-    "lengths": (_INT, lambda p: LENGTH),
-    "max_lengths": (_INT, lambda p: MAX_LENGTH),
     "finish": (_INT, lambda p: 0),
 }
 
@@ -59,6 +59,14 @@ def _uniform(seed: int, *shape: int) -> Tensor:
 def _frequent_ids(vocab: int, seed: int, *shape: int) -> Tensor:
     """Skewed to low ids, as text is."""
     return torch.pow(vocab, _uniform(seed, *shape)).long().clamp(1, vocab) - 1
+
+
+def _padded(entries: list[Any]) -> list[Any]:
+    """Lists are made as long as the longest."""
+    if not isinstance(entries[0], Sequence):
+        return entries
+    width = max(map(len, entries))
+    return [[*entry, *[0] * (width - len(entry))] for entry in entries]
 
 
 def _source(op: str, name: str) -> str:
@@ -74,7 +82,6 @@ def lacking(op: str) -> list[str]:
 class Workload:
     """Each attribute is the argument of that name, made when first asked for. Request b has slot b."""
 
-    k = LOGPROBS
     max_drafts, max_depth, max_spec_factor, min_token_prob = 8, 24, 1.0, 0.1  # A `SuffixDrafter`'s defaults.
 
     def __init__(self, case: Case, pool: Pool) -> None:
@@ -82,7 +89,10 @@ class Workload:
         self.batch, self.run_length = case.batch, case.drafts + 1
         self.num_rows = self.batch * self.run_length
         self.uses = self.setting.uses | ({"drafts", "row_starts"} if case.drafts else set())
-        self.params = [self.setting.params[slot % len(self.setting.params)] for slot in range(self.batch)]
+        self.params = self.setting.requests(self.batch, case.vocab)
+        #: How many tokens each request holds.
+        self.held = [self.setting.first_length or LENGTH, *[LENGTH] * (self.batch - 1)]
+        self.max_length = self.held[0] + MAX_LENGTH - LENGTH
         self._pool, self._originals = pool, dict[str, Tensor]()
         self._pool_rows = self._arange(self.num_rows) % len(pool.rows)
 
@@ -90,7 +100,8 @@ class Workload:
         if name not in _TABLES:
             raise AttributeError(f"a workload has no {name!r}")
         dtype, value_of = _TABLES[name]
-        vars(self)[name] = torch.tensor([value_of(params) for params in self.params], dtype=dtype, device=self.device)
+        entries = _padded([value_of(params) for params in self.params])
+        vars(self)[name] = torch.tensor(entries, dtype=dtype, device=self.device)
         return vars(self)[name]
 
     def arguments(self, op: str) -> Arguments:
@@ -103,7 +114,7 @@ class Workload:
         pool, made = self._pool, vars(self)
         self._pool_rows = (self._arange(self.num_rows) + turn * (self.num_rows | 1)) % len(pool.rows)
         self.turn.fill_(turn)
-        torch.add(self.steps, LENGTH + turn, out=self.positions)
+        torch.add(self._first_positions, turn, out=self.positions)
         for name in ("drafts", "input_ids", "draft_logits"):
             if name in made:
                 made[name].copy_(getattr(Workload, name).func(self))
@@ -131,6 +142,10 @@ class Workload:
     def vocab_size(self) -> int:
         return self.case.vocab
 
+    @property
+    def k(self) -> int:
+        return min(self.setting.k, self.case.vocab)
+
     @cached_property
     def logits(self) -> Tensor:
         return self._pool.rows[self._pool_rows]
@@ -153,8 +168,20 @@ class Workload:
         return self._arange(self.num_rows) % self.run_length
 
     @cached_property
+    def _first_positions(self) -> Tensor:
+        return self.steps + torch.tensor(self.held, device=self.device)[self.slots]
+
+    @cached_property
     def positions(self) -> Tensor:
-        return self.steps + LENGTH
+        return self._first_positions.clone()
+
+    @cached_property
+    def lengths(self) -> Tensor:
+        return torch.tensor(self.held, dtype=_INT, device=self.device)
+
+    @cached_property
+    def max_lengths(self) -> Tensor:
+        return torch.full_like(self.request_slots, self.max_length)
 
     @cached_property
     def turn(self) -> Tensor:
@@ -189,7 +216,7 @@ class Workload:
 
     @cached_property
     def token_ids(self) -> Tensor:
-        return self._ids(3, self.num_rows, LOGPROBS)
+        return self._ids(3, self.num_rows, _TOKEN_IDS)
 
     @cached_property
     def forced(self) -> Tensor:
@@ -213,7 +240,11 @@ class Workload:
         if self.case.op == "suffix_drafts":  # Its work depends on finding matches, so the output repeats the prompt.
             prompt, output = ids.chunk(2, dim=1)
             output.copy_(torch.where(_uniform(7, *output.shape).to(self.device) < _EDITED_SHARE, output, prompt))
-        return torch.nn.functional.pad(ids, (0, MAX_LENGTH - LENGTH))
+        if ending := self.setting.ending:
+            ids[:, -len(ending) :] = torch.tensor(ending, device=self.device)
+        history = torch.nn.functional.pad(ids, (0, self.max_length - LENGTH))
+        history[0, LENGTH : self.held[0]] = self._ids(8, self.held[0] - LENGTH)
+        return history
 
     @property
     def prompt_length(self) -> int:
@@ -221,17 +252,22 @@ class Workload:
 
     @cached_property
     def prompt_lengths(self) -> Tensor:
-        return torch.full_like(self.request_slots, self.prompt_length)
+        lengths = self.held if self.case.op == STEP else [self.prompt_length] * self.batch
+        return torch.tensor(lengths, dtype=_INT, device=self.device)
 
     @cached_property
     def seen(self) -> Tensor:
         bits = torch.zeros((self.batch, words_for(self.case.vocab) * 32), dtype=torch.bool, device=self.device)
+        bits[0].index_fill_(0, self.history[0, LENGTH : self.held[0]].long(), True)
         return self._words(bits.scatter_(1, self.history[:, :LENGTH].long(), True))
 
     @cached_property
     def counts(self) -> Tensor:
         output = self.history[:, self.prompt_length : LENGTH]
         counts = torch.zeros((self.batch, self.case.vocab), dtype=_INT, device=self.device)
+        if self.case.op != STEP:
+            more = self.history[0, LENGTH : self.held[0]]
+            counts[0].scatter_add_(0, more.long(), torch.ones_like(more))
         return counts.scatter_add_(1, output.long(), torch.ones_like(output))
 
     @cached_property

@@ -4,12 +4,12 @@ Results are checked before they are timed. The exit status is 1 for a wrong resu
 """
 
 import argparse
-import itertools
+import dataclasses
 import sys
 
-from ..bench import baseline, targets, text
-from ..bench.options import add_inputs, selected
-from ..bench.results import STEP, Measurement, read_benchmark, write_benchmark
+from ..bench import baseline, text
+from ..bench.options import add_inputs, selected, whole_number
+from ..bench.results import STEP, Benchmark, read_benchmark, write_benchmark
 from ..errors import UsageError
 from ..reports.files import FileError, check_writable
 from . import add_selection
@@ -26,10 +26,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         suites.add_argument(f"--{name}", dest="suite", action="store_const", const=name, help=meaning)
     add = parser.add_argument
     add("--op", action="append", default=[], help=f"only this op, or {STEP}; may be repeated")
+    add("--setting", action="append", default=[], help="only this setting, such as top-p; may be repeated")
     add_inputs(parser)
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32 on a CPU, bfloat16 elsewhere")
     add("--no-peers", action="store_true", help="time only the backend and the floor")
     add("--json", metavar="FILE", help="write the result")
+    add(
+        "--seconds",
+        type=whole_number(1, 86_400),
+        metavar="N",
+        help="begin no case after this long, and write the result after every case",
+    )
     add("--commit", help="what the result is labelled with; default: the working folder's git commit")
     add("--baseline", metavar="FILE", help="fail on any slowdown beyond noise since this result")
 
@@ -40,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         check_writable(options.json)
     ops, model = selected(options)
 
-    from ..bench import peers, runner, suites
+    from ..bench import peers, runner, suites, targets
 
     if unknown := [op for op in options.op if op not in (STEP, *ops.providers)]:
         raise UsageError(f"there is no op {unknown[0]!r}; the ops are {', '.join(sorted(ops.providers))} and {STEP}")
@@ -50,21 +57,27 @@ def run(options: argparse.Namespace) -> int:
         options.suite or ("standard" if ops.evidence == "device" else "quick"),
         on_cpu=ops.device.type == "cpu",
         has_model=model is not None,
+        backend=ops.backend,
         ops=options.op,
+        settings=options.setting,
         batches=options.batch,
         vocabs=options.vocab,
         dtype=options.dtype,
     )
+    if not suite.cases:
+        raise UsageError("no case has one of the given ops with one of the given settings: docs/benchmarks.md has both")
+    if options.seconds:
+        suite = dataclasses.replace(suite, seconds=options.seconds)
     if old is not None:
-        if reason := baseline.mismatch(old, runner.heading(ops, suite.name, None)):
+        if reason := baseline.mismatch(old, runner.heading(ops, suite.name, None, suite.threads)):
             raise FileError(options.baseline, f"cannot be the baseline: {reason}")
         if not {m.case for m in old.measurements if m.ours.time} & set(suite.cases):
             raise FileError(options.baseline, f"has none of this run's cases: use the options of its {old.suite} run")
 
-    done = itertools.count(1)
-
-    def progress(m: Measurement) -> None:
-        line = f"[{next(done)}/{len(suite.cases)}] {m.case}"
+    def progress(so_far: Benchmark) -> None:
+        if options.json and options.seconds:
+            write_benchmark(options.json, so_far)
+        line = f"[{len(so_far.measurements)}/{len(suite.cases)}] {so_far.measurements[-1].case}"
         print(f"\r\x1b[K{line[:79]}" if sys.stderr.isatty() else f"{line}\n", end="", file=sys.stderr, flush=True)
 
     names, commit = () if options.no_peers else peers.NAMES, options.commit or runner.current_commit()

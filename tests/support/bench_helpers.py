@@ -6,6 +6,8 @@ import functools
 import torch
 
 import portable_sampling as ps
+from portable_sampling.ops import OPS
+from portable_sampling.ops.pipeline import PIPELINE, processed
 from portable_sampling_backends.eager import Eager
 from portable_sampling_conformance.bench import suites
 from portable_sampling_conformance.bench.logits import Pool
@@ -29,6 +31,18 @@ def case(op="sample", setting="top-k-top-p", **changes):
 
 def workload(case):
     return Workload(case, Pool(case.source, case.vocab, getattr(torch, case.dtype), CPU, None))
+
+
+def distance_from_reference(peer, setting, draws=3000):
+    """The total variation between a peer's draws from one row and the distribution that `sample` defines."""
+    inputs = workload(case(setting=setting, batch=1))
+    inputs.logits.mul_(2)  # Few tokens then hold the mass, so that a few thousand draws tell.
+    (route,) = peer.routes(inputs)
+    references = {name: OPS[name].reference for name in PIPELINE}
+    left = processed(references, **inputs.arguments("sample"))[0]
+    wanted = (left / inputs.params[0].temperature).softmax(dim=0)
+    drawn = torch.tensor([int(route.call()) for _ in range(draws)])
+    return float((drawn.bincount(minlength=len(wanted)) / draws - wanted).abs().sum() / 2)
 
 
 class Altered(Eager):

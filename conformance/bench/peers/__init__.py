@@ -10,14 +10,17 @@ import torch
 
 from ..results import STEP
 from ..routes import Route
+from ..settings import DRAWS
 from ..workload import Workload
 
-#: By name: the module here, the distribution, and whether it needs a GPU.
+#: By name: the module here, the distribution, and the type of device, if it runs on only one.
 _PEERS = {
-    "torch": ("plain", "torch", False),
-    "transformers": ("processors", "transformers", False),
-    "vllm": ("vllm_kernels", "vllm", True),
-    "flashinfer": ("flashinfer_kernels", "flashinfer-python", True),
+    "torch": ("plain", "torch", None),
+    "numpy": ("numpy_rows", "numpy", "cpu"),
+    "transformers": ("processors", "transformers", None),
+    "llama.cpp": ("llama_chain", "llama.cpp", "cpu"),
+    "vllm": ("vllm_kernels", "vllm", "cuda"),
+    "flashinfer": ("flashinfer_kernels", "flashinfer-python", "cuda"),
 }
 NAMES = tuple(_PEERS)
 
@@ -26,9 +29,13 @@ class Peer:
     """A method that has an op's name yields the routes for that op; `step` is for the whole step."""
 
     name: str
+    #: For one that is not a Python distribution.
+    version: str | None = None
 
     def routes(self, workload: Workload) -> list[Route]:
         op = workload.case.op
+        if op in ("sample", STEP) and workload.case.setting not in DRAWS:  # These are compared with our own draws.
+            return []
         method: Callable[[Workload], Iterable[Route]] | None = getattr(self, "step" if op == STEP else op, None)
         return list(method(workload)) if method else []
 
@@ -37,8 +44,8 @@ def load(device: torch.device, names: Iterable[str] = NAMES) -> tuple[list[Peer]
     """The peers for this device that can be imported, their versions, and the errors of those that cannot."""
     peers, versions, errors = [], {}, {}
     for name in names:
-        module, distribution, needs_gpu = _PEERS[name]
-        if needs_gpu and device.type != "cuda":
+        module, distribution, only_on = _PEERS[name]
+        if only_on not in (None, device.type):
             continue
         try:
             found: Any = importlib.import_module(f"{__name__}.{module}")
@@ -47,5 +54,5 @@ def load(device: torch.device, names: Iterable[str] = NAMES) -> tuple[list[Peer]
             errors[name] = error
             continue
         with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[distribution] = metadata.version(distribution)
+            versions[distribution] = peers[-1].version or metadata.version(distribution)
     return peers, versions, errors

@@ -107,6 +107,24 @@ def _kept(w: Workload) -> Tensor:
     return weights > 0 if ids is None else torch.zeros_like(w.logits, dtype=torch.bool).scatter_(1, ids, weights > 0)
 
 
+def _append(w: Workload, runs: Tensor) -> None:
+    ids = runs.int()
+    w.history.scatter_(1, w.lengths[:, None] + w.steps[: w.run_length], ids)
+    w.counts.scatter_add_(1, runs, torch.ones_like(ids))
+    w.lengths.add_(w.run_length)
+
+
+def stepping(w: Workload, draw: Route) -> Route:
+    """A draw, after which the tokens are recorded."""
+
+    def step() -> Any:
+        tokens = draw.call()
+        _append(w, tokens[:, None])
+        return tokens
+
+    return Route(draw.name, step, ("history", "lengths", "counts"))
+
+
 def _in_place(name: str, call: Callable[[], Any], *writes: str) -> Iterator[Route]:
     def without_result() -> None:
         call()
@@ -121,29 +139,14 @@ class Plain(Peer):
         name = "sort" if any(p.top_p < 1 and not p.top_k for p in w.params) else "no sort"
         if not w.case.drafts:
             yield Route(name, by_group(w, [partial(_draw, params) for params in w.setting.params]))
-            greedy = all(p.temperature == 0 for p in w.params)
-            if greedy and w.device.type == "cpu" and w.logits.dtype == torch.float32:  # torch's is not vectorized.
-                yield Route("NumPy's argmax", by_group(w, [lambda rows: torch.from_numpy(rows.numpy().argmax(1))]))
 
     gumbel_sample = sample
 
     def step(self, w: Workload) -> Iterator[Route]:
-        for route in self.sample(w):
-            yield Route(route.name, partial(self._step, w, route.call), ("history", "lengths", "counts"))
-
-    def _step(self, w: Workload, draw: Callable[[], Tensor]) -> Tensor:
-        tokens = draw()
-        self._append(w, tokens[:, None])
-        return tokens
-
-    def _append(self, w: Workload, runs: Tensor) -> None:
-        ids = runs.int()
-        w.history.scatter_(1, w.lengths[:, None] + w.steps[: w.run_length], ids)
-        w.counts.scatter_add_(1, runs, torch.ones_like(ids))
-        w.lengths.add_(w.run_length)
+        return (stepping(w, route) for route in self.sample(w))
 
     def post_update(self, w: Workload) -> Iterator[Route]:
-        return _in_place("scatter", lambda: self._append(w, w.runs), "history", "lengths", "counts")
+        return _in_place("scatter", lambda: _append(w, w.runs), "history", "lengths", "counts")
 
     def bincount(self, w: Workload) -> Iterator[Route]:
         output = w.history[:, w.prompt_length : LENGTH]

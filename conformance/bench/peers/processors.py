@@ -54,6 +54,9 @@ class Processors(Peer):
 
     gumbel_sample = sample
 
+    def step(self, w: Workload) -> Iterator[Route]:
+        return (plain.stepping(w, route) for route in self.sample(w))
+
     def apply_top_k_top_p(self, w: Workload) -> Iterator[Route]:
         yield _written_back(_warpers(w.params[0]), None, w)
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from bench_helpers import spread
 
+from portable_sampling_conformance.bench import measuring, runner, targets
 from portable_sampling_conformance.bench.results import read_benchmark, write_benchmark
 from portable_sampling_conformance.cli import main
 from portable_sampling_conformance.reports.files import FileError
@@ -58,6 +59,7 @@ def test_a_result_is_written_and_serves_as_a_baseline(tmp_path, capsys):
     ("extra", "message"),
     [
         (["--op=nothing"], "there is no op 'nothing'"),
+        (["--setting=top-p"], "no case has one of the given ops with one of the given settings"),
         (["--backend=eagre"], "Did you mean 'eager'"),
         ([f"--baseline={SAMPLE}"], "it was measured on Chip A"),
         ([f"--logits={SAMPLE}"], "is not a tensor written by torch.save"),
@@ -82,10 +84,38 @@ def test_version_1_opens():
     assert (result.hardware, result.commit, result.measurements[0].speedup()) == ("Chip A", "0123456789", 4)
 
 
+def test_version_1_names_numpy_truly_and_keeps_its_warm_up():
+    greedy = read_benchmark(SAMPLE.with_name("result-v1-cpu.json")).measurements[0]
+    assert [(peer.who, peer.route) for peer in greedy.peers][:2] == [("torch", "no sort"), ("numpy", "NumPy's argmax")]
+    old = dataclasses.replace(read_benchmark(SAMPLE), warm_up_cold=61.0, warm_up_cached=4.0)
+    assert [(v.group, v.status) for v in targets.verdicts(old)[-2:]] == [
+        ("warm_up, seconds", "missed"),
+        ("warm_up, seconds", "met"),
+    ]
+
+
+def test_version_2_opens():
+    result = read_benchmark(SAMPLE.with_name("result-v2.json"))
+    assert (result.start_up_cold.cpu_seconds, result.measurements[0].case.threads) == (21.5, 2)
+
+
+def test_a_run_that_is_stopped_leaves_what_it_measured(tmp_path, monkeypatch):
+    def measure(ops, workload, *rest):
+        if workload.batch == 3:
+            raise KeyboardInterrupt
+        return measuring.measure(ops, workload, *rest)
+
+    monkeypatch.setattr(runner, "measure", measure)
+    assert main([*SMALL, "--batch=3", "--seconds=600", f"--json={tmp_path / 'part.json'}"]) == 130
+    result = read_benchmark(tmp_path / "part.json")
+    assert [m.case.batch for m in result.measurements if m.ours.time] == [2]
+    assert result.missing == {str(result.measurements[0].case.resized(3)): "the run was stopped first"}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda d: d.update(version=2), "upgrade"),
+        (lambda d: d.update(version=3), "upgrade"),
         (lambda d: d.update(evidence="interpreted"), "only device evidence has timings"),
         (lambda d: d["measurements"][0]["ours"].update(outcome="failed"), "cannot have a timing"),
         (lambda d: d["measurements"][0]["ours"]["time"].update(mean=0), "time.mean must be from"),
@@ -105,8 +135,8 @@ def test_an_impossible_result_is_refused(tmp_path, change, message):
 def test_the_gpu_script_runs_the_project_without_an_installation(tmp_path):
     pytest.importorskip("tomllib")
     runpy.run_path(str(Path(__file__).parents[3] / "tools/bench_gpu.py"))["link_project"](tmp_path)
-    module = "portable_sampling_conformance.bench.warm_up"
-    code = f"import {module} as w, portable_sampling as ps; print(w.__file__, w.seconds(ps.select('cpu'), 64))"
+    module = "portable_sampling_conformance.bench.start_up"
+    code = f"import {module} as s; print(s.__file__, s.cold_and_cached('eager', 'cpu', 64, 300)[1].cpu_seconds)"
     environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
     file, seconds = subprocess.check_output(
         [sys.executable, "-c", code], env=environment, cwd=tmp_path, text=True

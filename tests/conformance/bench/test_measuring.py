@@ -3,7 +3,7 @@ import itertools
 
 import pytest
 import torch
-from bench_helpers import BRIEF, CPU, Altered, case, small_cases, workload
+from bench_helpers import BRIEF, CPU, Altered, case, distance_from_reference, small_cases, workload
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
@@ -12,7 +12,8 @@ from portable_sampling_conformance.bench.clocks import HostClock
 from portable_sampling_conformance.bench.logits import Pool, resized
 from portable_sampling_conformance.bench.measuring import Effort, measure
 from portable_sampling_conformance.bench.results import STEP
-from portable_sampling_conformance.bench.routes import Route
+from portable_sampling_conformance.bench.routes import Route, bare_reads
+from portable_sampling_conformance.bench.settings import ONE_LARGE
 from portable_sampling_conformance.bench.workload import Workload
 
 
@@ -43,14 +44,15 @@ def test_the_full_suite_spans_the_stated_sizes():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_route_passes_its_check_and_is_timed(eager, dtype):
-    rivals, _, errors = peers.load(CPU)
-    assert not errors and [peer.name for peer in rivals] == ["torch", "transformers"]
+    rivals, _, errors = peers.load(CPU, set(peers.NAMES) - {"llama.cpp"})  # real_llama.py has that one.
+    assert not errors and {peer.name for peer in rivals} == {"torch", "numpy", "transformers"}
     extremes = [case("rejection_sample", s, drafts=n) for s in ("token-drafts", "draft-logits") for n in (0, 5)]
     for each in (
         *small_cases(dtype=dtype),
         *extremes,
         case("accept_drafts", "typical"),
         case(setting="mixed", batch=1),
+        *(case(op, setting, dtype=dtype) for op in ("sample", STEP) for setting in ONE_LARGE),
     ):
         m = measure(eager, workload(each), rivals, HostClock(), BRIEF)
         for timing in (m.ours, *m.peers):
@@ -59,10 +61,45 @@ def test_every_route_passes_its_check_and_is_timed(eager, dtype):
         assert (m.floor is not None) == (each.op == STEP or "logits" in OPS[each.op].kinds)
 
 
-def test_greedy_on_a_cpu_is_timed_against_numpy_too(eager):
-    rivals, _, _ = peers.load(CPU, ["torch"])
-    m = measure(eager, workload(case(setting="greedy", dtype="float32")), rivals, HostClock(), BRIEF)
-    assert [peer.route for peer in m.peers if peer.time] == ["no sort", "NumPy's argmax"]
+def test_an_absent_llama_cpp_is_named(eager, monkeypatch):
+    monkeypatch.setenv("LIBLLAMA", "absent/libllama.so")
+    result = runner.run(eager, suites.Suite(name="quick", cases=(), effort=BRIEF), peer_names=["llama.cpp"])
+    assert "absent/libllama.so" in result.missing["llama.cpp"]
+
+
+@pytest.mark.parametrize("setting", ["temperature", "min-p", "top-k-top-p", "mask-penalties", "top-p"])
+def test_numpy_draws_from_the_references_distribution(setting):
+    assert distance_from_reference(peers.load(CPU, ["numpy"])[0][0], setting) < 0.06
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_floor_reads_every_logit_where_it_lies(dtype):
+    inputs = workload(case(dtype=dtype))
+    for route in bare_reads(inputs):
+        assert HostClock().peak_memory(route.call) < 1024
+        for place in ((0, 0), (3, 501), (-1, -1)):
+            inputs.logits.zero_()[place] = 2
+            assert route.call() > 0
+
+
+def test_the_large_request_is_the_first_alone():
+    history, biases, word = (workload(case(setting=setting, vocab=151_936)) for setting in ONE_LARGE)
+    assert history.lengths.tolist() == history.positions.tolist() == [2**17, *[2048] * 7]
+    assert history.counts.sum(dim=1).tolist() == [2**17 - 1024, *[1024] * 7]
+    assert biases.num_bias.tolist() == [300, *[0] * 7]
+    OPS["apply_bad_words"].reference(**word.arguments("apply_bad_words"))
+    assert word.logits.isinf().nonzero().tolist() == [[0, 555]]
+
+
+def test_a_case_gets_its_threads_and_the_caller_keeps_its_own():
+    def watched(real, **arguments):
+        seen.append(torch.get_num_threads())
+        return real(**arguments)
+
+    seen, before = [], torch.get_num_threads()
+    suite = suites.Suite(name="targets", cases=(case(threads=2), case()), effort=BRIEF, threads=3)
+    assert runner.run(Altered(sample=watched).ops(), suite, peer_names=()).threads == 3
+    assert list(dict.fromkeys(seen)) == [2, 3] and torch.get_num_threads() == before
 
 
 def last_token_wrong(real, **arguments):

@@ -8,13 +8,13 @@ import pytest
 from bench_helpers import case, measurement, result, spread, timing
 
 from portable_sampling_conformance.bench import baseline, suites, targets, text
-from portable_sampling_conformance.bench.results import STEP, Timing
+from portable_sampling_conformance.bench.results import STEP, StartUp, Timing
 
 ROOT = Path(__file__).parents[3]
 MIN_P = case(setting="min-p", source="model", vocab=151_936, dtype="bfloat16", batch=32)
 
 
-def statuses(made, subject="sample: min-p, model logits, batch 32"):
+def statuses(made, subject="sample: min-p, model logits, bfloat16, batch 32"):
     return {v.group.split()[0]: v.status for v in targets.verdicts(made) if v.subject == subject}
 
 
@@ -47,23 +47,90 @@ def test_a_step_may_take_half_of_vllms_host_time(host, status):
         ours=timing("cuda", 1, host=spread(host)),
         peers=(timing("vllm", 9, host=spread(100)),),
     )
-    assert statuses(result(step), f"{STEP}: min-p, model logits, batch 32")["host"] == status
+    assert statuses(result(step), f"{STEP}: min-p, model logits, bfloat16, batch 32")["host"] == status
 
 
-def test_cpu_targets():
+def test_the_fallbacks_targets():
     top_p = dataclasses.replace(MIN_P, setting="top-p")
     small = measurement(top_p, 10, {"torch": 49, "transformers": 11})
     found = targets.verdicts(result(small, measurement(top_p.resized(320), 200), threads=1))
     assert [(v.value, v.status) for v in found[:3]] == [(4.9, "missed"), (1.1, "met"), (20, "missed")]
 
 
+def native(*measurements, **changes):
+    """The `cpu` backend's verdicts that have a value."""
+    made = result(*measurements, backend="cpu", threads=1, **changes)
+    return [(v.group, round(v.value, 2), v.status) for v in targets.verdicts(made) if v.value is not None]
+
+
+def cpu_case(op="sample", setting="top-p", **changes):
+    return case(op, setting, **{"source": "model", "vocab": 151_936, "batch": 32} | changes)
+
+
+@pytest.mark.parametrize(
+    ("each", "mean", "verdict"),
+    [
+        (cpu_case(), 10, ("sample, times faster than the best peer", 20, "met")),
+        (cpu_case(dtype="bfloat16", batch=1), 12.5, ("sample, times faster than the best peer", 16, "missed")),
+        (cpu_case(setting="greedy", batch=1), 225, ("microseconds behind the best peer", 25, "met")),
+        (cpu_case("entropy", "typical", batch=1), 226, ("microseconds behind the best peer", 26, "missed")),
+        (cpu_case("entropy", "typical"), 250, ("other ops, times faster than the best peer", 0.8, "missed")),
+        (cpu_case(STEP), 40, ("a step, in reads of the logits", 4, "missed")),
+        (cpu_case(STEP, source="normal"), 40, ("a step, in reads of the logits", 4, "met")),
+        (cpu_case(STEP, "top-k-top-p", batch=1), 50, ("a step, times faster than the best peer's", 4, "met")),
+    ],
+)
+def test_cpu_is_held_to_the_quickest_peer_and_to_the_floor(each, mean, verdict):
+    assert native(measurement(each, mean, {"torch": 900, "llama.cpp": 200}, floor=10)) == [verdict]
+
+
+@pytest.mark.parametrize(
+    ("changes", "mean", "floor", "value", "status"),
+    [
+        ({"threads": 2}, 80, 1, 1.25, "missed"),
+        ({"threads": 2}, 50, 1, 2, "met"),
+        ({"batch": 320}, 2000, 5, 2, "missed"),
+        ({"batch": 320}, 2000, 20, 1, "met"),
+        ({"vocab": 2**20}, 1380, 1, 2, "missed"),
+    ],
+)
+def test_cpus_growth_and_threads(changes, mean, floor, value, status):
+    ((_, *found),) = native(measurement(cpu_case(), 100), measurement(cpu_case(**changes), mean, floor=floor))
+    assert found == [value, status]
+
+
+@pytest.mark.parametrize(("together", "status"), [(130, "met"), (32 * 30, "missed")])
+def test_a_large_request_may_cost_its_own_time_once(together, status):
+    large = cpu_case(setting="one-with-biases")
+    means = {large: together, large.resized(1): 30, cpu_case(setting="top-k-top-p"): 100}
+    assert [found[2] for found in native(*(measurement(*pair) for pair in means.items()))] == [status]
+
+
+def test_start_up_is_wall_time_on_a_cpu_and_cpu_time_on_a_gpu():
+    starts = {
+        "start_up_cold": StartUp(seconds=20, cpu_seconds=46),
+        "start_up_cached": StartUp(seconds=2, cpu_seconds=2),
+    }
+    assert [status for _, _, status in native(**starts)] == ["met", "missed"]
+    assert [v.status for v in targets.verdicts(result(**starts))[-2:]] == ["missed", "met"]
+
+
+def test_the_targets_suite_has_every_cpu_target_and_the_docs_state_them():
+    cases = suites.build("targets", on_cpu=True, has_model=True, backend="cpu").cases
+    made = result(*(measurement(each, 1, {"torch": 1}) for each in cases), backend="cpu", threads=1)
+    assert not [v for v in targets.verdicts(made) if v.remark == "it was not run"]
+    page = (ROOT / "docs/benchmarks.md").read_text().partition("## CPU targets")[2].partition("## GPU")[0]
+    rows = re.findall(r"\| (?:([\d.]+)|within 25 .s) \| ([\d.]+) \| ([\d.]+) \|", page)
+    assert [tuple(float(x) if x else None for x in row) for row in rows] == list(targets.cpu.GOALS.values())
+
+
 def test_the_targets_suite_has_every_gpu_target_and_the_docs_state_them():
     cases = suites.build("targets", on_cpu=False, has_model=True).cases
     ran = {(c.op, c.setting, c.source, c.batch) for c in cases if (c.vocab, c.dtype) == (151_936, "bfloat16")}
-    assert {(*key, batch) for key in targets.GPU_SPEEDUPS for batch in (1, 32, 256)} <= ran
+    assert {(*key, batch) for key in targets.gpu.SPEEDUPS for batch in (1, 32, 256)} <= ran
     page = (ROOT / "docs/benchmarks.md").read_text().partition("## GPU targets")[2]
     stated = [tuple(map(float, row)) for row in re.findall(r"\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|", page)]
-    assert stated == [*dict.fromkeys(targets.GPU_SPEEDUPS.values()), (1, 1, 1)]
+    assert stated == [*dict.fromkeys(targets.gpu.SPEEDUPS.values()), (1, 1, 1)]
 
 
 def test_the_figures_in_the_docs_are_those_of_the_stored_results():

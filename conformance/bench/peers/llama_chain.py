@@ -1,0 +1,113 @@
+"""llama.cpp's sampler chain, through its C interface: the library that `LIBLLAMA` names, or else the system's.
+
+The mask and the penalties are NumPy's. Its own penalties look up every token of the vocabulary, and count the prompt.
+"""
+
+import ctypes
+import ctypes.util
+import os
+import weakref
+from collections.abc import Iterator
+from ctypes import c_bool, c_float, c_int32, c_int64, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from portable_sampling import SamplingParams
+
+from ..routes import Route
+from ..workload import Workload
+from . import Peer, numpy_rows
+from .numpy_rows import Row
+
+LIBRARY_VARIABLE = "LIBLLAMA"
+_TOKEN_DATA = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+#: By the name after `llama_sampler_`: the result's type, and the arguments'.
+_FUNCTIONS: dict[str, tuple[Any, ...]] = {
+    "chain_init": (c_void_p, c_bool),
+    "chain_add": (None, c_void_p, c_void_p),
+    "init_greedy": (c_void_p,),
+    "init_top_k": (c_void_p, c_int32),
+    "init_temp": (c_void_p, c_float),
+    "init_min_p": (c_void_p, c_float, c_size_t),
+    "init_top_p": (c_void_p, c_float, c_size_t),
+    "init_dist": (c_void_p, ctypes.c_uint32),
+    "apply": (None, c_void_p, c_void_p),
+    "free": (None, c_void_p),
+}
+
+
+class _TokenDataArray(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("size", c_size_t), ("selected", c_int64), ("sorted", c_bool))
+
+
+def _fill(candidates: NDArray[Any], row: Row) -> None:
+    for token in range(len(row)):
+        candidate = candidates[token]
+        candidate["id"], candidate["logit"], candidate["p"] = token, row[token], 0
+
+
+# The loop with which `llama_sampler_sample` begins. That function itself needs a model.
+_fill_natively: Any = numba.njit(_fill)
+
+
+def _stages(p: SamplingParams) -> Iterator[tuple[Any, ...]]:
+    """Top-k goes first, which leaves the temperature only k tokens to divide."""
+    if p.temperature == 0:
+        yield ("greedy",)
+        return
+    if p.top_k:
+        yield "top_k", p.top_k
+    if p.temperature != 1:
+        yield "temp", p.temperature
+    if p.min_p:
+        yield "min_p", p.min_p, 1
+    if p.top_p < 1:
+        yield "top_p", p.top_p, 1
+    yield "dist", 0
+
+
+class _Chain:
+    def __init__(self, functions: dict[str, Any], params: SamplingParams, candidates: NDArray[Any]) -> None:
+        self._apply, self._candidates, self._address = functions["apply"], candidates, candidates.ctypes.data
+        self._handle = functions["chain_init"](True)  # Without its own timing.
+        weakref.finalize(self, functions["free"], self._handle)
+        for name, *arguments in _stages(params):
+            functions["chain_add"](self._handle, functions[f"init_{name}"](*arguments))
+
+    def __call__(self, row: Row) -> int:
+        _fill_natively(self._candidates, row)
+        array = _TokenDataArray(self._address, len(row), -1, False)
+        self._apply(self._handle, ctypes.byref(array))
+        return int(self._candidates["id"][array.selected])
+
+
+class LlamaCpp(Peer):
+    name = "llama.cpp"
+
+    def __init__(self) -> None:
+        if not (path := os.environ.get(LIBRARY_VARIABLE) or ctypes.util.find_library("llama")):
+            raise ImportError(f"libllama was not found: set {LIBRARY_VARIABLE} to its path")
+        library, self._functions = ctypes.CDLL(path), {}
+        for name, (result, *arguments) in _FUNCTIONS.items():
+            self._functions[name] = function = getattr(library, f"llama_sampler_{name}")
+            function.restype, function.argtypes = result, arguments
+        # The library does not tell its build number. conda's record of it does.
+        records = Path(path).parent.parent.glob("conda-meta/llama.cpp-*.json")
+        self.version = next((f"b{record.name.split('-')[1]}" for record in records), "unknown")
+
+    def sample(self, w: Workload) -> Iterator[Route]:
+        if not w.case.drafts:
+            candidates = np.empty(w.vocab_size, _TOKEN_DATA)
+            yield Route("chain", numpy_rows.by_row(w, [_Chain(self._functions, p, candidates) for p in w.params]))
+
+    gumbel_sample = sample
+
+    def step(self, w: Workload) -> Iterator[Route]:
+        return (numpy_rows.stepping(w, route) for route in self.sample(w))
+
+
+PEER = LlamaCpp
