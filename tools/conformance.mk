@@ -1,10 +1,13 @@
-.PHONY: check-eager check-interpreted check-vllm-kernels
+.PHONY: check-eager check-cpu check-interpreted check-vllm-kernels
 
 CHECK := OMP_NUM_THREADS=1 $(BIN)/portable-sampling check --device cpu
 VLLM_KERNELS := .venvs/vllm-kernels-0.35.0
 
 check-eager: $(READY)
 	$(CHECK) --backend eager --json build/reports/eager-cpu.json
+
+check-cpu: $(READY)
+	$(CHECK) --backend cpu --json build/reports/cpu.json
 
 check-interpreted: $(READY)
 	TRITON_INTERPRET=1 $(CHECK) --backend cuda --json build/reports/cuda-interpreted.json

@@ -14,6 +14,7 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import named_tensors
 
 from ..inputs.batches import Shape
+from ..probes import numba_calls
 from ..probes.graphs import capture
 from ..probes.launches import Launch, watching_launches
 from ..probes.syncs import watching_syncs
@@ -100,7 +101,7 @@ def results_outlive(make: Make, context: CaseContext) -> None:
 def no_late_compile(make: Make, context: CaseContext) -> None:
     """After `warm_up`, no batch size, parameter, index type or alignment needs a kernel that is not there yet."""
     first = context.place(context.op, make(dataclasses.replace(_shape(context, 1), vocab=300), "first"))
-    with _variants(context.ops):  # A backend may import Triton only now.
+    with _variants(context.ops):  # A backend may import its compiler only now.
         getattr(context.ops, context.op)(**first.arguments)
     warmed = _warm_up(context.ops)
     graphs, launched = _torch_graphs(), False
@@ -109,18 +110,20 @@ def no_late_compile(make: Make, context: CaseContext) -> None:
         if arguments.get("k"):  # Among them 33 and 48, which outgrow a block of 32.
             arguments["k"] = shape.listed - 1
         placed = context.place(context.op, arguments, placement)
-        with _variants(context.ops) as used:
+        with _variants(context.ops) as used, numba_calls.watching_compiles() as compiles:
             for given in _each_feature_alone(placed.arguments):
                 getattr(context.ops, context.op)(**given)
         call = f"a call with {shape.rows} rows, {shape.drafts} drafts and lists of {shape.listed}"
         if _torch_graphs() != graphs:
             raise Failure(f"late compile: after warm_up, {call} made torch.compile compile again")
+        if compiles:
+            raise Failure(f"late compile: after warm_up, {call} made Numba {compiles[0]}")
         for kernel, variants in used.items():
             launched = True
             if new := [variant for variant in variants if variant not in warmed.get(kernel, [])]:
                 raise Failure(f"late compile: after warm_up, {call} needs {kernel}{_news(new[0], warmed.get(kernel))}")
     if not launched and not graphs:
-        raise Skip("the op launches no Triton kernel and uses no torch.compile, so there is no compile to watch")
+        raise Skip("the op uses neither Triton, Numba nor torch.compile, so there is no compile to watch")
 
 
 def _each_feature_alone(given: Arguments) -> Iterator[Arguments]:
@@ -161,11 +164,14 @@ def _variants(ops: Ops) -> Iterator[Variants]:
     """A stand-in's kernels are noted and not run: with no host sync, their results cannot change what is launched."""
     found: Variants = {}
 
-    def note(launch: Launch) -> object:
-        found.setdefault(launch.name, []).append(launch.variant())
+    def note(name: str, variant: dict[str, str]) -> None:
+        found.setdefault(name, []).append(variant)
+
+    def watch(launch: Launch) -> object:
+        note(launch.name, launch.variant())
         return launch.run() if ops.evidence == "device" else None
 
-    with watching_launches(note):
+    with watching_launches(watch), numba_calls.watching_calls(note):
         yield found
 
 

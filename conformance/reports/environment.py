@@ -13,8 +13,16 @@ if TYPE_CHECKING:
     import torch
 
 _LIBRARIES = (
-    *("portable-sampling", "numpy", "scipy", "triton", "triton-ascend", "triton-xpu", "pytorch-triton-xpu"),
-    *("triton-rocm", "pytorch-triton-rocm", "torch-npu", "intel-extension-for-pytorch"),
+    *(
+        "portable-sampling",
+        "numpy",
+        "scipy",
+        "numba",
+        "triton",
+        "triton-ascend",
+        "triton-xpu",
+    ),
+    *("pytorch-triton-xpu", "triton-rocm", "pytorch-triton-rocm", "torch-npu", "intel-extension-for-pytorch"),
 )
 
 
