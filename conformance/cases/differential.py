@@ -27,7 +27,7 @@ cover("bincount", lambda batch: {"seen": ~batch.seen, "counts": batch.counts.fli
 
 
 def _batch(context: CaseContext, label: str, few_rows: int = 4) -> Batch:
-    return Batch(Shape(vocab=901, rows=context.scaled(40, few_rows)), f"{context.op} {label}")
+    return Batch(Shape(vocab=context.vocab(901), rows=context.scaled(40, few_rows)), f"{context.op} {label}")
 
 
 def _with(changes: dict[str, object], context: CaseContext) -> None:

@@ -48,9 +48,11 @@ class Lab:
     context: CaseContext
     ids: Tensor
     call: Callable[..., Got]
+    #: The vocabulary for rows that need so many tokens.
+    vocab: Callable[[int], int] = int
 
     def rows(self, probabilities: list[float], count: int, times: float = 1.0) -> Tensor:
-        row = torch.full((int(self.ids[: len(probabilities)].max()) + 1,), BANNED)
+        row = torch.full((self.vocab(int(self.ids[: len(probabilities)].max()) + 1),), BANNED)
         row[self.ids[: len(probabilities)]] = torch.tensor(logs(probabilities)) * times
         return row.expand(count, -1)
 
@@ -203,7 +205,7 @@ def _statistical(experiment: Experiment, outcomes: Outcomes, claim: str, context
 
 
 def _token_by_token(experiment: Experiment, outcomes: Outcomes, layout: str, context: CaseContext) -> None:
-    lab = Lab(context, torch.tensor(_LAYOUTS[layout]), context.check)
+    lab = Lab(context, torch.tensor(_LAYOUTS[layout]), context.check, context.vocab)
     first = int(context.random.integers(0, 2**20))
     _refuse_impossible(Counter(map(tuple, experiment(lab, first, context.scaled(48, 2)).tolist())), outcomes)
 

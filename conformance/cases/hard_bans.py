@@ -81,7 +81,7 @@ def _(small: SmallVocab) -> None:
 
 
 def _narrow_mask(vocab: int, words: int, context: CaseContext) -> None:
-    logits, width = torch.arange(vocab, dtype=torch.float32)[None], 32 * words
+    logits, width = torch.arange(context.vocab(vocab), dtype=torch.float32)[None], 32 * words
     values = {"logits": logits, "mask": [[-1] * words], "temperature": [0.0]}
     got = context.check(context.op, **arguments(context, context.op, values))
     if context.op == "sample":

@@ -14,7 +14,7 @@ from portable_sampling.ops.rows import clean
 
 from ..harness.case import case
 from ..harness.context import CaseContext
-from ..harness.matching import Comparison, Got, assert_matches, outputs
+from ..harness.matching import TOLERANCES, Comparison, Got, assert_matches, outputs
 from ..harness.outcomes import Failure
 from ..harness.placement import Placement, map_named
 from ..harness.small_vocab import arguments, drawn
@@ -40,8 +40,8 @@ def _rearranged(op: str, given: Arguments, batch: Batch, requests: Tensor, shift
 
 def _alone_or_together(vocab: int, context: CaseContext) -> None:
     """Bit for bit, with no margin: the same row gives the same token in any batch, in any slot, at any address."""
-    op, shape = context.op, Shape(vocab=vocab, rows=context.scaled(60 if vocab < 5000 else 12, 3), dtype=torch.bfloat16)
-    batch = Batch(dataclasses.replace(shape, runs=(2, 1)), f"{op} invariance")
+    op, shape = context.op, Shape(vocab=context.vocab(vocab), rows=context.scaled(60 if vocab < 5000 else 12, 3))
+    batch = Batch(dataclasses.replace(shape, dtype=torch.bfloat16, runs=(2, 1)), f"{op} invariance")
     mask = context.random.words(shape.rows, batch.mask.shape[1]).int()
     given = batch.arguments(op, mask=mask, mask_rows=None)
     whole = outputs(op, context.call(op, **given))
@@ -66,11 +66,30 @@ for _op in ("gumbel_sample", "sample", "rejection_sample", "apply_min_p", "apply
         case(_op, "invariant", "any-batch-any-slot-wide")(partial(_alone_or_together, 70_001))
 
 
+def _aligned_or_not(context: CaseContext) -> None:
+    """The same values where vector loads can read them, and where they cannot. Only sums may round differently."""
+    op, shape = context.op, Shape(vocab=9264, rows=context.scaled(24, 4), dtype=torch.bfloat16)
+    given = Batch(shape, f"{op} alignment").arguments(op)
+    aligned = outputs(op, context.check(op, **given))
+    for name, got in outputs(op, context.call(op, Placement(padding=3, offset=1), **given)).items():
+        wanted = aligned[name]
+        tolerance = TOLERANCES.get(op) if got.is_floating_point() else None
+        if (wrong := tolerance.misses(got, wanted) if tolerance else bits(got) != bits(wanted)).any():
+            at = tuple(wrong.nonzero()[0].tolist())
+            raise Failure(
+                f"the result depends on alignment: {name}{list(at)} is {got[at].item()} at odd addresses, "
+                f"but {wanted[at].item()} at aligned ones"
+            )
+
+
+for _op in (name for name, op in OPS.items() if "logits" in op.kinds):
+    case(_op, "invariant", "aligned-equals-unaligned")(_aligned_or_not)
+
+
 def _equals_composition(dtype: torch.dtype, context: CaseContext) -> None:
     """The two routes round differently, so they may differ where the reference allows either token."""
-    given = Batch(Shape(vocab=1031, rows=context.scaled(96, 3), dtype=dtype), f"composition {dtype}").arguments(
-        "sample"
-    )
+    shape = Shape(vocab=context.vocab(1031), rows=context.scaled(96, 3), dtype=dtype)
+    given = Batch(shape, f"composition {dtype}").arguments("sample")
     fused = context.call("sample", **given)
     result = composed({name: getattr(context.ops, name) for name in PIPELINE})(**to_device(given, context.device))
     stepwise = Got(to_device(result, "cpu"), given)

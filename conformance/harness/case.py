@@ -10,7 +10,7 @@ from typing import Literal
 from portable_sampling import Ops
 
 from ..reports.report import CaseResult, Outcome
-from .context import CaseContext
+from .context import ALIGNMENT, CaseContext
 from .outcomes import Failure, Fallback, Skip
 from .settings import Settings
 
@@ -66,6 +66,9 @@ def run_case(case: Case, ops: Ops, settings: Settings) -> CaseResult:
             reason = ops._choices[case.op].losers.get(ops.backend, "")
             raise Fallback(f"served by {ops.providers[case.op]} ({ops.backend}: {reason})")
         case.check(context)
+        if context.has_aligned_form:
+            context.aligned = True
+            case.check(context)
         message = context.remark
     except Failure as error:
         outcome, message = "failed", str(error)
@@ -75,6 +78,8 @@ def run_case(case: Case, ops: Ops, settings: Settings) -> CaseResult:
         outcome, message = "fallback", str(error)
     except (Exception, SystemExit) as error:
         outcome, message = "raised", f"{type(error).__name__}: {str(error)[-2000:]}\n{_where(error)}".rstrip()
+    if context.aligned and outcome in ("failed", "raised"):
+        message = f"only with the vocabulary rounded up to a multiple of {ALIGNMENT}: {message}"
     return CaseResult(
         id=case.id,
         outcome=outcome,

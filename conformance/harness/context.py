@@ -16,6 +16,9 @@ from .outcomes import Failure, Fallback, Skip
 from .placement import DENSE, Placed, Placement, map_named
 from .settings import Settings
 
+#: Kernels use vector loads only where addresses, strides and the vocabulary are multiples of this.
+ALIGNMENT = 16
+
 
 class CaseContext:
     """One case, on one backend."""
@@ -28,6 +31,8 @@ class CaseContext:
         self.findings: dict[str, Any] = {}
         #: The message of a pass.
         self.remark = ""
+        #: Whether this is the case's second run, and whether it needs one: see `vocab`.
+        self.aligned = self.has_aligned_form = False
 
     @property
     def stand_in(self) -> bool:
@@ -36,6 +41,15 @@ class CaseContext:
 
     def scaled(self, on_device: int, on_stand_in: int) -> int:
         return on_stand_in if self.stand_in else on_device
+
+    def vocab(self, size: int) -> int:
+        """A vocabulary of about this size. If it is not aligned, the case runs again with the next one that is.
+
+        Kernels have a variant for each, and a real model's logits reach the aligned one.
+        """
+        rounded = -(-size // ALIGNMENT) * ALIGNMENT
+        self.has_aligned_form |= rounded != size and self.ops.evidence != "interpreted"  # That has no vector loads.
+        return rounded if self.aligned else size
 
     def too_slow(self, what: str) -> Skip:
         where = "the reference" if self.ops.evidence == "device" else f"a run that is only {self.ops.evidence}"

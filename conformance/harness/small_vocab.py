@@ -32,7 +32,7 @@ class SmallVocab:
         self._first, self._gap = (
             (3, max(TILE + 3, 2 * TILE // max(size - 1, 1)) if size < 16 else 11) if spread else (0, 1)
         )
-        self.vocab = self.at(size - 1) + 1 + 5 * spread
+        self.vocab = context.vocab(self.at(size - 1) + 1 + 5 * spread)
 
     def at(self, tokens: Any) -> Any:
         """The real ids of these tokens, in lists of any depth. `size` is the first id past the vocabulary."""

@@ -68,6 +68,9 @@ PLANS = {
     "most-rows": _plan(130, MAX_ROWS, 0, sparse=128, runs=(1,)),
 }
 
+# The plans whose point is neither their vocabulary's size nor their place in memory.
+_ALSO_ALIGNED = ("no-optional-arguments", "not-finite", "garbage-int32", "long-lists", "no-drafts", "most-drafts")
+
 # The arguments whose rows are long enough for an engine's offsets to pass 2^31.
 _LARGE = ("logits", "counts", "draft_logits", "history", "state.counts")
 
@@ -94,12 +97,15 @@ def _differential(make: serving.Make, name: str, plan: Plan, context: CaseContex
     rows = context.scaled(plan.shape.rows, plan.few_rows)
     if plan.shape.rows and not rows:
         raise context.too_slow(f"{plan.shape.rows} rows")
-    context.check(context.op, plan.placement, **make(dataclasses.replace(plan.shape, rows=rows), name))
+    vocab = plan.shape.vocab
+    if name in _ALSO_ALIGNED and "logits" in OPS[context.op].kinds:
+        vocab = context.vocab(vocab)
+    context.check(context.op, plan.placement, **make(dataclasses.replace(plan.shape, rows=rows, vocab=vocab), name))
 
 
 def _far(make: serving.Make, name: str, context: CaseContext) -> None:
     """The last row of one argument lies beyond the reach of a 32-bit offset."""
-    shape = Shape(vocab=300, rows=4, dtype=BF16, index_dtype=I32, runs=(2,), styles=("peaked",))
+    shape = Shape(vocab=context.vocab(300), rows=4, dtype=BF16, index_dtype=I32, runs=(2,), styles=("peaked",))
     given = make(shape, "far")
     if "slots" in given and name != "logits":
         last_slot = Batch(shape, "").num_slots - 1

@@ -210,3 +210,17 @@ def the_last_partial_tile_is_dropped(right, a):
 @wrong("entropy/differential/empty-batch", r"result has shape \[1\], but must have \[0\]")
 def an_empty_batch_is_padded_to_one_row(right, a):
     return right() if len(a.logits) else torch.zeros(1)
+
+
+def _is_aligned(logits):
+    return not (logits.data_ptr() % 16 or logits.stride(0) % 16 or logits.shape[1] % 16)
+
+
+@wrong("sample/hard/greedy-ties", r"only with the vocabulary rounded up to a multiple of 16: .*tokens\[0\] is 3")
+def the_vectorized_variant_takes_the_last_of_ties(right, a):
+    return right(logits=a.logits + torch.arange(a.logits.shape[1]) * 1e-3 * _is_aligned(a.logits))
+
+
+@wrong("gumbel_sample/invariant/aligned-equals-unaligned", "the result depends on alignment")
+def the_unaligned_variant_has_other_noise(right, a):
+    return right(drafting=not _is_aligned(a.logits))

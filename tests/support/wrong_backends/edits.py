@@ -176,3 +176,8 @@ def a_ban_leaves_nan(right, a):
     before = a.logits.clone()
     right()
     a.logits.masked_fill_(a.logits != before, torch.nan)
+
+
+@wrong("apply_logit_bias/hard/300-biases", r"logits\[0, \d+\] is .* but the reference has")
+def only_the_first_block_of_biases_applies(right, a):
+    right(num_bias=a.num_bias.clamp(max=256))
