@@ -1,14 +1,16 @@
-"""Write the tables that come from the stored reports in results/reports, each between its markers in a page."""
+"""Write the tables that come from the stored reports and costs in results/, each between its markers in a page."""
 
 import re
 from collections import defaultdict
 from pathlib import Path
 
 from portable_sampling.ops import OPS
+from portable_sampling_conformance.offline.costs import tables as cost_tables
+from portable_sampling_conformance.offline.costs.results import Costs, read_costs
 from portable_sampling_conformance.reports.report import Report, read_report
 
 ROOT = Path(__file__).resolve().parents[1]
-_BACKENDS = ("eager", "cuda", "ascend", "xpu")
+_BACKENDS = ("eager", "cpu", "cuda", "ascend", "xpu")
 
 
 def stored(folder: Path = ROOT / "results" / "reports") -> list[Report]:
@@ -66,17 +68,18 @@ def chips_table(reports: list[Report]) -> str:
 
 
 def cases_table(reports: list[Report]) -> str:
-    rows = [["Backend", "Evidence", "Cases passed", "Failed", "Skipped", "Statistical", "Tokens within the margin"]]
+    rows = [["Backend", "Evidence", "Level", "Passed", "Failed", "Skipped", "Statistical", "Tokens that match exactly"]]
     for report in (report for report in reports if report.cases):
         cases, counts = report.cases, report.counts()
-        tokens = f"{sum(c.tokens_excused for c in cases):,} of {sum(c.tokens_compared for c in cases):,}"
+        compared, excused = sum(c.tokens_compared for c in cases), sum(c.tokens_excused for c in cases)
+        tokens = f"{compared - excused:,} of {compared:,}"
         numbers = (
             counts["passed"],
             sum(c.unexpected for c in cases),
             counts["skipped"],
             sum(bool(c.draws) for c in cases),
         )
-        rows.append([f"`{report.backend}`", report.evidence, *(f"{n:,}" for n in numbers), tokens])
+        rows.append([f"`{report.backend}`", report.evidence, report.extent, *(f"{n:,}" for n in numbers), tokens])
     return markdown(rows)
 
 
@@ -93,6 +96,17 @@ def filled(page: str, reports: list[Report]) -> str:
     )
 
 
+COSTS, COSTS_PAGE = ROOT / "results" / "costs.json", ROOT / "docs" / "costs.md"
+
+
+def with_costs(page: str, costs: Costs) -> str:
+    missing = (f"Not measured: {what}: {why}." for what, why in costs.missing.items())
+    text = "\n\n".join([cost_tables.heading(costs), *map(markdown, cost_tables.tables(costs)), *missing])
+    return re.sub(r"(?<=<!-- costs -->\n).*?(?=<!-- end -->)", lambda _: f"{text}\n", page, flags=re.DOTALL)
+
+
 if __name__ == "__main__":
+    if COSTS.exists():
+        COSTS_PAGE.write_text(with_costs(COSTS_PAGE.read_text(), read_costs(COSTS)))
     for path in PAGES:
         path.write_text(filled(path.read_text(), stored()))

@@ -24,14 +24,24 @@ check-xpu: .venvs/xpu/.ready
 
 check-cuda: .venvs/cuda/.ready
 	$(SUBCOMMAND) offline cuda --json $(REPORTS)/cuda.json $(ARGS)
+	$(call toolchain_tests,cuda)
 
 check-cuda-oldest: .venvs/cuda-oldest/.ready
-	$(SUBCOMMAND) offline cuda --chip sm_90 --json $(REPORTS)/cuda-oldest.json $(ARGS)
+	$(SUBCOMMAND) offline cuda --chip sm_90 --quick --json $(REPORTS)/cuda-oldest.json $(ARGS)
 	TRITON_INTERPRET=1 $(SUBCOMMAND) check --backend cuda --device cpu --quick
 
 # After the checks, keep their reports and rewrite the tables made from them.
 .PHONY: store-reports
 store-reports: $(READY)
 	mkdir -p results/reports
-	cp $(wildcard $(patsubst %,$(REPORTS)/%.json,eager-cpu cuda-interpreted cuda cuda-oldest ascend xpu)) results/reports
+	cp $(wildcard $(patsubst %,$(REPORTS)/%.json,eager-cpu cpu cuda-interpreted cuda cuda-oldest ascend xpu)) results/reports
+	$(BIN)/python tools/backend_table.py
+
+# Host time, instruction counts and start-up. Run `store-costs` on a quiet machine: it rewrites docs/costs.md's tables.
+.PHONY: costs store-costs
+costs: .venvs/cuda/.ready build/bench/logits.pt build/bench/peers-cpu/vllm/__init__.py
+	$(SUBCOMMAND) costs --logits build/bench/logits.pt --peers build/bench/peers-cpu --json build/costs.json $(ARGS)
+
+store-costs: costs
+	cp build/costs.json results/costs.json
 	$(BIN)/python tools/backend_table.py

@@ -1,13 +1,14 @@
 """Check a backend without its chip, using the vendor's compiler.
 
-Compiles every kernel variant for the real chips. For ascend and xpu it also runs the conformance cases on the
-compiler's output, on the CPU. It needs the Python of that vendor's toolchain, which `make check-ascend` and the like
+Compiles every kernel variant for the real chips. It also runs the conformance cases on the compiler's output, on the
+CPU: for cuda, on that for sm_90. It needs the Python of that vendor's toolchain, which `make check-ascend` and the like
 set up.
 """
 
 import argparse
 import dataclasses
 import runpy
+from typing import TYPE_CHECKING
 
 from ..errors import UsageError
 from ..execution.runner import run_suite
@@ -17,6 +18,9 @@ from ..reports.files import check_writable, read_text
 from ..reports.report import write_report
 from ..reports.summary import render
 from .check import Progress
+
+if TYPE_CHECKING:
+    from ..offline.mock_driver import MockDriver
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +48,7 @@ def run(options: argparse.Namespace) -> int:
         if options.script:
             read_text(options.script)
             toolchain.executes &= not options.compile_only
-            runpy.run_path(options.script, run_name="__main__")
+            _run_script(options.script, toolchain)
             compiled += compiling.compile_variants(toolchain, dict.fromkeys(toolchain.launched, ()))
         else:
             compiled += compiling.compile_backend(toolchain, options.vendor, options.op)
@@ -64,3 +68,15 @@ def run(options: argparse.Namespace) -> int:
         write_report(options.json, report)
     print(render(report))
     return 0 if report.ok else 1
+
+
+def _run_script(path: str, toolchain: "MockDriver") -> None:
+    from ..offline.mock_driver import Unsupported
+
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except Unsupported as error:
+        print(f"The stand-in cannot run `{error}`, so this script is only compiled.")
+        toolchain.executes = False
+        toolchain.launched.clear()
+        runpy.run_path(path, run_name="__main__")

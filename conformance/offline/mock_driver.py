@@ -18,6 +18,14 @@ Runner = Callable[[Grid, Sequence[Argument]], None]
 _LAUNCH_PREAMBLE = 4  # Two records of metadata and two hooks come before a kernel's own arguments.
 
 
+class MemoryFault(RuntimeError):
+    """A kernel did something that would be unsafe on the device."""
+
+
+class Unsupported(NotImplementedError):
+    """A kernel has an instruction that the stand-in has not been taught."""
+
+
 @dataclasses.dataclass(eq=False)
 class Variant:
     """One compiled form of a kernel."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -10,7 +11,7 @@ from pathlib import Path
 
 #: The toolchain's own environment, where its tools and everything it compiles are kept.
 HOME = Path(sys.prefix)
-CACHE = HOME / "compiled"
+CACHE = HOME / "compiled" if os.access(HOME, os.W_OK) else Path.home() / ".cache" / "portable-sampling"
 _TIMEOUT = 600
 
 
@@ -44,8 +45,21 @@ def cached(name: str, make: Callable[[Path], object], *inputs: str | bytes) -> P
     digest = hashlib.sha256(repr(inputs).encode()).hexdigest()[:32]
     path = CACHE / f"{digest}-{name}"
     if not path.exists():
-        CACHE.mkdir(exist_ok=True)
+        CACHE.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=CACHE) as folder:
             make(Path(folder))
             Path(folder, name).replace(path)
     return path
+
+
+def native(source: Path, name: str, *flags: str) -> Path:
+    """One of our C or C++ files, compiled for this CPU by `CC` or `CXX`."""
+    compiler = os.environ.get("CXX", "c++") if source.suffix == ".cpp" else os.environ.get("CC", "cc")
+    command = *shlex.split(compiler), "-O3", "-march=native", "-fPIC"
+    # The predefined macros name the compiler and the CPU's features, so a cache that moves to another CPU stays right.
+    macros = sorted(run(*command, "-dM", "-E", "-xc", os.devnull, cwd=source.parent).splitlines())
+
+    def build(folder: Path) -> None:
+        run(*command, *flags, source, "-o", name, cwd=folder)
+
+    return cached(name, build, source.read_bytes(), *macros, *flags)

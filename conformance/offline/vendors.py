@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import UsageError
 from ..reports.environment import Environment
+from .tools import ToolError
 
 if TYPE_CHECKING:
     from .mock_driver import MockDriver
@@ -53,3 +54,14 @@ def ascend() -> None:
 def xpu() -> None:
     """For `check --setup`."""
     toolchains_of("xpu")[0].install()
+
+
+def cuda() -> None:
+    """For `check --setup`."""
+    toolchains_of("cuda")[0].install()
+    from .cuda import emulator
+
+    try:
+        emulator.library()
+    except ToolError as error:
+        raise UsageError(f"the PTX emulator needs a C++ compiler, and --compile-only does not: {error}") from None

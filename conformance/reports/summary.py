@@ -74,11 +74,17 @@ def _ops(report: Report) -> list[str]:
     return table(rows)
 
 
+def _margin(excused: int) -> str:
+    if not excused:
+        return ", and none needed the rounding margin."
+    return f", of which {excused} needed the rounding margin (the limit is {MAX_EXCUSED:.1%})."
+
+
 def _remarks(report: Report) -> list[str]:
     cases, lines = report.cases, []
     if compared := sum(case.tokens_compared for case in cases):
         excused = sum(case.tokens_excused for case in cases)
-        lines.append(f"Tokens: {excused} of {compared} needed the rounding margin (the limit is {MAX_EXCUSED:.1%}).")
+        lines.append(f"Tokens: {compared} compared with the reference's" + _margin(excused))
     if biases := [case.detectable_bias for case in cases if case.detectable_bias is not None]:
         lines.append(
             f"Statistics: {len(biases)} cases, each catching a total-variation bias of {max(biases):.3g} with "

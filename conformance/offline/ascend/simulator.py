@@ -6,6 +6,7 @@ one place.
 """
 
 import ctypes
+import functools
 import itertools
 import re
 import struct
@@ -14,11 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from ..mock_driver import Argument, Grid
-from ..tools import HOME, ToolError, cached, run
+from ..mock_driver import Argument, Grid, MemoryFault
+from ..tools import HOME, ToolError, cached, native, run
 
 _MLIR = HOME / "mlir"
-_RUNTIME = Path(__file__).with_name("runtime.c")
 _LOWERING = (
     *("convert-elementwise-to-linalg", "linalg-generalize-named-ops", "empty-tensor-to-alloc-tensor"),
     "one-shot-bufferize=allow-return-allocs-from-loops=true",
@@ -32,8 +32,9 @@ _MEMREF = r"memref<(?:[^<>]|<[^<>]*>)*>"
 _RANK = 3
 
 
-class MemoryFault(RuntimeError):
-    """A kernel made an access that would be unsafe on the device."""
+@functools.cache
+def _runtime() -> Path:
+    return native(Path(__file__).with_name("runtime.c"), "runtime.o", "-c")
 
 
 class Program:
@@ -72,11 +73,7 @@ class Program:
             raise ToolError(f"{name} calls {', '.join(routines)}, which only the closed part of the compiler has")
         self.name, self.parameters = name, parameters
         checked = "\n".join(_with_checks(linalg.replace(f"@{name}(", "@kernel(", 1)))
-        runtime = cached(
-            "runtime.o",
-            lambda folder: run("cc", "-O3", "-fPIC", "-c", _RUNTIME, "-o", "runtime.o", cwd=folder),
-            _RUNTIME.read_text(),
-        )
+        runtime = _runtime()
         self._launch = ctypes.CDLL(str(cached("kernel.so", build, checked, runtime.name, *kinds, *_LOWERING))).launch
 
     def __call__(self, grid: Grid, arguments: Sequence[Argument]) -> None:

@@ -1,23 +1,29 @@
-"""NVIDIA's and AMD's compilers, which come with Triton. Launches compile, and nothing runs."""
+"""NVIDIA's and AMD's compilers, which come with Triton. What they make for sm_90 runs on the emulator."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
+from typing import ClassVar
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import get_cache_manager
 
-from ..mock_driver import Compiled, MockDriver, Variant
+from portable_sampling.registry.backend import Evidence
+
+from ..mock_driver import Argument, Compiled, Grid, MockDriver, Runner, Variant
 from ..tools import cached, run
+from .emulator import Cost, Emulator
 
 _TARGETS = {"sm_90": ("cuda", 90, 32), "sm_80": ("cuda", 80, 32), "gfx942": ("hip", "gfx942", 64)}
 _SHARED_BYTES = {"sm_90": 227 * 1024, "sm_80": 163 * 1024, "gfx942": 64 * 1024}
-_MUST_NOT_SPILL = "sm_90"
+_EMULATED = _MUST_NOT_SPILL = "sm_90"
 _MAX_THREADS = 1024
 
 
 class Toolchain(MockDriver):
     stands_for = "cuda"
-    evidence = "compiled"
+    evidence: ClassVar[Evidence] = "compiled"
 
     def __init__(self, chip: str = "sm_90") -> None:
         super().__init__()
@@ -38,6 +44,29 @@ class Toolchain(MockDriver):
         faults = [f"spills {spilled} bytes a thread"] if spilled and chip == _MUST_NOT_SPILL else []
         shared = {"buffer_bytes": variant.metadata.shared, "buffer_limit": _SHARED_BYTES[chip]}
         return Compiled({"registers": registers, "spills": spilled, **shared}, faults)
+
+
+class Emulated(Toolchain):
+    """sm_90, where launches also run."""
+
+    evidence = "simulated"
+
+    def __init__(self) -> None:
+        super().__init__(_EMULATED)
+        #: Set it to a list to have each launch's cost added to it.
+        self.costs: list[tuple[Variant, Cost]] | None = None
+
+    def runner(self, variant: Variant) -> Runner:
+        metadata = variant.metadata
+        ptx = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ptx")).read_text()
+        emulator = Emulator(metadata.name, ptx, metadata.num_warps, metadata.shared)
+
+        def launch(grid: Grid, arguments: Sequence[Argument]) -> None:
+            cost = emulator.run(grid, arguments)
+            if self.costs is not None:
+                self.costs.append((variant, cost))
+
+        return launch
 
 
 def _nvidia_usage(cubin: bytes) -> tuple[int, int]:
@@ -62,7 +91,7 @@ def _amd_usage(code_object: bytes) -> tuple[int, int]:
 
 
 def toolchains() -> list[MockDriver]:
-    return [Toolchain(chip) for chip in _TARGETS]
+    return [Emulated() if chip == _EMULATED else Toolchain(chip) for chip in _TARGETS]
 
 
 def versions() -> dict[str, str]:

@@ -1,0 +1,40 @@
+"""The benchmark's pack of vLLM's kernels, made to take its GPU routes on CPU tensors."""
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...bench.peers import Peer
+from ...errors import UsageError
+from .results import VOCAB
+
+_MULTIPROCESSORS = 132  # An H100's.
+_ONE_LOGIT, _FLOAT_LOGITS = torch.zeros(1, 1, dtype=torch.bfloat16), torch.zeros(1, VOCAB)
+
+
+class DeviceLogits(torch.Tensor):
+    """Converting them costs a call, as on a GPU, and not a pass of the CPU over them."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    is_cuda = True
+
+    def to(self, dtype: Any, copy: bool = False) -> torch.Tensor:  # type: ignore[override]
+        _ONE_LOGIT.to(dtype, copy=copy)
+        return _FLOAT_LOGITS
+
+
+def load(pack: str) -> Peer:
+    """Call it before anything else imports vLLM."""
+    sys.path.insert(0, pack)
+    vllm = importlib.import_module("vllm") if Path(pack, "vllm", "__init__.py").is_file() else None
+    if vllm is None or not hasattr(vllm, "_REAL"):
+        raise UsageError(f"{pack} holds no pack of vLLM's kernels: tools/pack_peers.py makes one")
+    vllm._REAL["vllm.utils.platform_utils"]["num_compute_units"] = lambda index=0: _MULTIPROCESSORS
+    for question, answer in {"is_cuda": True, "is_cuda_alike": True, "is_cpu": False}.items():
+        setattr(vllm._Platform, question, staticmethod(lambda answer=answer: answer))
+    from ...bench.peers.vllm_kernels import Vllm
+
+    return Vllm()

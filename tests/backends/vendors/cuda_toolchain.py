@@ -1,0 +1,51 @@
+"""Run by `make check-cuda`: the emulator is right, and the check fails when it should."""
+
+import re
+
+from vendor_toolchains import ROOT, command, offline, plant, python_of, script
+
+SETUP = "portable_sampling_conformance.offline.vendors:cuda"
+
+
+def planted(folder, pattern, replacement):
+    """The backends, with every match in any file replaced."""
+    found = 0
+    for path in plant(folder).rglob("*.py"):
+        text, count = re.subn(pattern, replacement, path.read_text())
+        path.write_text(text)
+        found += count
+    assert found, f"no kernel has {pattern} any more"
+    return folder
+
+
+def emulated(case, setup=SETUP, **env):
+    arguments = "--backend", "cuda", "--device", "cpu", "--setup", setup, "--case", case
+    return command(python_of("cuda"), "check", *arguments, **env)
+
+
+def test_the_emulator_on_kernels_with_known_results():
+    status, output = offline("cuda", "--chip", "sm_90", "--script", ROOT / "tests/support/emulated_kernels.py")
+    assert status == 0, output
+    assert output.count("passed: check_") == 8
+
+
+def test_one_missing_barrier_fails_the_check():
+    status, output = emulated("sample/seeded/v32000", "missing_barrier:install", PYTHONPATH=ROOT / "tests/support")
+    assert status == 1, output
+    assert re.search(r"MemoryFault: \w+: a race in shared memory, .* at \w+/\w+\.py:\d+ and ", output)
+    assert "failed (simulated)" in output
+
+
+def test_an_overrun_fails_the_check(tmp_path):
+    backends = planted(tmp_path, r"< vocab\b", "< vocab + 4096")
+    status, output = emulated("entropy/differential/v1000", PYTHONPATH=backends)
+    assert status == 1, output
+    assert re.search(r"MemoryFault: \w+: an access outside every tensor, at \w+/\w+\.py:\d+", output)
+
+
+def test_a_script_that_cannot_be_emulated_is_still_compiled(tmp_path):
+    path = script(tmp_path, ["tl.store(x + i, tl.load(x + i) * n)"], "faulty[(1,)](torch.ones(128).double(), 2, 1)")
+    status, output = offline("cuda", "--script", path)
+    assert status == 0, output
+    assert re.search(r"cannot run `.*f64.*`, so this script is only compiled", output)
+    assert re.findall(r"faulty +(\w+) +1 +0", output) == ["gfx942", "sm_80", "sm_90"]
