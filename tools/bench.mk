@@ -3,8 +3,9 @@ PACK := build/bench
 PACK_ARGS ?=
 LIBLLAMA ?= $(CURDIR)/$(PACK)/llama/lib/libllama.so
 GPU_RESULT ?= results/benchmarks/cuda.json
+GPU_REPORT ?= build/reports/cuda-device.json
 
-.PHONY: bench bench-figures bench-pack bench-gpu test-peers dashboard chromium test-dashboard
+.PHONY: bench bench-figures bench-pack bench-gpu rehearse-gpu test-peers dashboard chromium test-dashboard
 
 bench: $(READY)
 	$(BIN)/portable-sampling bench --quick
@@ -20,6 +21,7 @@ $(CURDIR)/$(PACK)/llama/lib/libllama.so:
 bench-figures: $(READY) $(PACK)/logits.pt $(LIBLLAMA)
 	OMP_NUM_THREADS=1 LIBLLAMA=$(LIBLLAMA) $(BIN)/portable-sampling bench --backend cpu --device cpu --targets \
 		--logits $(PACK)/logits.pt --json results/benchmarks/cpu.json
+	$(BIN)/python tools/bench_generate.py results/benchmarks/cpu-generation.json
 	$(BIN)/python tools/bench_figures.py
 
 # Needs a network and no GPU. Take the checkout, with these two files, to the GPU machine.
@@ -33,7 +35,11 @@ $(PACK)/peers.tgz: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 
 # Needs a GPU and no network: $(PYTHON) has torch and Triton, and nothing is installed.
 bench-gpu:
-	$(PYTHON) tools/bench_gpu.py --json $(GPU_RESULT)
+	$(PYTHON) tools/bench_gpu.py --report $(GPU_REPORT) --json $(GPU_RESULT)
+
+# The same command on the PTX emulator, with the oldest Triton. ARGS="--seconds 60" makes it shorter.
+rehearse-gpu: .venvs/cuda-oldest/.ready $(PACK)/logits.pt
+	$(<D)/bin/python tools/bench_gpu.py --rehearse --batch 1 $(ARGS)
 
 # The peers' real code without a GPU: vLLM's kernels in Triton's interpreter, FlashInfer's signatures, and llama.cpp.
 test-peers: $(READY) $(PACK)/peers-cpu/vllm/__init__.py $(LIBLLAMA)

@@ -2,14 +2,16 @@
 
 import html
 import re
+import statistics
 import sys
 from itertools import groupby
 from pathlib import Path
 
-from portable_sampling_conformance.bench import peers, targets
+from portable_sampling_conformance.bench import generation, peers, targets
 from portable_sampling_conformance.bench.results import STEP, Benchmark, Measurement, read_benchmark
 from portable_sampling_conformance.bench.settings import DRAWS
-from portable_sampling_conformance.bench.text import figure
+from portable_sampling_conformance.bench.text import figure, untimed_routes
+from portable_sampling_conformance.reports.files import format_of
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/headline.svg"
@@ -83,9 +85,31 @@ def section(result: Benchmark, path: Path, with_speeds: bool) -> str:
         f"Evidence `{result.evidence}`; {escaped(versions)}; commit {escaped(result.commit or 'unknown')}.{absent}"
         f" From [{path.name}](../{path.relative_to(ROOT).as_posix()}).",
         standing(result),
+        *map(escaped, untimed_routes(result)),
     ]
     legend = "Mean microseconds a call. In brackets: the quickest peer, and its time over ours."
     return "\n\n".join([*parts, legend, speeds(result)] if with_speeds else parts)
+
+
+def tokens_per_second(path: Path) -> str:
+    result = generation.read_generation(path)
+    medians = {(speed.route, speed.batch): statistics.median(speed.rounds) for speed in result.speeds}
+    routes, batches = (list(dict.fromkeys(keys)) for keys in zip(*medians, strict=True))
+
+    def speed(route: str, batch: int) -> str:
+        gain = f" ({medians[route, batch] / medians[routes[0], batch]:.2f}{TIMES})" if route != routes[0] else ""
+        return figure(medians[route, batch]) + gain
+
+    rows = [[route, *(speed(route, batch) for batch in batches)] for route in routes]
+    return "\n\n".join(
+        (
+            f"### Tokens a second with `{result.backend}` on {escaped(result.hardware)}",
+            f"Evidence `device`; {escaped(result.model)} in float32, top-k-top-p; transformers"
+            f" {result.environment.libraries['transformers']}; commit {escaped(result.commit or 'unknown')}."
+            f" From [{path.name}](../{path.relative_to(ROOT).as_posix()}).",
+            table(["", *(f"Batch {batch}" for batch in batches)], rows),
+        )
+    )
 
 
 def tag(name: str, text: str = "", **attributes: object) -> str:
@@ -132,13 +156,15 @@ def rank(result: Benchmark) -> int:
 
 
 def main() -> int:
-    stored = [(read_benchmark(path), path) for path in sorted((ROOT / "results/benchmarks").glob("*.json"))]
+    paths = sorted((ROOT / "results/benchmarks").glob("*.json"))
+    generations = [path for path in paths if format_of(path) == generation.FORMAT]
+    stored = [(read_benchmark(path), path) for path in paths if path not in generations]
     stored = sorted((pair for pair in stored if pair[0].suite == "targets"), key=lambda pair: pair[0].created)
     newest = {(result.backend, result.hardware): (result, path) for result, path in stored}
     shown = sorted(newest.values(), key=lambda pair: rank(pair[0]))
     before, _, rest = PAGE.read_text().partition(START)
     sections = [section(*pair, with_speeds=pair is shown[0] or rank(pair[0]) < 2) for pair in shown]
-    figures = "\n\n".join((START, *sections, END))
+    figures = "\n\n".join((START, *map(tokens_per_second, generations), *sections, END))
     texts = {PAGE: before + figures + rest.partition(END)[2], CHART: chart(shown[0][0])}
     stale = [path for path, text in texts.items() if not path.exists() or path.read_text() != text]
     if "--check" in sys.argv:

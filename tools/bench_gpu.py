@@ -1,18 +1,26 @@
-"""Measure the GPU targets from a checkout, with no network and no installation. Arguments go to `bench`.
+"""Check `cuda` on a GPU and then time it, from a checkout, with no network and no installation, in under 9 minutes.
 
-It needs what `make bench-pack` leaves in build/bench, and Python 3.11+ with torch, Triton and numpy.
+It needs what `make bench-pack` leaves in build/bench, and Python 3.11+ with torch, Triton, NumPy and SciPy. Both files
+are rewritten as it goes, so it may be stopped at any moment. Arguments that are not listed here go to `bench`.
 """
 
+import argparse
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import tomllib
 
 ROOT = Path(__file__).resolve().parents[1]
 PACK = ROOT / "build/bench"
+STAND_IN = "portable_sampling_conformance.offline.vendors:cuda"
+#: Shares of the time limit: the conformance cases', and what is kept back for a phase to start and to end in.
+CHECKS, SLACK = 0.35, 0.08
 
 
 def link_project(site: Path) -> None:
@@ -28,28 +36,61 @@ def link_project(site: Path) -> None:
     (record / "entry_points.txt").write_text(f"[{group}]\n{entries}")
 
 
+def run_until(deadline: float, command: list[object], environment: dict[str, str]) -> int | None:
+    """The exit status, or None if the time ran out. No process that the command started outlives this call."""
+    process = subprocess.Popen([sys.executable, "-u", *map(str, command)], env=environment, start_new_session=True)
+    try:
+        return process.wait(max(deadline - time.monotonic(), 0))
+    except subprocess.TimeoutExpired:
+        print("Stopped at the time limit. Its file holds what was done by then.", flush=True)
+        return None
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
 def main() -> int:
-    if absent := [name for name in ("peers.tgz", "logits.pt") if not (PACK / name).is_file()]:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("--report", default=ROOT / "build/gpu/report.json", metavar="FILE", help="default: build/gpu/report.json")
+    add("--json", default=ROOT / "build/gpu/timings.json", metavar="FILE", help="default: build/gpu/timings.json")
+    add("--seconds", type=int, default=530, metavar="N", help="the hard limit for it all (default: %(default)s)")
+    add("--rehearse", action="store_true", help="on the PTX emulator, with no GPU, no peers and no timings")
+    options, for_bench = parser.parse_known_args()
+    if options.seconds < 10:
+        parser.error(f"--seconds must be at least 10, not {options.seconds}")
+    began, slack = time.monotonic(), SLACK * options.seconds
+    needed = ("logits.pt",) if options.rehearse else ("peers.tgz", "logits.pt")
+    if absent := [name for name in needed if not (PACK / name).is_file()]:
         sys.exit(f"{PACK} lacks {' and '.join(absent)}: run `make bench-pack` where there is a network")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+
     with tempfile.TemporaryDirectory() as site:
-        subprocess.run(["tar", "-xzf", PACK / "peers.tgz", "-C", site], check=True)
+        if not options.rehearse:
+            subprocess.run(["tar", "-xzf", PACK / "peers.tgz", "-C", site], check=True)
         link_project(Path(site))
-        path = os.pathsep.join(filter(None, (site, os.environ.get("PYTHONPATH"))))
         environment = {
+            "OMP_NUM_THREADS": "2",  # For the reference, which several workers run at once.
             **os.environ,
-            "PYTHONPATH": path,
+            "PYTHONPATH": os.pathsep.join(filter(None, (site, os.environ.get("PYTHONPATH")))),
             "FLASHINFER_DISABLE_JIT": "1",
             "FLASHINFER_WORKSPACE_BASE": site,
         }
-        command = [
-            sys.executable,
-            "-m",
-            "portable_sampling_conformance.cli",
-            "bench",
-            "--backend=cuda",
-            "--device=cuda",
-        ]
-        return subprocess.call([*command, "--targets", "--logits", PACK / "logits.pt", *sys.argv[1:]], env=environment)
+        place = ["--device=cpu", f"--setup={STAND_IN}"] if options.rehearse else ["--device=cuda"]
+
+        share = CHECKS * options.seconds
+        cases = [ROOT / "tools/bench_gpu_cases.py", *place, f"--json={options.report}", f"--seconds={share}"]
+        checked = run_until(time.monotonic() + share + slack, cases, environment)
+        if checked == 2:  # The backend cannot be started.
+            return checked
+
+        deadline = began + options.seconds
+        bench = ["-m", "portable_sampling_conformance.cli", "bench", "--backend=cuda", *place, "--targets"]
+        bench += [f"--logits={PACK / 'logits.pt'}", f"--json={options.json}"]
+        bench += [f"--seconds={max(int(deadline - time.monotonic() - slack), 1)}", *for_bench]
+        timed = run_until(deadline, bench, environment)
+    print(f"{time.monotonic() - began:.0f} seconds in all. The files are {options.report} and {options.json}.")
+    return 0 if checked == timed == 0 else 1
 
 
 if __name__ == "__main__":

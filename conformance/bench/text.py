@@ -32,6 +32,13 @@ def _row(result: Benchmark, m: Measurement) -> list[str]:
     ]
 
 
+def untimed_routes(result: Benchmark) -> list[str]:
+    """A line for each of the peers' routes that could not run, or gave a wrong result."""
+    routes = (peer for m in result.measurements for peer in m.peers if peer.message)
+    counts = Counter(f"{peer.who} ({peer.route}) {peer.outcome}: {peer.message}" for peer in routes)
+    return [f"Not timed in {count} case{'s' * (count > 1)}: {message}" for message, count in counts.items()]
+
+
 def render(result: Benchmark) -> str:
     lines = [f"{result.backend} on {result.hardware}: evidence {result.evidence}"]
     timed = result.evidence == "device"
@@ -43,12 +50,9 @@ def render(result: Benchmark) -> str:
         shown = table([header, *rows], "<>>>>>><>>") if timed else table([row[:3] for row in rows], "<><")
         lines += ["", inputs, *shown]
     faults = [f"{m.ours.outcome.upper()}: {m.case}: {m.ours.message}" for m in result.measurements if m.ours.message]
-    peers = Counter(
-        f"{p.who} ({p.route}) {p.outcome}: {p.message}" for m in result.measurements for p in m.peers if p.message
-    )
     notes = [
         *(f"Not measured: {name}: {reason}" for name, reason in result.missing.items()),
-        *(f"Not timed in {count} case{'s' * (count > 1)}: {message}" for message, count in peers.items()),
+        *untimed_routes(result),
         *faults,
     ]
     return printable("\n".join([*lines, "", *notes] if notes else lines))

@@ -5,6 +5,7 @@ Results are checked before they are timed. The exit status is 1 for a wrong resu
 
 import argparse
 import dataclasses
+import pkgutil
 import sys
 
 from ..bench import baseline, text
@@ -39,12 +40,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--commit", help="what the result is labelled with; default: the working folder's git commit")
     add("--baseline", metavar="FILE", help="fail on any slowdown beyond noise since this result")
+    add("--setup", help=argparse.SUPPRESS)  # As for `check`.
 
 
 def run(options: argparse.Namespace) -> int:
     old = read_benchmark(options.baseline) if options.baseline else None
     if options.json:
         check_writable(options.json)
+    if options.setup:
+        pkgutil.resolve_name(options.setup)()
     ops, model = selected(options)
 
     from ..bench import peers, runner, suites, targets
@@ -53,9 +57,10 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"there is no op {unknown[0]!r}; the ops are {', '.join(sorted(ops.providers))} and {STEP}")
     if options.suite == "targets" and model is None:
         raise UsageError("--targets needs --logits FILE, since the targets are for a real model's logits")
+    rehearsal = options.suite == "targets" and ops.evidence == "simulated"
     suite = suites.build(
         options.suite or ("standard" if ops.evidence == "device" else "quick"),
-        on_cpu=ops.device.type == "cpu",
+        on_cpu=ops.device.type == "cpu" and not rehearsal,
         has_model=model is not None,
         backend=ops.backend,
         ops=options.op,

@@ -24,6 +24,15 @@ def _on(call: Callable[..., Any], make_input: Callable[[], Tensor], *args: Any, 
     return lambda: call(make_input(), *args, **kwargs)
 
 
+def _unsorted_top_k(logits: Tensor, k: int) -> Any:
+    """Only a call that is neither sorted nor deterministic may take CUB's kernel. Its own samplers ask for sorted."""
+    return topk.top_k(logits, k, sorted=False, deterministic=False, dsa_graph_safe=True)
+
+
+def _needs_dsl() -> None:
+    raise ImportError("it needs the CUTLASS DSL, which is not installed")
+
+
 class FlashInfer(Peer):
     name = "flashinfer"
 
@@ -60,11 +69,28 @@ class FlashInfer(Peer):
             for call, make_input, cuts in calls:
                 name = call.__name__ + ("" if deterministic else ", not deterministic")
                 yield Route(name, _on(call, make_input, *cuts, **options))
-        if self._has_dsl and not w.uses & {"mask", "repetition", "min_p"} and (p.top_k or p.top_p == 1):
+        if p.top_k:
+            yield Route("unsorted top_k, top_p_sampling_from_probs", self._after_unsorted_top_k(w))
+        if not w.uses & {"mask", "repetition", "min_p"} and (p.top_k or p.top_p == 1):
             call = sampling.top_k_top_p_sampling_from_logits if p.top_k else sampling.sampling_from_logits
             options = {"batch_invariant": True, "temperature": p.temperature, **_stream(w)}
             cuts = (p.top_k, p.top_p) if p.top_k else ()
-            yield Route(f"{call.__name__}, batch-invariant", partial(call, w.logits, *cuts, **options))
+            invariant = partial(call, w.logits, *cuts, **options) if self._has_dsl else _needs_dsl
+            yield Route(f"{call.__name__}, batch-invariant", invariant)
+
+    def _after_unsorted_top_k(self, w: Workload) -> Callable[[], Tensor]:
+        """With no mask or penalty it reads the logits as they are, and divides only the k that it keeps."""
+        p, options = w.params[0], {"deterministic": False, **_stream(w)}
+        processed = bool(w.uses & {"mask", "repetition"})
+        logits, temperature = (self._divided(w), None) if processed else (lambda: w.logits, p.temperature)
+
+        def draw() -> Tensor:
+            values, ids = _unsorted_top_k(logits(), p.top_k)
+            place = sampling.top_p_sampling_from_probs(sampling.softmax(values, temperature), p.top_p, **options)
+            tokens: Tensor = ids.gather(1, place.long()[:, None]).flatten()
+            return tokens
+
+        return draw
 
     def sample(self, w: Workload) -> Iterator[Route]:
         if len(w.setting.params) == 1 and w.params[0].temperature > 0 and not w.case.drafts:
@@ -94,7 +120,12 @@ class FlashInfer(Peer):
         def top_ids(logits: Tensor, k: int) -> Any:
             return topk.top_k(logits, k, sorted=True, deterministic=True)[1]
 
+        def sorted_afterwards(logits: Tensor, k: int) -> Any:
+            values, ids = _unsorted_top_k(logits, k)
+            return ids.gather(1, values.argsort(dim=1, descending=True))
+
         yield Route("top_k, log_softmax", partial(plain.logprobs_with, top_ids, w))
+        yield Route("unsorted top_k, sort, log_softmax", partial(plain.logprobs_with, sorted_afterwards, w))
 
 
 PEER = FlashInfer

@@ -71,6 +71,7 @@ def _speed(found: list[Measurement], absent: list[str]) -> Iterator[Verdict]:
             yield Verdict(group, subject(m.case), bound, True, None, f"only {ours.samples} positions")
         else:
             remark = f"{ours.mean:.1f} us; {peer.who} {peer.time.mean:.1f} us"
+            remark += "".join(f"; not run: {p.who} ({p.route})" for p in m.peers if p.who in PEERS and not p.time)
             yield Verdict(group, subject(m.case), bound, True, m.speedup(among), remark)
             tails.append(
                 Verdict("99th percentile over the peer's", subject(m.case), 1, False, ratio(ours.p99, peer.time.p99))

@@ -14,6 +14,7 @@ from triton_interpreter import require_interpreter
 
 from portable_sampling_conformance.bench.checking import Examiner
 from portable_sampling_conformance.bench.peers import flashinfer_kernels, vllm_kernels
+from portable_sampling_conformance.bench.settings import LONG_LISTS
 
 CASES = {each.title: each for each in small_cases(batch=6, dtype="float16")}  # The interpreter cannot compare bfloat16.
 NOT_IN_VLLM = {"apply_forced_tokens", "entropy", "accept_drafts", "gather_inputs", "begin_step", "end_step"}
@@ -51,7 +52,9 @@ def check(peer, each):
 
 @pytest.mark.parametrize("title", CASES)
 def test_vllm_routes_do_the_ops_job(title):
-    assert bool(check(vllm_kernels.Vllm(), CASES[title])) == (CASES[title].op not in NOT_IN_VLLM)
+    assert bool(check(vllm_kernels.Vllm(), CASES[title])) == (
+        CASES[title].op not in NOT_IN_VLLM and CASES[title].setting not in LONG_LISTS
+    )
 
 
 def draw(probs):
@@ -85,13 +88,13 @@ FAKES = {
     "min_p_sampling_from_probs": lambda probs, min_p: draw(probs * (probs >= min_p * probs.amax(1, keepdim=True))),
     "top_k_top_p_sampling_from_logits": top_k_top_p,
     "chain_speculative_sampling": chain,
-    "top_k": lambda input, k: input.topk(k),
+    "top_k": lambda input, k, sorted: tuple(part if sorted else part.flip(1) for part in input.topk(k)),
 }
 
 
 @pytest.mark.parametrize("with_vllm", [True, False])
 def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
-    calls = Counter()
+    calls, by_cub = Counter(), set()
 
     def replace(module, name):
         signature, fake = inspect.signature(getattr(module, name)), FAKES[name]
@@ -101,6 +104,9 @@ def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
             bound.apply_defaults()
             given = bound.arguments
             calls[name] += 1
+            if name == "top_k":
+                asked = given["input"], given["tie_break"], given["deterministic"], given["sorted"]
+                by_cub.add(topk.can_use_cub_topk(None, *asked))
             if "seed" in given:
                 sampling._validate_and_convert_seed_offset(given["seed"], given["offset"], torch.device("cpu"), 6)
                 assert isinstance(given["seed"], torch.Tensor), "a graph would replay one draw"
@@ -116,4 +122,12 @@ def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
     peer._has_dsl, peer._vllm = True, peer._vllm if with_vllm else None
     for each in CASES.values():
         check(peer, each)
-    assert calls.keys() == FAKES.keys()
+    assert calls.keys() == FAKES.keys() and by_cub == {False, True}
+
+
+def test_a_flashinfer_route_that_cannot_run_says_why():
+    peer = flashinfer_kernels.FlashInfer()
+    peer._has_dsl = False
+    (route,) = (route for route in peer.routes(workload(case())) if route.name.endswith("batch-invariant"))
+    with pytest.raises(ImportError, match="CUTLASS DSL"):
+        route.call()

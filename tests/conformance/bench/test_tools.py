@@ -1,0 +1,87 @@
+"""The scripts in tools/ that measure and publish."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+import transformers
+from bench_helpers import measurement, result
+
+import portable_sampling as ps
+from portable_sampling_conformance.bench import suites
+from portable_sampling_conformance.bench.results import write_benchmark
+from portable_sampling_conformance.cases import all_cases
+from portable_sampling_conformance.harness.settings import Listed, Settings
+from portable_sampling_conformance.reports.report import read_report
+
+ROOT = Path(__file__).parents[3]
+
+
+def tool(name, root=ROOT):
+    return runpy.run_path(str(root / f"tools/{name}.py"))
+
+
+def test_generation_is_timed_on_each_route_and_ours_agree():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=99, initializer_range=1.0, **sizes))
+    ids = torch.tensor([[0, 0, 5], [3, 4, 5]])
+    inputs = {"input_ids": ids, "attention_mask": (ids > 0).long()}
+    speeds = tool("bench_generate")["measure"](model.eval(), inputs, 4, 2, ps.select("cpu", backend="eager"))
+    assert [(speed.batch, len(speed.rounds)) for speed in speeds] == [(2, 2)] * 3
+
+
+def test_the_page_and_the_chart_show_cpu_before_eager_and_name_its_peers(tmp_path):
+    for name in ("tools/bench_figures.py", "docs/benchmarks.md", "results/benchmarks/eager-cpu.json"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        shutil.copy(ROOT / name, tmp_path / name)
+    shutil.copy(Path(__file__).with_name("samples") / "generation-v1.json", tmp_path / "results/benchmarks")
+    cases = suites.build("targets", on_cpu=True, has_model=True, backend="cpu").cases
+    timed = (measurement(case, 1000, {"torch": 9000, "numpy": 5000}, who="cpu") for case in cases)
+    made = result(*timed, backend="cpu", threads=1, suite="targets", missing={"llama.cpp": "absent"})
+    write_benchmark(tmp_path / "results/benchmarks/cpu.json", made)
+    assert tool("bench_figures", tmp_path)["main"]() == 0
+
+    page = (tmp_path / "docs/benchmarks.md").read_text()
+    assert page.index("| 30.0 (1.50\u00d7) |") < page.index("### `cpu` on Chip A") < page.index("### `eager` on")
+    assert "llama.cpp did not run" in page and page.count("| `sample`: greedy | 1,000 (5.00\u00d7 NumPy) |") == 1
+    labels = [element.text for element in ElementTree.parse(tmp_path / "docs/headline.svg").iter()]
+    assert "portable-sampling (cpu)" in labels and labels.count("5.00 ms, NumPy") == 7
+
+
+def test_the_gpu_command_begins_with_cases_that_exist():
+    script = tool("bench_gpu_cases")
+    ranks = {script["urgency"](Listed(case.id, case.quick))[0] for case in all_cases().values()}
+    assert ranks == set(range(len(script["ESSENTIAL"]) + 2))
+
+
+@pytest.mark.slow
+def test_workers_share_the_cases_and_one_report(tmp_path):
+    settings = Settings(backend="eager", device="cpu", patterns=("sample/seeded/*", "entropy/hard/*"))
+    tool("bench_gpu_cases")["check"](settings, tmp_path / "report.json", 300, 2)
+    report = read_report(tmp_path / "report.json")
+    assert report.ok and {case.op for case in report.cases} == {"sample", "entropy"}
+
+
+@pytest.mark.slow
+def test_essential_cases_that_had_no_time_fail_the_report(tmp_path):
+    settings = Settings(backend="eager", device="cpu", patterns=("sample/seeded/*", "entropy/hard/*"))
+    tool("bench_gpu_cases")["check"](settings, tmp_path / "report.json", 0, 1)
+    report = read_report(tmp_path / "report.json")
+    assert not report.ok and {(case.op, case.outcome) for case in report.cases} == {("sample", "not-run")}
+
+
+def test_the_time_limit_ends_a_phase_and_all_that_it_started(tmp_path):
+    pytest.importorskip("tomllib")
+    os.mkfifo(pipe := tmp_path / "pipe")
+    sleeper = f"import os, time; held = open({str(pipe)!r}, 'w'); os.fork(); time.sleep(600)"
+    reader = subprocess.Popen([sys.executable, "-c", f"open({str(pipe)!r}).read()"])  # Ends once both have gone.
+    assert tool("bench_gpu")["run_until"](time.monotonic() + 2, ["-c", sleeper], dict(os.environ)) is None
+    assert reader.wait(60) == 0
