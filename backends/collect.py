@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable
 from typing import Any
 
-from portable_sampling.ops import OPS
+from portable_sampling.ops import FUSED_OPS, OPS
 
 
 def functions_in(package: str) -> dict[str, Callable[..., Any]]:
@@ -13,5 +13,6 @@ def functions_in(package: str) -> dict[str, Callable[..., Any]]:
     found: dict[str, Callable[..., Any]] = {}
     for info in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         members = vars(importlib.import_module(info.name))
-        found |= {name: members[name] for name in OPS if getattr(members.get(name), "__module__", None) == info.name}
+        own = [name for name in OPS | FUSED_OPS if getattr(members.get(name), "__module__", None) == info.name]
+        found |= {name: members[name] for name in own}
     return found

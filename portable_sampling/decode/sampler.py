@@ -16,6 +16,7 @@ from ..ops import checks
 from ..ops import tensors as t
 from ..ops.state import SlotState
 from ..ops.step import Finish
+from ..registry.capturing import is_capturing
 from ..registry.selected import Ops
 from . import export, values
 from .config import Config
@@ -39,7 +40,7 @@ class Sampler:
     """Everything between a batch's logits and its next input, on the device of `ops`.
 
     The constructor fixes every shape and limit, and `add` refuses a request beyond them. A limit of 0 turns its feature
-    off. A step costs the same calls whatever the requests ask for, so a captured one honours requests added later.
+    off. A captured or compiled step makes the same calls whatever the requests ask for, so it honours later ones.
     Only `export_request` waits for the device. Use a sampler from one thread and one stream.
 
     Args:
@@ -139,6 +140,15 @@ class Sampler:
     def num_free_slots(self) -> int:
         return len(self._free)
 
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """Compile all that this sampler can launch on logits of this dtype, so that no request waits for it.
+
+        It changes no state. The backends that `select` verifies are verified in this dtype too.
+        """
+        self._step.warm_up(dtype)
+        if self._drafter is not None:
+            self._drafter._warm_up(self._config.vocab_size)
+
     def add(self, prompt_ids: Sequence[int], params: SamplingParams = _DEFAULT_PARAMS) -> int:
         """Give a request the lowest free slot, and return it. A refused request changes nothing."""
         prompt = values.token_ids("prompt_ids", prompt_ids)
@@ -186,6 +196,13 @@ class Sampler:
         `routing` is [N, ...], by row. `pooled` is [B, ...], by request, and is read for pooling requests only. A model
         that only pools passes None for `logits`.
         """
+        optional = mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled
+        if not torch.compiler.is_compiling() and self._step.repeats:
+            if type(slots) is not Tensor:
+                slots = self._on_device(slots, distinct=row_starts is None)
+            if (output := self._step.repeat((logits, slots, *optional))) is not None:
+                return output
+
         with self._step.guard():
             slots = self._on_device(slots, distinct=row_starts is None)
             if logits is None:
@@ -210,8 +227,7 @@ class Sampler:
                 raise ValueError("routing needs a Sampler built with routing=True")
             if pooled is not None:
                 self._check_rows("pooled", pooled, len(logits if drafts is None else drafts), "request")
-            logits = logits.detach() if logits.requires_grad else logits
-            return self._step.run(logits, slots, mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled)
+            return self._step.run((logits.detach() if logits.requires_grad else logits, slots, *optional))
 
     def draft(self, slots: Tensor | Sequence[int]) -> Tensor:
         """The drafter's drafts for the next step, int64 [B, S] padded with -1. `slots` has one entry per request."""
@@ -302,6 +318,7 @@ class Sampler:
         self._tables.write(self._free[0], record)
         request.slot = slot = heapq.heappop(self._free)
         self._requests[slot] = request
+        self._step.features.add(request.params)
         return slot
 
     def _unseat(self, request: Request) -> None:
@@ -309,6 +326,7 @@ class Sampler:
         self._tables.free(request.slot)
         heapq.heappush(self._free, request.slot)
         del self._requests[request.slot]
+        self._step.features.remove(request.params)
         request.slot = None
 
     def _parked(self, request: Request) -> Tensor:
@@ -323,10 +341,14 @@ class Sampler:
     def _on_device(self, slots: Tensor | Sequence[int], distinct: bool = False) -> Tensor:
         if isinstance(slots, Tensor):
             return slots
-        given = values.in_order("slots", slots, "ints")
-        if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, given))):
-            raise TypeError(f"slots must be a tensor or a list of ints, not {slots!r:.80}")
-        numbers = list(map(int, given))
+        if is_capturing(self.ops.device):
+            raise TypeError("slots must be a tensor while a graph is captured: a replay could not read a list again")
+        numbers = slots
+        if type(slots) is not list or not set(map(type, slots)) <= {int}:
+            given = values.in_order("slots", slots, "ints")
+            if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, given))):
+                raise TypeError(f"slots must be a tensor or a list of ints, not {slots!r:.80}")
+            numbers = list(map(int, given))
         if max(map(abs, numbers), default=0) >= 2**63:
             raise ValueError("slots holds a number that does not fit in 64 bits")
         if distinct and len(held := list(filter(self._requests.__contains__, numbers))) > len(set(held)):

@@ -1,5 +1,6 @@
 """One decode step, as calls of ops. Nothing here loops over requests or reads a value from the device."""
 
+from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -7,11 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import OPS
-from ..ops.pipeline import PIPELINE, processed
+from ..ops import OPS, fused
+from ..ops.pipeline import PIPELINE, Implementations, processed
+from ..ops.state import SlotState
+from ..registry.capturing import may_be_recorded
+from ..registry.kinds import REMEMBERED, kind_of
 from ..registry.selected import Ops
+from ..registry.warming import warm_up
+from .calls import Calls, checked_calls
 from .config import Config
+from .features import Features
 from .tables import SlotTables
+
+#: The arguments of `Sampler.step`, in order.
+Given = tuple[Any, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,18 +66,91 @@ class Step:
         #: The columns of the logits.
         self.width = config.vocab_size
         self.topk_logprobs = ops.topk_logprobs
-        self._pipeline = {name: getattr(ops, name) for name in PIPELINE}
-        self.input_tables, self._begin_tables, self._end_tables = (
-            tables.named(OPS[name].kinds) | {"vocab_size": config.vocab_size}
-            for name in ("gather_inputs", "begin_step", "end_step")
+        self.features = Features(tables.state)
+        self._checked = checked_calls(ops)
+        self._device_type = ops.device.type
+        self._known: dict[Hashable, Calls] = {}
+        self._warm_dtypes: set[torch.dtype] = set()
+
+        def arguments(names: list[str]) -> tuple[Any, ...]:
+            return tuple(config.vocab_size if name == "vocab_size" else tables.get(name) for name in names)
+
+        self.input_tables = tables.named(OPS["gather_inputs"].kinds) | {"vocab_size": config.vocab_size}
+        self._progress = arguments(["history", "lengths", "max_lengths", "finish", "vocab_size"])
+        self._thinking = arguments(["thinking_budgets", "thinking_opened", "think_start", "think_end"])
+        sequences = arguments(["stop_sequences", "num_stop_entries", "prompt_lengths", "min_lengths"])
+        self._endings = (
+            *arguments(["stop_ids", "num_stop_ids"]),
+            *(sequences if "stop_sequences" in tables else (None,) * len(sequences)),
+            *arguments(["seen", "counts", "thinking_opened", "think_start", "think_end"]),
         )
-        if "stop_sequences" not in tables:
-            del self._end_tables["prompt_lengths"], self._end_tables["min_lengths"]
         self._reports_scores = config.max_logprobs is not None or config.entropy
         self._reports_processed = self._reports_scores and config.logprobs_mode == "processed"
+        self._copies = config.sampling_mask or self._reports_processed
+        self._look_at_backends()
 
-    def run(
+    def _look_at_backends(self) -> None:
+        """Only the project's own backends get other calls than the documented ones. Verification may change them."""
+        own = self._ops._chooser.is_preparable
+        self._is_own = not self._copies and all(map(own, ("begin_step", "sample", "accept_drafts", "end_step")))
+        self._is_fused = self._is_own and self._reports_scores and all(map(own, ("sample_and_score", *fused.PARTS)))
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        config, names = self._config, ["gather_inputs", "begin_step", "end_step"]
+        scores = ["topk_logprobs"] * (config.max_logprobs is not None)
+        scores += ["token_logprobs"] * bool(config.max_logprob_token_ids) + ["entropy"] * config.entropy
+        on_copies = []
+        if self._copies or config.max_drafts:
+            on_copies += [*PIPELINE, *["rejection_sample"] * bool(config.max_drafts)]
+            on_copies += ["sampling_mask"] * config.sampling_mask
+            on_copies += ["apply_temperature", *scores] * self._reports_processed
+        names += ["bincount"] * config.penalties + ["accept_drafts"] * bool(config.max_drafts)
+        if not self._copies:
+            names.append("sample_and_score" if self._is_fused else "sample")
+        if not self._is_fused or config.max_drafts:
+            names += scores
+        elif config.max_logprobs is not None:
+            names.append("topk_logprobs")  # For `prompt_logprobs`.
+        warm_up(self._ops._chooser, config.vocab_size, dtype, names, on_copies)
+        self._warm_dtypes.add(dtype)
+        was_fused = self._is_fused
+        self._look_at_backends()
+        if self._is_fused != was_fused:  # It failed verification, so its parts will serve.
+            self.warm_up(dtype)
+
+    @property
+    def repeats(self) -> bool:
+        return bool(self._known)
+
+    def repeat(self, given: Given) -> StepOutput | None:
+        """The step, if one of its kind has passed the checks before and nothing records this one."""
+        if may_be_recorded(self._device_type):
+            return None
+        state = self.features.state
+        calls = self._known.get((state, kind_of(given)))
+        return None if calls is None else self._run(calls, state, *given)
+
+    def run(self, given: Given) -> StepOutput:
+        """A step whose arguments the sampler has checked."""
+        if torch.compiler.is_compiling():
+            return self._run(self._checked, self._tables.state, *given)
+        logits, *_, draft_logits, _, _ = given
+        # Without `warm_up`, the first step compiles what a capture will need.
+        skips = self._is_own and logits.dtype in self._warm_dtypes and not may_be_recorded(self._device_type)
+        state = self.features.state if skips and draft_logits is None else self._tables.state
+        output = self._run(self._checked, state, *given)
+        self._warm_dtypes.add(logits.dtype)
+        self._look_at_backends()
+        if skips and self._is_own and draft_logits is None and (kind := kind_of(given)) is not None:
+            if len(self._known) >= REMEMBERED:
+                self._known.clear()
+            self._known[state, kind] = Calls(self._ops)
+        return output
+
+    def _run(
         self,
+        calls: Implementations,
+        state: SlotState,
         logits: Tensor,
         slots: Tensor,
         mask: Tensor | None,
@@ -78,14 +161,13 @@ class Step:
         routing: Tensor | None,
         pooled: Tensor | None,
     ) -> StepOutput:
-        ops = self._ops
-        live, positions, forced = ops.begin_step(slots, drafts=drafts, row_starts=row_starts, **self._begin_tables)
+        progress = self._progress
+        live, positions, forced = calls["begin_step"](slots, *progress, drafts, row_starts, *self._thinking)
         forced = forced if self._config.think_start else None
-        runs, side = self._decide(logits, live, positions, mask, mask_rows, drafts, row_starts, forced, draft_logits)
-        tokens, num_tokens, finish = ops.end_step(
-            slots, runs, row_starts=row_starts, pooled=pooled is not None, **self._end_tables
-        )
-        return StepOutput(tokens, num_tokens, finish, row_starts, routing=routing, pooled=pooled, **side)
+        draw = logits, live, positions, state, mask, mask_rows, drafts, row_starts, forced
+        runs, side = self._decide(calls, draw, draft_logits)
+        ended = calls["end_step"](slots, runs, *progress, row_starts, *self._endings, pooled is not None)
+        return StepOutput(*ended, row_starts, routing=routing, pooled=pooled, **side)  # type: ignore[misc]
 
     def guard(self) -> AbstractContextManager[None]:
         """Entered around a step and its checks."""
@@ -95,43 +177,52 @@ class Step:
         """Inside `guard`, once a call has passed its checks: every rank must be making the same one."""
 
     def _decide(
-        self,
-        logits: Tensor,
-        live: Tensor,
-        positions: Tensor,
-        mask: Tensor | None,
-        mask_rows: Tensor | None,
-        drafts: Tensor | None,
-        row_starts: Tensor | None,
-        forced: Tensor | None,
-        draft_logits: Tensor | None,
+        self, calls: Implementations, draw: tuple[Any, ...], draft_logits: Tensor | None
     ) -> tuple[Tensor, dict[str, Any]]:
-        """Each request's run of tokens before any stop, and the side outputs. It changes no state."""
-        ops, config, state = self._ops, self._config, self._tables.state
-        arguments = logits, live, positions, state, mask, mask_rows, drafts, row_starts, forced
-        copy = None
-        if draft_logits is not None or config.sampling_mask or self._reports_processed:
-            copy = processed(self._pipeline, *arguments)
-        draw = copy, live, state.temperature, state.seeds, positions
-        if draft_logits is not None:
-            runs, _ = ops.rejection_sample(*draw, drafts, row_starts, draft_logits)
-            sampled = None if config.max_logprobs is None else _by_row(runs, row_starts, len(logits))
-        else:
-            sampled = ops.sample(*arguments).tokens if copy is None else ops.gumbel_sample(*draw)
-            runs = sampled[:, None] if drafts is None else ops.accept_drafts(sampled, drafts, row_starts)[0]
+        """Each request's run of tokens before any stop, and the side outputs. It changes no state.
 
-        side = {}
-        if config.sampling_mask:
-            side["sampling_mask"] = ops.sampling_mask(copy, live, state.temperature)
-        if self._reports_scores:
+        `draw` holds the arguments of `sample`.
+        """
+        logits, live, positions, state, _, _, drafts, row_starts, _ = draw
+        side: dict[str, Any] = {}
+        copy = runs = sampled = None
+        if draft_logits is not None or self._copies:
+            copy = processed(self._checked, *draw)
+            on_copy = copy, live, state.temperature, state.seeds, positions
+            if draft_logits is None:
+                sampled = self._ops.gumbel_sample(*on_copy)
+            else:
+                runs, _ = self._ops.rejection_sample(*on_copy, drafts, row_starts, draft_logits)
+                sampled = None if self._config.max_logprobs is None else _by_row(runs, row_starts, len(logits))
+        elif self._is_fused:
+            sampled, side = self._sample_and_score(calls, draw)
+        else:
+            sampled = calls["sample"](*draw).tokens
+        if runs is None:
+            assert sampled is not None
+            runs = sampled.unsqueeze(1) if drafts is None else calls["accept_drafts"](sampled, drafts, row_starts)[0]
+
+        if self._config.sampling_mask:
+            side["sampling_mask"] = self._ops.sampling_mask(copy, live, state.temperature)
+        if self._reports_scores and (copy is not None or not side):
             side |= self._scores(logits, copy, live, sampled)
         return runs, side
+
+    def _sample_and_score(self, calls: Implementations, draw: tuple[Any, ...]) -> tuple[Tensor, dict[str, Any]]:
+        config, live = self._config, draw[1]
+        named_ids = self._tables["named_ids"][live] if config.max_logprob_token_ids else None
+        scored = calls["sample_and_score"](*draw, named_ids, config.max_logprobs or 0, config.entropy)
+        sampled, ids, logprobs, ranks, named, entropy = scored
+        side = {"named_logprobs": None if named_ids is None else named, "entropy": entropy if config.entropy else None}
+        if config.max_logprobs is not None:
+            side |= {"logprob_ids": ids, "logprobs": logprobs, "ranks": ranks}
+        return sampled, side
 
     def pool(self, slots: Tensor, pooled: Tensor) -> StepOutput:
         """A step of a model that makes no logits."""
         self.agree(call="step without logits", rows=len(pooled))
         runs = torch.full((len(pooled), 1), -1, device=self._ops.device)
-        tokens, num_tokens, finish = self._ops.end_step(slots, runs, pooled=True, **self._end_tables)
+        tokens, num_tokens, finish = self._ops.end_step(slots, runs, *self._progress, None, *self._endings, True)
         return StepOutput(tokens, num_tokens, finish, pooled=pooled)
 
     def _scores(self, logits: Tensor, copy: Tensor | None, live: Tensor, sampled: Tensor | None) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from ..ops.suffix_drafts import MAX_DEPTH
 from ..ops.suffix_store import MAX_SPAN
 from ..ops.tensors import MAX_DRAFTS, MAX_VOCAB
 from ..registry.selected import Ops
+from ..registry.warming import warm_up
 from . import values
 
 # Each token takes up to four cells, so at least half of the index is free of live entries.
@@ -90,6 +91,9 @@ class SuffixDrafter:
         """Add these slots' outputs to the store, if there is one, in place of its oldest tokens. Prompts stay out."""
         if self._store:
             self.ops.store_outputs(slots, history, prompt_lengths, lengths, **self._store)
+
+    def _warm_up(self, vocab_size: int) -> None:
+        warm_up(self.ops._chooser, vocab_size, torch.float32, ["suffix_drafts", *["store_outputs"] * bool(self._store)])
 
     def clear(self) -> None:
         """Empty the store. Captured graphs stay valid."""

@@ -94,6 +94,9 @@ class SlotTables:
     def __contains__(self, name: str) -> bool:
         return name in self._tables
 
+    def get(self, name: str) -> Tensor | None:
+        return self._tables.get(name)
+
     def named(self, names: Iterable[str]) -> dict[str, Any]:
         """Those of the tables that exist."""
         return {name: self._tables[name] for name in names if name in self._tables}

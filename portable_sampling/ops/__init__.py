@@ -6,9 +6,9 @@ To add one, decorate it with `catalog.op` in any module of this package.
 import importlib
 import pkgutil
 
-from .catalog import OPS, Op
+from .catalog import FUSED_OPS, OPS, Op
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
-__all__ = ["OPS", "Op"]
+__all__ = ["FUSED_OPS", "OPS", "Op"]

@@ -96,6 +96,8 @@ def _without_none(hint: Any) -> Any:
 
 
 OPS: dict[str, Op] = {}
+#: Several ops in one call, which the project's own backends may offer to the `Sampler`. They are not public.
+FUSED_OPS: dict[str, Op] = {}
 
 
 def op(
@@ -105,6 +107,7 @@ def op(
     rule: Callable[[Arguments], None] | None = None,
     example: Callable[[int], Arguments] | None = None,
     optional: bool = False,
+    catalog: dict[str, Op] = OPS,
 ) -> Callable[[Function], Function]:
     """Define an op by its reference.
 
@@ -122,7 +125,7 @@ def op(
         kinds = {name: checks.layout_of(hints[name]) or _without_none(hints[name]) for name in signature.parameters}
         defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
         name = reference.__name__
-        OPS[name] = Op(name, reference, signature, writes, together, rule, example, optional, kinds, defaults)
+        catalog[name] = Op(name, reference, signature, writes, together, rule, example, optional, kinds, defaults)
         return reference
 
     return define

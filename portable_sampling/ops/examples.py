@@ -1,7 +1,8 @@
 """One small batch that uses every feature. Ops take their example arguments from it by name."""
 
 import dataclasses
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from .state import STATE_FIELDS, SlotState
 from .stream import gumbel
 from .tensors import LOGIT_DTYPES, Layout, words_for
 
-_VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of this.
+VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of this.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +28,14 @@ class Variant:
     optional: bool = True
 
 
-def variants(dtype: torch.dtype) -> Iterator[Variant]:
-    """Every variant that serving with this dtype can reach. Processed copies of the logits are float32."""
-    dtypes = dict.fromkeys((dtype, torch.float32))
-    for target in dtypes:
-        for draft in dtypes:
-            for index in (torch.int64, torch.int32):
-                for aligned in (True, False):
-                    yield from (Variant(target, draft, index, aligned, optional) for optional in (True, False))
+def variants(op: Op, dtypes: Iterable[torch.dtype], draft_dtypes: Iterable[torch.dtype]) -> Iterator[Variant]:
+    """Every variant of an op that logits, and a draft model's, can reach in these dtypes."""
+    own = dict.fromkeys(dtypes) if "logits" in op.kinds else [torch.float32]
+    drafts = dict.fromkeys(draft_dtypes) if "draft_logits" in op.kinds else [torch.float32]
+    optional = (True, False) if op.defaults else (True,)
+    return itertools.starmap(
+        Variant, itertools.product(own, drafts, (torch.int64, torch.int32), (True, False), optional)
+    )
 
 
 def batch(vocab_size: int) -> Arguments:
@@ -125,12 +126,13 @@ def arguments(op: Op, values: Arguments, variant: Variant, device: torch.device)
 
 
 def feature_mixes(given: Arguments) -> Iterator[Arguments]:
-    """The call; and if its state has cuts, the call with only those, and with everything but those."""
+    """The call; and if its state has cuts, the call with no feature, with only those, and with everything but those."""
     yield given
     if isinstance(state := given.get("state"), SlotState) and state.top_k is not None:
         required = {name: given[name] for name in ("logits", "slots", "positions")}
         cuts = {name: getattr(state, name) for name in ("top_k", "top_p", "min_p")}
-        yield required | {"state": SlotState(temperature=state.temperature, seeds=state.seeds, **cuts)}
+        for features in ({}, cuts):
+            yield required | {"state": SlotState(temperature=state.temperature, seeds=state.seeds, **features)}
         yield given | {"state": dataclasses.replace(state, top_k=None, top_p=None, min_p=None)}
 
 
@@ -141,7 +143,7 @@ def _place(name: str, tensor: Tensor, layout: Layout, variant: Variant, device: 
     elif len(layout.dtypes) > 1:
         dtype = variant.index_dtype
     if name == "draft_logits":  # A drafter's vocabulary may be aligned when the target's is not.
-        dtype, width = variant.draft_dtype, width // _VECTOR * _VECTOR or width
+        dtype, width = variant.draft_dtype, width // VECTOR * VECTOR or width
     offset = 0 if variant.aligned else 1
     buffer = torch.empty((*tensor.shape[:-1], width + offset), dtype=dtype, device=device)
     return buffer[..., offset:].copy_(tensor[..., :width])

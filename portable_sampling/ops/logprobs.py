@@ -24,12 +24,12 @@ def token_logprobs(logits: t.Logits, token_ids: t.RowTokens) -> Tensor:
     return logprobs
 
 
-def _k_rule(given: Arguments) -> None:
+def k_rule(given: Arguments) -> None:
     if not 0 <= given["k"] <= given["logits"].shape[1]:
         raise ValueError(f"k must be from 0 to the vocabulary's {given['logits'].shape[1]} tokens, not {given['k']}")
 
 
-@op(rule=_k_rule)
+@op(rule=k_rule)
 def topk_logprobs(logits: t.Logits, tokens: t.RowIndex, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns ids, int64 [N, 1+k]; their log-probabilities, float32 [N, 1+k]; and each token's rank, int64 [N].
 

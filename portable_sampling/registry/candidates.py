@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..ops import OPS
+from ..ops import FUSED_OPS, OPS
 from .backend import Backend, Evidence
 from .discovery import discover
 from .errors import BackendError, describe
@@ -75,6 +75,6 @@ def _standing(candidate: Candidate, usable: Mapping[str, Candidate]) -> str:
     text = f"available, priority {priority}, evidence {candidate.evidence}"
     if tied := [name for name, other in usable.items() if other is not candidate and other.priority == priority]:
         text += f"; ties with {', '.join(tied)}, so names decide"
-    if unknown := sorted(map(str, candidate.functions.keys() - OPS.keys())):
+    if unknown := sorted(map(str, candidate.functions.keys() - OPS.keys() - FUSED_OPS.keys())):
         text += f"; offers unknown ops, which are ignored: {', '.join(unknown)}"
     return text

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +11,12 @@ from torch import Tensor
 
 from ..ops import Op
 from ..ops.catalog import Arguments
-from ..ops.state import SlotState
 from .custom_ops import as_custom_op
 from .errors import BackendError
+from .kinds import REMEMBERED, kind_of
+from .prepared import Preparable
 
-_REMEMBERED_CALLS = 512
-_UNKNOWN = object()
-_DENSE = torch.strided
+_Repeat = Callable[[tuple[Any, ...], Arguments], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Implementation:
 
 
 def _routed(op: Op, chain: Sequence[Implementation]) -> Callable[..., Any]:
-    if not chain[0].lacks:
+    if chain and not chain[0].lacks:
         return chain[0].function
 
     def route(**given: Any) -> Any:
@@ -69,48 +68,91 @@ def _routed(op: Op, chain: Sequence[Implementation]) -> Callable[..., Any]:
     return route
 
 
-def _fingerprint(value: Any) -> object:
-    """All that the checks can see of a value other than a plain tensor."""
-    if value is None:
-        return None
-    if type(value) is SlotState:
-        return value.temperature.shape, value.temperature.device, value.counts is not None and value.counts.shape
-    return (type(value), value) if type(value) in (bool, int, float) else _UNKNOWN
-
-
-def checked(
-    op: Op, chain: Sequence[Implementation], device: torch.device, fake_impl: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
-    """The first implementation, behind the op's host-side checks. Calls that it cannot take go down the chain.
+class Dispatcher:
+    """An op's implementations, behind its host-side checks. Calls that the first cannot take go down the chain.
 
     Serving repeats a few kinds of call, so those that passed untouched are remembered and not checked again.
-    Given a `fake_impl` to learn shapes from, `torch.compile` calls the chain as a custom op and does not trace it.
     """
-    function, names = _routed(op, chain), tuple(op.kinds)
-    traced = function if fake_impl is None else as_custom_op(op, function, fake_impl)
-    passed: set[object] = set()
 
-    @functools.wraps(op.reference)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+    def __init__(self, op: Op, device: torch.device, verify: Callable[[Op, Arguments], None]) -> None:
+        """`verify` sees each new kind of call before it runs, and may answer with `use`."""
+        self._op, self._device, self._verify = op, device, verify
+        self._repeats: dict[Hashable, _Repeat] = {}
+        self._custom_op: Callable[..., Any] | None = None
+        #: What engines call.
+        self.call = self._entry()
+
+    def use(self, chain: Sequence[Implementation], fake_impl: Callable[..., Any] | None) -> None:
+        """Given a `fake_impl` to learn shapes from, `torch.compile` calls the chain as a custom op, untraced."""
+        self.function = _routed(self._op, chain)
+        if fake_impl is not None and self._custom_op is None:
+            self._custom_op = as_custom_op(self._op, self._run_checked, fake_impl)
+        self._repeats.clear()
+
+    def prepared(self, *args: Any) -> Callable[..., Any]:
+        """For a caller that knows when it repeats a kind of call: what runs this kind, with no check at all.
+
+        Both take every argument by position.
+        """
+        given = self._op.bind(args, {})
+        untouched = self._check(given)
+        self._verify(self._op, given)
+        return self.function.prepare(**given) if untouched and isinstance(self.function, Preparable) else self.call
+
+    def _entry(self) -> Callable[..., Any]:
+        op, device, repeats, is_compiling = self._op, self._device, self._repeats, torch.compiler.is_compiling
+
+        @functools.wraps(op.reference)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling():
+                given = op.bind(args, kwargs)
+                op.check(given, device)
+                return (self.function if self._custom_op is None else self._custom_op)(**given)
+            kind = kind_of((*args, *kwargs.values()) if kwargs else args)
+            key = (kind, *kwargs) if kwargs else kind
+            if (repeat := repeats.get(key)) is not None:
+                return repeat(args, kwargs)
             given = op.bind(args, kwargs)
-            op.check(given, device)
-            return traced(**given)
-        prints = [
-            (v.dtype, v.shape, v.stride(), v.device, v.requires_grad)
-            if type(v) is Tensor and v.layout is _DENSE
-            else _fingerprint(v)
-            for v in (*args, *kwargs.values())
-        ]
-        if (key := (*prints, *kwargs)) in passed:
-            return function(**dict(zip(names, args, strict=False)), **kwargs)
-        given = op.bind(args, kwargs)
-        before = list(given.values())
-        op.check(given, device)
-        if _UNKNOWN not in prints and all(map(operator.is_, before, given.values())):
-            if len(passed) >= _REMEMBERED_CALLS:
-                passed.clear()
-            passed.add(key)
-        return function(**given)
+            untouched = self._check(given)
+            self._verify(op, given)
+            if untouched and kind is not None:
+                if len(repeats) >= REMEMBERED:
+                    repeats.clear()
+                repeats[key] = functools.partial(self._second_call, key)
+            return self.function(**given)
 
-    return call
+        return call
+
+    def _check(self, given: Arguments) -> bool:
+        """Whether the checks left every argument as it was."""
+        before = list(given.values())
+        self._op.check(given, self._device)
+        return all(map(operator.is_, before, given.values()))
+
+    def _run_checked(self, **given: Any) -> Any:
+        self._verify(self._op, given)
+        return self.function(**given)
+
+    def _second_call(self, key: Hashable, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+        """Only a kind that comes again is worth preparing."""
+        function, op = self.function, self._op
+        given = op.bind(args, kwargs)
+        if isinstance(function, Preparable):
+            repeat = _by_position(op, function.prepare(**op.defaults | given), list(given))
+        else:
+            repeat = _by_keyword(tuple(op.kinds), function)
+        self._repeats[key] = repeat
+        return repeat(args, kwargs)
+
+
+def _by_keyword(names: tuple[str, ...], function: Callable[..., Any]) -> _Repeat:
+    return lambda args, kwargs: function(**dict(zip(names, args, strict=False)), **kwargs)
+
+
+def _by_position(op: Op, run: Callable[..., Any], given: list[str]) -> _Repeat:
+    absent = [name for name in op.kinds if name not in given]
+    defaults, names = [op.defaults[name] for name in absent], given + absent
+    if names == list(op.kinds):
+        return lambda args, kwargs: run(*args, *kwargs.values(), *defaults)
+    in_order = operator.itemgetter(*map(names.index, op.kinds))
+    return lambda args, kwargs: run(*in_order((*args, *kwargs.values(), *defaults)))

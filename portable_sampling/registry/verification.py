@@ -1,6 +1,8 @@
 """A start-up check: each op once, against the reference. The conformance suite is the thorough one."""
 
+import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,35 +14,55 @@ from ..ops.nested import map_tensors, named_tensors
 from ..ops.rows import clean
 from .dispatch import Implementation
 from .errors import describe
+from .prepared import Preparable
 
 _VOCAB_SIZE = 1040  # Several tiles, the last one partial.
 _TOLERANCE = 1e-4  # Far above float32 rounding, and far below any wrong formula.
 _CPU = torch.device("cpu")
 
 
+@dataclasses.dataclass(frozen=True)
+class Form:
+    """The logits that an op is verified on. Another dtype or alignment may run another kernel."""
+
+    dtype: torch.dtype = torch.float32
+    aligned: bool = True
+
+    @classmethod
+    def of(cls, op: Op, dtype: torch.dtype, vocab_size: int) -> "Form":
+        return cls(dtype, vocab_size % examples.VECTOR == 0) if "logits" in op.kinds else cls()
+
+
 @functools.cache
-def _batch() -> Arguments:
+def _batch(aligned: bool) -> Arguments:
     with _CPU:
-        return examples.batch(_VOCAB_SIZE)
+        return examples.batch(_VOCAB_SIZE if aligned else _VOCAB_SIZE + 1)
 
 
-def example_for(op: Op, implementation: Implementation, device: torch.device) -> Arguments:
+def examples_for(op: Op, implementation: Implementation, device: torch.device, form: Form) -> Iterator[Arguments]:
     """Fresh copies of everything, so that a wrong implementation cannot spoil the next check."""
-    given = examples.arguments(op, _batch(), examples.Variant(), device)
-    return implementation.example(op, map_tensors(given, Tensor.clone))
+    given = examples.arguments(op, _batch(form.aligned), examples.Variant(form.dtype, form.dtype), device)
+    mixes = [given]
+    if "state" in given and isinstance(implementation.function, Preparable):  # A step may give it fewer features.
+        mixes = list(examples.feature_mixes(given))
+    return (implementation.example(op, map_tensors(mix, Tensor.clone)) for mix in mixes)
 
 
-def disagreement(op: Op, implementation: Implementation, device: torch.device) -> str | None:
+def disagreement(op: Op, implementation: Implementation, device: torch.device, form: Form) -> str | None:
     """How an implementation fails on the op's example, or None."""
     with _CPU:
-        given = example_for(op, implementation, _CPU)
-        expected = _outputs(op.reference(**given), given)
+        outputs = [_outputs(op.reference(**given), given) for given in examples_for(op, implementation, _CPU, form)]
     try:
-        given = example_for(op, implementation, device)
-        result = implementation.function(**given)
-        actual = _outputs(result, given)
+        for given, expected in zip(examples_for(op, implementation, device, form), outputs, strict=True):
+            if fault := _fault(implementation.function(**given), given, expected, device):
+                return fault
     except (Exception, SystemExit) as error:
         return f"it raised {describe(error)}"
+    return None
+
+
+def _fault(result: Any, given: Arguments, expected: dict[str, Tensor], device: torch.device) -> str | None:
+    actual = _outputs(result, given)
     for name, tensor in named_tensors(result, "result"):
         if tensor.device != device:
             return f"{name} is on {tensor.device}, not {device}"
@@ -64,7 +86,8 @@ def _difference(name: str, actual: Tensor, expected: Tensor) -> str | None:
         return f"{name} is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
     if expected.is_floating_point():
         got, wanted = (clean(actual), clean(expected)) if name == "logits" else (actual, expected)
-        wrong = ~torch.isclose(got, wanted, rtol=_TOLERANCE, atol=_TOLERANCE)
+        rounding = max(_TOLERANCE, torch.finfo(expected.dtype).eps)  # A 16-bit result may fall on its neighbour.
+        wrong = ~torch.isclose(got.float(), wanted.float(), rtol=rounding, atol=_TOLERANCE)
     else:
         wrong = actual != expected
     if not wrong.any():

@@ -9,7 +9,7 @@ import torch
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
-from portable_sampling.ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_STRIDE, MAX_VOCAB, Layout
+from portable_sampling.ops.tensors import LOGIT_DTYPES, MAX_DRAFTS, MAX_ROWS, MAX_STRIDE, MAX_VOCAB, Layout
 
 CPU = torch.device("cpu")
 VALUES = examples.batch(70)
@@ -46,7 +46,7 @@ def strided(tensor):
 
 @pytest.mark.parametrize("name", OPS)
 def test_every_example_is_a_valid_call_by_keyword_and_by_position(name):
-    for variant in examples.variants(torch.bfloat16):
+    for variant in examples.variants(OPS[name], LOGIT_DTYPES[::2], LOGIT_DTYPES[::2]):
         given = examples.arguments(OPS[name], VALUES, variant, CPU)
         assert getattr(ops, name)(**given).keys() == given.keys()
     given = OPS[name].defaults | example(name)

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.pipeline import Implementations
 from ...ops.rows import BANNED, pack_bits
-from ...ops.tensors import words_for
+from ...ops.tensors import MAX_VOCAB, words_for
 from ..config import Config
 from ..step import Step
 from ..tables import SlotTables
@@ -37,28 +38,28 @@ class ShardedStep(Step):
         high, low = self._link.gather_on_host(divmod(seed, 2**32))[0]
         return high * 2**32 + low
 
+    def _look_at_backends(self) -> None:
+        self._is_own = self._is_fused = False  # The ranks compare every step, so none can be repeated unchecked.
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """The rank's own work is done on its slice, and on float32 copies of it in whole tiles."""
+        window = self._window
+        for size in {window.stop - window.start, window.high - window.low} - {0}:
+            self._ops.warm_up(min(size, MAX_VOCAB), dtype)
+
     def _decide(
-        self,
-        logits: Tensor,
-        live: Tensor,
-        positions: Tensor,
-        mask: Tensor | None,
-        mask_rows: Tensor | None,
-        drafts: Tensor | None,
-        row_starts: Tensor | None,
-        forced: Tensor | None,
-        draft_logits: Tensor | None,
+        self, calls: Implementations, draw: tuple[Any, ...], draft_logits: Tensor | None
     ) -> tuple[Tensor, dict[str, Any]]:
         if draft_logits is not None:
             raise ValueError("a Sampler on a VocabShard verifies token-only drafts, and takes no draft_logits")
-        batch = Batch(logits, live, positions, self._tables.state, mask, mask_rows, drafts, row_starts, forced)
+        batch = Batch(*draw)
         drawn = self._shard._draw(batch)
         side = {"sampling_mask": self._sampling_mask(drawn)} if self._config.sampling_mask else {}
         if self._reports_scores:
             side |= self._sharded_scores(batch, drawn)
-        if drafts is None:
+        if batch.drafts is None:
             return drawn.tokens[:, None], side
-        return self._ops.accept_drafts(drawn.tokens, drafts, row_starts)[0], side
+        return self._ops.accept_drafts(drawn.tokens, batch.drafts, batch.row_starts)[0], side
 
     def _sampling_mask(self, drawn: Drawn) -> Tensor:
         """The ranks' bits are disjoint, so their sum is their union."""

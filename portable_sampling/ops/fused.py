@@ -1,0 +1,81 @@
+"""A draw and its scores in one call, so that a step with log-probabilities can read the logits once."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import tensors as t
+from .bans import mask_rule
+from .catalog import FUSED_OPS, OPS, Arguments, op
+from .logprobs import k_rule
+from .pipeline import Implementations
+from .state import SlotState
+
+PARTS = ("sample", "topk_logprobs", "token_logprobs", "entropy")
+
+Scored = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def from_parts(ops: Implementations) -> Callable[..., Scored]:
+    """`sample_and_score` as calls of its parts."""
+
+    def call(
+        logits: Tensor, token_ids: Tensor | None = None, k: int = 0, entropy: bool = False, **draw: object
+    ) -> Scored:
+        tokens = ops["sample"](logits=logits, **draw).tokens
+        ids, logprobs, ranks = ops["topk_logprobs"](logits=logits, tokens=tokens, k=k)
+        named = logits.new_empty((logits.shape[0], 0), dtype=torch.float32)
+        if token_ids is not None:
+            named = ops["token_logprobs"](logits=logits, token_ids=token_ids)
+        entropies = ops["entropy"](logits=logits) if entropy else logits.new_empty(0, dtype=torch.float32)
+        return tokens, ids, logprobs, ranks, named, entropies
+
+    return call
+
+
+def _rule(given: Arguments) -> None:
+    mask_rule("mask_rows")(given)
+    if "k" in given:
+        k_rule(given)
+
+
+def _example(vocab_size: int) -> Arguments:
+    """No row is padding, so every score means something."""
+    return {"slots": torch.tensor([2, 2, 2, 0, 0, 3, 3, 1]), "entropy": True}
+
+
+@op(together=(("drafts", "row_starts"),), rule=_rule, example=_example, optional=True, catalog=FUSED_OPS)
+def sample_and_score(
+    logits: t.Logits,
+    slots: t.RowIndex,
+    positions: t.RowIndex,
+    state: SlotState,
+    mask: t.Mask | None = None,
+    mask_rows: t.MaskRows | None = None,
+    drafts: t.Drafts | None = None,
+    row_starts: t.RowStarts | None = None,
+    forced: t.RowIndex | None = None,
+    token_ids: t.RowTokens | None = None,
+    k: int = 0,
+    entropy: bool = False,
+) -> Scored:
+    """The tokens of `sample`; the three results of `topk_logprobs` for them; `token_logprobs`; and `entropy`.
+
+    The scores are those of the logits as given, and mean nothing in a row whose token is -1. Without `token_ids` the
+    fifth result is [N, 0], and without `entropy` the sixth is [0].
+    """
+    return from_parts({name: OPS[name].reference for name in PARTS})(
+        logits,
+        token_ids,
+        k,
+        entropy,
+        slots=slots,
+        positions=positions,
+        state=state,
+        mask=mask,
+        mask_rows=mask_rows,
+        drafts=drafts,
+        row_starts=row_starts,
+        forced=forced,
+    )

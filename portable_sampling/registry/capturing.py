@@ -1,0 +1,24 @@
+"""Whether the calls made now are being recorded, to be repeated without the Python around them."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+
+@functools.cache
+def _question(device_type: str) -> Callable[[], bool] | None:
+    if device_type == "cpu":
+        return bool
+    return getattr(getattr(torch, device_type, None), "is_current_stream_capturing", None)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device is known to be capturing a graph."""
+    return not torch.compiler.is_compiling() and (ask := _question(device.type)) is not None and ask()
+
+
+def may_be_recorded(device_type: str) -> bool:
+    """True in a capture or a trace, and on a device that cannot say. Not for use under `torch.compile`."""
+    ask = _question(device_type)
+    return ask is None or ask() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()

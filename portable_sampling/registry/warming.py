@@ -1,0 +1,74 @@
+"""Compiling, verifying and running ops before serving starts."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Collection, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from ..ops import FUSED_OPS, OPS, Op, examples
+from ..ops.catalog import Arguments
+from ..ops.nested import named_tensors
+from ..ops.tensors import LOGIT_DTYPES, MAX_VOCAB
+from .choices import Chooser
+from .dispatch import Implementation
+from .prepared import Preparable
+from .verification import Form
+
+_MOST_THREADS = 8  # Compilers hold Python's lock for part of their time, so more would only take memory.
+
+
+def warm_up(
+    chooser: Chooser, vocab_size: int, dtype: torch.dtype, on_logits: Collection[str], on_copies: Collection[str] = ()
+) -> None:
+    """Warm the ops that are given logits of this dtype or none at all, and those that are given float32 copies."""
+    if not isinstance(vocab_size, int) or isinstance(vocab_size, bool) or not 1 <= vocab_size <= MAX_VOCAB:
+        raise ValueError(f"vocab_size must be an int from 1 to {MAX_VOCAB}, not {vocab_size!r}")
+    if dtype not in LOGIT_DTYPES:
+        raise TypeError(f"dtype must be {' or '.join(map(str, LOGIT_DTYPES))}, not {dtype!r}")
+    with torch.device("cpu"):
+        values = examples.batch(vocab_size)
+    wanted = [
+        (op, [each for each, names in ((dtype, on_logits), (torch.float32, on_copies)) if name in names])
+        for name, op in (OPS | FUSED_OPS).items()
+        if name in chooser.choices and (name in on_logits or name in on_copies)
+    ]
+
+    def calls(op: Op, dtypes: list[torch.dtype]) -> Iterator[tuple[Implementation, Arguments]]:
+        done = set()
+        for variant in examples.variants(op, dtypes, (dtype, torch.float32)):
+            given = examples.arguments(op, values, variant, chooser.device)
+            for mix, implementation in itertools.product(examples.feature_mixes(given), chooser.choices[op.name].chain):
+                supported = implementation.example(op, mix)
+                if (key := (implementation.backend, _kind_of_call(supported))) not in done:
+                    done.add(key)
+                    yield implementation, supported
+
+    _compile(
+        itertools.chain.from_iterable(calls(op, dtypes) for op, dtypes in wanted if chooser.is_preparable(op.name))
+    )
+    for op, dtypes in wanted:
+        for each in dtypes:
+            chooser.verify(op, Form.of(op, each, vocab_size))
+        for implementation, given in calls(op, dtypes):
+            implementation.function(**given)
+
+
+def _compile(calls: Iterator[tuple[Implementation, Arguments]]) -> None:
+    """Whatever fails here fails again in the call itself, which reports it."""
+    jobs: dict[Hashable, Callable[[], object]] = {}
+    for implementation, given in calls:
+        if isinstance(implementation.function, Preparable):
+            with contextlib.suppress(Exception):
+                jobs |= implementation.function.compilations(**given)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with ThreadPoolExecutor(min(cores, _MOST_THREADS)) as pool:
+        for job in jobs.values():
+            pool.submit(job)
+
+
+def _kind_of_call(given: Arguments) -> tuple[object, ...]:
+    tensors = (pair for name, value in given.items() for pair in named_tensors(value, name))
+    return tuple((name, tensor.dtype, tensor.storage_offset()) for name, tensor in tensors)
