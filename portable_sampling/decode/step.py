@@ -94,6 +94,8 @@ class Step:
         own = self._ops._chooser.is_preparable
         self._is_own = not self._copies and all(map(own, ("begin_step", "sample", "accept_drafts", "end_step")))
         self._is_fused = self._is_own and self._reports_scores and all(map(own, ("sample_and_score", *fused.PARTS)))
+        if not self._is_own:
+            self._known.clear()
 
     def warm_up(self, dtype: torch.dtype) -> None:
         config, names = self._config, ["gather_inputs", "begin_step", "end_step"]
@@ -166,8 +168,10 @@ class Step:
         forced = forced if self._config.think_start else None
         draw = logits, live, positions, state, mask, mask_rows, drafts, row_starts, forced
         runs, side = self._decide(calls, draw, draft_logits)
-        ended = calls["end_step"](slots, runs, *progress, row_starts, *self._endings, pooled is not None)
-        return StepOutput(*ended, row_starts, routing=routing, pooled=pooled, **side)  # type: ignore[misc]
+        tokens, num_tokens, finish = calls["end_step"](
+            slots, runs, *progress, row_starts, *self._endings, pooled is not None
+        )
+        return StepOutput(tokens, num_tokens, finish, row_starts, routing=routing, pooled=pooled, **side)
 
     def guard(self) -> AbstractContextManager[None]:
         """Entered around a step and its checks."""

@@ -19,7 +19,7 @@ _states: weakref.WeakKeyDictionary[SlotState, object] = weakref.WeakKeyDictionar
 
 def kind_of(values: Iterable[Any]) -> tuple[Hashable, ...] | None:
     """None if there is a value that may change unseen, or that the checks must convert, such as a `Parameter`."""
-    kind: list[Hashable] = []
+    kind: list[Any] = []
     for value in values:
         if value is None:
             kind.append(None)

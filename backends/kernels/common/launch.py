@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,12 +13,17 @@ from torch import Tensor
 from triton.language import constexpr
 
 from portable_sampling.ops.stream import TILE
+from portable_sampling.registry.prepared import Preparable
 from portable_sampling.registry.tuning import Tuning
 
 from ...collect import functions_in
+from ...triton_builds import interpreting
+from . import compiled
+from .recording import Launch, Recording, Unrepeatable
+from .replay import ALIGNMENT, MISS, Replay
 
 _SHARED_KERNELS = __name__.rsplit(".", 2)[0]
-_ALIGNMENT = 16  # What Triton specializes on: bytes for a pointer, and the value for an integer.
+_kernels: dict[tuple[str, str], "Kernel"] = {}
 
 
 class Matrix(NamedTuple):
@@ -56,6 +61,7 @@ class Kernel:
         self._names = names[1:]
         self._places = {name: place for place, name in enumerate(self._names)}
         self._aligned = [self._places[name] for name in aligned]
+        _kernels[function.__module__, self.name] = self
 
     def is_aligned(self, args: Sequence[Any]) -> bool:
         return bool(self._aligned) and aligned(*(args[place] for place in self._aligned))
@@ -122,6 +128,8 @@ class Plan:
     guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     #: Penalties must round after every operation.
     options: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"enable_fp_fusion": False})
+    #: Takes the allocations and launches, which then do not run.
+    recording: Recording | None = None
 
     @functools.cached_property
     def constants(self) -> dict[str, Any]:
@@ -137,13 +145,16 @@ class Plan:
     def launch(self, kernel: Kernel, jobs: int, /, *groups: Any, warps: int = 1, **named: Any) -> None:
         """Arguments go by name: as keywords, or in groups, which are named tuples or mappings."""
         constants = {name: named.pop(name) if name in named else self.constants[name] for name in kernel.constants}
-        args = list(groups) if groups and isinstance(groups[0], Tensor | int) else kernel.arrange(groups, named)
+        args = kernel.arrange(groups, named)
         if jobs == 0:
             return
         variant = kernel.vectorized if self.vectorize and kernel.is_aligned(args) else kernel.general
-        if self.has_warps:
-            constants["num_warps"] = warps
-        variant[(min(jobs, self.max_programs),)](jobs, *args, **constants, **self.options)
+        options = {"num_warps": warps, **self.options} if self.has_warps else self.options
+        programs = min(jobs, self.max_programs)
+        if self.recording is None:
+            variant[(programs,)](jobs, *args, **constants, **options)
+        else:
+            self.recording.launches.append(Launch(variant, programs, (jobs, *args), constants, options))
 
     def launch_rows(self, kernel: Kernel, rows: int, /, *groups: Any, **named: Any) -> None:
         """One job per row."""
@@ -155,6 +166,8 @@ class Plan:
         self.launch(kernel, rows * blocks, *groups, warps=self.block_warps, **named)
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
+        if self.recording is not None:
+            return self.recording.empty(shape, dtype, self.device)
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def implementations(self) -> dict[str, Callable[..., Any]]:
@@ -172,12 +185,75 @@ class Plan:
         )
 
     def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A launcher as an op's implementation."""
+        compiled.fix_cache_keys(v for _, each in sorted(_kernels.items()) for v in (each.general, each.vectorized))
+        launcher = _Launcher(self, function)
+
         def bound(*args: Any, **kwargs: Any) -> Any:
             with self.guard():
                 return function(self, *args, **kwargs)
 
-        bound.__signature__ = inspect.signature(functools.partial(function, self))  # type: ignore[attr-defined]
-        return bound
+        bound.__signature__ = launcher.signature  # type: ignore[attr-defined]
+        return Preparable(bound, launcher.prepare, launcher.compilations)
+
+
+class _Launcher:
+    """A launcher's Python runs once for each kind of call and alignment. Later calls replay what it did."""
+
+    def __init__(self, plan: Plan, function: Callable[..., Any]) -> None:
+        self._plan, self._function = plan, function
+        self.signature = inspect.signature(functools.partial(function, plan))
+
+    def prepare(self, **given: Any) -> Callable[..., Any]:
+        plan, function, guard, is_watched = self._plan, self._function, self._plan.guard, compiled.is_watched
+        replays: list[Replay] = []
+        repeatable = not interpreting()
+
+        def run(*args: Any) -> Any:
+            nonlocal repeatable
+            with guard():
+                if repeatable and not is_watched():
+                    for replay in replays:
+                        if (result := replay(args)) is not MISS:
+                            return result
+                    if (new := self._replay(args)) is not None:
+                        replays.append(new)
+                        return new(args)
+                    repeatable = False
+                return function(plan, *args)
+
+        return run
+
+    def compilations(self, **given: Any) -> dict[Hashable, Callable[[], object]]:
+        if interpreting() or compiled.is_watched() or not compiled.COMPILES_IN_THREADS:
+            return {}
+        call, recording = self.signature.bind(**given), Recording()
+        call.apply_defaults()
+        with contextlib.suppress(Unrepeatable):  # The later launches compile when they are made.
+            self._record(recording, call.args)
+        return {_variant_of(launch): functools.partial(self._compile, launch) for launch in recording.launches}
+
+    def _compile(self, launch: Launch) -> None:
+        with self._plan.guard():
+            compiled.compile_launch(launch)
+
+    def _record(self, recording: Recording, args: Sequence[Any]) -> Any:
+        plan = dataclasses.replace(self._plan, recording=recording)
+        return recording.run(functools.partial(self._function, plan), args)
+
+    def _replay(self, args: Sequence[Any]) -> Replay | None:
+        if not compiled.can_launch_directly():
+            return None
+        recording = Recording()
+        try:
+            return Replay(recording, self._record(recording, args), self._plan.device)
+        except Unrepeatable:
+            return None
+
+
+def _variant_of(launch: Launch) -> Hashable:
+    dtypes = (value.dtype for value in launch.args if isinstance(value, Tensor))
+    return id(launch.variant), *dtypes, *launch.constants.items(), *launch.options.items()
 
 
 def tile_count(vocab: int) -> int:
@@ -186,7 +262,7 @@ def tile_count(vocab: int) -> int:
 
 def aligned(*values: Tensor | int) -> bool:
     """Whether these addresses and integers allow vector loads."""
-    return not any((value if isinstance(value, int) else value.data_ptr()) % _ALIGNMENT for value in values)
+    return not any((value if isinstance(value, int) else value.data_ptr()) % ALIGNMENT for value in values)
 
 
 def matrix(tensor: Tensor) -> Matrix:
