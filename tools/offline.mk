@@ -39,8 +39,9 @@ store-reports: $(READY)
 
 # Host time, instruction counts and start-up. Run `store-costs` on a quiet machine: it rewrites docs/costs.md's tables.
 .PHONY: costs store-costs
-costs: .venvs/cuda/.ready build/bench/logits.pt build/bench/peers-cpu/vllm/__init__.py
-	$(SUBCOMMAND) costs --logits build/bench/logits.pt --peers build/bench/peers-cpu --json build/costs.json $(ARGS)
+costs: .venvs/cuda/.ready .venvs/vllm/.ready build/bench/logits.pt build/bench/peers-cpu/vllm/__init__.py
+	$(SUBCOMMAND) costs --logits build/bench/logits.pt --peers build/bench/peers-cpu --vllm .venvs/vllm/bin/python \
+		--json build/costs.json $(ARGS)
 
 store-costs: costs
 	cp build/costs.json results/costs.json

@@ -32,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--row", default="*", metavar="PATTERN", help="only these rows, such as 'step*'")
     add("--logits", metavar="FILE", help="a model's logits, [rows, tokens], written by torch.save")
     add("--peers", metavar="FOLDER", help="the pack that holds vLLM's kernels, from tools/pack_peers.py")
+    add("--vllm", metavar="PYTHON", help="a Python that has vLLM and this project, to time a step through the plugin")
     add("--by-kernel", action="store_true", help="also show each kernel's share of the longest path")
     add("--json", metavar="FILE", help="write the figures")
 
@@ -44,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
 
     from ..bench.logits import read_model_logits
     from ..bench.runner import current_commit
-    from ..offline.costs import host_time, instructions, start_up
+    from ..offline.costs import host_time, instructions, start_up, vllm_step
     from ..reports.environment import capture
 
     if options.logits:
@@ -54,7 +55,8 @@ def run(options: argparse.Namespace) -> int:
     costs = Costs(created=created, commit=current_commit(), environment=environment)
     if "host-time" in parts:
         times, missing = _in_new_process("host time", host_time.measure, options.row, options.peers)
-        costs = replace(costs, host_times=tuple(times), missing=missing)
+        steps, no_steps = _in_new_process("vLLM's step", vllm_step.measure_with, options.vllm, options.row)
+        costs = replace(costs, host_times=(*times, *steps), missing=missing | no_steps)
     if "instructions" in parts:
         work, missing = _in_new_process("instructions", instructions.measure, options.row, options.logits)
         costs = replace(costs, work=tuple(work), missing=costs.missing | missing)
