@@ -49,6 +49,8 @@ def main(backend: str, device: str, vocab: str) -> None:
     import portable_sampling as ps
 
     sampler = ps.Sampler(ps.select(device, backend=backend), int(vocab), _REQUESTS, _MAX_LENGTH)
+    if not on_cpu:  # An engine there compiles ahead for whatever a request may ask.
+        sampler.warm_up(logits.dtype)
     slot = sampler.add([1, 2, 3], ps.SamplingParams(temperature=0.7, top_k=50, top_p=0.9))
     sampler.step(logits, [slot]).tokens.tolist()
     print(f"{time.perf_counter() - began:.2f} {_cpu_seconds() - used:.2f}")
