@@ -1,0 +1,42 @@
+"""Native code for a CPU, which Numba compiles on first use."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from portable_sampling import Backend
+from portable_sampling.registry.errors import describe
+
+from ..collect import functions_in
+from ..triton_builds import release
+
+_OLDEST_NUMBA = (0, 65)
+_INSTALL = "install this package's `cpu` extra, or pip install 'numba>={}.{}'".format(*_OLDEST_NUMBA)
+
+
+class Cpu(Backend):
+    name = "cpu"
+    priority = 1  # Just above `eager`, so that any backend which outranks that still wins.
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if device.type != "cpu":
+            return "it runs on a CPU only"
+        try:
+            numba = importlib.import_module("numba")
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and error.name == "numba":
+                return f"Numba is not installed: {_INSTALL}"
+            return f"Numba fails to import ({describe(error)}): {_INSTALL}"
+        if release(numba.__version__) < _OLDEST_NUMBA:
+            return f"Numba {numba.__version__} is too old: {_INSTALL}"
+        if numba.config.DISABLE_JIT:
+            return "NUMBA_DISABLE_JIT is set, and its kernels cannot run as Python"
+        return None
+
+    def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
+        return functions_in(f"{__name__}.ops")
+
+    def proven(self, device: torch.device) -> bool:
+        return True

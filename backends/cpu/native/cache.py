@@ -1,0 +1,70 @@
+"""Compiling a kernel's entry point, or loading it from Numba's cache."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+
+import portable_sampling.ops
+
+from .functions import OPTIONS
+
+_logger = logging.getLogger("portable_sampling")
+
+
+@functools.cache
+def _say(message: str) -> None:
+    """Once in a process."""
+    _logger.warning("portable-sampling: %s", message)
+
+
+@functools.cache
+def _source_digest() -> str:
+    folders = Path(__file__).parents[1], Path(portable_sampling.ops.__file__).parent
+    files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """Numba's own notices a change only in the function's file, and serves unchecked code when checks are on."""
+
+    def __init__(self, kernel: Callable[..., Any]) -> None:
+        super().__init__(kernel)
+        name = self._impl.filename_base + ("-checked" if numba.config.BOUNDSCHECK else "")
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, _source_digest())
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first register everything that it can compile, which takes longer than all the loading.
+        try:
+            loaded = self._load_overload(signature, context)
+        except Exception:  # A damaged file is replaced.
+            loaded = None
+            self.flush()
+        if loaded is None:
+            _say(f"compiling the cpu backend's kernels, a few seconds for each. They are kept in {self.cache_path}")
+        return loaded
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        try:
+            super().save_overload(signature, compiled)
+        except OSError as error:
+            _say(f"the cpu backend's kernels cannot be kept in {self.cache_path}: {error.strerror}")
+
+
+def compile_entry(entry: Callable[[int], None], kernel: Callable[..., Any]) -> Any:
+    """Numba's compile result for `entry`, which is kept under the name of the kernel that it calls."""
+    # Symbols are named after functions, and must differ among the kernels that one process loads.
+    entry.__module__, entry.__qualname__ = kernel.__module__, f"{kernel.__qualname__}_entry"
+    dispatcher = numba.njit(nogil=True, **OPTIONS)(entry)
+    try:
+        dispatcher._cache = _Cache(kernel)
+    except RuntimeError:
+        _say("compiling the cpu backend's kernels. No folder can keep them: set NUMBA_CACHE_DIR to a writable one")
+    signature = (numba.types.int64,)
+    dispatcher.compile(signature)
+    return dispatcher.overloads[signature]

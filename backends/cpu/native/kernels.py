@@ -1,0 +1,185 @@
+"""Making a native function an op: packing its arguments, allocating its results, and choosing its threads."""
+
+import functools
+import math
+import struct
+from array import array
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numba
+import torch
+from numba.core.types.function_type import CompileResultWAP
+from torch import Tensor
+
+from portable_sampling.ops import OPS
+from portable_sampling.ops.catalog import Arguments
+from portable_sampling.registry.custom_ops import as_custom_op
+from portable_sampling.registry.prepared import Preparable
+
+from ... import eager
+from ...collect import functions_in
+from .entry import block_type, compile_kernel
+from .formats import CODES
+from .functions import inlined, parameter_types
+from .threads import Task, run_on_threads
+
+_CPU = torch.device("cpu")
+_WORK_PER_THREAD = 2**18  # Logits. Reading fewer takes no longer than waking a thread.
+_CACHE_LINE_WORDS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What a call needs. It follows from shapes and plain values alone."""
+
+    #: The dtype and shape of each result, in order, by the name of the kernel's parameter. The kernel fills them.
+    results: Mapping[str, tuple[torch.dtype, tuple[int, ...]]] = field(default_factory=dict)
+    #: How many int32 words each worker gets as `scratch`.
+    scratch: int = 0
+    #: For a kernel that takes `jobs`: how many there are, and the logits that each reads.
+    jobs: int = 1
+    work: int = 0
+
+
+class Kernel:
+    """A native function that is named after an op, and takes that op's arguments by name."""
+
+    def __init__(self, function: Callable[..., None], plan: Callable[[Arguments], Plan], result: Any) -> None:
+        self.function, self.op, self.plan, self.result = inlined(function), OPS[function.__name__], plan, result
+        self.parameters = parameter_types(function)
+        self.layout = block_type(function.__name__, self.parameters)
+
+    @functools.cached_property
+    def entries(self) -> tuple[Any, Any]:
+        """Numba's compile result, and the same code as a C function."""
+        compiled = compile_kernel(self.function, self.parameters, self.layout)
+        return compiled, Task(CompileResultWAP(compiled).__wrapper_address__())
+
+    @functools.cached_property
+    def custom_op(self) -> Callable[..., Any]:
+        """The same call through torch's dispatcher, where a tracer sees it and a tensor subclass can unwrap itself."""
+
+        def run(**given: Any) -> Any:
+            return Launch(self, given, may_dispatch=False)(*given.values())
+
+        return as_custom_op(self.op, run, functions_in(eager.__name__)[self.op.name])
+
+    def prepare(self, **given: Any) -> Callable[..., Any]:
+        return Launch(self, given)
+
+    def __call__(self, **given: Any) -> Any:
+        given = self.op.defaults | given
+        return Launch(self, given)(*(given[name] for name in self.op.kinds))
+
+
+class Launch:
+    """Runs the calls of one kind. Its block holds everything about them but their addresses."""
+
+    def __init__(self, kernel: Kernel, given: Arguments, may_dispatch: bool = True) -> None:
+        self._kernel, self._may_dispatch = kernel, may_dispatch
+        plan = kernel.plan(given)
+        self._block = array("q", bytes(8 * kernel.layout.size))
+        # Pairs of a word of the block, and the place or name of the tensor whose address it takes.
+        self._arguments: list[tuple[int, int]] = []
+        self._fields: list[tuple[int, str]] = []
+        self._results: list[tuple[int, tuple[int, ...], torch.dtype]] = []
+
+        names, offsets = list(kernel.op.kinds), kernel.layout.offsets
+        self._state = names.index("state") if "state" in names else 0
+        self._changes_logits = "logits" in kernel.op.writes
+        self._block[offsets["jobs"]] = plan.jobs
+        for name, offset in offsets.items():
+            owner, _, member = name.partition(".")
+            value = getattr(given[owner], member) if member else given.get(name)
+            if isinstance(value, Tensor):
+                self._describe(offset, value.dtype, value.shape, value.stride())
+                if value.numel() and member:
+                    self._fields.append((offset, member))
+                elif value.numel():
+                    self._arguments.append((offset, names.index(name)))
+            elif isinstance(value, float):
+                self._block[offset] = struct.unpack("q", struct.pack("d", value))[0]
+            elif value is not None:
+                self._block[offset] = int(value)
+        for name, (dtype, shape) in plan.results.items():
+            self._describe(offsets[name], dtype, shape, [math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
+            self._results.append((offsets[name], shape, dtype))
+
+        # A failed bounds check can raise only in the calling thread.
+        worth_waking = 1 if numba.config.BOUNDSCHECK else plan.jobs * plan.work // _WORK_PER_THREAD
+        self._most_workers = max(min(plan.jobs, worth_waking), 1)
+        self._workers_at, self._scratch_at = offsets["workers"], offsets.get("scratch")
+        self._scratch_words = words = -(-plan.scratch // _CACHE_LINE_WORDS) * _CACHE_LINE_WORDS
+        if self._scratch_at is not None:
+            self._describe(self._scratch_at, torch.int32, (self._most_workers, words), (words, 1))
+
+    def _describe(self, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> None:
+        words = array("q", (CODES[dtype], *shape, *strides))
+        self._block[offset + 1 : offset + 1 + len(words)] = words
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch._C._len_torch_dispatch_stack() and self._may_dispatch:
+            return self._dispatch(arguments)
+        block = self._block[:]
+        for offset, place in self._arguments:
+            block[offset] = address = arguments[place].data_ptr()
+            if not address:
+                return self._dispatch(arguments)
+        if self._fields:
+            state = vars(arguments[self._state])
+            for offset, name in self._fields:
+                block[offset] = address = state[name].data_ptr()
+                if not address:
+                    return self._dispatch(arguments)
+
+        results = []
+        for offset, shape, dtype in self._results:
+            results.append(result := torch.empty(shape, dtype=dtype, device=_CPU))
+            block[offset] = result.data_ptr()
+        workers = 1 if self._most_workers == 1 else min(self._most_workers, torch.get_num_threads())
+        block[self._workers_at] = workers
+        scratch = None
+        if self._scratch_at is not None:
+            scratch = torch.empty(workers * self._scratch_words, dtype=torch.int32, device=_CPU)
+            block[self._scratch_at] = scratch.data_ptr()
+
+        compiled, task = self._kernel.entries
+        if workers == 1:
+            compiled.entry_point(block.buffer_info()[0])
+        else:
+            run_on_threads(task, block.buffer_info()[0], workers, (block, arguments, results, scratch))
+        if self._changes_logits:  # Autograd must know, as after any in-place op.
+            torch.autograd.graph.increment_version(arguments[0])
+        return self._kernel.result(*results)
+
+    def _dispatch(self, arguments: tuple[Any, ...]) -> Any:
+        op = self._kernel.op
+        if not self._may_dispatch:
+            raise TypeError(f"{op.name} was given a tensor with no memory of its own")
+        return self._kernel.custom_op(**dict(zip(op.kinds, arguments, strict=True)))
+
+
+def _as_returned(*results: Tensor) -> Any:
+    return results[0] if len(results) == 1 else results or None
+
+
+def kernel(
+    plan: Callable[[Arguments], Plan] = lambda given: Plan(), result: Callable[..., Any] = _as_returned
+) -> Callable[[Callable[..., None]], Preparable]:
+    """Implement the op of the function's name. `result` makes what the op returns out of the plan's results.
+
+    Besides the op's arguments and the results, the function may take `scratch` and `jobs`. With `jobs` it may run on
+    several threads at once. A call that uses an argument which it does not name goes to the next backend.
+    """
+
+    def define(function: Callable[..., None]) -> Preparable:
+        made = Kernel(function, plan, result)
+        taken = [each for name, each in made.op.signature.parameters.items() if name in made.parameters]
+        made.__signature__ = made.op.signature.replace(parameters=taken)  # type: ignore[attr-defined]
+        implementation = Preparable(made, made.prepare)
+        implementation.__module__ = function.__module__
+        return implementation
+
+    return define

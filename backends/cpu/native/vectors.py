@@ -1,0 +1,210 @@
+"""Sixteen float32 lanes, which LLVM makes one AVX-512 register, two of AVX2 or four of NEON.
+
+The width is the same everywhere, and so is the order of every sum. Arithmetic and comparisons are operators, a scalar
+stands for a vector of its copies, and a comparison with NaN is false.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.typeconv import Conversion
+from numba.extending import lower_cast, models, register_model
+
+from .formats import BFLOAT16, F32, I16, I32, I64, INT32, Format, filled, narrow, widen
+from .functions import builtin, primitive
+from .views import View, access
+
+LANES = 16
+_FLOATS, _INTS, _BITS = (ir.VectorType(element, LANES) for element in (F32, I32, ir.IntType(1)))
+
+
+class _Vector(types.Type):  # type: ignore[misc]
+    def can_convert_from(self, typing_context: Any, other: Any) -> Any:
+        return Conversion.safe if self == FLOATS and isinstance(other, types.Float) else None
+
+
+FLOATS, FLAGS = _Vector("Vector"), _Vector("Flags")
+Vector = Annotated[Any, FLOATS]
+Flags = Annotated[Any, FLAGS]
+
+
+@register_model(_Vector)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: _Vector) -> None:
+        super().__init__(manager, kind, _FLOATS if kind == FLOATS else _BITS)
+
+
+def spread(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    first = builder.insert_element(ir.Constant(ir.VectorType(value.type, lanes), None), value, I32(0))
+    return builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(I32, lanes), None))
+
+
+def lanes_of(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
+
+
+def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+    kind = ir.FunctionType(result, [value.type for value in values])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
+
+
+@lower_cast(types.Float, _Vector)
+def _from_scalar(context: Any, builder: Any, source: Any, target: Any, value: Any) -> Any:
+    return spread(builder, context.cast(builder, value, source, types.float32))
+
+
+def _operator(function: Any, result: Any, operand: Any, emit: Callable[..., Any]) -> None:
+    builtin(
+        function,
+        lambda left, right: result(operand, operand) if operand in (left, right) else None,
+        lambda context, builder, signature, values: emit(builder, *values),
+        operand,
+        operand,
+    )
+
+
+_operator(operator.add, FLOATS, FLOATS, ir.IRBuilder.fadd)
+_operator(operator.iadd, FLOATS, FLOATS, ir.IRBuilder.fadd)
+_operator(operator.sub, FLOATS, FLOATS, ir.IRBuilder.fsub)
+_operator(operator.mul, FLOATS, FLOATS, ir.IRBuilder.fmul)
+_operator(operator.truediv, FLOATS, FLOATS, ir.IRBuilder.fdiv)
+_operator(operator.and_, FLAGS, FLAGS, ir.IRBuilder.and_)
+for _function, _symbol in {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="}.items():
+    _operator(_function, FLAGS, FLOATS, lambda builder, x, y, symbol=_symbol: builder.fcmp_ordered(symbol, x, y))
+
+
+@primitive(FLOATS, FLOATS)
+def vector(builder: Any, value: Any) -> Any:
+    return value
+
+
+@primitive(FLOATS, FLAGS, FLOATS, FLOATS)
+def where(builder: Any, flags: Any, x: Any, y: Any) -> Any:
+    return builder.select(flags, x, y)
+
+
+@primitive(FLOATS, FLOATS, FLOATS)
+def maximum(builder: Any, x: Any, y: Any) -> Any:
+    """y where x is NaN, which on x86 is one instruction."""
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
+
+
+@primitive(FLOATS, FLOATS, FLOATS)
+def minimum(builder: Any, x: Any, y: Any) -> Any:
+    """y where x is NaN."""
+    return builder.select(builder.fcmp_ordered("<", x, y), x, y)
+
+
+def _reduction(combine: Callable[..., Any]) -> Any:
+    @primitive(types.float32, FLOATS)
+    def reduce(builder: Any, x: Any) -> Any:
+        while (half := x.type.count // 2) > 0:
+            x = combine(builder, *(lanes_of(builder, x, x, list(range(start, start + half))) for start in (0, half)))
+        return builder.extract_element(x, I32(0))
+
+    return reduce
+
+
+largest, smallest, total = _reduction(maximum), _reduction(minimum), _reduction(ir.IRBuilder.fadd)
+
+
+@primitive(types.int64, FLAGS)
+def bits_of(builder: Any, flags: Any) -> Any:
+    """Bit i is lane i."""
+    return builder.zext(builder.bitcast(flags, I16), I64)
+
+
+@primitive(FLAGS, types.int64, types.int64)
+def flags_of(builder: Any, word: Any, first: Any) -> Any:
+    """Lane i is bit `first + i` of a 32-bit word."""
+    lanes = ir.Constant(_INTS, [1 << lane for lane in range(LANES)])
+    tested = builder.shl(lanes, spread(builder, builder.trunc(first, I32)))
+    return builder.icmp_signed("!=", builder.and_(spread(builder, builder.trunc(word, I32)), tested), filled(lanes, 0))
+
+
+@primitive(types.int64, types.int64)
+def lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, cgutils.false_bit)
+
+
+LOWEST_POWER = -100.0  # Far above the subnormals, on which arithmetic is slow.
+_ROUNDER = 1.5 * 2**23  # Adding it rounds to a whole number, and leaves that in the low bits.
+# 2^x on [-1/2, 1/2] with the least relative error, 1e-7, among the quintics that give 1 at 0.
+_EXP2 = (1.0, 0.69314700365, 0.24022242427, 0.05550733581, 0.00967151299, 0.00132647273)
+
+
+@primitive(FLOATS, FLOATS)
+def exp2(builder: Any, power: Any) -> Any:
+    """For powers up to 0. Those below -100 count as -100, and so does NaN."""
+    power = maximum(builder, power, filled(power, LOWEST_POWER))
+    shifted = builder.fadd(power, filled(power, _ROUNDER))
+    fraction = builder.fsub(power, builder.fsub(shifted, filled(power, _ROUNDER)))
+    value = filled(power, _EXP2[-1])
+    for coefficient in _EXP2[-2::-1]:
+        value = _call(builder, "llvm.fmuladd.v16f32", _FLOATS, value, fraction, filled(power, coefficient))
+    whole = builder.bitcast(shifted, _INTS)
+    return builder.bitcast(builder.add(builder.bitcast(value, _INTS), builder.shl(whole, filled(whole, 23))), _FLOATS)
+
+
+def _on_views(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]:
+    """`f(view, first, *operands)` on the elements from `first` on, written as `emit(context, builder, access, ...)`."""
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            def each_format(count: int, body: Callable[[Format, Any], Any]) -> list[Any]:
+                return access(context, builder, signature.args[0], values[0], values[1], count, body)
+
+            value = emit(context, builder, each_format, *values[2:])
+            return context.get_dummy_value() if value is None else value
+
+        builtin(emit, lambda kind, *_: result(kind, types.int64, *operands) if isinstance(kind, View) else None, lower)
+        return emit
+
+    return define
+
+
+@_on_views(FLOATS)
+def load(context: Any, builder: Any, each_format: Any) -> Any:
+    return each_format(LANES, lambda source, at: [widen(context, builder, builder.load(at, align=1), source)])[0]
+
+
+@_on_views(types.UniTuple(FLOATS, 2))
+def load_unordered(context: Any, builder: Any, each_format: Any) -> Any:
+    """Two vectors' elements in any order, which spares bfloat16 its shuffles."""
+
+    def read(source: Format, pointer: Any) -> list[Any]:
+        stored = builder.load(pointer, align=1)
+        if source is BFLOAT16:
+            pairs = builder.bitcast(stored, _INTS)
+            halves = builder.shl(pairs, filled(pairs, 16)), builder.and_(pairs, filled(pairs, -(1 << 16)))
+            return [builder.bitcast(half, _FLOATS) for half in halves]
+        parts = (lanes_of(builder, stored, stored, list(range(start, start + LANES))) for start in (0, LANES))
+        return [widen(context, builder, part, source) for part in parts]
+
+    return cgutils.pack_array(builder, each_format(2 * LANES, read))
+
+
+@_on_views(types.none, FLOATS)
+def store(context: Any, builder: Any, each_format: Any, values: Any) -> None:
+    """The values must not be NaN."""
+
+    def write(target: Format, pointer: Any) -> None:
+        assert target is not INT32
+        builder.store(narrow(context, builder, values, target), pointer, align=1)
+
+    each_format(LANES, write)
+
+
+@_on_views(types.none, FLAGS)
+def keep_only(context: Any, builder: Any, each_format: Any, kept: Any) -> None:
+    """Write -inf to the other lanes. Those kept keep their bits."""
+
+    def write(target: Format, pointer: Any) -> None:
+        banned = narrow(context, builder, ir.Constant(_FLOATS, [float("-inf")] * LANES), target)
+        builder.store(builder.select(kept, builder.load(pointer, align=1), banned), pointer, align=1)
+
+    each_format(LANES, write)

@@ -1,0 +1,99 @@
+"""Logit bias, penalties and temperature, in place."""
+
+from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.rows import MAX_TEMPERATURE
+from portable_sampling.ops.tensors import words_for
+
+from ..native.entry import Jobs
+from ..native.functions import Float32, float32, native
+from ..native.kernels import Plan, kernel
+from ..native.vectors import LANES, load, store
+from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
+from ..rows.bitsets import ban_unset, fill, set_listed
+from ..rows.penalties import PENDING, are_neutral, new_penalties, penalize
+from ..rows.requests import NONE, earlier_drafts, find_owners, slot_of
+from ..rows.values import clean, clean_lanes, is_greedy
+from .plans import by_row_without_scratch
+
+
+def _bias_plan(given: Arguments) -> Plan:
+    return Plan(scratch=0 if given["allowed_ids"] is None else words_for(given["logits"].shape[1]))
+
+
+@kernel(_bias_plan)
+def apply_logit_bias(
+    logits: Logits,
+    slots: Indices,
+    bias_ids: IntMatrix,
+    bias_values: FloatMatrix,
+    num_bias: Ints,
+    allowed_ids: IntMatrix,
+    num_allowed: Ints,
+    scratch: Ints,
+) -> None:
+    for at in range(len(logits)):
+        row = logits[at]
+        slot = slot_of(slots, at, len(num_bias))
+        if slot != NONE:
+            ids, values = bias_ids[slot][: num_bias[slot]], bias_values[slot]
+            for entry in range(len(ids)):
+                token = ids[entry]
+                if 0 <= token < len(row):
+                    row[token] = clean(clean(row[token]) + values[entry])
+        slot = slot_of(slots, at, len(num_allowed))
+        if slot != NONE:
+            ids = allowed_ids[slot][: num_allowed[slot]]
+            if len(ids):
+                fill(scratch, 0)
+                set_listed(scratch, ids, len(row))
+                ban_unset(row, scratch)
+
+
+def _penalties_plan(given: Arguments) -> Plan:
+    rows, vocab_size = given["logits"].shape
+    return Plan(scratch=PENDING + rows, jobs=rows, work=vocab_size)
+
+
+@kernel(_penalties_plan)
+def apply_penalties(
+    jobs: Jobs,
+    logits: Logits,
+    slots: Indices,
+    repetition: Floats,
+    frequency: Floats,
+    presence: Floats,
+    seen: IntMatrix,
+    counts: IntMatrix,
+    drafts: IndexMatrix,
+    row_starts: Indices,
+    scratch: Ints,
+) -> None:
+    penalties = new_penalties()
+    penalties.pending, owners = scratch[:PENDING], scratch[PENDING : PENDING + len(logits)]
+    find_owners(owners, row_starts)
+    for at in jobs:
+        slot = slot_of(slots, at, len(repetition))
+        if slot != NONE:
+            penalties.repetition = repetition[slot]
+            penalties.frequency, penalties.presence = frequency[slot], presence[slot]
+            penalties.seen, penalties.counts = seen[slot], counts[slot]
+            penalties.drafts = earlier_drafts(drafts, row_starts, owners, at, logits.width)
+            if not are_neutral(penalties):
+                penalize(penalties, logits[at], 0)
+
+
+@native
+def _multiply(logits: LogitRow, factor: Float32) -> None:
+    whole = len(logits) // LANES * LANES
+    for at in range(0, whole, LANES):
+        store(logits, at, clean_lanes(load(logits, at)) * factor)
+    for at in range(whole, len(logits)):
+        logits[at] = clean(logits[at]) * factor
+
+
+@kernel(by_row_without_scratch)
+def apply_temperature(jobs: Jobs, logits: Logits, slots: Indices, temperature: Floats) -> None:
+    for at in jobs:
+        slot = slot_of(slots, at, len(temperature))
+        if slot != NONE and not is_greedy(temperature[slot]) and temperature[slot] != 1:
+            _multiply(logits[at], float32(1 / min(temperature[slot], MAX_TEMPERATURE)))

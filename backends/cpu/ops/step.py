@@ -1,0 +1,191 @@
+"""The ops around `sample` that make a whole decode step."""
+
+import torch
+
+from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.step import POOLING, Finish
+from portable_sampling.ops.thinking import CLOSED
+
+from ..native.functions import native
+from ..native.kernels import Plan, kernel
+from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, LongMatrix, Longs
+from ..rows.requests import NONE, ends_with, is_listed, pad_run, rows_of, run_of, slot_of
+from .history import append
+
+_RUNNING, _STOP, _LENGTH, _ERROR = map(int, (Finish.NONE, Finish.STOP, Finish.LENGTH, Finish.ERROR))
+
+
+@native
+def _slot_of_request(slots: Indices, row_starts: Indices, request: int, finish: Ints) -> int:
+    """Its first row names it. NONE for padding and for a free slot."""
+    start, num_rows = rows_of(row_starts, request, len(slots))
+    slot = slot_of(slots, start, len(finish)) if num_rows else NONE
+    return slot if slot != NONE and finish[slot] >= 0 else NONE
+
+
+@native
+def _room(length: int, max_length: int, capacity: int) -> int:
+    return max(min(max_length, capacity) - length, 0) if length >= 0 else 0
+
+
+@native
+def _drafts_of(drafts: IndexMatrix, row_starts: Indices, request: int, vocab_size: int) -> Indices:
+    return run_of(drafts[request], vocab_size) if drafts.given else row_starts[:0]
+
+
+def _by_row(given: Arguments, *names: str) -> Plan:
+    return Plan(results=dict.fromkeys(names, (torch.int64, given["slots"].shape)))
+
+
+@kernel(lambda given: _by_row(given, "input_ids", "positions", "live"))
+def gather_inputs(
+    slots: Indices,
+    history: IntMatrix,
+    lengths: Ints,
+    max_lengths: Ints,
+    finish: Ints,
+    vocab_size: int,
+    drafts: IndexMatrix,
+    row_starts: Indices,
+    input_ids: Longs,
+    positions: Longs,
+    live: Longs,
+) -> None:
+    for at in range(len(slots)):
+        input_ids[at], positions[at], live[at] = 0, 0, NONE
+    for request in range(len(drafts) if drafts.given else len(slots)):
+        slot = _slot_of_request(slots, row_starts, request, finish)
+        if slot == NONE or finish[slot] != _RUNNING:
+            continue
+        start, num_rows = rows_of(row_starts, request, len(slots))
+        made, run = history[slot][: lengths[slot]], _drafts_of(drafts, row_starts, request, vocab_size)
+        for step in range(min(num_rows, len(run) + 1, _room(lengths[slot], max_lengths[slot], history.width))):
+            at, token = start + step, run[step - 1] if step else made[len(made) - 1] if len(made) else NONE
+            if slots[at] == slot and 0 <= token < vocab_size:
+                input_ids[at], positions[at], live[at] = token, len(made) + step - 1, slot
+
+
+@native
+def _advance_thinking(opened: int, made: Ints, drafts: Indices, start: Ints, end: Ints) -> int:
+    """`thinking.advance`, for the text's last token."""
+    if opened >= 0:
+        return CLOSED if ends_with(made, drafts, end, opened) else opened
+    return len(made) + len(drafts) if ends_with(made, drafts, start, 0) else opened
+
+
+@native
+def _forced_token(opened: int, budget: int, made: Ints, drafts: Indices, end: Ints) -> int:
+    if opened < 0 or budget < 0 or len(made) + len(drafts) - opened < budget:
+        return NONE
+    begun = len(end) - 1
+    while begun and not ends_with(made, drafts, end[:begun], opened):
+        begun -= 1
+    return int(end[begun])
+
+
+@kernel(lambda given: _by_row(given, "live", "positions", "forced"))
+def begin_step(
+    slots: Indices,
+    history: IntMatrix,
+    lengths: Ints,
+    max_lengths: Ints,
+    finish: Ints,
+    vocab_size: int,
+    drafts: IndexMatrix,
+    row_starts: Indices,
+    thinking_budgets: Ints,
+    thinking_opened: Ints,
+    think_start: Ints,
+    think_end: Ints,
+    live: Longs,
+    positions: Longs,
+    forced: Longs,
+) -> None:
+    for at in range(len(slots)):
+        live[at], positions[at], forced[at] = NONE, 0, NONE
+    for request in range(len(drafts) if drafts.given else len(slots)):
+        slot = _slot_of_request(slots, row_starts, request, finish)
+        if slot == NONE or finish[slot] != _RUNNING:
+            continue
+        start, num_rows = rows_of(row_starts, request, len(slots))
+        made, run = history[slot][: lengths[slot]], _drafts_of(drafts, row_starts, request, vocab_size)
+        opened, budget = (thinking_opened[slot], thinking_budgets[slot]) if think_end.given else (CLOSED, NONE)
+        for step in range(min(num_rows, len(run) + 1, _room(lengths[slot], max_lengths[slot], history.width))):
+            if step and budget >= 0:
+                opened = _advance_thinking(opened, made, run[:step], think_start, think_end)
+            if slots[start + step] == slot:
+                live[start + step], positions[start + step] = slot, len(made) + step
+                forced[start + step] = _forced_token(opened, budget, made, run[:step], think_end)
+
+
+@native
+def _ends_with_any(output: Ints, no_drafts: Indices, entries: Ints) -> bool:
+    """`entries` are sequences, with negative numbers between them."""
+    start = 0
+    for end in range(len(entries) + 1):
+        if end == len(entries) or entries[end] < 0:
+            if start < end and ends_with(output, no_drafts, entries[start:end], 0):
+                return True
+            start = end + 1
+    return False
+
+
+def _end_plan(given: Arguments) -> Plan:
+    shape = given["tokens"].shape
+    by_request = torch.int32, shape[:1]
+    return Plan(results={"emitted": (torch.int64, shape), "num_emitted": by_request, "reasons": by_request})
+
+
+@kernel(_end_plan)
+def end_step(
+    slots: Indices,
+    tokens: IndexMatrix,
+    history: IntMatrix,
+    lengths: Ints,
+    max_lengths: Ints,
+    finish: Ints,
+    vocab_size: int,
+    row_starts: Indices,
+    stop_ids: IntMatrix,
+    num_stop_ids: Ints,
+    stop_sequences: IntMatrix,
+    num_stop_entries: Ints,
+    prompt_lengths: Ints,
+    min_lengths: Ints,
+    seen: IntMatrix,
+    counts: IntMatrix,
+    thinking_opened: Ints,
+    think_start: Ints,
+    think_end: Ints,
+    pooled: bool,
+    emitted: LongMatrix,
+    num_emitted: Ints,
+    reasons: Ints,
+) -> None:
+    for request in range(len(tokens)):
+        slot, count = _slot_of_request(slots, row_starts, request, finish), 0
+        if slot != NONE and finish[slot] == _RUNNING:
+            room, stopped = _room(lengths[slot], max_lengths[slot], history.width), False
+            run = run_of(tokens[request], vocab_size)[:room]
+            while count < len(run) and not stopped:
+                token = run[count]
+                emitted[request][count], count = token, count + 1
+                append(slot, token, history, lengths, seen, counts)
+                made = history[slot][: lengths[slot]]
+                if thinking_opened.given:
+                    opened = thinking_opened[slot]
+                    thinking_opened[slot] = _advance_thinking(opened, made, run[:0], think_start, think_end)
+                stopped = stop_ids.given and is_listed(stop_ids[slot][: num_stop_ids[slot]], token)
+                if stop_sequences.given and len(made) > min_lengths[slot]:
+                    entries = stop_sequences[slot][: num_stop_entries[slot]]
+                    stopped |= _ends_with_any(made[prompt_lengths[slot] :], run[:0], entries)
+            if max_lengths[slot] == POOLING:
+                finish[slot] = _STOP if pooled else _ERROR
+            elif stopped:
+                finish[slot] = _STOP
+            elif count == room:
+                finish[slot] = _LENGTH
+            elif count == 0:
+                finish[slot] = _ERROR
+        num_emitted[request] = pad_run(emitted[request], count)
+        reasons[request] = _RUNNING if slot == NONE else finish[slot]

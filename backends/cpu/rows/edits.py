@@ -1,0 +1,72 @@
+"""Giving a row its bans and biases. The logits are not touched: an edit is applied when its tile is read."""
+
+from portable_sampling.ops.stream import TILE
+
+from ..native.functions import native
+from ..native.vectors import LANES, bits_of, load
+from ..native.views import Floats, Ints
+from .bitsets import ALL, WORD, clear_bit, fill, has_bits, set_listed
+from .row import NO_BIAS, Row, open_tile
+from .values import BANNED
+
+
+@native
+def _start_bans(row: Row) -> None:
+    if not row.has_bans:
+        fill(row.allowed, ALL)
+        row.has_bans = True
+
+
+@native
+def ban(row: Row, token: int) -> None:
+    """An id outside the vocabulary is ignored."""
+    if 0 <= token < len(row.logits):
+        _start_bans(row)
+        clear_bit(row.allowed, token)
+
+
+@native
+def allow_only(row: Row, words: Ints) -> None:
+    """Ban the tokens whose bit is 0, and those past the last word."""
+    _start_bans(row)
+    allowed = row.allowed
+    for at in range(min(len(words), len(allowed))):
+        allowed[at] &= words[at]
+    fill(allowed[len(words) :], 0)
+
+
+@native
+def allow_listed(row: Row, ids: Ints) -> None:
+    """An empty list is off."""
+    if len(ids):
+        fill(row.spare_bits, 0)
+        set_listed(row.spare_bits, ids, len(row.logits))
+        allow_only(row, row.spare_bits)
+
+
+@native
+def add_biases(row: Row, ids: Ints, values: Floats) -> None:
+    if len(ids) == 0:
+        return
+    row.has_bias, row.bias_ids, row.bias_values = True, ids, values
+    fill(row.first_bias, NO_BIAS)
+    for entry in range(len(ids)):
+        token = ids[entry]
+        if 0 <= token < len(row.logits):
+            row.next_bias[entry] = row.first_bias[token // TILE]
+            row.first_bias[token // TILE] = entry
+
+
+@native
+def leaves_another(row: Row, ids: Ints) -> bool:
+    """Whether the edits so far leave a token that is not listed."""
+    listed = row.spare_bits
+    fill(listed, 0)
+    set_listed(listed, ids, len(row.logits))
+    for tile in range(row.tiles):
+        if not row.has_bans or has_bits(row.allowed, tile):
+            values = open_tile(row, tile)
+            for at in range(0, TILE, LANES):
+                if bits_of(load(values, at) > BANNED) & ~(listed[(tile * TILE + at) // WORD] >> at % WORD):
+                    return True
+    return False

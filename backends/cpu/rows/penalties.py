@@ -1,0 +1,76 @@
+"""Repetition, frequency and presence penalties, on the tokens that a request has seen."""
+
+from ..native.functions import Float32, float32, native
+from ..native.structs import Struct, constructor
+from ..native.vectors import lowest_bit
+from ..native.views import Indices, Ints, LogitRow
+from .bitsets import WORD, has_bit
+from .values import BANNED, clean
+
+#: The room that `Penalties.pending` needs.
+PENDING = 256
+
+
+class Penalties(Struct):
+    repetition: Float32
+    frequency: Float32
+    presence: Float32
+    seen: Ints
+    counts: Ints
+    #: The drafts before the row, which count too.
+    drafts: Indices
+    pending: Ints
+
+
+new_penalties = constructor(Penalties)
+
+
+@native
+def are_neutral(penalties: Penalties) -> bool:
+    return bool(penalties.repetition == 1 and penalties.frequency == 0 and penalties.presence == 0)
+
+
+@native
+def only_lower(penalties: Penalties) -> bool:
+    return bool(penalties.repetition >= 1 and penalties.frequency >= 0 and penalties.presence >= 0)
+
+
+@native
+def _occurrences(drafts: Indices, token: int) -> int:
+    count = 0
+    for at in range(len(drafts)):
+        count += drafts[at] == token
+    return count
+
+
+@native
+def _penalize_token(penalties: Penalties, logits: LogitRow, at: int, count: int) -> None:
+    """Every operation rounds to float32, as the op defines."""
+    before = clean(logits[at])
+    if before > BANNED:
+        after = before * (float32(1) / penalties.repetition if before > 0 else penalties.repetition)
+        after -= penalties.frequency * float32(count)
+        logits[at] = clean(after - penalties.presence * float32(count > 0))
+
+
+@native
+def penalize(penalties: Penalties, logits: LogitRow, first: int) -> None:
+    """In place, on the logits of the tokens from `first`, which begins a word."""
+    seen, counts, drafts, pending = penalties.seen, penalties.counts, penalties.drafts, penalties.pending
+    start, end = first, first + len(logits)
+    while start < end:
+        # Tokens are listed first, so that no mispredicted branch stands between the cache misses of their counts.
+        size = 0
+        while start < end and size <= PENDING - WORD:
+            bits = seen[start // WORD] & (1 << min(end - start, WORD)) - 1
+            while bits:
+                pending[size] = start + lowest_bit(bits)
+                size, bits = size + 1, bits & bits - 1
+            start += WORD
+        for at in range(size):
+            token = pending[at]
+            _penalize_token(penalties, logits, token - first, counts[token] + _occurrences(drafts, token))
+    for at in range(len(drafts)):
+        token = drafts[at]
+        if first <= token < end and not has_bit(seen, token) and not _occurrences(drafts[:at], token):
+            _penalize_token(penalties, logits, token - first, _occurrences(drafts, token))

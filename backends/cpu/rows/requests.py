@@ -1,0 +1,86 @@
+"""A request's rows and tokens. Its text is two views: the history, and then the drafts that follow it."""
+
+from ..native.functions import native
+from ..native.views import IndexMatrix, Indices, Ints, Longs
+from .bitsets import fill
+
+NONE = -1
+
+
+@native
+def slot_of(slots: Indices, row: int, num_slots: int) -> int:
+    """NONE for padding."""
+    slot = slots[row]
+    return int(slot if 0 <= slot < num_slots else NONE)
+
+
+@native
+def rows_of(row_starts: Indices, request: int, num_rows: int) -> tuple[int, int]:
+    """A request's first row, and how many it has. Without `row_starts` request b has row b."""
+    start, end = (row_starts[request], row_starts[request + 1]) if row_starts.given else (request, request + 1)
+    start, end = min(max(start, 0), num_rows), min(max(end, 0), num_rows)
+    return start, max(end - start, 0)
+
+
+@native
+def run_of(ids: Indices, vocab_size: int) -> Indices:
+    """The ids before the first one outside the vocabulary."""
+    length = 0
+    while length < len(ids) and 0 <= ids[length] < vocab_size:
+        length += 1
+    return ids[:length]
+
+
+@native
+def find_owners(owners: Ints, row_starts: Indices) -> None:
+    """Fill in each row's request, or NONE."""
+    fill(owners, NONE)
+    for request in range(len(row_starts) - 1):
+        start, count = rows_of(row_starts, request, len(owners))
+        fill(owners[start : start + count], request)
+
+
+@native
+def earlier_drafts(drafts: IndexMatrix, row_starts: Indices, owners: Ints, row: int, vocab_size: int) -> Indices:
+    request = owners[row]
+    if request == NONE:
+        return row_starts[:0]
+    return run_of(drafts[request], vocab_size)[: row - max(row_starts[request], 0)]
+
+
+@native
+def ends_with(history: Ints, drafts: Indices, pattern: Ints, floor: int) -> bool:
+    """Whether the text ends with the pattern, and the pattern starts at position `floor` or later."""
+    start = len(history) + len(drafts) - len(pattern)
+    if start < max(floor, 0):
+        return False
+    for at in range(len(pattern) - 1, -1, -1):
+        position = start + at
+        if pattern[at] != (history[position] if position < len(history) else drafts[position - len(history)]):
+            return False
+    return True
+
+
+@native
+def completes_bad_word(ids: Ints, offsets: Ints, word: int, output: Ints, drafts: Indices) -> int:
+    """The id that would complete one of a slot's bad words, or NONE."""
+    start, end = offsets[word], offsets[word + 1]
+    if 0 <= start < end <= len(ids) and ends_with(output, drafts, ids[start : end - 1], 0):
+        return int(ids[end - 1])
+    return NONE
+
+
+@native
+def pad_run(tokens: Longs, count: int) -> int:
+    """Fill a result's row with NONE after its first `count` tokens, and give that count back."""
+    for at in range(count, len(tokens)):
+        tokens[at] = NONE
+    return count
+
+
+@native
+def is_listed(ids: Ints, token: int) -> bool:
+    found = False
+    for at in range(len(ids)):
+        found |= ids[at] == token
+    return found
