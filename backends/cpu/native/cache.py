@@ -57,7 +57,7 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
 
 def compile_entry(entry: Callable[[int], None], kernel: Callable[..., Any]) -> Any:
-    """Numba's compile result for `entry`, which is kept under the name of the kernel that it calls."""
+    """`entry` compiled, which is kept under the name of the kernel that it calls."""
     # Symbols are named after functions, and must differ among the kernels that one process loads.
     entry.__module__, entry.__qualname__ = kernel.__module__, f"{kernel.__qualname__}_entry"
     dispatcher = numba.njit(nogil=True, **OPTIONS)(entry)
@@ -65,6 +65,6 @@ def compile_entry(entry: Callable[[int], None], kernel: Callable[..., Any]) -> A
         dispatcher._cache = _Cache(kernel)
     except RuntimeError:
         _say("compiling the cpu backend's kernels. No folder can keep them: set NUMBA_CACHE_DIR to a writable one")
-    signature = (numba.types.int64,)
-    dispatcher.compile(signature)
-    return dispatcher.overloads[signature]
+    dispatcher.compile((numba.types.int64,))
+    dispatcher.disable_compile()
+    return dispatcher

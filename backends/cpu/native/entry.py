@@ -59,7 +59,7 @@ def block_type(name: str, parameters: dict[str, Any]) -> StructType:
 
 
 def compile_kernel(kernel: Callable[..., None], parameters: dict[str, Any], layout: StructType) -> Any:
-    """Numba's compile result for a function of the block's address. Threads beyond `workers` return at once."""
+    """The kernel as a compiled function of the block's address. Threads beyond `workers` return at once."""
 
     def call(address: int) -> None:
         """Native only."""

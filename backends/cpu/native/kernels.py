@@ -16,6 +16,7 @@ from torch import Tensor
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.registry.custom_ops import as_custom_op
+from portable_sampling.registry.kinds import REMEMBERED, kind_of
 from portable_sampling.registry.prepared import Preparable
 
 from ... import eager
@@ -50,12 +51,13 @@ class Kernel:
         self.function, self.op, self.plan, self.result = inlined(function), OPS[function.__name__], plan, result
         self.parameters = parameter_types(function)
         self.layout = block_type(function.__name__, self.parameters)
+        self._launches: dict[object, Launch] = {}
 
     @functools.cached_property
     def entries(self) -> tuple[Any, Any]:
-        """Numba's compile result, and the same code as a C function."""
-        compiled = compile_kernel(self.function, self.parameters, self.layout)
-        return compiled, Task(CompileResultWAP(compiled).__wrapper_address__())
+        """For Python, and for C."""
+        entry = compile_kernel(self.function, self.parameters, self.layout)
+        return entry, Task(CompileResultWAP(*entry.overloads.values()).__wrapper_address__())
 
     @functools.cached_property
     def custom_op(self) -> Callable[..., Any]:
@@ -71,7 +73,14 @@ class Kernel:
 
     def __call__(self, **given: Any) -> Any:
         given = self.op.defaults | given
-        return Launch(self, given)(*(given[name] for name in self.op.kinds))
+        arguments = [given[name] for name in self.op.kinds]
+        if (kind := kind_of(arguments)) is None:
+            return Launch(self, given)(*arguments)
+        if (launch := self._launches.get(kind)) is None:
+            if len(self._launches) >= REMEMBERED:
+                self._launches.clear()
+            launch = self._launches[kind] = Launch(self, given)
+        return launch(*arguments)
 
 
 class Launch:
@@ -145,9 +154,9 @@ class Launch:
             scratch = torch.empty(workers * self._scratch_words, dtype=torch.int32, device=_CPU)
             block[self._scratch_at] = scratch.data_ptr()
 
-        compiled, task = self._kernel.entries
+        entry, task = self._kernel.entries
         if workers == 1:
-            compiled.entry_point(block.buffer_info()[0])
+            entry(block.buffer_info()[0])
         else:
             run_on_threads(task, block.buffer_info()[0], workers, (block, arguments, results, scratch))
         if self._changes_logits:  # Autograd must know, as after any in-place op.
