@@ -6,12 +6,14 @@ compilers.
 
 import argparse
 import multiprocessing
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from datetime import datetime, timezone
+from fnmatch import fnmatch
 from typing import Any, TypeVar
 
 from ..errors import UsageError
@@ -38,39 +40,66 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if options.json:
-        check_writable(options.json)
-    vendors.toolchains_of("cuda")
-    import torch
-
-    from ..bench.logits import read_model_logits
-    from ..bench.runner import current_commit
+    _check(options)
     from ..offline.costs import host_time, instructions, start_up, vllm_step
-    from ..reports.environment import capture
 
-    if options.logits:
-        read_model_logits(options.logits)
-    parts, created = options.only or _PARTS, datetime.now(timezone.utc).isoformat(timespec="seconds")
-    environment = vendors.with_toolchain(capture(torch.device("cpu")), "cuda")
-    costs = Costs(created=created, commit=current_commit(), environment=environment)
-    if "host-time" in parts:
-        times, missing = _in_new_process("host time", host_time.measure, options.row, options.peers)
-        steps, no_steps = _in_new_process("vLLM's step", vllm_step.measure_with, options.vllm, options.row)
-        costs = replace(costs, host_times=(*times, *steps), missing=missing | no_steps)
-    if "instructions" in parts:
-        work, missing = _in_new_process("instructions", instructions.measure, options.row, options.logits)
-        costs = replace(costs, work=tuple(work), missing=costs.missing | missing)
-    if "start-up" in parts and options.row == "*":
-        _in_new_process("the emulator", vendors.cuda)
-        with tempfile.TemporaryDirectory() as cache:
-            starts = (_in_new_process(f"start-up, {name}", start_up.measure, name, cache) for name in start_up.TARGETS)
-            costs = replace(costs, start_ups=tuple(starts))
-    if not (costs.host_times or costs.work or costs.start_ups or costs.missing):
+    def chosen(part: str, names: Iterable[str]) -> list[str]:
+        return [name for name in names if part in (options.only or _PARTS) and fnmatch(name, options.row)]
+
+    calls, steps = chosen("host-time", host_time.SCENARIOS), chosen("host-time", vllm_step.SCENARIOS)
+    counted = chosen("instructions", (scenario.name for scenario in instructions.SCENARIOS))
+    starts = chosen("start-up", start_up.TARGETS)
+    if not (calls or steps or counted or starts):
         raise UsageError(f"no row matches {options.row!r}")
+
+    costs, missing = _heading(), {}
+    if calls:
+        costs = replace(costs, host_times=_in_new_process("host time", host_time.measure, calls, options.peers))
+        if not options.peers:
+            missing["vLLM's host time"] = "it needs vLLM's kernels: give --peers"
+    if steps and options.vllm:
+        times = _in_new_process("vLLM's step", vllm_step.measure_with, options.vllm, steps)
+        costs = replace(costs, host_times=costs.host_times + times)
+    elif steps:
+        missing["vLLM's step"] = "it needs a Python that has vLLM: give --vllm"
+    if counted:
+        work, left_out = _in_new_process("instructions", instructions.measure, counted, options.logits)
+        costs, missing = replace(costs, work=work), missing | left_out
+    if starts:  # The second needs the first.
+        with tempfile.TemporaryDirectory() as cache:
+            both = (_in_new_process(f"start-up, {name}", start_up.measure, name, cache) for name in start_up.TARGETS)
+            costs = replace(costs, start_ups=tuple(both))
+    costs = replace(costs, missing=missing)
     if options.json:
         write_costs(options.json, costs)
     print(render(costs, options.by_kernel))
-    return int(any(reason.startswith(instructions.FAULT) for reason in costs.missing.values()))
+    return int(any(reason.startswith(instructions.FAULT) for reason in missing.values()))
+
+
+def _check(options: argparse.Namespace) -> None:
+    if options.json:
+        check_writable(options.json)
+    if options.vllm and not shutil.which(options.vllm):
+        raise UsageError(f"--vllm: {options.vllm} is not a program")
+    vendors.toolchains_of("cuda")
+    from ..bench.logits import read_model_logits
+    from ..offline.costs import vllm_pack
+
+    if options.logits:
+        read_model_logits(options.logits)
+    if options.peers:
+        vllm_pack.check(options.peers)
+
+
+def _heading() -> Costs:
+    import torch
+
+    from ..bench.runner import current_commit
+    from ..reports.environment import capture
+
+    created = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    environment = vendors.with_toolchain(capture(torch.device("cpu")), "cuda")
+    return Costs(created=created, commit=current_commit(), environment=environment)
 
 
 def _in_new_process(what: str, function: Callable[..., Result], *arguments: Any) -> Result:

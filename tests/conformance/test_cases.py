@@ -1,6 +1,7 @@
 """The cases themselves: what they cover, what they excuse, and that their inputs never change."""
 
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -99,3 +100,35 @@ class TestATokenIsExcusedOnlyWithinTheMargin:
 def test_a_cutoff_is_excused_only_within_the_margin(op, gap, outcome):
     values = {"logits": torch.tensor([[0.5, 0.3, 0.2]]).log(), "top_p": [0.5 + gap]}
     assert judged(op, lambda right, a: right(top_p=a.top_p - 2 * gap), **values)[0] == outcome
+
+
+def test_most_cases_of_sample_reach_aligned_logits_and_most_reach_unaligned_ones():
+    seen = set()
+
+    def note(right, a):
+        seen.add(not (a.logits.data_ptr() % 16 or a.logits.stride(0) % 16 or a.logits.shape[1] % 16))
+        return right()
+
+    ops, reached = ps.select("cpu", backend=Altered("sample", note, "simulated"), verify=False), Counter()
+    cases = [case for case in all_cases().values() if case.op == "sample" and case.kind != "serving"]
+    for case in cases:
+        seen.clear()
+        assert run_case(case, ops, Settings()).outcome in ("passed", "skipped")
+        reached.update(seen)
+    assert min(reached[True], reached[False]) > 0.75 * len(cases)
+
+
+@pytest.mark.parametrize("signature", [None, "int64(int64[:])"], ids=["compiled-on-demand", "declared"])
+def test_numba_code_that_warm_up_has_run_passes_the_late_compile_case(signature):
+    numba = pytest.importorskip("numba")
+    size = numba.njit(signature)(lambda values: values.size)
+
+    def with_numba(right, a):
+        size(torch.arange(8).numpy()[:: 2 if signature and len(a.logits) > 100 else 1])
+        return right()
+
+    case, ops = all_cases()["entropy/serving/no-late-compile"], ps.select("cpu", backend=Altered("entropy", with_numba))
+    assert (run_case(case, ops, Settings()).outcome, run_case(case, eager(), Settings()).outcome) == (
+        "passed",
+        "skipped",
+    )

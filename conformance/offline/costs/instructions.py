@@ -1,9 +1,8 @@
 """Counting what a call executes, on the emulator."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatch
 from functools import partial
 
 import torch
@@ -83,17 +82,16 @@ SCENARIOS = (
 )
 
 
-def measure(pattern: str, model_logits: str | None) -> tuple[list[Work], dict[str, str]]:
-    """The scenarios whose names match, with those that their targets need; and why any was left out."""
+def measure(names: Collection[str], model_logits: str | None) -> tuple[tuple[Work, ...], dict[str, str]]:
+    """These scenarios, with those that their targets need; and why any was left out."""
     model = logits.read_model_logits(model_logits) if model_logits else None
-    chosen = [scenario for scenario in SCENARIOS if fnmatch(scenario.name, pattern)]
-    needed = {scenario.relative_to for scenario in chosen}
+    needed = {*names, *(scenario.relative_to for scenario in SCENARIOS if scenario.name in names)}
     driver = Emulated()
     driver.install()
     ops, workload_for = ps.select("cpu", backend="cuda", verify=False), runner.workloads(torch.device("cpu"), model)
     found: dict[str, Work] = {}
     missing = {}
-    for each in (scenario for scenario in SCENARIOS if scenario in chosen or scenario.name in needed):
+    for each in (scenario for scenario in SCENARIOS if scenario.name in needed):
         if each.source == "model" and model is None:
             missing[each.name] = "it needs a model's logits: give --logits"
             continue
@@ -108,7 +106,7 @@ def measure(pattern: str, model_logits: str | None) -> tuple[list[Work], dict[st
         elif base := found.get(each.relative_to):
             work = replace(work, targets={name: int(x * getattr(base, name)) for name, x in each.targets.items()})
         found[each.name] = work
-    return list(found.values()), missing
+    return tuple(found.values()), missing
 
 
 def _count(scenario: Scenario, driver: Emulated, ops: ps.Ops, workload: Workload) -> Work:

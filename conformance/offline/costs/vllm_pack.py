@@ -26,12 +26,17 @@ class DeviceLogits(torch.Tensor):
         return _FLOAT_LOGITS
 
 
+def check(pack: str) -> None:
+    """vLLM itself would not do: the pack has a small stand-in for its engine."""
+    package = Path(pack, "vllm")
+    if not (package / "__init__.py").is_file() or (package / "engine").exists():
+        raise UsageError(f"{pack} holds no pack of vLLM's kernels: tools/pack_peers.py makes one")
+
+
 def load(pack: str) -> Peer:
     """Call it before anything else imports vLLM."""
     sys.path.insert(0, pack)
-    vllm = importlib.import_module("vllm") if Path(pack, "vllm", "__init__.py").is_file() else None
-    if vllm is None or not hasattr(vllm, "_REAL"):
-        raise UsageError(f"{pack} holds no pack of vLLM's kernels: tools/pack_peers.py makes one")
+    vllm = importlib.import_module("vllm")
     vllm._REAL["vllm.utils.platform_utils"]["num_compute_units"] = lambda index=0: _MULTIPROCESSORS
     for question, answer in {"is_cuda": True, "is_cuda_alike": True, "is_cpu": False}.items():
         setattr(vllm._Platform, question, staticmethod(lambda answer=answer: answer))

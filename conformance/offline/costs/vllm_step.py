@@ -1,16 +1,16 @@
 """The host time of vLLM's own sampler, with our plugin and without. No engine starts.
 
-It needs a Python that has vLLM, so it runs as a program: `python -m ...vllm_step PATTERN FILE` writes its rows there.
+It needs a Python that has vLLM, so it runs as a program: `python -m ...vllm_step FILE NAME...` writes those rows.
 """
 
 import functools
 import importlib
 import json
 import os
+import shutil
 import sys
 import tempfile
-from collections.abc import Callable
-from fnmatch import fnmatch
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -121,35 +121,32 @@ def _take_over() -> tuple[Callable[[], None], Callable[[], None]]:
     return functools.partial(assign, hooked), functools.partial(assign, stock)
 
 
-def measure(pattern: str) -> list[HostTime]:
+def measure(names: Sequence[str]) -> list[HostTime]:
     os.environ.update(_ENVIRONMENT)
     _as_on_a_gpu()
     driver = StubDriver()
     driver.install()
     vars(devices)["select"] = functools.partial(ps.select, backend="cuda", verify=False)  # No kernel runs here.
     switches, found = _take_over(), []
-    for name, (setting, target) in SCENARIOS.items():
-        if fnmatch(name, pattern):
-            contenders = []
-            for switch in switches:
-                switch()
-                contenders.append(Contender(_step(SETTINGS[setting]), switch))
-            ours, theirs = host_costs(driver, contenders)
-            found.append(HostTime(name=name, ours=ours, vllm=theirs, target=target))
+    for name in names:
+        setting, target = SCENARIOS[name]
+        contenders = []
+        for switch in switches:
+            switch()
+            contenders.append(Contender(_step(SETTINGS[setting]), switch))
+        ours, theirs = host_costs(driver, contenders)
+        found.append(HostTime(name=name, ours=ours, vllm=theirs, target=target))
     return found
 
 
-def measure_with(python: str | None, pattern: str) -> tuple[list[HostTime], dict[str, str]]:
-    """`measure` in that Python; and why anything was left out."""
-    if not any(fnmatch(name, pattern) for name in SCENARIOS):
-        return [], {}
-    if python is None:
-        return [], {"vLLM's step": "it needs a Python that has vLLM: give --vllm"}
+def measure_with(python: str, names: Sequence[str]) -> tuple[HostTime, ...]:
+    """`measure`, in that Python."""
     with tempfile.TemporaryDirectory() as folder:
-        shared = {"TRITON_CACHE_DIR": os.environ.get("TRITON_CACHE_DIR", str(CACHE / "triton"))}
-        run(Path(python).absolute(), "-m", __name__, pattern, "rows.json", cwd=Path(folder), env=shared)
-        return decode(list[HostTime], json.loads(Path(folder, "rows.json").read_text())), {}
+        rows, kernels = Path(folder, "rows.json"), os.environ.get("TRITON_CACHE_DIR", str(CACHE / "triton"))
+        program = os.path.abspath(shutil.which(python) or python)
+        run(program, "-m", __name__, rows, *names, cwd=rows.parent, env={"TRITON_CACHE_DIR": kernels})
+        return tuple(decode(list[HostTime], json.loads(rows.read_text())))
 
 
 if __name__ == "__main__":
-    Path(sys.argv[2]).write_text(json.dumps(encode(measure(sys.argv[1]))))
+    Path(sys.argv[1]).write_text(json.dumps(encode(measure(sys.argv[2:] or list(SCENARIOS)))))

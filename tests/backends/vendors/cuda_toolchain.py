@@ -2,7 +2,10 @@
 
 import re
 
+import torch
 from vendor_toolchains import ROOT, command, offline, plant, python_of, script
+
+from portable_sampling_conformance.offline.costs.results import VOCAB, read_costs
 
 SETUP = "portable_sampling_conformance.offline.vendors:cuda"
 
@@ -49,3 +52,16 @@ def test_a_script_that_cannot_be_emulated_is_still_compiled(tmp_path):
     assert status == 0, output
     assert re.search(r"cannot run `.*f64.*`, so this script is only compiled", output)
     assert re.findall(r"faulty +(\w+) +1 +0", output) == ["gfx942", "sm_80", "sm_90"]
+
+
+def test_costs_counts_a_call_and_times_its_launches(tmp_path):
+    torch.save(torch.randn(4, 1000), tmp_path / "logits.pt")
+    files = "--logits", tmp_path / "logits.pt", "--json", tmp_path / "costs.json"
+    status, output = command(python_of("cuda"), "costs", "--row", "draw, temperature", *files)
+    assert status == 0, output
+    costs = read_costs(tmp_path / "costs.json")
+    (timed,), (work,) = costs.host_times, costs.work
+    assert timed.ours.launches == len(work.kernels) and timed.vllm is None
+    assert 1 <= work.logit_reads < 1.01 and work.bytes_read >= 2 * VOCAB
+    assert 0 < work.barriers < work.longest < work.instructions
+    assert "0.8: not measured" in output and "give --peers" in output
