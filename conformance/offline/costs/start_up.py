@@ -45,7 +45,7 @@ def measure(name: str, cache: str) -> StartUp:
     vars(driver)["runner"] = lambda variant: off_the_clock(runner(variant))
     driver.install()
     sampler = ps.Sampler(ps.select("cpu", backend="cuda"), VOCAB, _REQUESTS, _MAX_LENGTH)
-    sampler.ops.warm_up(VOCAB, logits.dtype)
+    sampler.warm_up(logits.dtype)
     slot = sampler.add([1, 2, 3], ps.SamplingParams(temperature=0.7, top_k=50, top_p=0.9))
     sampler.step(logits, [slot])
     seconds = _cpu_seconds() - began - sum(emulating)

@@ -1,0 +1,49 @@
+"""A step that reports log-probabilities may draw and score in one call, which must give what its parts would."""
+
+import dataclasses
+from functools import partial
+
+from portable_sampling import SampleResult
+from portable_sampling.ops.nested import to_device
+
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.matching import Got
+from ..harness.outcomes import Failure, Skip
+from ..harness.placement import Placed
+from ..harness.standard import PLANS, Plan
+from ..inputs.batches import Batch
+
+_FUSED = "sample_and_score"
+_PLANS = (
+    *("v33-int32", "v4096-peaked-float16", "v4099-tied-bfloat16", "v151936-bfloat16", "strided-bfloat16-int32"),
+    *("no-optional-arguments", "not-finite", "garbage-int32", "long-lists"),
+)
+
+
+def _with_scores(plan: Plan, context: CaseContext) -> None:
+    if (dispatcher := context.ops._chooser.dispatchers.get(_FUSED)) is None:
+        raise Skip("the backend scores a draw with the single ops, which have their own cases")
+    sizes = {"vocab": context.vocab(plan.shape.vocab), "rows": context.scaled(plan.shape.rows, plan.few_rows)}
+    batch = Batch(dataclasses.replace(plan.shape, **sizes), "with scores")
+    draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
+    k = max(batch.k, 1)
+    placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, plan.placement)
+    tokens, *scores = (to_device(result, "cpu") for result in dispatcher.call(**placed.arguments))
+    context.assert_matches("sample", draw, Got(SampleResult(tokens), placed.read(writes=())))
+
+    live = tokens >= 0  # The other rows' scores mean nothing.
+    ids, logprobs, ranks, named, entropies = (score[live] for score in scores)
+    for op, given, result in (
+        ("topk_logprobs", {"tokens": tokens[live], "k": k}, (ids, logprobs, ranks)),
+        ("token_logprobs", {"token_ids": token_ids[live]}, named),
+        ("entropy", {}, entropies),
+    ):
+        try:
+            context.assert_matches(op, {"logits": draw["logits"][live], **given}, Got(result, {}))
+        except Failure as failure:
+            raise Failure(f"in the part that is {op}, over the rows that drew a token, {failure}") from None
+
+
+for _name in _PLANS:
+    case("sample", "differential", f"with-scores-{_name}")(partial(_with_scores, PLANS[_name]))
