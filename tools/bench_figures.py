@@ -136,7 +136,7 @@ def chart(result: Benchmark) -> str:
     for m in found:
         peer, centred = m.best_peer(), {"y": top + bar + 4, "text_anchor": "end"}
         parts.append(tag("text", m.case.setting, x=left - 10, font_size=13, **centred))
-        parts.append(tag("text", f"{m.speedup():.1f}{TIMES}", x=right, font_size=15, font_weight=600, **centred))
+        parts.append(tag("text", figure(m.speedup()) + TIMES, x=right, font_size=15, font_weight=600, **centred))
         for timing, colour, name in ((m.ours, OURS, ""), (peer, PEER, f", {NAMES.get(peer.who, peer.who)}")):
             length = max(round(width * timing.mean / max(m.ours.mean, peer.mean)), 1)
             unit, scale = ("ms", 1000) if result.threads else ("\u00b5s", 1)

@@ -21,6 +21,13 @@ PACK = ROOT / "build/bench"
 STAND_IN = "portable_sampling_conformance.offline.vendors:cuda"
 #: Shares of the time limit: the conformance cases', and what is kept back for a phase to start and to end in.
 CHECKS, SLACK = 0.35, 0.08
+#: Prints a result that `bench` was stopped before it could.
+SHOW = """
+import sys
+from portable_sampling_conformance.bench import results, targets, text
+result = results.read_benchmark(sys.argv[1])
+print(text.render(result), text.render_verdicts(targets.verdicts(result)) if result.evidence == "device" else "")
+"""
 
 
 def link_project(site: Path) -> None:
@@ -47,6 +54,10 @@ def run_until(deadline: float, command: list[object], environment: dict[str, str
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
+
+
+def written(path: str) -> float | None:
+    return os.path.getmtime(path) if os.path.exists(path) else None
 
 
 def main() -> int:
@@ -84,11 +95,13 @@ def main() -> int:
         if checked == 2:  # The backend cannot be started.
             return checked
 
-        deadline = began + options.seconds
+        deadline, earlier = began + options.seconds, written(options.json)
         bench = ["-m", "portable_sampling_conformance.cli", "bench", "--backend=cuda", *place, "--targets"]
         bench += [f"--logits={PACK / 'logits.pt'}", f"--json={options.json}"]
-        bench += [f"--seconds={max(int(deadline - time.monotonic() - slack), 1)}", *for_bench]
-        timed = run_until(deadline, bench, environment)
+        bench += [f"--seconds={max(int(deadline - time.monotonic() - 1.5 * slack), 1)}", *for_bench]
+        timed = run_until(deadline - slack / 3, bench, environment)
+        if timed is None and written(options.json) != earlier:
+            run_until(deadline, ["-c", SHOW, options.json], environment)
     print(f"{time.monotonic() - began:.0f} seconds in all. The files are {options.report} and {options.json}.")
     return 0 if checked == timed == 0 else 1
 

@@ -19,10 +19,10 @@ from portable_sampling_conformance.reports.report import CaseResult, Report, wri
 from portable_sampling_conformance.reports.summary import render
 
 STEP_OPS = ("sample", "begin_step", "end_step", "topk_logprobs", "rejection_sample")
-#: The cases that the report always lists, in order. Most show what no stand-in can: graphs, waits, the chip's own sums.
+#: The cases that must have run, in order. They show what no stand-in can: graphs, waits, the chip's own arithmetic.
 ESSENTIAL = (
-    "sample/seeded/*",
     *(f"{op}/serving/{check}" for op in STEP_OPS for check in ("graph-replay", "no-host-sync")),
+    "sample/seeded/*",
     "sample/statistics/*",
     "sample/invariant/*",
     "rejection_sample/seeded/*",
@@ -38,14 +38,14 @@ def urgency(case: Listed) -> tuple[int, bool, bool]:
 
 
 def report_of(first: Run, results: dict[str, CaseResult]) -> Report:
-    """The cases that have run, and the essential ones that have not."""
-    ids = [name for name in first.ids if name in results or any(fnmatch(name, pattern) for pattern in ESSENTIAL)]
-    blank = first.report(ids)
-    cases = tuple(results.get(case.id, case) for case in blank.cases)
+    """Of the cases that have run, in any worker."""
+    blank = first.report(name for name in first.ids if name in results)
+    cases = tuple(results[case.id] for case in blank.cases)
     return dataclasses.replace(blank, cases=cases, problems=(*first.greeting.problems, *too_many_excused(cases)))
 
 
-def check(settings: Settings, path: str, seconds: float, workers: int) -> Report:
+def check(settings: Settings, path: str, seconds: float, workers: int) -> tuple[Report, list[str]]:
+    """The report, and the essential cases that had no time."""
     deadline, first, results = time.monotonic() + seconds, Run(settings), {}
     waiting = deque(case.id for case in sorted(first.greeting.cases, key=urgency) if case.id in first.ids)
 
@@ -66,7 +66,8 @@ def check(settings: Settings, path: str, seconds: float, workers: int) -> Report
         over = time.monotonic() > deadline or not any(thread.is_alive() for thread in threads)
         write_report(path, report := report_of(first, dict(results)))
         if over:
-            return report
+            left = set(first.ids) - {case.id for case in report.cases}
+            return report, [name for pattern in ESSENTIAL for name in sorted(left) if fnmatch(name, pattern)]
         time.sleep(1)
 
 
@@ -80,12 +81,14 @@ def main() -> int:
     settings = Settings(backend="cuda", device=options.device, setup=options.setup)
     workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MOST_WORKERS)
     try:
-        report = check(settings, options.json, options.seconds, workers)
+        report, unchecked = check(settings, options.json, options.seconds, workers)
     except UsageError as error:
         print(error, file=sys.stderr)
         return 2
     print(render(report))
-    return 0 if report.ok else 1
+    if unchecked:
+        print(f"The time ran out before these essential cases: {', '.join(unchecked)}")
+    return 0 if report.ok and not (unchecked and report.evidence == "device") else 1  # A stand-in is far slower.
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A backend's timings, by hardware. Nothing here joins figures from two kinds of hardware."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..bench.results import Benchmark, Case, Measurement, Timing
@@ -46,10 +46,19 @@ class Machine:
         return [speedup for m in found if m.ours.who == backend and (speedup := m.speedup())]
 
     def headline(self) -> list[Scenario]:
-        """`sample` on the newest run's first inputs, or its first op if it did not time `sample`."""
+        """`sample` on the newest run's first inputs, or its first op if it did not time `sample`.
+
+        Cases that no peer was timed in are left to the backend's page, unless all are such.
+        """
         cases = [m.case for m in self.runs[-1].measurements]
         first = next((case for case in cases if case.op == "sample"), cases[0])
-        return [s for s in self.scenarios.values() if (s.case.op, s.case.inputs) == (first.op, first.inputs)]
+        alike = [s for s in self.scenarios.values() if (s.case.op, s.case.inputs) == (first.op, first.inputs)]
+        compared = [replace(s, measurements=_with_peers_or_faults(s.measurements)) for s in alike]
+        return [s for s in compared if s.measurements] or alike
+
+
+def _with_peers_or_faults(measurements: dict[int, Measurement]) -> dict[int, Measurement]:
+    return {batch: m for batch, m in measurements.items() if m.peers or m.ours.message}
 
 
 def machines(records: Records) -> list[Machine]:

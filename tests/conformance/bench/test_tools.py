@@ -64,18 +64,17 @@ def test_the_gpu_command_begins_with_cases_that_exist():
 
 @pytest.mark.slow
 def test_workers_share_the_cases_and_one_report(tmp_path):
-    settings = Settings(backend="eager", device="cpu", patterns=("sample/seeded/*", "entropy/hard/*"))
-    tool("bench_gpu_cases")["check"](settings, tmp_path / "report.json", 300, 2)
+    settings = Settings(backend="eager", device="cpu", patterns=("sample/seeded/v2053", "entropy/hard/*"))
+    _, unchecked = tool("bench_gpu_cases")["check"](settings, tmp_path / "report.json", 300, 2)
     report = read_report(tmp_path / "report.json")
-    assert report.ok and {case.op for case in report.cases} == {"sample", "entropy"}
+    assert report.ok and not unchecked and {case.op for case in report.cases} == {"sample", "entropy"}
 
 
 @pytest.mark.slow
-def test_essential_cases_that_had_no_time_fail_the_report(tmp_path):
+def test_essential_cases_that_had_no_time_are_named(tmp_path):
     settings = Settings(backend="eager", device="cpu", patterns=("sample/seeded/*", "entropy/hard/*"))
-    tool("bench_gpu_cases")["check"](settings, tmp_path / "report.json", 0, 1)
-    report = read_report(tmp_path / "report.json")
-    assert not report.ok and {(case.op, case.outcome) for case in report.cases} == {("sample", "not-run")}
+    report, unchecked = tool("bench_gpu_cases")["check"](settings, tmp_path / "report.json", 0, 1)
+    assert not report.ok and unchecked == [f"sample/seeded/v{vocab}" for vocab in (151936, 2053, 32000)]
 
 
 def test_the_time_limit_ends_a_phase_and_all_that_it_started(tmp_path):

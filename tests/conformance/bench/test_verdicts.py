@@ -35,6 +35,21 @@ def test_a_target_is_not_met_by_default():
     assert text.render_verdicts(targets.verdicts(result())).endswith("0 met, 0 missed, 32 not measured.")
 
 
+def test_a_peers_route_that_could_not_run_is_named_beside_the_verdict():
+    m = measurement(MIN_P, 1, {"vllm": 130, "flashinfer": 90})
+    unrun = Timing(who="flashinfer", route="batch-invariant", outcome="raised", message="no DSL")
+    made = result(dataclasses.replace(m, peers=(*m.peers, unrun)))
+    assert targets.verdicts(made)[0].remark.endswith("not run: flashinfer (batch-invariant)")
+    assert "Not timed in 1 case: flashinfer (batch-invariant) raised: no DSL" in text.render(made)
+
+
+def test_a_long_list_may_cost_half_as_much_again():
+    plain, biased = (dataclasses.replace(MIN_P, setting=setting) for setting in ("top-k-top-p", "biases"))
+    for mean, status in ((15, "met"), (16, "missed")):
+        found = targets.verdicts(result(measurement(plain, 10), measurement(biased, mean)))
+        assert [v.status for v in found if "long list" in v.group] == [status]
+
+
 def test_a_long_tail_misses_its_own_target():
     found = statuses(result(measurement(MIN_P, 9, {"vllm": 90}, deviation=30)))
     assert (found["times"], found["99th"]) == ("met", "missed")

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from bench_helpers import report, result
+from bench_helpers import case, measurement, report, result
 from dashboard_files import MARKUP, timed_run
 
 from portable_sampling_conformance.bench.results import write_benchmark
@@ -29,6 +29,13 @@ def test_hardware_never_shares_a_trend_or_a_ratio():
     assert (first["hardware"], [run["tick"] for run in first["runs"]]) == ("Chip A", ["0000000", "0000002"])
     assert [mean for _, mean, _ in first["scenarios"][0]["trend"][1]] == pytest.approx([3.15, 3.14895])
     assert [peer for _, _, peer in second["scenarios"][0]["trend"][1]] == pytest.approx([252])
+
+
+def test_the_front_page_keeps_to_the_cases_with_a_peer():
+    compared, solo = measurement(case(), 1, {"numpy": 2}), measurement(case(batch=320), 1)
+    for run, batches in ((result(compared, solo, measurement(case(setting="biases"), 1)), [8]), (result(solo), [320])):
+        (machine,) = timings.machines(Records("cuda", benchmarks=[run]))
+        assert [list(scenario.measurements) for scenario in machine.headline()] == [batches]
 
 
 def test_the_share_of_bandwidth():
