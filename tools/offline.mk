@@ -29,6 +29,7 @@ check-cuda: .venvs/cuda/.ready
 check-cuda-oldest: .venvs/cuda-oldest/.ready
 	$(SUBCOMMAND) offline cuda --chip sm_90 --quick --json $(REPORTS)/cuda-oldest.json $(ARGS)
 	TRITON_INTERPRET=1 $(SUBCOMMAND) check --backend cuda --device cpu --quick
+	$(<D)/bin/python tests/support/replayed_launches.py cuda
 
 # After the checks, keep their reports and rewrite the tables made from them.
 .PHONY: store-reports

@@ -24,8 +24,8 @@ _PLANS = (
 def _with_scores(plan: Plan, context: CaseContext) -> None:
     if (dispatcher := context.ops._chooser.dispatchers.get(_FUSED)) is None:
         raise Skip("the backend scores a draw with the single ops, which have their own cases")
-    sizes = {"vocab": context.vocab(plan.shape.vocab), "rows": context.scaled(plan.shape.rows, plan.few_rows)}
-    batch = Batch(dataclasses.replace(plan.shape, **sizes), "with scores")
+    vocab, rows = context.vocab(plan.shape.vocab), context.scaled(plan.shape.rows, plan.few_rows)
+    batch = Batch(dataclasses.replace(plan.shape, vocab=vocab, rows=rows), "with scores")
     draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
     k = max(batch.k, 1)
     placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, plan.placement)

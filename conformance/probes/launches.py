@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -74,20 +75,19 @@ def watching_launches(watch: Callable[[Launch], Any]) -> Iterator[None]:
 
     What happens inside a launch is the device's business, so torch's modes do not see it.
     """
-    inside = False
+    thread = threading.local()  # `warm_up` compiles in several.
 
     def wrapped(original: Callable[..., Any]) -> Callable[..., Any]:
         def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            nonlocal inside
             launch = functools.partial(original, kernel, *args, **kwargs)
-            if inside:
+            if getattr(thread, "inside", False):
                 return launch()
-            inside = True
+            thread.inside = True
             try:
                 with DisableTorchFunction(), _disable_current_modes():
                     return watch(Launch(kernel, args, kwargs, launch))
             finally:
-                inside = False
+                thread.inside = False
 
         return run
 

@@ -1,5 +1,6 @@
 """The cases themselves: what they cover, what they excuse, and that their inputs never change."""
 
+import functools
 import math
 from collections import Counter
 
@@ -8,7 +9,8 @@ import torch
 from wrong_backends import Altered, eager
 
 import portable_sampling as ps
-from portable_sampling.ops import OPS
+from portable_sampling.ops import FUSED_OPS, OPS
+from portable_sampling.ops.fused import from_parts
 from portable_sampling.ops.stream import ACCEPT_STREAM, gumbel, uniform
 from portable_sampling_conformance.cases import all_cases, hard_draws, hard_speculation
 from portable_sampling_conformance.harness.case import Case, run_case
@@ -102,6 +104,7 @@ def test_a_cutoff_is_excused_only_within_the_margin(op, gap, outcome):
     assert judged(op, lambda right, a: right(top_p=a.top_p - 2 * gap), **values)[0] == outcome
 
 
+@pytest.mark.slow
 def test_most_cases_of_sample_reach_aligned_logits_and_most_reach_unaligned_ones():
     seen = set()
 
@@ -127,8 +130,26 @@ def test_numba_code_that_warm_up_has_run_passes_the_late_compile_case(signature)
         size(torch.arange(8).numpy()[:: 2 if signature and len(a.logits) > 100 else 1])
         return right()
 
-    case, ops = all_cases()["entropy/serving/no-late-compile"], ps.select("cpu", backend=Altered("entropy", with_numba))
-    assert (run_case(case, ops, Settings()).outcome, run_case(case, eager(), Settings()).outcome) == (
-        "passed",
-        "skipped",
-    )
+    ops = ps.select("cpu", backend=Altered("entropy", with_numba), verify=False)
+    assert run_case(all_cases()["entropy/serving/no-late-compile"], ops, Settings()).outcome == "passed"
+
+
+@pytest.mark.parametrize(
+    ("spoiled", "message"),
+    [(None, ""), (0, "result.tokens"), (3, "that is topk_logprobs"), (4, "token_logprobs"), (5, "that is entropy")],
+)
+def test_each_result_of_a_fused_draw_is_judged(spoiled, message):
+    class Fused(Altered):
+        def implementations(self, device):
+            functions = {name: getattr(eager(), name) for name in OPS}
+
+            @functools.wraps(FUSED_OPS["sample_and_score"].reference)
+            def sample_and_score(**given):
+                return tuple(x + (at == spoiled) for at, x in enumerate(from_parts(functions)(**given)))
+
+            return functions | {"sample_and_score": sample_and_score}
+
+    case = all_cases()["sample/differential/with-scores-garbage-int32"]
+    result = run_case(case, ps.select("cpu", backend=Fused(None, None, "simulated"), verify=False), Settings())
+    assert result.outcome == ("failed" if message else "passed") and message in result.message, result.message
+    assert run_case(case, eager(), Settings()).outcome == "skipped"

@@ -3,7 +3,7 @@
 import re
 
 import torch
-from vendor_toolchains import ROOT, command, offline, plant, python_of, script
+from vendor_toolchains import ROOT, command, offline, plant, python_of, run, script
 
 from portable_sampling_conformance.offline.costs.results import VOCAB, read_costs
 
@@ -65,3 +65,8 @@ def test_costs_counts_a_call_and_times_its_launches(tmp_path):
     assert 1 <= work.logit_reads < 1.01 and work.bytes_read >= 2 * VOCAB
     assert 0 < work.barriers < work.longest < work.instructions
     assert "0.8: not measured" in output and "give --peers" in output
+
+
+def test_replayed_launches_reach_the_launcher_as_ordinary_ones_do():
+    status, output = run(python_of("cuda"), ROOT / "tests/support/replayed_launches.py", "cuda")
+    assert status == 0, output
