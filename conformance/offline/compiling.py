@@ -11,7 +11,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 import portable_sampling as ps
-from portable_sampling.ops import OPS
+from portable_sampling.ops import FUSED_OPS, OPS
 from portable_sampling.ops.tensors import LOGIT_DTYPES
 from portable_sampling.registry.discovery import discover
 
@@ -51,7 +51,8 @@ def compile_backend(toolchain: MockDriver, name: str, only: Collection[str] = ()
         raise UsageError(backend)
     recorder = copy.copy(backend)
     vars(recorder)["implementations"] = lambda device: {
-        op: recorded(op, function) for op, function in backend.implementations(device).items()
+        op: recorded("sample" if op in FUSED_OPS else op, function)  # Its cases are among those of `sample` too.
+        for op, function in backend.implementations(device).items()
     }
     ops = ps.select("cpu", backend=recorder, verify=False)
     toolchain.executes = False
