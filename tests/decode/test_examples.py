@@ -51,6 +51,7 @@ def test_generate_streams_text_and_every_backend_replays_its_tokens(run_example,
     with monkeypatch.context() as patch:
         patch.setattr(ps.Sampler, "step", recording)
         printed = run_example("generate", "--max-tokens", "14")
+    assert torch.accelerator.is_available() or "Sampling with cpu on cpu" in printed
     assert "greedy | A lighthouse is a structure that stands tall" in printed
     texts = dict(re.findall(r"\n(.*) \(14 tokens, LENGTH\):\n(.*)", printed))
     assert len(set(texts.values())) == 4 and "lighthouse" not in texts["min-p, bad words"]
@@ -59,6 +60,7 @@ def test_generate_streams_text_and_every_backend_replays_its_tokens(run_example,
     tokens = [request.tokens for request in requests]
     assert replay(path, "reference") == tokens
     assert replay(path, "eager") == tokens
+    assert replay(path, "cpu") == tokens
     assert json.loads(in_interpreter(__file__, path, "cuda")) == tokens
 
 

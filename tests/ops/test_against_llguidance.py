@@ -29,7 +29,7 @@ def could_match(text):
     return re.fullmatch(PATTERN.encode(), text + b"aaa-0000"[len(text) :])
 
 
-@pytest.mark.parametrize("backend", ["reference", "eager"])
+@pytest.mark.parametrize("backend", ["reference", "eager", "cpu"])
 @pytest.mark.parametrize("seed", range(3))
 def test_a_constrained_generation(backend, seed):
     ops, tokenizer = ps.select("cpu", backend=backend), llguidance.LLTokenizer(llguidance.TokenizerWrapper(Tokenizer()))

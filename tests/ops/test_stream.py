@@ -18,7 +18,7 @@ KNOWN_ANSWERS = [
 ]
 SEEDS = torch.tensor([0, 1, 42, -1, 2**63 - 1, -(2**63), 0x0123456789ABCDEF, 2**32])
 POSITIONS = torch.tensor([0, 1, 7, 100, 4096, 65_536, 2**31 - 1, 12])
-BACKENDS = pytest.mark.parametrize("backend", ["reference", "eager"])
+BACKENDS = pytest.mark.parametrize("backend", ["reference", "eager", "cpu"])
 
 
 @pytest.mark.parametrize(("counter", "key", "expected"), KNOWN_ANSWERS)

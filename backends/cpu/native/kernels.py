@@ -12,6 +12,7 @@ import numba
 import torch
 from numba.core.types.function_type import CompileResultWAP
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
@@ -26,7 +27,8 @@ from .formats import CODES
 from .functions import inlined, parameter_types
 from .threads import Task, run_on_threads
 
-_CPU = torch.device("cpu")
+with _disable_current_modes():  # `new_empty` takes half as long as `torch.empty`, which has more arguments to parse.
+    _ALLOCATORS = {dtype: torch.empty(0, dtype=dtype, device="cpu").new_empty for dtype in CODES}
 _WORK_PER_THREAD = 2**18  # Logits. Reading fewer takes no longer than waking a thread.
 _CACHE_LINE_WORDS = 16
 
@@ -93,7 +95,7 @@ class Launch:
         # Pairs of a word of the block, and the place or name of the tensor whose address it takes.
         self._arguments: list[tuple[int, int]] = []
         self._fields: list[tuple[int, str]] = []
-        self._results: list[tuple[int, tuple[int, ...], torch.dtype]] = []
+        self._results: list[tuple[int, Callable[..., Tensor], tuple[int, ...]]] = []
 
         names, offsets = list(kernel.op.kinds), kernel.layout.offsets
         self._state = names.index("state") if "state" in names else 0
@@ -114,7 +116,7 @@ class Launch:
                 self._block[offset] = int(value)
         for name, (dtype, shape) in plan.results.items():
             self._describe(offsets[name], dtype, shape, [math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-            self._results.append((offsets[name], shape, dtype))
+            self._results.append((offsets[name], _ALLOCATORS[dtype], tuple(shape)))
 
         # A failed bounds check can raise only in the calling thread.
         worth_waking = 1 if numba.config.BOUNDSCHECK else plan.jobs * plan.work // _WORK_PER_THREAD
@@ -144,14 +146,14 @@ class Launch:
                     return self._dispatch(arguments)
 
         results = []
-        for offset, shape, dtype in self._results:
-            results.append(result := torch.empty(shape, dtype=dtype, device=_CPU))
+        for offset, allocate, shape in self._results:
+            results.append(result := allocate(*shape))
             block[offset] = result.data_ptr()
         workers = 1 if self._most_workers == 1 else min(self._most_workers, torch.get_num_threads())
         block[self._workers_at] = workers
         scratch = None
         if self._scratch_at is not None:
-            scratch = torch.empty(workers * self._scratch_words, dtype=torch.int32, device=_CPU)
+            scratch = _ALLOCATORS[torch.int32](workers * self._scratch_words)
             block[self._scratch_at] = scratch.data_ptr()
 
         entry, task = self._kernel.entries

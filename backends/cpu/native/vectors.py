@@ -47,7 +47,7 @@ def lanes_of(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(I32, len(lanes)), lanes))
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: Any, *values: Any) -> Any:
     kind = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), values)
 
@@ -145,12 +145,25 @@ def exp2(builder: Any, power: Any) -> Any:
     fraction = builder.fsub(power, builder.fsub(shifted, filled(power, _ROUNDER)))
     value = filled(power, _EXP2[-1])
     for coefficient in _EXP2[-2::-1]:
-        value = _call(builder, "llvm.fmuladd.v16f32", _FLOATS, value, fraction, filled(power, coefficient))
+        value = call_llvm(builder, "llvm.fmuladd.v16f32", _FLOATS, value, fraction, filled(power, coefficient))
     whole = builder.bitcast(shifted, _INTS)
     return builder.bitcast(builder.add(builder.bitcast(value, _INTS), builder.shl(whole, filled(whole, 23))), _FLOATS)
 
 
-def _on_views(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]:
+#: `rough_exp2` is from 1 to this many times the true value.
+ROUGHNESS = 1.0616
+
+
+@primitive(FLOATS, FLOATS)
+def rough_exp2(builder: Any, power: Any) -> Any:
+    """As `exp2`, by straight lines between whole powers, which is how a float's bits count."""
+    power = maximum(builder, power, filled(power, LOWEST_POWER))
+    one = filled(power, 127 * 2**23 + 256)  # A little more than 1's bits, so that rounding never goes below.
+    bits = call_llvm(builder, "llvm.fmuladd.v16f32", _FLOATS, power, filled(power, 2**23), one)
+    return builder.bitcast(builder.fptosi(bits, _INTS), _FLOATS)
+
+
+def on_views(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]:
     """`f(view, first, *operands)` on the elements from `first` on, written as `emit(context, builder, access, ...)`."""
 
     def define(emit: Callable[..., Any]) -> Any:
@@ -167,12 +180,12 @@ def _on_views(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any
     return define
 
 
-@_on_views(FLOATS)
+@on_views(FLOATS)
 def load(context: Any, builder: Any, each_format: Any) -> Any:
     return each_format(LANES, lambda source, at: [widen(context, builder, builder.load(at, align=1), source)])[0]
 
 
-@_on_views(types.UniTuple(FLOATS, 2))
+@on_views(types.UniTuple(FLOATS, 2))
 def load_unordered(context: Any, builder: Any, each_format: Any) -> Any:
     """Two vectors' elements in any order, which spares bfloat16 its shuffles."""
 
@@ -188,7 +201,7 @@ def load_unordered(context: Any, builder: Any, each_format: Any) -> Any:
     return cgutils.pack_array(builder, each_format(2 * LANES, read))
 
 
-@_on_views(types.none, FLOATS)
+@on_views(types.none, FLOATS)
 def store(context: Any, builder: Any, each_format: Any, values: Any) -> None:
     """The values must not be NaN."""
 
@@ -199,7 +212,7 @@ def store(context: Any, builder: Any, each_format: Any, values: Any) -> None:
     each_format(LANES, write)
 
 
-@_on_views(types.none, FLAGS)
+@on_views(types.none, FLAGS)
 def keep_only(context: Any, builder: Any, each_format: Any, kept: Any) -> None:
     """Write -inf to the other lanes. Those kept keep their bits."""
 

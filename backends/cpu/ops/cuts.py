@@ -75,7 +75,7 @@ def apply_top_k_top_p(
 def _set_bits_from(row: Row, cutoff: Float32, words: Ints) -> None:
     for tile in range(row.tiles):
         if row.maxima[tile] >= cutoff:
-            values, own = open_tile(row, tile), words[tile * TILE_WORDS : (tile + 1) * TILE_WORDS]
+            values, own = open_tile(row, tile, LOWEST), words[tile * TILE_WORDS : (tile + 1) * TILE_WORDS]
             for word in range(len(own)):
                 low, high = load(values, word * WORD), load(values, word * WORD + LANES)
                 own[word] = bits_of(low >= cutoff) | bits_of(high >= cutoff) << LANES

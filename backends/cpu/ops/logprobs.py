@@ -48,7 +48,7 @@ def _append_keys(row: Row, keys: Longs, size: int, low: Float32, high: Float32) 
     """While there is room, add the tokens from `low` to `high` by rising id. Better tokens have lower keys."""
     for tile in range(row.tiles):
         if row.maxima[tile] >= low and size < len(keys):
-            values = open_tile(row, tile)
+            values = open_tile(row, tile, LOWEST)
             for first in range(0, TILE, LANES):
                 x = maximum(load(values, first), BANNED)
                 found = bits_of((x >= low) & (x <= high))
@@ -133,7 +133,7 @@ def _entropy(row: Row) -> float:
     best, scale, mass, weighted_powers = row.best, row.scale, 0.0, 0.0
     for tile in range(row.tiles):
         if (row.maxima[tile] - best) * scale > LOWEST_POWER:
-            values, weights, products = open_tile(row, tile), vector(0.0), vector(0.0)
+            values, weights, products = open_tile(row, tile, LOWEST), vector(0.0), vector(0.0)
             for at in range(0, TILE, LANES):
                 power = maximum((load(values, at) - best) * scale, LOWEST_POWER)
                 weight = where(power > LOWEST_POWER, exp2(power), 0.0)

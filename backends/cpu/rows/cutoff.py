@@ -18,6 +18,7 @@ from ..native.vectors import (
     maximum,
     minimum,
     smallest,
+    store,
     total,
     vector,
     where,
@@ -30,6 +31,7 @@ from .values import BANNED, LARGEST, LOWEST, just_above, sort_key, value_of
 COUNT, MASS = False, True
 _WEIGHTLESS_SCORE = -40.0  # A whole vocabulary of such tokens has 4e-12 of the best one's mass.
 _ROUNDS_BY_VALUE = 16
+_GROUPS_PER_TOKEN = 4
 _OVERFLOW = -1
 
 
@@ -75,7 +77,7 @@ def split_row(row: Row, pivot: Float32, by_mass: bool) -> tuple[float, Float32, 
     amount, above, below = 0.0, LARGEST, BANNED
     for tile in range(row.tiles):
         if row.maxima[tile] >= pivot:
-            part, lowest, highest = _split(row, open_tile(row, tile), pivot, by_mass)
+            part, lowest, highest = _split(row, open_tile(row, tile, LOWEST), pivot, by_mass)
             amount, above, below = amount + part, min(above, lowest), max(below, highest)
         else:
             below = max(below, row.maxima[tile])
@@ -113,7 +115,7 @@ def _collect(row: Row, low: Float32, high: Float32) -> int:
     for first in range(0, row.tiles, LANES):
         tiles = bits_of(load(maxima, first) >= low)
         while tiles:
-            values, tiles = open_tile(row, first + lowest_bit(tiles)), tiles & tiles - 1
+            values, tiles = open_tile(row, first + lowest_bit(tiles), low), tiles & tiles - 1
             for half in range(0, TILE, 64):
                 found = 0
                 for lane in range(0, 64, LANES):
@@ -148,11 +150,23 @@ def _search_row(row: Row, low: Float32, goal: float, by_mass: bool) -> Float32:
 
 
 @native
+def _group_maxima(row: Row, wanted: int) -> Floats:
+    """The maxima of about this many groups of tiles. Neighbours, which are often alike, fall in different groups."""
+    maxima, groups = row.maxima, row.tile_bounds[: (wanted + TILE - 1) // TILE * TILE]
+    for first in range(0, len(groups), LANES):
+        best = vector(BANNED)
+        for at in range(first, len(maxima), len(groups)):
+            best = maximum(load(maxima, at), best)
+        store(groups, first, best)
+    return groups
+
+
+@native
 def find_cutoff(row: Row, cutoff: Float32, top_k: int, top_p: float) -> Float32:
     """Raise a cutoff to the k-th best logit, and then to the top-p cut of what is left."""
     if 0 < top_k < len(row.logits):
-        if top_k <= row.tiles:  # The k-th best logit is at least the k-th best maximum.
-            cutoff = search(row, row.maxima, cutoff, row.best, top_k, COUNT)
+        if top_k <= row.tiles:  # The k-th best logit is at least the k-th best maximum of any groups of tokens.
+            cutoff = search(row, _group_maxima(row, _GROUPS_PER_TOKEN * top_k), cutoff, row.best, top_k, COUNT)
         size = _collect(row, cutoff, row.best)
         if size != _OVERFLOW:
             candidates = row.candidates[:size]

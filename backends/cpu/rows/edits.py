@@ -7,31 +7,26 @@ from ..native.vectors import LANES, bits_of, load
 from ..native.views import Floats, Ints
 from .bitsets import ALL, WORD, clear_bit, fill, has_bits, set_listed
 from .row import NO_BIAS, Row, open_tile
-from .values import BANNED
-
-
-@native
-def _start_bans(row: Row) -> None:
-    if not row.has_bans:
-        fill(row.allowed, ALL)
-        row.has_bans = True
+from .values import BANNED, LOWEST
 
 
 @native
 def ban(row: Row, token: int) -> None:
     """An id outside the vocabulary is ignored."""
     if 0 <= token < len(row.logits):
-        _start_bans(row)
+        if not row.has_bans:
+            fill(row.allowed, ALL)
+            row.has_bans = True
         clear_bit(row.allowed, token)
 
 
 @native
 def allow_only(row: Row, words: Ints) -> None:
     """Ban the tokens whose bit is 0, and those past the last word."""
-    _start_bans(row)
-    allowed = row.allowed
+    allowed, is_first = row.allowed, not row.has_bans
     for at in range(min(len(words), len(allowed))):
-        allowed[at] &= words[at]
+        allowed[at] = words[at] if is_first else words[at] & allowed[at]
+    row.has_bans = True
     fill(allowed[len(words) :], 0)
 
 
@@ -65,7 +60,7 @@ def leaves_another(row: Row, ids: Ints) -> bool:
     set_listed(listed, ids, len(row.logits))
     for tile in range(row.tiles):
         if not row.has_bans or has_bits(row.allowed, tile):
-            values = open_tile(row, tile)
+            values = open_tile(row, tile, LOWEST)
             for at in range(0, TILE, LANES):
                 if bits_of(load(values, at) > BANNED) & ~(listed[(tile * TILE + at) // WORD] >> at % WORD):
                     return True

@@ -2,10 +2,10 @@
 
 from ..native.functions import Float32, float32, native
 from ..native.structs import Struct, constructor
-from ..native.vectors import lowest_bit
-from ..native.views import Indices, Ints, LogitRow
+from ..native.vectors import LANES, bits_of, flags_of, load, lowest_bit, store, where
+from ..native.views import Floats, Indices, Ints, LogitRow, as_logits
 from .bitsets import WORD, has_bit
-from .values import BANNED, clean
+from .values import BANNED, LOWEST, clean, clean_lanes
 
 #: The room that `Penalties.pending` needs.
 PENDING = 256
@@ -74,3 +74,24 @@ def penalize(penalties: Penalties, logits: LogitRow, first: int) -> None:
         token = drafts[at]
         if first <= token < end and not has_bit(seen, token) and not _occurrences(drafts[:at], token):
             _penalize_token(penalties, logits, token - first, _occurrences(drafts, token))
+
+
+@native
+def penalize_tile(penalties: Penalties, values: Floats, first: int, floor: Float32) -> None:
+    """`penalize` for clean values, 16 at a time where it can: a text's common tokens crowd into a few tiles.
+
+    A value that is sure to stay below the floor may be left as it is, which saves the cache miss of its count.
+    """
+    if len(penalties.drafts) or len(values) % LANES:
+        penalize(penalties, as_logits(values), first)
+        return
+    repetition, frequency, presence = penalties.repetition, penalties.frequency, penalties.presence
+    reciprocal, floor = float32(1) / repetition, floor if only_lower(penalties) else LOWEST
+    for at in range(0, len(values), LANES):
+        before = load(values, at)
+        bits = penalties.seen[(first + at) >> 5] >> (at & LANES) & bits_of(before >= floor)
+        if bits:
+            counts = load(penalties.counts, first + at)
+            after = before * where(before > 0.0, reciprocal, repetition) - counts * frequency
+            after = clean_lanes(after - where(counts > 0.0, 1.0, 0.0) * presence)
+            store(values, at, where(flags_of(bits, 0), after, before))

@@ -11,8 +11,8 @@ from ..native.structs import Struct, constructor
 from ..native.vectors import LANES, exp2, largest, load, maximum, store, total, vector, where
 from ..native.views import Floats, Ints, LogitRow, as_floats, as_logits, reuse_as_floats
 from .bitsets import TILE_WORDS, ban_unset
-from .penalties import Penalties, penalize
-from .values import BANNED, LARGEST, clean, clean_lanes
+from .penalties import Penalties, penalize_tile
+from .values import BANNED, LARGEST, LOWEST, clean, clean_lanes
 
 NO_BIAS = -1
 _FLOAT32 = FLOAT32.code
@@ -101,7 +101,7 @@ def begin(row: Row, logits: LogitRow, temperature: float) -> None:
 
 
 @native
-def _copy_tile(row: Row, tile: int) -> None:
+def _copy_tile(row: Row, tile: int, floor: Float32) -> None:
     first, values = tile * TILE, row.opened
     logits = row.logits[first : first + TILE]
     if len(logits) == TILE:
@@ -118,18 +118,35 @@ def _copy_tile(row: Row, tile: int) -> None:
         values[at] = clean(values[at] + row.bias_values[entry])
         entry = row.next_bias[entry]
     if row.has_penalties:
-        penalize(row.penalties, as_logits(values[: len(logits)]), first)
+        penalize_tile(row.penalties, values[: len(logits)], first, floor)
 
 
 @native
-def open_tile(row: Row, tile: int) -> Floats:
-    """A tile's 128 edited logits, until the next is opened. None is +inf, but a banned one may be NaN."""
-    logits = row.logits[tile * TILE : (tile + 1) * TILE]
+def _needs_no_copy(row: Row, tile: int) -> bool:
     is_edited = row.has_bans or row.has_bias or row.has_penalties
-    if logits.code == _FLOAT32 and len(logits) == TILE and row.best < LARGEST and not is_edited:
-        return as_floats(logits)
-    _copy_tile(row, tile)
+    return bool((tile + 1) * TILE <= len(row.logits) and row.best < LARGEST and not is_edited)
+
+
+@native
+def open_tile(row: Row, tile: int, floor: Float32) -> Floats:
+    """A tile's 128 edited logits, until the next is opened.
+
+    None is +inf, but a banned one may be NaN, and one below the floor may be any other value below it.
+    """
+    if row.logits.code == _FLOAT32 and _needs_no_copy(row, tile):
+        return as_floats(row.logits[tile * TILE : (tile + 1) * TILE])
+    _copy_tile(row, tile, floor)
     return row.opened
+
+
+@native
+def open_unconverted(row: Row, tile: int) -> LogitRow:
+    """The same in any format, for a pass over most of a row."""
+    return (
+        row.logits[tile * TILE : (tile + 1) * TILE]
+        if _needs_no_copy(row, tile)
+        else as_logits(open_tile(row, tile, LOWEST))
+    )
 
 
 @native
@@ -143,7 +160,7 @@ def maximum_of(values: Floats) -> Float32:
 @native
 def weigh_tile(row: Row, tile: int, cutoff: Float32) -> float:
     """The mass of a tile's tokens from the cutoff up. Their weights are left in `row.weights`."""
-    values, weights, best, scale, mass = open_tile(row, tile), row.weights, row.best, row.scale, vector(0.0)
+    values, weights, best, scale, mass = open_tile(row, tile, cutoff), row.weights, row.best, row.scale, vector(0.0)
     for at in range(0, TILE, LANES):
         x = load(values, at)
         weight = where(x >= cutoff, exp2((x - best) * scale), 0.0)

@@ -3,58 +3,43 @@
 from portable_sampling.ops.stream import TILE
 
 from ..native.formats import BFLOAT16, FLOAT16, FLOAT32
-from ..native.functions import Float32, inlined, native
-from ..native.vectors import LANES, bits_of, flags_of, largest, load, load_unordered, lowest_bit, maximum, vector, where
-from ..native.views import Floats, Ints, LogitRow, with_code
-from .bitsets import TILE_WORDS, WORD, has_bits
+from ..native.functions import Float32, float32, inlined, native
+from ..native.vectors import LANES, bits_of, load, lowest_bit
+from ..native.views import Floats, LogitRow, with_code
+from .bitsets import has_bits
 from .penalties import only_lower
-from .row import NO_BIAS, Row, maximum_of, open_tile
-from .values import BANNED, LARGEST
+from .row import Row, maximum_of, open_tile
+from .tile_maximum import maximum_among, tile_maximum
+from .values import BANNED, LARGEST, LOWEST
 
 _FLOAT32, _BFLOAT16, _FLOAT16 = FLOAT32.code, BFLOAT16.code, FLOAT16.code
-
-
-@inlined
-def _maximum(logits: LogitRow, tile: int) -> Float32:
-    even = odd = vector(BANNED)
-    for word in range(TILE_WORDS):
-        x, y = load_unordered(logits, tile * TILE + word * WORD)
-        even, odd = maximum(x, even), maximum(y, odd)
-    return largest(maximum(even, odd))
-
-
-@inlined
-def _maximum_among(logits: LogitRow, words: Ints, tile: int) -> Float32:
-    low = high = vector(BANNED)
-    for word in range(TILE_WORDS):
-        bits, first = words[tile * TILE_WORDS + word], tile * TILE + word * WORD
-        low = maximum(where(flags_of(bits, 0), load(logits, first), BANNED), low)
-        high = maximum(where(flags_of(bits, LANES), load(logits, first + LANES), BANNED), high)
-    return largest(maximum(low, high))
+_UNKNOWN = float32("nan")  # The tile must be opened to find its maximum.
 
 
 @native
-def _reopen(row: Row, tile: int) -> None:
-    row.maxima[tile] = maximum_of(open_tile(row, tile))
+def _forget(row: Row, token: int) -> None:
+    if 0 <= token < len(row.logits):
+        row.maxima[token // TILE] = _UNKNOWN
 
 
 @inlined
 def _scan(row: Row, logits: LogitRow) -> None:
+    """The maxima of the whole tiles, as far as the bans and the penalties."""
     maxima, allowed, whole = row.maxima, row.allowed, len(logits) // TILE
-    if row.has_bans:
+    if not (row.has_bans or row.has_penalties):
         for tile in range(whole):
-            maxima[tile] = min(_maximum_among(logits, allowed, tile), LARGEST) if has_bits(allowed, tile) else BANNED
-    else:
-        for tile in range(whole):
-            maxima[tile] = min(_maximum(logits, tile), LARGEST)
-    if row.has_penalties:
-        seen, lowers = row.penalties.seen, only_lower(row.penalties)
-        for tile in range(whole):
-            if not has_bits(seen, tile) or maxima[tile] == BANNED:
-                continue
-            # Lowering a token changes its tile's maximum only if it held that, so most counts are never read.
-            if not lowers or _maximum_among(logits, seen, tile) >= maxima[tile]:
-                _reopen(row, tile)
+            maxima[tile] = tile_maximum(logits, tile)
+        return
+    has_bans, has_penalties = row.has_bans, row.has_penalties
+    seen, lowers = (row.penalties.seen, only_lower(row.penalties)) if has_penalties else (allowed, False)
+    for tile in range(whole):
+        if has_bans:
+            best = maximum_among(logits, tile, allowed) if has_bits(allowed, tile) else BANNED
+        else:
+            best = tile_maximum(logits, tile)
+        # Lowering a token changes its tile's maximum only if it held that, so most counts are never read.
+        is_penalized = has_penalties and has_bits(seen, tile) and best > BANNED
+        maxima[tile] = _UNKNOWN if is_penalized and not (lowers and maximum_among(logits, tile, seen) < best) else best
 
 
 @native
@@ -67,18 +52,19 @@ def summarize(row: Row) -> bool:
         _scan(row, with_code(logits, _BFLOAT16))
     else:
         _scan(row, with_code(logits, _FLOAT16))
+    maxima = row.maxima
     if len(logits) % TILE:
-        _reopen(row, row.tiles - 1)
-    if row.has_bias:
-        for tile in range(row.tiles):
-            if row.first_bias[tile] != NO_BIAS:
-                _reopen(row, tile)
-    if row.has_penalties:
-        drafts = row.penalties.drafts
-        for at in range(len(drafts)):
-            token = drafts[at]
-            if 0 <= token < len(logits):
-                _reopen(row, token // TILE)
+        maxima[row.tiles - 1] = _UNKNOWN
+    for entry in range(len(row.bias_ids) if row.has_bias else 0):
+        _forget(row, row.bias_ids[entry])
+    for step in range(len(row.penalties.drafts) if row.has_penalties else 0):
+        _forget(row, row.penalties.drafts[step])
+
+    for first in range(0, row.tiles, LANES):
+        unknown = bits_of(load(maxima, first) <= LARGEST) ^ (1 << LANES) - 1  # NaN, or +inf that needs cleaning.
+        while unknown:
+            tile, unknown = first + lowest_bit(unknown), unknown & unknown - 1
+            maxima[tile] = maximum_of(open_tile(row, tile, LOWEST))
     row.best = maximum_of(row.maxima)
     return bool(row.best > BANNED)
 
@@ -101,4 +87,4 @@ def argmax(values: Floats) -> int:
 def first_best(row: Row) -> int:
     """The lowest id among the best tokens of a row that has any."""
     tile = _first_from(row.maxima, row.best)
-    return tile * TILE + _first_from(open_tile(row, tile), row.best)
+    return tile * TILE + _first_from(open_tile(row, tile, LOWEST), row.best)

@@ -1,0 +1,137 @@
+"""Being chosen, compiled and cached, wherever the package lies."""
+
+import re
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import llvmlite.binding as llvm
+import numba
+import pytest
+from cpu_calls import run_python
+
+import portable_sampling as ps
+import portable_sampling_backends
+from portable_sampling.ops import OPS
+
+FORCE = """
+import torch, portable_sampling as ps
+logits = torch.ones(1, 3)
+ps.select("cpu", backend="cpu").apply_forced_tokens(logits, torch.tensor([1]))
+print(logits.tolist())
+"""
+FORCED, COMPILING = "[[-inf, 0.0, -inf]]", "compiling the cpu backend's kernels"
+
+
+def test_it_wins_every_op_on_a_cpu():
+    assert dict(ps.select("cpu").providers) == dict.fromkeys(OPS, "cpu")
+
+
+def test_any_backend_that_outranked_eager_outranks_it():
+    from portable_sampling_backends.cpu import Cpu
+    from portable_sampling_backends.eager import Eager
+
+    assert Cpu.priority == Eager.priority + 1
+
+
+@pytest.mark.parametrize(
+    ("module", "reason"),
+    [
+        (None, "Numba is not installed: install this package's `cpu` extra, or pip install 'numba>=0.65'"),
+        (types.SimpleNamespace(__version__="0.61.2"), "Numba 0.61.2 is too old"),
+        (
+            types.SimpleNamespace(__version__=numba.__version__, config=types.SimpleNamespace(DISABLE_JIT=1)),
+            "NUMBA_DISABLE_JIT is set",
+        ),
+    ],
+)
+def test_without_a_usable_numba_eager_serves_and_explain_says_why(monkeypatch, module, reason):
+    monkeypatch.setitem(sys.modules, "numba", module)
+    ops = ps.select("cpu")
+    assert ops.backend == "eager" and f"cpu: not used: {reason}" in ops.explain()
+
+
+@pytest.fixture
+def installed(tmp_path):
+    """A copy of the backends, and the variables with which a process imports it."""
+    source, ignored = Path(portable_sampling_backends.__file__).parent, shutil.ignore_patterns("__pycache__")
+    package = shutil.copytree(source, tmp_path / "site" / portable_sampling_backends.__name__, ignore=ignored)
+    return package, {"PYTHONPATH": package.parent, "XDG_CACHE_HOME": tmp_path / "home", "NUMBA_CACHE_DIR": ""}
+
+
+def run_and_see_whether_it_compiles(variables):
+    printed = run_python(FORCE, **variables)
+    assert FORCED in printed
+    return COMPILING in printed
+
+
+@pytest.mark.slow
+def test_the_cache_is_used_until_any_source_changes_or_it_is_damaged(installed):
+    package, variables = installed
+    assert run_and_see_whether_it_compiles(variables)
+    assert not run_and_see_whether_it_compiles(variables)
+    assert run_and_see_whether_it_compiles(variables | {"NUMBA_BOUNDSCHECK": 1})
+    with open(package / "cpu/rows/values.py", "a") as called_by_the_kernel:
+        called_by_the_kernel.write("# Changed.\n")
+    assert run_and_see_whether_it_compiles(variables)
+    for file in package.rglob("*.nbi"):
+        file.write_bytes(file.read_bytes()[:20])
+    assert run_and_see_whether_it_compiles(variables)
+    assert not run_and_see_whether_it_compiles(variables)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does XDG_CACHE_HOME name the user's cache")
+def test_a_read_only_install_caches_in_the_users_folder_or_nowhere(installed, tmp_path):
+    package, variables = installed
+    (package / "cpu/ops/__pycache__").touch()  # A file in the way stops root too, as permissions would not.
+    assert run_and_see_whether_it_compiles(variables)
+    assert not run_and_see_whether_it_compiles(variables)
+    assert list((tmp_path / "home").rglob("*.nbc"))
+    printed = run_python(FORCE, **variables | {"XDG_CACHE_HOME": package / "cpu/ops/__pycache__"})
+    assert FORCED in printed and "set NUMBA_CACHE_DIR to a writable one" in printed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("old", "new"), [("0 <= token < logits.width", "token >= 0"), ("0 <= token <", "token <")])
+def test_numbas_checks_catch_a_missing_guard(installed, old, new):
+    """So that a run of the cases with those checks on means something."""
+    package, variables = installed
+    kernel = package / "cpu/ops/bans.py"
+    kernel.write_text(kernel.read_text().replace(old, new))
+    code = FORCE.replace("ones(1, 3)", "ones(2, 3)").replace("[1]", "[3, -1]")
+    with pytest.raises(AssertionError, match="IndexError: index is out of bounds"):
+        run_python(code, **variables, NUMBA_BOUNDSCHECK=1)
+
+
+@pytest.fixture(scope="module")
+def sample_as_llvm(tmp_path_factory):
+    path = tmp_path_factory.mktemp("llvm")
+    code = (
+        "from portable_sampling_backends.cpu.ops.sampling import sample\n"
+        "entry = sample.function.entries[0]\n"
+        f"open({str(path / 'sample.ll')!r}, 'w').write(entry.inspect_llvm(entry.signatures[0]))"
+    )
+    run_python(code, NUMBA_CACHE_DIR=path)  # Code from the cache cannot be inspected.
+    return (path / "sample.ll").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("triple", "processor", "instructions"),
+    [
+        ("x86_64-linux-gnu", "haswell", ("vmaxps.*ymm", "vpmaxsw.*ymm", "vfmadd.*ymm", "vpmuludq.*ymm")),
+        ("x86_64-linux-gnu", "skylake-avx512", ("vmaxps.*zmm", "vpmaxsw.*ymm", "vfmadd.*zmm", "vpmuludq.*zmm")),
+        ("aarch64-linux-gnu", "neoverse-n1", (r"fcmgt.*\.4s", r"smax.*\.8h", r"fmla.*\.4s", r"umull.*\.2d")),
+    ],
+)
+def test_the_draw_compiles_to_each_instruction_sets_vectors(sample_as_llvm, triple, processor, instructions):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    machine = llvm.Target.from_triple(triple).create_target_machine(cpu=processor)
+    module = llvm.parse_assembly(sample_as_llvm)
+    module.triple, module.data_layout = triple, str(machine.target_data)
+    assembly = machine.emit_assembly(module)
+    assert [pattern for pattern in instructions if not re.search(pattern, assembly)] == []
+    assert not re.search(r"__(extend|trunc|gnu_)\w+", assembly), "it calls a runtime library that Numba does not link"
