@@ -40,9 +40,11 @@ class Effort:
     least: int
     most: int
     seconds: float
+    #: A peer's route that takes this many times the quickest peer's decides nothing, and is not held to `least`.
+    outclassed: float = float("inf")
 
 
-@dataclass
+@dataclass(eq=False)
 class _Entry:
     who: str
     route: Route
@@ -138,10 +140,14 @@ def _time(entries: Sequence[_Entry], workload: Workload, clock: Clock, effort: E
             for _ in range(_SETTLING_CALLS * entry.route.stateful):
                 entry.route.call()
             entry.timer = clock.timer(entry.route.call, entry.route.repeatable)
+    rivals = [entry for entry in entries[1:] if entry.who != _FLOOR]
     for turn in range(1, effort.most + 1):
+        quickest = min((min(rival.times) for rival in _passing(rivals) if rival.times), default=float("inf"))
         for entry in _passing(entries):
+            outclassed = entry in rivals and min(entry.times, default=0) > effort.outclassed * quickest
+            least = 1 if outclassed else effort.least
             enough = entry.seconds > effort.seconds or (entry.who == _FLOOR and len(entries[0].times) < turn)
-            if entry.timer is not None and (turn <= effort.least or not enough):
+            if entry.timer is not None and (turn <= least or not enough):
                 with entry.guard():
                     began = time.perf_counter()
                     _prepare(workload, entry.route, turn)

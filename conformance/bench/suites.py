@@ -84,7 +84,7 @@ def build(
     effort = Effort(5, 200, 0.2) if on_cpu else Effort(200, 200, 0.5)
     native = name == "targets" and on_cpu and backend == cpu.BACKEND
     if native:
-        sizes, dtypes, effort = (1, BATCH), cpu.DTYPES, Effort(3, 200, 0.15)
+        sizes, dtypes, effort = (1, BATCH), cpu.DTYPES, Effort(5, 200, 0.15, outclassed=2.5)
     elif name == "quick":
         sizes, widths, effort = (1, 8), (32_000,), Effort(5, 30, 0.02)
     elif name == "full":
@@ -108,13 +108,16 @@ def build(
             if batches or batch * (count + 1) <= most_rows
         ]
 
-    solo = []
-    if native and not (batches or vocabs):
-        solo = [case for case in cpu.scaling_cases() if case.op in chosen and dtype in (None, case.dtype)]
-    elif name == "targets" and on_cpu and not native:
-        solo = [c.resized(BATCH * SCALE) for c in cases if (c.op, c.batch) == ("sample", BATCH) and c.setting in DRAWS]
-    kept = tuple(case for case in dict.fromkeys((*cases, *solo)) if case.setting in (settings or [case.setting]))
-    suite = Suite(name=name, cases=kept, effort=effort, solo=frozenset(solo) - set(cases))
+    def compared_with(case: Case) -> list[Case]:
+        if native:
+            return [] if batches or vocabs else cpu.scaling_cases(case)
+        grows = name == "targets" and on_cpu and (case.op, case.batch) == ("sample", BATCH) and case.setting in DRAWS
+        return [case.resized(BATCH * SCALE)] * grows
+
+    # Cases that are compared run side by side, since a machine's speed drifts.
+    cases = [case for case in cases if case.setting in (settings or [case.setting])]
+    every = tuple(dict.fromkeys(each for case in cases for each in (case, *compared_with(case))))
+    suite = Suite(name=name, cases=every, effort=effort, solo=frozenset(every) - set(cases))
     whole = not (ops or settings)
     if native:
         return replace(suite, threads=1, start_up_after=0 if whole else None)

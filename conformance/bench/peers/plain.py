@@ -15,6 +15,17 @@ from ..workload import LENGTH, Workload
 from . import Peer
 
 
+def _scatter_is_dense(logits: Tensor) -> bool:
+    """On a CPU, a scatter into 16-bit floats converts the whole tensor to float32 and back."""
+    return logits.is_cpu and logits.dtype != torch.float32
+
+
+def _scatter(logits: Tensor, ids: Tensor, values: Tensor) -> Tensor:
+    if not _scatter_is_dense(logits):
+        return logits.scatter_(1, ids, values)
+    return logits.view(torch.int16).scatter_(1, ids, values.view(torch.int16)).view(logits.dtype)
+
+
 def masking(w: Workload) -> Callable[[Tensor], Tensor]:
     mask, bits = w.mask.view(torch.uint8), 1 << torch.arange(8, dtype=torch.uint8, device=w.device)
     return lambda logits: logits.masked_fill_((mask[..., None] & bits).flatten(1)[:, : w.vocab_size] == 0, BANNED)
@@ -28,7 +39,7 @@ def penalizing(w: Workload) -> Callable[[Tensor], Tensor]:
     def penalize(logits: Tensor) -> Tensor:
         values, count = logits.gather(1, ids), counts.gather(1, ids)
         values = torch.where(values > 0, values / repetition, values * repetition)
-        return logits.scatter_(1, ids, (values - frequency * count - presence * (count > 0)).to(logits.dtype))
+        return _scatter(logits, ids, (values - frequency * count - presence * (count > 0)).to(logits.dtype))
 
     return penalize
 
@@ -222,12 +233,14 @@ class Plain(Peer):
 
     def apply_logit_bias(self, w: Workload) -> Iterator[Route]:
         ids, values = w.bias_ids.long(), w.bias_values.to(w.logits.dtype)
+        if _scatter_is_dense(w.logits):
+            return _in_place("gather, scatter", lambda: _scatter(w.logits, ids, w.logits.gather(1, ids) + values))
         return _in_place("scatter", lambda: w.logits.scatter_add_(1, ids, values))
 
     def apply_min_tokens(self, w: Workload) -> Iterator[Route]:
         def ban() -> None:
             early = (w.positions < w.min_lengths)[:, None]
-            w.logits.scatter_(1, ids, w.logits.gather(1, ids).masked_fill_(early, BANNED))
+            _scatter(w.logits, ids, w.logits.gather(1, ids).masked_fill_(early, BANNED))
 
         ids = w.stop_ids.long()
         return _in_place("scatter", ban)

@@ -44,7 +44,7 @@ class _Target(NamedTuple):
     bound: float
     at_least: bool
     read: Callable[..., Reading]
-    #: The first is its subject.
+    #: The first is its subject, and the last what it is compared with.
     cases: tuple[Case, ...]
 
 
@@ -128,9 +128,9 @@ def _scaling_targets() -> Iterator[_Target]:
         yield _Target("a batch with one large request, over the two apart", _ALLOWANCE, False, _shared, three)
 
 
-def scaling_cases() -> list[Case]:
-    """What the targets on threads, growth and large requests compare."""
-    return list(dict.fromkeys(case for target in _scaling_targets() for case in target.cases))
+def scaling_cases(ordinary: Case) -> list[Case]:
+    """What the targets on threads, growth and large requests compare with this case."""
+    return [case for target in _scaling_targets() if target.cases[-1] == ordinary for case in target.cases[:-1]]
 
 
 def verdicts(result: Benchmark) -> list[Verdict]:

@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import itertools
 
 import pytest
@@ -8,7 +9,7 @@ from bench_helpers import BRIEF, CPU, Altered, case, distance_from_reference, sm
 import portable_sampling as ps
 from portable_sampling.ops import OPS
 from portable_sampling_conformance.bench import peers, runner, suites
-from portable_sampling_conformance.bench.clocks import HostClock
+from portable_sampling_conformance.bench.clocks import HostClock, Timer
 from portable_sampling_conformance.bench.logits import Pool, resized
 from portable_sampling_conformance.bench.measuring import Effort, measure
 from portable_sampling_conformance.bench.results import STEP
@@ -175,6 +176,24 @@ def test_each_sample_has_new_rows_and_positions_and_a_peer_gets_the_same():
     measure(Altered(sample=watched).ops(), workload(case(batch=1)), [Watching()], HostClock(), Effort(20, 20, 0))
     assert ours[:21] == theirs[:21]
     assert len({position for position, _ in ours}) == len({total for _, total in ours}) == 21
+
+
+def test_only_an_outclassed_peer_is_cut_short(eager):
+    class Scripted(HostClock):
+        def timer(self, call, repeatable):
+            return Timer("wall", lambda: getattr(call, "microseconds", 1000))
+
+    class Three(peers.Peer):
+        name = "three"
+
+        def sample(self, w):
+            for microseconds in (10, 20, 30):
+                call = functools.partial(w.logits.argmax, 1)
+                call.microseconds = microseconds
+                yield Route("", call)
+
+    m = measure(eager, workload(case()), [Three()], Scripted(), Effort(5, 9, 0, outclassed=2.5))
+    assert [timing.time.samples for timing in (m.ours, *m.peers)] == [5, 5, 5, 1]
 
 
 def test_an_op_that_writes_never_sees_its_own_output():
