@@ -2,6 +2,8 @@
 PACK := build/bench
 PACK_ARGS ?=
 LIBLLAMA ?= $(CURDIR)/$(PACK)/llama/lib/libllama.so
+# Read before a recipe's first result has changed the tree.
+COMMIT = $(shell git describe --always --dirty --abbrev=10 --exclude='*' 2> /dev/null)
 GPU_RESULT ?= results/benchmarks/cuda.json
 GPU_REPORT ?= build/reports/cuda-device.json
 
@@ -21,7 +23,7 @@ $(CURDIR)/$(PACK)/llama/lib/libllama.so:
 bench-figures: $(READY) $(PACK)/logits.pt $(LIBLLAMA)
 	OMP_NUM_THREADS=1 LIBLLAMA=$(LIBLLAMA) $(BIN)/portable-sampling bench --backend cpu --device cpu --targets \
 		--logits $(PACK)/logits.pt --json results/benchmarks/cpu.json
-	$(BIN)/python tools/bench_generate.py results/benchmarks/cpu-generation.json
+	$(BIN)/python tools/bench_generate.py results/benchmarks/cpu-generation.json $(COMMIT)
 	$(BIN)/python tools/bench_figures.py
 
 # Needs a network and no GPU. Take the checkout, with these two files, to the GPU machine.

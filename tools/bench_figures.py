@@ -11,6 +11,7 @@ from portable_sampling_conformance.bench import generation, peers, targets
 from portable_sampling_conformance.bench.results import STEP, Benchmark, Measurement, read_benchmark
 from portable_sampling_conformance.bench.settings import DRAWS
 from portable_sampling_conformance.bench.text import figure, untimed_routes
+from portable_sampling_conformance.bench.verdict import subject
 from portable_sampling_conformance.reports.files import format_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -20,7 +21,7 @@ HEADLINE_BATCH = 32
 TIMES = "\u00d7"
 OURS, PEER, QUIET = "#1660d6", "#9aa3af", "#5a6472"
 NAMES = {"torch": "plain torch", "numpy": "NumPy", "vllm": "vLLM", "flashinfer": "FlashInfer"}
-MOST_LISTED = 6
+MOST_LISTED = 4
 
 
 def escaped(text: str) -> str:
@@ -31,13 +32,16 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def cell(m: Measurement | None) -> str:
-    if m is None or m.ours.time is None:
-        return m.ours.outcome if m else ""
-    peer = m.best_peer()
-    return figure(m.ours.mean) + (
-        f" ({figure(m.speedup())}{TIMES} {escaped(NAMES.get(peer.who, peer.who))})" if peer else ""
-    )
+def cell(m: Measurement, missed: set[str]) -> str:
+    if m.ours.time is None:
+        return m.ours.outcome
+    notes = []
+    if peer := m.best_peer():
+        notes.append(f"{figure(m.speedup())}{TIMES} {escaped(NAMES.get(peer.who, peer.who))}")
+    if m.floor and (m.case.op, m.case.batch) == (STEP, HEADLINE_BATCH):
+        notes.append(f"{figure(m.ours.mean / m.floor.mean)} reads")
+    text = figure(m.ours.mean) + (f" ({', '.join(notes)})" if notes else "")
+    return f"*{text}*" if subject(m.case) in missed else text
 
 
 def draws(result: Benchmark) -> list[Measurement]:
@@ -51,7 +55,8 @@ def setting_of(m: Measurement) -> str:
 
 
 def speeds(result: Benchmark) -> str:
-    cells = {(f"`{m.case.op}`: {setting_of(m)}", (m.case.dtype, m.case.batch)): cell(m) for m in draws(result)}
+    missed = {verdict.subject for verdict in targets.verdicts(result) if verdict.status == "missed"}
+    cells = {(f"`{m.case.op}`: {setting_of(m)}", (m.case.dtype, m.case.batch)): cell(m, missed) for m in draws(result)}
     names, columns = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
     rows = [[name, *(cells.get((name, column), "") for column in columns)] for name in names]
     return table(["", *(f"{dtype}, batch {batch}" for dtype, batch in columns)], rows)
@@ -69,7 +74,7 @@ def standing(result: Benchmark) -> str:
         more = [f"and {len(unmet) - MOST_LISTED} more"] * (len(unmet) > MOST_LISTED)
         short = "; ".join(unmet[:MOST_LISTED] + more).replace(", model logits", "").replace(": typical", "")
         met = f"{sum(v.status == 'met' for v in verdicts)} of {len(verdicts)}"
-        span = f"{figure(min(values))} to {figure(max(values))}" if values else ""
+        span = " to ".join(dict.fromkeys((figure(min(values)), figure(max(values))))) if values else ""
         rows.append([group[0].upper() + group[1:], bound, span, met, escaped(short)])
     return table(["Target", "Bound", "Measured", "Met", "Not met"], rows)
 
@@ -87,7 +92,7 @@ def section(result: Benchmark, path: Path, with_speeds: bool) -> str:
         standing(result),
         *map(escaped, untimed_routes(result)),
     ]
-    legend = "Mean microseconds a call. In brackets: the quickest peer, and its time over ours."
+    legend = "Mean microseconds a call. In brackets: the quickest peer, and its time over ours. Italics miss a target."
     return "\n\n".join([*parts, legend, speeds(result)] if with_speeds else parts)
 
 

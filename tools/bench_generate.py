@@ -1,4 +1,4 @@
-"""Tokens per second from SmolLM2 on a CPU, with transformers' sampler and with ours: `bench_generate.py FILE`."""
+"""SmolLM2's tokens per second on a CPU, with transformers' sampler and ours: `bench_generate.py FILE [COMMIT]`."""
 
 import sys
 import time
@@ -68,7 +68,7 @@ def measure(model, inputs, count, rounds, ops) -> list[Speed]:
     return [Speed(route=name, batch=batch, rounds=tuple(found)) for name, found in speeds.items()]
 
 
-def main(path: str) -> None:
+def main(path: str, commit: str | None = None) -> None:
     check_writable(path)
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
@@ -77,7 +77,7 @@ def main(path: str) -> None:
     for batch, tokens in TOKENS.items():
         inputs = tokenizer(list(islice(cycle(PROMPTS), batch)), padding=True, return_tensors="pt")
         speeds += measure(model, inputs, tokens, ROUNDS, ops)
-    where = runner.heading(ops, "generation", runner.current_commit())
+    where = runner.heading(ops, "generation", commit or runner.current_commit())
     where.environment.libraries["transformers"] = transformers.__version__
     result = Generation(
         model=MODEL,
@@ -93,6 +93,6 @@ def main(path: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
+    if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
-    main(sys.argv[1])
+    main(*sys.argv[1:])

@@ -110,7 +110,8 @@ def measure(ops: Ops, workload: Workload, peers: Sequence[Peer], clock: Clock | 
         read.route.call()
 
     _time([ours, *rivals, *reads], workload, clock, effort)
-    for entry in _passing([ours, *rivals]):
+    unseen = {peer.name for peer in peers if not peer.allocates_with_torch}
+    for entry in _passing([ours, *(rival for rival in rivals if rival.who not in unseen)]):
         with entry.guard():
             _uncaptured(entry, workload, clock, effort)
     return Measurement(

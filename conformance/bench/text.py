@@ -13,7 +13,7 @@ def figure(value: float | None) -> str:
     """About three digits, and nothing for what was not measured."""
     if value is None:
         return ""
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.2f}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
 
 
 def _row(result: Benchmark, m: Measurement) -> list[str]:

@@ -32,7 +32,8 @@ class Verdict:
 
 def subject(case: Case) -> str:
     vocab = f", V = {case.vocab:,}" if case.vocab != VOCAB else ""
-    return f"{case.title}, {case.source} logits{vocab}, {case.dtype}, batch {case.batch}"
+    threads = f", {case.threads} threads" if case.threads else ""
+    return f"{case.title}, {case.source} logits{vocab}, {case.dtype}, batch {case.batch}{threads}"
 
 
 def ratio(top: float | None, bottom: float | None) -> float | None:

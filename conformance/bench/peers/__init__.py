@@ -31,6 +31,8 @@ class Peer:
     name: str
     #: For one that is not a Python distribution.
     version: str | None = None
+    #: False if torch does not see what it allocates, so that its memory cannot be measured.
+    allocates_with_torch = True
 
     def routes(self, workload: Workload) -> list[Route]:
         op = workload.case.op

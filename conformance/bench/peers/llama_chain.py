@@ -87,6 +87,7 @@ class _Chain:
 
 class LlamaCpp(Peer):
     name = "llama.cpp"
+    allocates_with_torch = False
 
     def __init__(self) -> None:
         if not (path := os.environ.get(LIBRARY_VARIABLE) or ctypes.util.find_library("llama")):

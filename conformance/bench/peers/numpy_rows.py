@@ -118,6 +118,7 @@ def _draw(p: SamplingParams, uniform: Callable[[], float], row: Row) -> int:
 
 class NumPy(Peer):
     name = "numpy"
+    allocates_with_torch = False
 
     def sample(self, w: Workload) -> Iterator[Route]:
         if not w.case.drafts:

@@ -58,7 +58,7 @@ def test_every_route_passes_its_check_and_is_timed(eager, dtype):
         m = measure(eager, workload(each), rivals, HostClock(), BRIEF)
         for timing in (m.ours, *m.peers):
             assert timing.outcome == "passed", (str(each), timing)
-            assert timing.time.samples == 2 and timing.memory is not None
+            assert timing.time.samples == 2 and (timing.memory is None) == (timing.who == "numpy")
         assert (m.floor is not None) == (each.op == STEP or "logits" in OPS[each.op].kinds)
 
 
