@@ -10,7 +10,6 @@ from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.registry.backend import Evidence
 from portable_sampling.registry.tuning import Tuning
 
-from ..collect import functions_in
 from ..triton_builds import Build, cpu_evidence
 
 
@@ -27,8 +26,7 @@ class Cuda(Backend):
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
         from .plans import plan_for
 
-        plan = plan_for(device)
-        return plan.implementations() | {name: plan.bind(own) for name, own in functions_in(__name__).items()}
+        return plan_for(device).implementations()
 
     def tuning(self, device: torch.device) -> Tuning:
         from .plans import tuning_for

@@ -8,93 +8,159 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..kernels.common.launch import Kernel, Plan, aligned, kernel, tile_count
+from ..kernels.common.launch import Plan, kernel
 from ..kernels.common.noise import read_key
-from ..kernels.common.scalars import BANNED, TILE, read_below, read_temperature, row_of, weight
-from ..kernels.sample.cutoff import UNCUT, Cuts, cut_row, read_cuts
+from ..kernels.common.scalars import BANNED, MAX_INT, TILE, list_length, read_below, read_temperature, row_of, weight
+from ..kernels.sample.cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts
 from ..kernels.sample.edits import Edits
-from ..kernels.sample.picks import Draws, pick_in_tile, read_forced
-from ..kernels.sample.summary import Rows, summarize, summary_of, tiles_in
-from .candidates import exact_cutoff
+from ..kernels.sample.picks import Draws, read_forced
+from ..kernels.sample.summary import Rows, summary_length, summary_of, tiles_in
+from .candidates import exact_cutoff, shortlist_ids
+from .lists import MAX_LIST, SHORTLIST
 from .nucleus import check_nucleus, needed_logit
-from .source import open_edited
+from .races import Key, winner_of
+from .row_edits import row_table
+from .shortlist import draw_from_shortlist
+from .source import Source, block_shape, open_edited
+from .summary import best_of, summarize
 from .tile_selection import argmax_tile, refine_tile
+
+# Tokens for each entry of a row's buffer. A draw's share keeps all its scratch memory under half a byte per logit.
+_DRAW_SHARE, _CUT_SHARE = 40, 16
 
 
 def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
-    """As `direct.draw`."""
+    """As `direct.draw`, for edits from `row_edits.with_tables`."""
     summary = summarize(plan, rows, edits)
+    return draw_summarized(plan, rows, summary, edits, cuts, draws), summary
+
+
+def draw_summarized(
+    plan: Plan, rows: Rows, summary: Tensor, edits: Edits | None, cuts: Cuts | None, draws: Draws
+) -> Tensor:
     tokens = plan.empty(torch.int64, rows.size)
-    scratch, capacity = _scratch(plan, rows, cuts is not None)
-    groups = cuts or Cuts.of(rows), draws, edits or Edits.none(summary, scratch)
     # Three variants, not four: edits without cuts are rare.
     variant = {"CUTS": (cuts or edits) is not None, "EDITS": edits is not None}
-    _launch(plan, _draw, rows, *groups, summaries=summary, scratch=scratch, capacity=capacity, tokens=tokens, **variant)
-    return tokens, summary
+    scratch = _scratch(plan, rows, _DRAW_SHARE if variant["CUTS"] else 0)
+    edits = edits or Edits.none(summary, scratch["scratch"])
+    shape = block_shape(plan, rows.logits, edits.counts, edits.counts_stride)
+    groups = rows, scratch, cuts or Cuts.of(rows), draws, edits
+    plan.launch_rows(_draw, rows.size, *groups, summaries=summary, tokens=tokens, **variant, **shape)
+    return tokens
 
 
 def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
     """As `direct.cut`."""
     thresholds, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
-    scratch, capacity = _scratch(plan, rows, True)
-    _launch(
-        plan,
-        _cut,
-        rows,
-        cuts,
-        summaries=summarize(plan, rows),
-        scratch=scratch,
-        capacity=capacity,
-        every_row=int(every_row),
-        thresholds=thresholds,
-        only_tokens=only,
-    )
+    given = {"summaries": summarize(plan, rows), "every_row": int(every_row)}
+    results = {"thresholds": thresholds, "only_tokens": only}
+    scratch, shape = _scratch(plan, rows, _CUT_SHARE), block_shape(plan, rows.logits)
+    plan.launch_rows(_cut, rows.size, rows, cuts, given, scratch, results, **shape)
     return thresholds, only
 
 
-def _launch(plan: Plan, variants: Kernel, rows: Rows, *groups: Any, **named: Any) -> None:
-    # Larger blocks spill registers: float32 takes twice as many, and without vector loads each logit has an address.
-    tiles, chunk = plan.row_tiles * 2 // rows.logits.element_size(), plan.summary_chunk
-    if not aligned(
-        rows.logits,
-        rows.stride,
-        rows.vocab,
-        *(part for edits in groups if isinstance(edits, Edits) for part in (edits.counts, edits.counts_stride)),
-    ):
-        tiles, chunk = plan.row_tiles // 4, chunk // 4
-    plan.launch_rows(variants, rows.size, rows, *groups, ROW_TILES=tiles, CHUNK=chunk, **named)
-
-
-def _scratch(plan: Plan, rows: Rows, needed: bool) -> tuple[Tensor, int]:
-    """Per row, a list of tiles and a buffer for candidates and then the tiles' scores; and that buffer's capacity."""
-    capacity = rows.vocab // 16
-    return plan.empty(torch.int32, rows.size * (tile_count(rows.vocab) + capacity) if needed else 1), capacity
+def _scratch(plan: Plan, rows: Rows, share: int) -> dict[str, Any]:
+    """For each row a list of tiles and a buffer, or nothing if the share is 0."""
+    if not share:
+        return {"scratch": plan.empty(torch.int32, 1), "capacity": 0}
+    capacity = min(max(rows.vocab // share // 16 * 16, 4 * SHORTLIST.value), MAX_LIST.value)
+    return {"scratch": plan.empty(torch.int32, rows.size, summary_length(rows.vocab) + capacity), "capacity": capacity}
 
 
 @triton.jit
-def _scratch_of(scratch: tensor, capacity: tensor, vocab: tensor, row: tensor) -> tl.tuple:
-    tile_list = row_of(scratch, tiles_in(vocab) + capacity, row)
-    return tile_list, (tile_list + tiles_in(vocab)).to(tl.pointer_type(tl.float32)), capacity
-
-
-@triton.jit
-def _no_cutoff(
-    source: tl.tuple,
+def _source(
+    logits: tensor,
+    stride: tensor,
     vocab: tensor,
-    summary: tensor,
+    edits: tl.tuple,
+    summaries: tensor,
+    scratch: tensor,
+    capacity: tensor,
+    row: tensor,
+) -> Source:
+    tile_list = row_of(scratch, tiles_in(vocab) + capacity, row)
+    buffer = (tile_list + tiles_in(vocab)).to(tl.pointer_type(tl.float32))
+    return Source(
+        row_of(logits, stride, row), vocab, edits, summary_of(summaries, vocab, row), tile_list, buffer, capacity
+    )
+
+
+@triton.jit
+def _first_best(source: Source, best: tensor, CHUNK: constexpr) -> tensor:
+    tiles, tile = tiles_in(source.vocab), MAX_INT
+    for first in range(0, tiles, CHUNK):
+        at = first + tl.arange(0, CHUNK)
+        top = tl.load(source.summary + at, mask=at < tiles, other=BANNED)
+        tile = tl.minimum(tile, tl.min(tl.where(top == best, at, MAX_INT)))
+    return tile * TILE + tl.min(tl.where(open_edited(source, tile) == best, tl.arange(0, TILE), TILE - 1))
+
+
+@triton.jit
+def _cut_row(
+    source: Source,
+    temperature: tensor,
+    greedy: tensor,
+    k: tensor,
+    p: tensor,
+    min_p: tensor,
+    CUTS: constexpr,
+    ROW_TILES: constexpr,
+    CHUNK: constexpr,
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """The row's best value, its threshold, the only token that it keeps or else BY_THRESHOLD, and the length of its
+    shortlist or else 0."""
+    best = best_of(source.summary, tiles_in(source.vocab), CHUNK)
+    threshold, only, shortlisted = tl.full((), BANNED, tl.float32), tl.full((), BY_THRESHOLD, tl.int32), 0
+    if best > BANNED:
+        if greedy | (k == 1):
+            only = _first_best(source, best, CHUNK)
+        elif CUTS:
+            if min_p > 0:
+                threshold = min_p_threshold(best, temperature, min_p)
+            if (k > 0) | (p < 1):
+                threshold, shortlisted = exact_cutoff(source, threshold, best, temperature, k, p, ROW_TILES, CHUNK)
+    return best, threshold, only, shortlisted
+
+
+@triton.jit
+def _draw_from_tiles(
+    source: Source,
     threshold: tensor,
     best: tensor,
     temperature: tensor,
-    k: tensor,
     p: tensor,
+    key: Key,
+    CUTS: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
-    GROUP: constexpr,
 ) -> tensor:
-    return threshold
+    """The token. `p` is a top-p that the threshold has yet to apply, or 1."""
+    token, done, high, target = -1, False, best, -1.0
+    # Most rows go round once, so hoisting the rare routes' addresses out of the loop only costs registers.
+    while tl.condition(done == 0, disable_licm=True):
+        has_cuts = ((threshold > BANNED) | (p < 1)) & CUTS
+        bound, tile = argmax_tile(source, threshold, best, temperature, key, has_cuts, CHUNK)
+        x, share_to_win, opened, refined = tl.zeros((TILE,), tl.float32), 0.0, -1, has_cuts == 0
+        while tl.condition(opened != tile, disable_licm=True):  # Twice if the leader loses.
+            x, opened = open_edited(source, tile), tile
+            if CUTS:  # noqa: SIM102  One condition is known at compile time.
+                if refined == 0:
+                    tile, share_to_win = refine_tile(
+                        source, tile, x, bound, threshold, best, temperature, ROW_TILES, CHUNK
+                    )
+            refined = True
+        weights = tl.where(x > threshold, weight(x, best, temperature), 0.0)
+        token, done = winner_of(weights, tile * TILE + tl.arange(0, TILE), key, 1), True
+        if CUTS:  # noqa: SIM102
+            if p < 1:
+                needed = needed_logit(x, weights, token - tile * TILE, share_to_win)
+                done, threshold, high, target = check_nucleus(
+                    source, needed, threshold, high, target, best, temperature, p, ROW_TILES, CHUNK
+                )
+    return token
 
 
-@kernel("logits", "stride", "vocab")
+@kernel("logits", "stride", "vocab", "summaries", "scratch", "capacity")
 def _cut(
     jobs: tensor,
     logits: tensor,
@@ -119,7 +185,6 @@ def _cut(
     only_tokens: tensor,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
-    GROUP: constexpr,
 ) -> None:
     row = tl.program_id(0)
     slot = read_below(slots, slot_step, row, num_slots)
@@ -128,28 +193,15 @@ def _cut(
         row_temperature, greedy = read_temperature(temperature, slot, scaled)
         k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
         if (every_row != 0) | ((greedy == 0) & ((k > 0) | (p < 1) | (row_min_p > 0))):
-            source = (row_of(logits, stride, row), (), _scratch_of(scratch, capacity, vocab, row))
-            summary = summary_of(summaries, vocab, row)
-            _, threshold, only = cut_row(
-                open_edited,
-                exact_cutoff,
-                source,
-                vocab,
-                summary,
-                row_temperature,
-                greedy,
-                k,
-                p,
-                row_min_p,
-                ROW_TILES,
-                CHUNK,
-                GROUP,
+            source = _source(logits, stride, vocab, (), summaries, scratch, capacity, row)
+            _best, threshold, only, _shortlisted = _cut_row(
+                source, row_temperature, greedy, k, p, row_min_p, True, ROW_TILES, CHUNK
             )
     tl.store(thresholds + row, threshold)
     tl.store(only_tokens + row, only)
 
 
-@kernel("logits", "stride", "vocab", "counts", "counts_stride")
+@kernel("logits", "stride", "vocab", "summaries", "scratch", "capacity", "counts", "counts_stride", "bias_values")
 def _draw(
     jobs: tensor,
     logits: tensor,
@@ -200,78 +252,37 @@ def _draw(
     EDITS: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
-    GROUP: constexpr,
-    UNSIGNED: constexpr,
 ) -> None:
     row = tl.program_id(0)
     slot, token = read_below(slots, slot_step, row, num_slots), -1
     if slot >= 0:
         if EDITS:
+            index, values = row_table(bias_ids, bias_values, bias_capacity, vocab, row)
             edits = (
                 row, slot, mask, mask_stride, mask_words, mask_flagged,
                 repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                earlier, max_drafts,
-                bias_ids, bias_ids_stride, bias_values, bias_values_stride, num_bias, bias_capacity,
+                earlier, max_drafts, index, values, list_length(num_bias, slot, bias_capacity),
             )  # fmt: skip
         else:
             edits = ()  # type: ignore[assignment]
-        source = (row_of(logits, stride, row), edits, _scratch_of(scratch, capacity, vocab, row))
-        summary = summary_of(summaries, vocab, row)
+        source = _source(logits, stride, vocab, edits, summaries, scratch, capacity, row)
         row_temperature, greedy = read_temperature(temperature, slot, scaled)
         key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
-        k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
+        key, k, p, row_min_p = Key(key_low, key_high, position, stream), 0, 1.0, 0.0
+        if CUTS:
+            k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
         forced_token = read_forced(forced, forced_step, row, vocab)
 
-        nucleus = (p < 1) & (k == 0)
-        best, threshold, token = cut_row(
-            open_edited, exact_cutoff if CUTS else _no_cutoff, source, vocab, summary,
-            row_temperature, greedy, k, tl.where(nucleus, 1.0, p), row_min_p, ROW_TILES, CHUNK, GROUP,
-        )  # fmt: skip
+        best, threshold, token, shortlisted = _cut_row(
+            source, row_temperature, greedy, k, tl.where(k > 0, p, 1.0), row_min_p, CUTS, ROW_TILES, CHUNK
+        )
         token = tl.where(forced_token >= 0, forced_token, token)
-        done, high, target = (token >= 0) | (best == BANNED), best, -1.0
-        # Most rows go round once, so hoisting the rare routes' addresses out of the loop only costs registers.
-        while tl.condition(done == 0, disable_licm=True):
-            has_cuts = ((threshold > BANNED) | nucleus) & (vocab > TILE) & CUTS
-            tile, bound = argmax_tile(
-                source,
-                vocab,
-                summary,
-                threshold,
-                best,
-                row_temperature,
-                key_low,
-                key_high,
-                position,
-                stream,
-                has_cuts,
-                CHUNK,
-                UNSIGNED,
-            )
-            x, mass_to_win = open_edited(source, vocab, tile), 0.0
-            if CUTS:  # noqa: SIM102  One condition is known at compile time.
-                if has_cuts:
-                    tile, x, mass_to_win = refine_tile(
-                        source, vocab, tile, x, bound, threshold, best, row_temperature, ROW_TILES, CHUNK
-                    )
-            weights = tl.where(x > threshold, weight(x, best, row_temperature), 0.0)
-            token = pick_in_tile(weights, tile, key_low, key_high, position, stream, UNSIGNED)
-            done = nucleus == 0
-            if CUTS:  # noqa: SIM102
-                if nucleus:
-                    needed = needed_logit(x, weights, token - tile * TILE, mass_to_win)
-                    done, threshold, high, target = check_nucleus(
-                        source,
-                        vocab,
-                        summary,
-                        needed,
-                        threshold,
-                        high,
-                        target,
-                        best,
-                        row_temperature,
-                        p,
-                        ROW_TILES,
-                        CHUNK,
-                        GROUP,
-                    )
+        if (token < 0) & (best > BANNED):
+            if shortlisted > 0:
+                ids = shortlist_ids(source)
+                token = draw_from_shortlist(source.buffer, ids, shortlisted, threshold, best, row_temperature, key)
+            else:
+                token = _draw_from_tiles(
+                    source, threshold, best, row_temperature, tl.where(k > 0, 1.0, p), key, CUTS, ROW_TILES, CHUNK
+                )
     tl.store(tokens + row, tl.cast(token, tl.int64))

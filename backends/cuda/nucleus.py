@@ -1,38 +1,62 @@
 """Top-p with no top-k, without finding its cutoff.
 
 Draw under a threshold that is known to be too low, and find the lowest logit that the result depends on. If that logit
-is inside the nucleus, the true cut would have given the same token. The summary often shows this. If not, one pass
-decides it, and also narrows the cutoff's range five-fold, so the number of draws is bounded however close the race.
+is inside the nucleus, the true cut would have given the same token. The summary often shows this, or else a few of
+the tiles do. If not, one pass decides it, and also narrows the cutoff's range five-fold, so the number of draws is
+bounded however close the race.
 """
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..kernels.common.scalars import BANNED, LARGEST, SMALLEST, TILE
+from ..kernels.common.scalars import BANNED, LARGEST, SMALLEST, TILE, weight
 from ..kernels.sample.cutoff import between, measure, narrowed
 from ..kernels.sample.summary import mass_of_tiles, tiles_in
-from .source import list_tiles, load_listed
+from .source import GROUP, Source, list_tiles, load_listed, open_listed
 
 _TRIES = constexpr(16)
 
 
 @triton.jit
-def needed_logit(x: tensor, weights: tensor, pick: tensor, mass_to_win: tensor) -> tensor:
+def needed_logit(x: tensor, weights: tensor, pick: tensor, share_to_win: tensor) -> tensor:
     """A logit of the winning tile such that, if it survives, both the tile and its token win. Higher is better, so it
     is the highest of a few evenly spaced tries."""
     lowest = tl.min(tl.where(weights > 0, x, LARGEST))
     picked = tl.max(tl.where(tl.arange(0, TILE) == pick, x, BANNED))
     tries = between(lowest, picked, tl.arange(0, _TRIES).to(tl.float32) / (_TRIES - 1))
     from_here_up = tl.sum(tl.where(x[:, None] >= tries[None, :], weights[:, None], 0.0), axis=0)
-    return tl.min(tl.where(x >= tl.max(tl.where(from_here_up > mass_to_win, tries, lowest)), x, LARGEST))
+    return tl.min(
+        tl.where(x >= tl.max(tl.where(from_here_up > share_to_win * tl.max(from_here_up), tries, lowest)), x, LARGEST)
+    )
+
+
+@triton.jit
+def _soon_inside(
+    source: Source,
+    listed: tensor,
+    needed: tensor,
+    excess: tensor,
+    best: tensor,
+    temperature: tensor,
+    ROW_TILES: constexpr,
+) -> tensor:
+    """Whether the listed tiles hold more than `excess` of mass at or below the needed logit.
+
+    It stops once they do, and gives up once the tiles so far make that unlikely, since a full pass follows anyway.
+    """
+    blocks, block, below, hopeful = tl.cdiv(listed, ROW_TILES), 0, 0.0, True
+    while hopeful:
+        x, _ = open_listed(source, listed, block, ROW_TILES, TILE)
+        below += tl.sum(tl.where(x > needed, 0.0, weight(x, best, temperature)))
+        block += 1
+        hopeful = (below <= excess) & (block < blocks) & (below * blocks > excess * (block - 1))
+    return below > excess
 
 
 @triton.jit
 def check_nucleus(
-    source: tl.tuple,
-    vocab: tensor,
-    summary: tensor,
+    source: Source,
     needed: tensor,
     threshold: tensor,
     high: tensor,
@@ -42,7 +66,6 @@ def check_nucleus(
     p: tensor,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
-    GROUP: constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor]:
     """Whether the needed logit is inside the nucleus; and if not, a narrower range (threshold, high] for the cutoff.
 
@@ -50,20 +73,24 @@ def check_nucleus(
     """
     inside = needed >= high
     if inside == 0:
-        tiles = tiles_in(vocab)
+        summary, tiles = source.summary, tiles_in(source.vocab)
         if (target < 0) & (threshold == BANNED):
             target = tl.maximum(p * mass_of_tiles(summary, tiles, BANNED, best, temperature, CHUNK), SMALLEST)
-        inside = mass_of_tiles(summary, tiles, needed, best, temperature, CHUNK) < target
+        reaching = mass_of_tiles(summary, tiles, needed, best, temperature, CHUNK)
+        inside = reaching < target
         if inside == 0:
             # After min-p the summary does not give the whole mass, so the first pass starts from that threshold.
             low = tl.where(target < 0, threshold, needed)
-            listed = list_tiles(source, vocab, summary, low, CHUNK)
-            blocks = tl.cdiv(listed, ROW_TILES)
-            pivots, masses, least, most = measure(
-                load_listed, source, vocab, listed, blocks, low, high, best, temperature, False, ROW_TILES, GROUP
-            )
-            above = tl.max(masses)
-            target = tl.where(target < 0, tl.maximum(p * above, SMALLEST), target)
-            threshold, high = narrowed(low, pivots, masses, least, most, target)
-            inside = (above < target) | (needed >= high)
+            listed = list_tiles(source, summary, low, CHUNK)
+            if (target >= 0) & (listed > ROW_TILES):
+                inside = _soon_inside(source, listed, needed, reaching - target, best, temperature, ROW_TILES)
+            if inside == 0:
+                pivots, masses, least, most = measure(
+                    load_listed, source, source.vocab, listed, tl.cdiv(listed, ROW_TILES),
+                    low, high, best, temperature, False, ROW_TILES, GROUP,
+                )  # fmt: skip
+                above = tl.max(masses)
+                target = tl.where(target < 0, tl.maximum(p * above, SMALLEST), target)
+                threshold, high = narrowed(low, pivots, masses, least, most, target)
+                inside = (above < target) | (needed >= high)
     return inside, threshold, high, target

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import triton
 
 from portable_sampling.registry.tuning import Shape, Tuning
 
+from ..collect import functions_in
 from ..kernels.common.launch import Plan
 from ..triton_builds import interpreting
 from . import fused
@@ -21,6 +23,12 @@ _CHOICES = {
     "summary_chunk": (512, 1024, 2048),
     "row_warps": (4, 8, 16),
 }
+
+
+class GpuPlan(Plan):
+    def implementations(self) -> dict[str, Callable[..., Any]]:
+        """This package's own ops replace the shared ones."""
+        return super().implementations() | {name: self.bind(own) for name, own in functions_in(__package__).items()}
 
 
 def plan_for(device: torch.device) -> Plan:
@@ -40,7 +48,8 @@ def tuning_for(device: torch.device) -> Tuning:
 
 
 def _plan(device: torch.device, shape: Shape) -> Plan:
-    plan, changes = Plan(device=device, draw=fused.draw, cut=fused.cut), dict[str, Any](shape)
+    plan: Plan = GpuPlan(device=device, draw=fused.draw, cut=fused.cut)
+    changes = dict[str, Any](shape)
     if interpreting():
         from ..kernels.common.interpreter import interpreted
 

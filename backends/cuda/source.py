@@ -1,54 +1,88 @@
-"""Reopening tiles of a row, with its edits applied again in registers.
+"""Reopening tiles of a row, with its edits applied again in registers."""
 
-A source is the tuple (logits of the row, edits, scratch). The edits are `(row, slot, *Edits)`, or empty for none. The
-scratch is (tile list, candidate buffer, its capacity), and belongs to this row alone.
-"""
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..kernels.common.blocks import groups_from, load_block
+from ..kernels.common.blocks import groups_from, load_block, open_tile, tokens_of
+from ..kernels.common.launch import Plan, aligned, matrix
 from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, clean
 from ..kernels.sample.edits import edited
 from ..kernels.sample.summary import tiles_in
+from .biases import add_from_table
+from .lists import list_above
 
 GROUP = constexpr(8)
 
 
+def block_shape(plan: Plan, logits: Tensor, *also_loaded: Tensor | int) -> dict[str, int]:
+    """Larger blocks spill registers: float32 takes twice as many, and unaligned logits each have an address."""
+    if aligned(*matrix(logits), *also_loaded):
+        return {"ROW_TILES": plan.row_tiles * 2 // logits.element_size(), "CHUNK": plan.summary_chunk}
+    return {"ROW_TILES": plan.row_tiles // 4, "CHUNK": plan.summary_chunk // 2}
+
+
+class Source(NamedTuple):
+    """One row, as a kernel sees it. Its lists are scratch memory that no other row uses."""
+
+    logits: tensor
+    vocab: tensor
+    #: The arguments of `edits.edited` from `row` on, or empty for no edits.
+    edits: tl.tuple
+    summary: tensor
+    tile_list: tensor
+    #: Holds candidates, and later the tiles' scores.
+    buffer: tensor
+    capacity: tensor
+
+
 @triton.jit
-def _load(source: tl.tuple, vocab: tensor, first: tensor, last: tensor, group: tensor) -> tensor:
-    x = load_block(source[0], vocab, first, group, True, BANNED, GROUP)
-    if len(source[1]) > 0:  # noqa: SIM108  Triton compiles both sides of a conditional expression.
-        x = edited(x, first, last, group, vocab, *source[1], GROUP)
+def _load(source: Source, first: tensor, last: tensor, group: tensor) -> tensor:
+    x = load_block(source.logits, source.vocab, first, group, True, BANNED, GROUP)
+    if len(source.edits) > 0:
+        x, _ = edited(x, first, last, group, source.vocab, *source.edits, add_from_table, GROUP)
     else:
         x = clean(x)
     return x
 
 
 @triton.jit
-def open_edited(source: tl.tuple, vocab: tensor, tile: tensor) -> tensor:
+def open_edited(source: Source, tile: tensor) -> tensor:
     first = tile * TILE
-    return tl.reshape(_load(source, vocab, first, first + (TILE - 1), groups_from(first, 1, GROUP)), (TILE,))
+    if len(source.edits) > 0:
+        x = tl.reshape(_load(source, first, first + (TILE - 1), groups_from(first, 1, GROUP)), (TILE,))
+    else:
+        x = open_tile(source.logits, source.vocab, tile)
+    return x
 
 
 @triton.jit
-def list_tiles(source: tl.tuple, vocab: tensor, summary: tensor, threshold: tensor, CHUNK: constexpr) -> tensor:
-    """List the tiles that reach above the threshold, and return how many there are."""
-    tiles, listed = tiles_in(vocab), 0
-    tl.debug_barrier()  # Other threads may still be reading the last list.
-    for first in range(0, tiles, CHUNK):
-        tile = first + tl.arange(0, CHUNK)
-        above = (tl.load(summary + tile, mask=tile < tiles, other=BANNED) > threshold).to(tl.int32)
-        tl.store(source[2][0] + listed + tl.cumsum(above) - 1, tile, mask=above != 0)
-        listed += tl.sum(above)
-    tl.debug_barrier()
-    return listed
+def list_tiles(source: Source, by_tile: tensor, threshold: tensor, CHUNK: constexpr) -> tensor:
+    """List the tiles whose entry is above the threshold, and return how many there are.
+
+    A reduction over the last list's tiles comes before every call, so no thread is still reading that list.
+    """
+    return list_above(by_tile, tiles_in(source.vocab), threshold, None, None, source.tile_list, CHUNK)
+
+
+@triton.jit
+def open_listed(
+    source: Source, listed: tensor, block: tensor, ROW_TILES: constexpr, SPAN: constexpr
+) -> tuple[tensor, tensor]:
+    """The logits and the ids of one block of the list, whose entries each stand for SPAN tokens."""
+    lane = tl.arange(0, ROW_TILES * TILE // GROUP)[:, None]
+    entry = block * (ROW_TILES * TILE // SPAN) + lane // (SPAN // GROUP)
+    span = tl.load(source.tile_list + entry, mask=entry < listed, other=MAX_VOCAB // SPAN)
+    group = span * (SPAN // GROUP) + lane % (SPAN // GROUP)
+    return _load(source, 0, source.vocab - 1, group), tokens_of(group, GROUP)
 
 
 @triton.jit
 def load_listed(
-    source: tl.tuple,
+    source: Source,
     vocab: tensor,
     listed: tensor,
     block: tensor,
@@ -56,8 +90,5 @@ def load_listed(
     ROW_TILES: constexpr,
     _GROUP: constexpr,
 ) -> tuple[tensor, bool]:
-    """One block of the listed tiles. It is a LOAD for `cutoff.measure`, with the list's length as the summary."""
-    lane = tl.arange(0, ROW_TILES * TILE // GROUP)[:, None]
-    entry = block * ROW_TILES + lane // (TILE // GROUP)
-    tile = tl.load(source[2][0] + entry, mask=entry < listed, other=MAX_VOCAB // TILE)
-    return _load(source, vocab, 0, vocab - 1, tile * (TILE // GROUP) + lane % (TILE // GROUP)), True
+    """A LOAD for `cutoff.measure`, with the list's length as the summary."""
+    return open_listed(source, listed, block, ROW_TILES, TILE)[0], True

@@ -9,40 +9,30 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ..kernels.common.blocks import by_tile
-from ..kernels.common.noise import exponential, uniform
-from ..kernels.common.scalars import SMALLEST, weight
+from ..kernels.common.noise import uniform
+from ..kernels.common.scalars import SMALLEST, TILE, weight
 from ..kernels.sample.summary import load_summary, tiles_in
-from .source import GROUP, list_tiles, load_listed, open_edited
+from .races import Key, highest, over_noise
+from .source import Source, list_tiles, open_listed
 
 
 @triton.jit
 def argmax_tile(
-    source: tl.tuple,
-    vocab: tensor,
-    summary: tensor,
-    threshold: tensor,
-    best: tensor,
-    temperature: tensor,
-    key_low: tensor,
-    key_high: tensor,
-    position: tensor,
-    stream: tensor,
-    has_cuts: tensor,
-    CHUNK: constexpr,
-    UNSIGNED: constexpr,
+    source: Source, threshold: tensor, best: tensor, temperature: tensor, key: Key, has_cuts: tensor, CHUNK: constexpr
 ) -> tuple[tensor, tensor]:
-    """The tile with the best uncut score, and that score. If `has_cuts`, every tile's is left in the buffer."""
-    tiles, winner, lead = tiles_in(vocab), 0, -1.0
-    for first in range(0, tiles, CHUNK):
-        tile = first + tl.arange(0, CHUNK)
-        top, mass = load_summary(summary, tiles, tile, best, temperature)
-        noise = exponential(uniform(key_low, key_high, position, stream, first, CHUNK, UNSIGNED))
-        score = tl.where(top > threshold, mass / noise, -1.0)
+    """The best uncut score, and the tile that has it. If `has_cuts`, every tile's score is left in the buffer."""
+    tiles, lane = tiles_in(source.vocab), tl.arange(0, CHUNK // 2)
+    leads, leaders = tl.zeros(lane.shape, tl.float32), lane
+    for first in range(0, tiles, CHUNK // 2):
+        tile = first + lane
+        top, mass = load_summary(source.summary, tiles, tile, best, temperature)
+        u = uniform(key.low, key.high, key.position, key.stream, first, CHUNK // 2, True)
+        score = tl.where(top > threshold, over_noise(mass, u), -1.0)
         if has_cuts:
-            tl.store(source[2][1] + tile, score, mask=tile < tiles)
-        highest, where = tl.max(score, axis=0, return_indices=True)
-        winner, lead = tl.where(highest > lead, first + where, winner), tl.maximum(lead, highest)
-    return winner, lead
+            tl.store(source.buffer + tile, score, mask=tile < tiles)
+        leads, leaders = tl.maximum(leads, score), tl.where(score > leads, tile, leaders)
+    lead, leader = highest(leads, leaders)
+    return lead, leader
 
 
 @triton.jit
@@ -51,15 +41,14 @@ def _best_other(bounds: tensor, tiles: tensor, excluded: tensor, ceiling: tensor
     found = 0.0
     for first in range(0, tiles, CHUNK):
         tile = first + tl.arange(0, CHUNK)
-        bound = tl.load(bounds + tile, mask=(tile < tiles) & (tile != excluded), other=0.0)
-        found = tl.maximum(found, tl.max(tl.where(bound <= ceiling, bound, 0.0)))
+        bound = tl.load(bounds + tile, mask=tile < tiles, other=0.0)
+        found = tl.maximum(found, tl.max(tl.where((bound <= ceiling) & (tile != excluded), bound, 0.0)))
     return found
 
 
 @triton.jit
 def refine_tile(
-    source: tl.tuple,
-    vocab: tensor,
+    source: Source,
     tile: tensor,
     x: tensor,
     bound: tensor,
@@ -68,29 +57,28 @@ def refine_tile(
     temperature: tensor,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
-) -> tuple[tensor, tensor, tensor]:
-    """From the leading tile: the one that wins above the threshold, its logits, and a mass that it must keep."""
-    tiles, bounds = tiles_in(vocab), source[2][1]
-    kept = tl.sum(tl.where(x > threshold, weight(x, best, temperature), 0.0))
-    score = bound * (kept / tl.sum(weight(x, best, temperature)))
+) -> tuple[tensor, tensor]:
+    """From the leading tile and its logits: the tile that wins above the threshold, and the share of its mass above the
+    threshold that it must keep."""
+    tiles, bounds = tiles_in(source.vocab), source.buffer
+    weights = weight(x, best, temperature)
+    kept, whole = tl.split(tl.sum(tl.join(tl.where(x > threshold, weights, 0.0), weights), axis=0))
+    score = bound * (kept / whole)
     tl.debug_barrier()
     rival = _best_other(bounds, tiles, tile, bound, CHUNK)
     if rival > score:
-        listed = list_tiles(source, vocab, bounds, score, CHUNK)
+        listed = list_tiles(source, bounds, score, CHUNK)
         rival, score = _best_other(bounds, tiles, -1, score, CHUNK), 0.0
         for block in range(tl.cdiv(listed, ROW_TILES)):
             entry = tl.arange(0, ROW_TILES) + block * ROW_TILES
-            tiled = by_tile(load_listed(source, vocab, listed, block, threshold, ROW_TILES, GROUP)[0])
-            weights = weight(tiled, best, temperature)
-            share = tl.sum(tl.where(tiled > threshold, weights, 0.0), axis=1) / tl.maximum(
-                tl.sum(weights, axis=1), SMALLEST
-            )
-            scores = share * tl.load(bounds + tl.load(source[2][0] + entry, mask=entry < listed, other=0))
-            highest, where = tl.max(scores, axis=0, return_indices=True)
-            second = tl.max(tl.where(tl.arange(0, ROW_TILES) == where, 0.0, scores))
-            if highest > score:
-                tile = tl.load(source[2][0] + block * ROW_TILES + where)
-            rival, score = tl.maximum(tl.maximum(rival, second), tl.minimum(score, highest)), tl.maximum(score, highest)
-        x = open_edited(source, vocab, tile)
-        kept = tl.sum(tl.where(x > threshold, weight(x, best, temperature), 0.0))
-    return tile, x, kept * (rival / score)
+            rivals = tl.load(source.tile_list + entry, mask=entry < listed, other=0)
+            tiled = by_tile(open_listed(source, listed, block, ROW_TILES, TILE)[0])
+            tile_weights = weight(tiled, best, temperature)
+            above = tl.sum(tl.where(tiled > threshold, tile_weights, 0.0), axis=1)
+            share = above / tl.maximum(tl.sum(tile_weights, axis=1), SMALLEST)
+            scores = tl.where(entry < listed, share * tl.load(bounds + rivals), 0.0)
+            lead, leader = highest(scores, rivals)
+            second = tl.max(tl.where(rivals == leader, 0.0, scores))
+            tile = tl.where(lead > score, leader, tile)
+            rival, score = tl.maximum(tl.maximum(rival, second), tl.minimum(score, lead)), tl.maximum(score, lead)
+    return tile, rival / score

@@ -53,7 +53,7 @@ def plan_for(device: torch.device, limits: Limits, option: str) -> Plan:
         device=device,
         draw=direct.draw,
         cut=direct.cut,
-        block_tiles=block_items * _BLOCK_SHARE // TILE,
+        block_tiles=max(block_items * _BLOCK_SHARE // TILE, 4),  # A summary is written four tiles at a time.
         block_warps=block_items // width,
         row_tiles=row_items * _ROW_SHARE // TILE,
         row_warps=row_items // width,

@@ -38,12 +38,9 @@ def philox(
     c0: tensor, c1: tensor, c2: tensor, c3: tensor, key_low: tensor, key_high: tensor, UNSIGNED: constexpr
 ) -> tuple[tensor, tensor, tensor, tensor]:
     """Philox4x32-10 on int32 vectors. UNSIGNED says that `tl.umulhi` can be trusted."""
-    if UNSIGNED:
-        for index in tl.static_range(10):
-            c0, c1, c2, c3 = _round(c0, c1, c2, c3, key_low, key_high, index, True)
-    else:  # A real loop: Ascend's compiler takes time exponential in the number of unrolled rounds.
-        for index in range(10):
-            c0, c1, c2, c3 = _round(c0, c1, c2, c3, key_low, key_high, index, False)
+    # A real loop. Triton is slow to compile unrolled rounds, and Ascend's compiler takes time exponential in them.
+    for index in range(10):
+        c0, c1, c2, c3 = _round(c0, c1, c2, c3, key_low, key_high, index, UNSIGNED)
     return c0, c1, c2, c3
 
 
@@ -68,15 +65,26 @@ def uniform(
     """The stream's values at `first`, a multiple of 4, and on."""
     if UNSIGNED:
         counter = first // 4 + tl.arange(0, COUNT // 4)
-    else:  # Each lane computes all four words and keeps its own: interleaving them pads Ascend's buffers 16-fold.
-        lane = tl.arange(0, COUNT)
-        counter = first // 4 + (lane >> 2)
-    zero = tl.zeros(counter.shape, tl.int32)
-    w0, w1, w2, w3 = philox(counter, zero + position, zero + stream, zero, key_low, key_high, UNSIGNED)
-    if UNSIGNED:
-        word = tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), (COUNT,))
-    else:
-        word = tl.where((lane & 2) == 0, tl.where((lane & 1) == 0, w0, w1), tl.where((lane & 1) == 0, w2, w3))
+        zero = tl.zeros(counter.shape, tl.int32)
+        w0, w1, w2, w3 = philox(counter, zero + position, zero + stream, zero, key_low, key_high, True)
+        u = _as_uniform(tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), (COUNT,)))
+    else:  # Interleaving the words pads Ascend's buffers 16-fold.
+        u = uniform_at(key_low, key_high, position, stream, first + tl.arange(0, COUNT), False)
+    return u
+
+
+@triton.jit
+def uniform_at(
+    key_low: tensor, key_high: tensor, position: tensor, stream: tensor, at: tensor, UNSIGNED: constexpr
+) -> tensor:
+    """The stream's values at any indices. Each lane computes four words and keeps its own."""
+    zero = tl.zeros(at.shape, tl.int32)
+    w0, w1, w2, w3 = philox(at >> 2, zero + position, zero + stream, zero, key_low, key_high, UNSIGNED)
+    return _as_uniform(tl.where((at & 2) == 0, tl.where((at & 1) == 0, w0, w1), tl.where((at & 1) == 0, w2, w3)))
+
+
+@triton.jit
+def _as_uniform(word: tensor) -> tensor:
     return tl.minimum(((word & 0x7FFFFFFF).to(tl.float32) + 0.5) * (1.0 / 2147483648.0), 1.0 - 1.0 / 16777216.0)
 
 

@@ -5,13 +5,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language import tensor
+from triton.language import constexpr, tensor
 
 from ..common.drafts import earlier_drafts
 from ..common.launch import Matrix, Plan, kernel, matrix
-from ..common.scalars import clamp, list_length, read_below, row_of
+from ..common.scalars import MAX_INT, clamp, list_length, read_below, row_of
 from ..sample.summary import SlotRows
 from .min_tokens import LANES, ban_ids
+
+# With LONG_APART, words are compared together, a token at a time, only until this many tokens have matched.
+_TOGETHER = constexpr(8)
 
 
 def apply_bad_words(
@@ -29,7 +32,9 @@ def apply_bad_words(
 ) -> None:
     words = WordTables.of(bad_word_ids, bad_word_offsets, num_bad_words, history, prompt_lengths, lengths)
     earlier = earlier_drafts(plan, logits, drafts, row_starts, history)
-    plan.launch(_ban_words, logits.shape[0], SlotRows.of(logits, slots, history), words, earlier)
+    plan.launch(
+        _ban_words, logits.shape[0], SlotRows.of(logits, slots, history), words, earlier, LONG_APART=plan.has_warps
+    )
 
 
 class WordTables(NamedTuple):
@@ -74,8 +79,12 @@ def completed_words(
     length: tensor,
     earlier: tensor,
     max_drafts: tensor,
+    LONG_APART: constexpr,
 ) -> tensor:
-    """For LANES of a slot's words, from `first`: the token that would complete the word now, or -1."""
+    """For LANES of a slot's words, from `first`: the token that would complete the word now, or -1.
+
+    LONG_APART makes long words quick, with a loop that crashes Ascend's compiler.
+    """
     word = first + tl.arange(0, LANES)
     start = tl.load(offsets + word, mask=word < count, other=0)
     end = tl.load(offsets + 1 + word, mask=word < count, other=0)
@@ -89,7 +98,7 @@ def completed_words(
         (start >= 0) & (start < end) & (end <= id_capacity) & (end - start - 1 <= known), end - start - 1, -1
     )
     back = 0
-    while back < tl.max(lead):
+    while back < tl.minimum(tl.max(lead), _TOGETHER if LONG_APART else MAX_INT):
         if back < drafted:
             recent = tl.load(earlier + (drafted - 1 - back))
         else:
@@ -97,6 +106,22 @@ def completed_words(
         differs = tl.load(ids + clamp(end - 2 - back, id_capacity - 1)) != recent
         lead = tl.where((back < lead) & differs, -1, lead)
         back += 1
+
+    if LONG_APART:
+        # Few words match that far. Each is then compared on its own, LANES tokens at a time.
+        lane = tl.arange(0, LANES)
+        long = tl.min(tl.where(lead > _TOGETHER, lane, LANES))
+        while long < LANES:
+            word_start, word_end = tl.load(offsets + first + long), tl.load(offsets + first + long + 1)
+            wrong = 0
+            for done in range(_TOGETHER, word_end - word_start - 1, LANES):
+                backs = tl.minimum(done + lane, word_end - word_start - 2)
+                output = tl.load(history + tl.maximum(length - 1 - tl.maximum(backs - drafted, 0), 0))
+                if drafted > 0:
+                    output = tl.where(backs < drafted, tl.load(earlier + tl.maximum(drafted - 1 - backs, 0)), output)
+                wrong += tl.sum((tl.load(ids + (word_end - 2 - backs)) != output).to(tl.int32))
+            lead = tl.where((lane == long) & (wrong > 0), -1, lead)
+            long = tl.min(tl.where((lead > _TOGETHER) & (lane > long), lane, LANES))
     return tl.where(lead >= 0, tl.load(ids + clamp(end - 1, id_capacity - 1)), -1)
 
 
@@ -123,6 +148,7 @@ def _ban_words(
     lengths: tensor,
     earlier: tensor,
     max_drafts: tensor,
+    LONG_APART: constexpr,
 ) -> None:
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         slot = read_below(slots, slot_step, row, num_slots)
@@ -133,6 +159,6 @@ def _ban_words(
                     first, count, row_of(word_ids, word_ids_stride, slot), word_ids_capacity,
                     row_of(offsets, offsets_stride, slot), row_of(history, history_stride, slot),
                     tl.load(prompt_lengths + slot), clamp(tl.load(lengths + slot), max_len),
-                    earlier + row * max_drafts, max_drafts,
+                    earlier + row * max_drafts, max_drafts, LONG_APART,
                 )  # fmt: skip
                 ban_ids(row_of(logits, stride, row), vocab, token)

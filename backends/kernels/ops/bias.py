@@ -4,10 +4,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..common.blocks import groups_from, job_block, load_block, store_block, tokens_of
+from ..common.blocks import groups_from, job_block, store_block
 from ..common.launch import Plan, kernel, matrix
-from ..common.scalars import BANNED, TILE, banned_like, clamp, clean, list_length, read_below, rounded, row_of
-from ..sample.edits import is_listed
+from ..common.scalars import BANNED, TILE, clamp, clean, list_length, read_below, rounded, row_of
 from ..sample.summary import SlotRows
 
 _LANES = constexpr(128)
@@ -27,9 +26,15 @@ def apply_logit_bias(
         values = {"values": bias_values, "values_stride": bias_values.stride(0)}
         rows = SlotRows.of(logits, slots, bias_ids)
         plan.launch(_add_bias, logits.shape[0], rows, values, ids=matrix(bias_ids), num_bias=num_bias)
-    if allowed_ids is not None:
-        rows = SlotRows.of(logits, slots, allowed_ids)
-        plan.launch_blocks(_ban_unlisted, *logits.shape, rows, ids=matrix(allowed_ids), num_allowed=num_allowed)
+    if allowed_ids is not None and allowed_ids.shape[1]:
+        # The allowed logits are set aside while the whole row is banned, so no token is looked for in the list.
+        rows, capacity = SlotRows.of(logits, slots, allowed_ids), allowed_ids.shape[1]
+        jobs = logits.shape[0] * -(-capacity // _LANES.value)
+        saved = plan.empty(logits.dtype, logits.shape[0], capacity)
+        lists = {"ids": matrix(allowed_ids), "num_allowed": num_allowed, "saved": saved}
+        plan.launch(_move_allowed, jobs, rows, lists, restoring=0)
+        plan.launch_blocks(_ban_all, *logits.shape, rows, capacity=capacity, num_allowed=num_allowed)
+        plan.launch(_move_allowed, jobs, rows, lists, restoring=1)
 
 
 @kernel()
@@ -61,8 +66,8 @@ def _add_bias(
                 tl.store(at, rounded(x, logits.dtype.element_ty), mask=(token >= 0) & (token < vocab))
 
 
-@kernel("logits", "stride", "vocab")
-def _ban_unlisted(
+@kernel()
+def _move_allowed(
     jobs: tensor,
     logits: tensor,
     stride: tensor,
@@ -74,16 +79,45 @@ def _ban_unlisted(
     ids_stride: tensor,
     capacity: tensor,
     num_allowed: tensor,
+    saved: tensor,
+    restoring: tensor,
+) -> None:
+    parts = tl.cdiv(capacity, _LANES)
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row, first = job // parts, job % parts * _LANES
+        slot = read_below(slots, slot_step, row, num_slots)
+        if slot >= 0:
+            count = list_length(num_allowed, slot, capacity)
+            if first < count:
+                entry = first + tl.arange(0, _LANES)
+                token = tl.load(row_of(ids, ids_stride, slot) + entry, mask=entry < count, other=-1)
+                at, kept = row_of(logits, stride, row) + clamp(token, vocab - 1), row_of(saved, capacity, row) + entry
+                if restoring != 0:
+                    tl.store(at, tl.load(kept, mask=entry < count), mask=(token >= 0) & (token < vocab))
+                else:
+                    tl.store(kept, tl.load(at), mask=entry < count)
+
+
+@kernel("logits", "stride", "vocab")
+def _ban_all(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    capacity: tensor,
+    num_allowed: tensor,
     TILES: constexpr,
     GROUP: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
         slot = read_below(slots, slot_step, row, num_slots)
-        if slot >= 0:
-            count = list_length(num_allowed, slot, capacity)
-            if count > 0:
-                source, group = row_of(logits, stride, row), groups_from(first, TILES, GROUP)
-                x, last = load_block(source, vocab, first, group, True, BANNED, GROUP), first + (TILES * TILE - 1)
-                allowed = is_listed(tokens_of(group, GROUP), first, last, row_of(ids, ids_stride, slot), count)
-                store_block(source, vocab, first, group, True, tl.where(allowed, x, banned_like(x)), GROUP)
+        if slot >= 0:  # noqa: SIM102  A padding row has no count to read.
+            if list_length(num_allowed, slot, capacity) > 0:
+                banned = tl.full((TILES * TILE // GROUP, GROUP), BANNED, tl.float32).to(logits.dtype.element_ty)
+                store_block(
+                    row_of(logits, stride, row), vocab, first, groups_from(first, TILES, GROUP), True, banned, GROUP
+                )

@@ -10,13 +10,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..common.blocks import by_tile, job_block, load_logits, open_tile
-from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index, tile_count
-from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, row_of
-from ..sample.summary import best_tile, load_summary, mass_of_tiles, tiles_in
+from portable_sampling.ops import rows as row_rules
 
-_PLANES = constexpr(4)
+from ..common.blocks import by_tile, job_block, load_logits, open_tile
+from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index
+from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, row_of
+from ..sample.summary import best_tile, load_summary, mass_of_tiles, summary_length, tiles_in
+
+PLANES = constexpr(4)
 _LANES = constexpr(256)
+#: The largest k that the kernels select, which takes them longer as it grows.
+SORT_ABOVE = 2048
+_SORTED_AT_ONCE = 2**23  # Logits. Each takes about 32 bytes while it is sorted.
 # exp is 0 this deep, and stopping here avoids 0 * inf.
 _DEEPEST = constexpr(-200.0)
 
@@ -45,6 +50,8 @@ def entropy(plan: Plan, logits: Tensor) -> Tensor:
 
 
 def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    if k > SORT_ABOVE:
+        return sorted_logprobs(plan, logits, topk_logprobs(plan, logits, tokens, 0), k)
     rows = logits.shape[0]
     ids, logprobs = plan.empty(torch.int64, rows, 1 + k), plan.empty(torch.float32, rows, 1 + k)
     ranks = plan.empty(torch.int64, rows)
@@ -62,17 +69,76 @@ def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[T
     return ids, logprobs, ranks
 
 
+def sorted_logprobs(
+    plan: Plan, logits: Tensor, given: tuple[Tensor, Tensor, Tensor], k: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Extend the result `given` for k = 0 by sorting whole rows, which costs the same for any k."""
+    ids = plan.empty(torch.int64, logits.shape[0], 1 + k)
+    ids[:, :1], _, ranks = given
+    rows_at_once = max(_SORTED_AT_ONCE // logits.shape[1], 1)
+    for first in range(0, logits.shape[0], rows_at_once):
+        part = slice(first, first + rows_at_once)
+        values = row_rules.clean(logits[part]) + 0.0  # A radix sort would tell -0 from 0.
+        ids[part, 1:] = values.argsort(dim=1, descending=True, stable=True)[:, :k]
+    return ids, token_logprobs(plan, logits, ids), ranks
+
+
 def _summarize(plan: Plan, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
-    summary = plan.empty(torch.float32, logits.shape[0], _PLANES.value, tile_count(logits.shape[1]))
+    summary = plan.empty(torch.float32, logits.shape[0], PLANES.value, summary_length(logits.shape[1]))
     ranked = optional_index(tokens, summary.view(torch.int32))
     plan.launch_blocks(_summarize_moments, *logits.shape, logits=matrix(logits), tokens=ranked, summaries=summary)
     return summary
 
 
 @triton.jit
-def _logit_of(row: tensor, token: tensor) -> tensor:
+def logit_of(row: tensor, token: tensor) -> tensor:
     """-inf for token -1."""
     return tl.where(token >= 0, clean(tl.load(row + tl.maximum(token, 0))), BANNED)
+
+
+@triton.jit
+def tile_weights(x: tensor) -> tuple[tensor, tensor, tensor]:
+    """For [tiles, TILE] logits: each tile's maximum, and each token's depth below it and weight relative to it."""
+    top = tl.max(x, axis=1)
+    depth = x - tl.maximum(top, -LARGEST)[:, None]
+    return top, tl.maximum(depth, _DEEPEST), tl.exp2(depth * LOG2E)
+
+
+@triton.jit
+def store_named(
+    row: tensor,
+    vocab: tensor,
+    ids: tensor,
+    id_step: tensor,
+    count: tensor,
+    best: tensor,
+    total: tensor,
+    logprobs: tensor,
+) -> None:
+    for first in range(0, count, _LANES):
+        at = first + tl.arange(0, _LANES)
+        token = read_below(ids, id_step, tl.minimum(at, count - 1), vocab)
+        tl.store(logprobs + at, logit_of(row, token) - best - tl.log(total), mask=at < count)
+
+
+@triton.jit
+def entropy_of(summary: tensor, tiles: tensor, best: tensor, total: tensor, CHUNK: constexpr) -> tensor:
+    moment = 0.0
+    for first in range(0, tiles, CHUNK):
+        tile = first + tl.arange(0, CHUNK)
+        top, mass = load_summary(summary, tiles, tile, best, 1.0)
+        depth = tl.maximum(top - best, _DEEPEST)
+        within = tl.load(summary + 2 * tiles + tile, mask=tile < tiles, other=0.0)
+        moment += tl.sum(mass * depth + tl.exp2(depth * LOG2E) * within)
+    return tl.log(total) - moment / total
+
+
+@triton.jit
+def as_given(tokens: tensor, token_step: tensor, row: tensor) -> tensor:
+    """A row's entry of a `launch.index` as int64, whatever its value."""
+    low, high = tl.load(tokens + row * token_step), tl.load(tokens + row * token_step + (token_step - 1))
+    given = tl.where(token_step == 1, low.to(tl.int64), (high.to(tl.int64) << 32) + low.to(tl.int64))
+    return given + (((token_step == 2) & (low < 0)).to(tl.int64) << 32)
 
 
 @triton.jit
@@ -99,15 +165,13 @@ def _summarize_moments(
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
         source, tile = row_of(logits, stride, row), first // TILE + tl.arange(0, TILES)
-        summary = row_of(summaries, _PLANES * tiles, row) + tile
+        summary = row_of(summaries, PLANES * tiles, row) + tile
         x = by_tile(load_logits(source, vocab, first, TILES, GROUP))
-        top = tl.max(x, axis=1)
-        depth = tl.maximum(x - tl.maximum(top, -LARGEST)[:, None], _DEEPEST)
-        weights = tl.exp2(depth * LOG2E)
+        top, depth, weights = tile_weights(x)
         tl.store(summary, top, mask=tile < tiles)
         tl.store(summary + tiles, tl.sum(weights, axis=1), mask=tile < tiles)
         if token_step > 0:
-            reached = x >= _logit_of(source, read_below(tokens, token_step, row, vocab))
+            reached = x >= logit_of(source, read_below(tokens, token_step, row, vocab))
             tl.store(summary + 3 * tiles, tl.sum(reached.to(tl.float32), axis=1), mask=tile < tiles)
         else:
             tl.store(summary + 2 * tiles, tl.sum(weights * depth, axis=1), mask=tile < tiles)
@@ -129,28 +193,18 @@ def _look_up(
 ) -> None:
     tiles = tiles_in(vocab)
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        best, total = _normalizer(row_of(summaries, _PLANES * tiles, row), tiles, CHUNK)
-        for first in range(0, count, _LANES):
-            at = first + tl.arange(0, _LANES)
-            token = read_below(row_of(ids, id_stride * id_step, row), id_step, tl.minimum(at, count - 1), vocab)
-            logprob = _logit_of(row_of(logits, stride, row), token) - best - tl.log(total)
-            tl.store(row_of(logprobs, count, row) + at, logprob, mask=at < count)
+        best, total = _normalizer(row_of(summaries, PLANES * tiles, row), tiles, CHUNK)
+        own_ids, own_logprobs = row_of(ids, id_stride * id_step, row), row_of(logprobs, count, row)
+        store_named(row_of(logits, stride, row), vocab, own_ids, id_step, count, best, total, own_logprobs)
 
 
 @kernel()
 def _entropy(jobs: tensor, vocab: tensor, summaries: tensor, result: tensor, CHUNK: constexpr) -> None:
     tiles = tiles_in(vocab)
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        summary = row_of(summaries, _PLANES * tiles, row)
+        summary = row_of(summaries, PLANES * tiles, row)
         best, total = _normalizer(summary, tiles, CHUNK)
-        moment = 0.0
-        for first in range(0, tiles, CHUNK):
-            tile = first + tl.arange(0, CHUNK)
-            top, mass = load_summary(summary, tiles, tile, best, 1.0)
-            depth = tl.maximum(top - best, _DEEPEST)
-            within = tl.load(summary + 2 * tiles + tile, mask=tile < tiles, other=0.0)
-            moment += tl.sum(mass * depth + tl.exp2(depth * LOG2E) * within)
-        tl.store(result + row, tl.log(total) - moment / total)
+        tl.store(result + row, entropy_of(summary, tiles, best, total, CHUNK))
 
 
 @triton.jit
@@ -178,15 +232,13 @@ def _rank(
 ) -> None:
     tiles = tiles_in(vocab)
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        source, summary = row_of(logits, stride, row), row_of(summaries, _PLANES * tiles, row)
+        source, summary = row_of(logits, stride, row), row_of(summaries, PLANES * tiles, row)
         row_ids, row_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
         best, total = _normalizer(summary, tiles, CHUNK)
 
-        low, high = tl.load(tokens + row * token_step), tl.load(tokens + row * token_step + (token_step - 1))
-        given = tl.where(token_step == 1, low.to(tl.int64), (high.to(tl.int64) << 32) + low.to(tl.int64))
-        tl.store(row_ids, given + (((token_step == 2) & (low < 0)).to(tl.int64) << 32))
+        tl.store(row_ids, as_given(tokens, token_step, row))
         token = read_below(tokens, token_step, row, vocab)
-        logit = _logit_of(source, token)
+        logit = logit_of(source, token)
         tl.store(row_logprobs, logit - best - tl.log(total))
 
         # Merge the tiles by their heads, the best value not yet taken. A lane stands for every CHUNK-th tile: it holds

@@ -73,7 +73,7 @@ def _penalize(
                 source, touched = row_of(logits, stride, row), with_ids(bits, group, drafts, max_drafts, GROUP)
                 loaded = load_block(source, vocab, first, group, touched != 0, BANNED, GROUP)
                 x = penalized(
-                    clean(loaded), first, last, group, vocab, bits, slot_seen, row_of(counts, counts_stride, slot),
+                    clean(loaded), first, last, group, vocab, bits, row_of(counts, counts_stride, slot),
                     r, f, p, drafts, max_drafts, GROUP,
                 )  # fmt: skip
                 changed = tl.where(is_set(touched, GROUP), rounded(x, loaded.dtype), loaded)

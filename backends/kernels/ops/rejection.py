@@ -14,11 +14,11 @@ from portable_sampling.ops import stream
 
 from ..common.blocks import by_tile, job_block, load_logits, open_tile
 from ..common.drafts import RUN, load_run, request_rows
-from ..common.launch import Plan, as_words, index, kernel, matrix, tile_count
+from ..common.launch import Plan, as_words, index, kernel, matrix
 from ..common.noise import read_key, uniform
 from ..common.scalars import BANNED, LARGEST, TILE, clean, read_below, read_temperature, row_of, weight
 from ..sample.picks import Draws, leading_tile, pick_in_tile
-from ..sample.summary import Rows, best_tile, mass_of_tiles, store_summary, summary_of, tiles_in
+from ..sample.summary import Rows, best_tile, mass_of_tiles, store_summary, summary_length, summary_of, tiles_in
 from .acceptance import accept_drafts, empty_runs, store_run
 
 _ACCEPT_STREAM = constexpr(stream.ACCEPT_STREAM)
@@ -50,10 +50,10 @@ def rejection_sample(
         return accept_drafts(plan, sampled, drafts, row_starts)
 
     (requests, max_drafts), draft_vocab = drafts.shape, draft_logits.shape[2]
-    draft_summary = plan.empty(torch.float32, requests, max_drafts, 2, tile_count(draft_vocab))
+    draft_summary = plan.empty(torch.float32, requests, max_drafts, 2, summary_length(draft_vocab))
     verdicts = plan.empty(torch.int32, requests, max_drafts)
     scales = plan.empty(torch.float32, requests, max_drafts, _SCALES.value)
-    residuals = plan.empty(torch.float32, requests, 2, tile_count(rows.vocab))
+    residuals = plan.empty(torch.float32, requests, 2, summary_length(rows.vocab))
     tokens, num_tokens = empty_runs(plan, drafts)
 
     drafter = {

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 
 from ..common.launch import optional_index
 from ..common.scalars import BANNED, LARGEST, SMALLEST, TILE, just_below, read_index, weight
-from .summary import Rows, best_tile, tiles_in
+from .summary import Rows
 
 # In place of the only token that a row keeps: its threshold decides, or the row is to be left alone.
 BY_THRESHOLD = constexpr(-1)
@@ -68,41 +68,13 @@ def threshold_at_depth(best: tensor, depth: tensor) -> tensor:
 
 
 @triton.jit
-def weightless_threshold(best: tensor, temperature: tensor) -> tensor:
-    return threshold_at_depth(best, _WEIGHTLESS_DEPTH * temperature)
+def min_p_threshold(best: tensor, temperature: tensor, min_p: tensor) -> tensor:
+    return threshold_at_depth(best, -tl.log(min_p) * temperature)
 
 
 @triton.jit
-def cut_row(
-    OPEN: constexpr,
-    CUTOFF: constexpr,
-    source: tensor,
-    vocab: tensor,
-    summary: tensor,
-    temperature: tensor,
-    greedy: tensor,
-    k: tensor,
-    p: tensor,
-    min_p: tensor,
-    ROW_TILES: constexpr,
-    CHUNK: constexpr,
-    GROUP: constexpr,
-) -> tuple[tensor, tensor, tensor]:
-    """The row's best value, its threshold, and the only token that it keeps or else BY_THRESHOLD.
-
-    `OPEN` is as in `pick_tile`. `CUTOFF` is the vendor's way to raise a threshold by top-k and then top-p.
-    """
-    best, tile = best_tile(summary, tiles_in(vocab), CHUNK)
-    threshold, only = tl.full((), BANNED, tl.float32), tl.full((), BY_THRESHOLD, tl.int32)
-    if best > BANNED:
-        if greedy | (k == 1):
-            only = tile * TILE + tl.min(tl.where(OPEN(source, vocab, tile) == best, tl.arange(0, TILE), TILE - 1))
-        else:
-            if min_p > 0:
-                threshold = threshold_at_depth(best, -tl.log(min_p) * temperature)
-            if (k > 0) | (p < 1):
-                threshold = CUTOFF(source, vocab, summary, threshold, best, temperature, k, p, ROW_TILES, CHUNK, GROUP)
-    return best, threshold, only
+def weightless_threshold(best: tensor, temperature: tensor) -> tensor:
+    return threshold_at_depth(best, _WEIGHTLESS_DEPTH * temperature)
 
 
 @triton.jit

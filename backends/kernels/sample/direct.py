@@ -1,7 +1,9 @@
 """The second step for any vendor: no scans, no gathers, and no kernel reads what it wrote.
 
-It reads logits straight from memory, so edited logits pass through a float32 copy.
+It reads logits straight from memory, so a row that has edits passes through a float32 copy.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,46 +17,53 @@ from ..common.blocks import load_logits, open_tile
 from ..common.launch import Plan, kernel
 from ..common.noise import read_key
 from ..common.scalars import BANNED, TILE, read_below, read_temperature, row_of, weight
-from .cutoff import UNCUT, Cuts, cut_row, read_cuts, search
+from .cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts, search
 from .edits import Edits
 from .picks import Draws, pick_in_tile, pick_tile, read_forced
-from .summary import Rows, best_tile, summarize, summary_of, tiles_in
+from .summary import Rows, best_tile, summarize, summarize_edited, summary_of, tiles_in
+
+
+class _Part(NamedTuple):
+    """The rows that one launch takes, as kernel arguments: those whose flag has this value, or all if it is -1."""
+
+    flags: Tensor
+    wanted: int
 
 
 def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
     """Each row's token, and the summary it was drawn from."""
-    copy = None if edits is None else plan.empty(torch.float32, rows.size, rows.vocab)
-    summary = summarize(plan, rows, edits, copy)
-    if copy is not None:
-        rows = rows._replace(logits=copy, stride=rows.vocab)
-    thresholds, only = _cut_summarized(plan, rows, summary, cuts or Cuts.of(rows), every_row=True)
+    if edits is None:
+        summary, parts = summarize(plan, rows), [(rows, _Part(rows.slots, -1))]
+    else:
+        summary, copy, copied = summarize_edited(plan, rows, edits)
+        parts = [(rows, _Part(copied, 0)), (rows._replace(logits=copy, stride=rows.vocab), _Part(copied, 1))]
     tokens = plan.empty(torch.int64, rows.size)
-    plan.launch_rows(
-        _draw, rows.size, rows, draws, summaries=summary, thresholds=thresholds, only_tokens=only, tokens=tokens
-    )
+    for source, part in parts:
+        thresholds, only = _cut_summarized(plan, source, part, summary, cuts or Cuts.of(rows), every_row=True)
+        found = {"summaries": summary, "thresholds": thresholds, "only_tokens": only}
+        plan.launch_rows(_draw, rows.size, source, part, draws, found, tokens=tokens)
     return tokens, summary
 
 
 def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
     """Each row's threshold, and its only token, BY_THRESHOLD or UNCUT. `every_row` includes greedy and uncut rows."""
-    return _cut_summarized(plan, rows, summarize(plan, rows), cuts, every_row)
+    return _cut_summarized(plan, rows, _Part(rows.slots, -1), summarize(plan, rows), cuts, every_row)
 
 
-def _cut_summarized(plan: Plan, rows: Rows, summary: Tensor, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
+def _cut_summarized(
+    plan: Plan, rows: Rows, part: _Part, summary: Tensor, cuts: Cuts, every_row: bool
+) -> tuple[Tensor, Tensor]:
     thresholds, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
+    given = {"summaries": summary, "every_row": int(every_row), "thresholds": thresholds, "only_tokens": only}
     plan.launch_rows(
-        _cut,
-        rows.size,
-        rows,
-        cuts,
-        summaries=summary,
-        every_row=int(every_row),
-        thresholds=thresholds,
-        only_tokens=only,
-        GROUP=plan.search_group,
-        LOOPS=plan.max_programs < MAX_ROWS,
+        _cut, rows.size, rows, part, cuts, given, GROUP=plan.search_group, LOOPS=plan.max_programs < MAX_ROWS
     )
     return thresholds, only
+
+
+@triton.jit
+def _in_part(flags: tensor, wanted: tensor, row: tensor) -> tensor:
+    return (wanted < 0) | (tl.load(flags + row) == wanted)
 
 
 @triton.jit
@@ -120,6 +129,34 @@ def _cutoff(
     return search(_load_if_above, row, vocab, summary, blocks, threshold, best, temperature, k, p, ROW_TILES, GROUP)
 
 
+@triton.jit
+def _cut_row(
+    row: tensor,
+    vocab: tensor,
+    summary: tensor,
+    temperature: tensor,
+    greedy: tensor,
+    k: tensor,
+    p: tensor,
+    min_p: tensor,
+    ROW_TILES: constexpr,
+    CHUNK: constexpr,
+    GROUP: constexpr,
+) -> tuple[tensor, tensor]:
+    """The row's threshold, and the only token that it keeps or else BY_THRESHOLD."""
+    best, tile = best_tile(summary, tiles_in(vocab), CHUNK)
+    threshold, only = tl.full((), BANNED, tl.float32), tl.full((), BY_THRESHOLD, tl.int32)
+    if best > BANNED:
+        if greedy | (k == 1):
+            only = tile * TILE + tl.min(tl.where(open_tile(row, vocab, tile) == best, tl.arange(0, TILE), TILE - 1))
+        else:
+            if min_p > 0:
+                threshold = min_p_threshold(best, temperature, min_p)
+            if (k > 0) | (p < 1):
+                threshold = _cutoff(row, vocab, summary, threshold, best, temperature, k, p, ROW_TILES, CHUNK, GROUP)
+    return threshold, only
+
+
 @kernel()
 def _cut(
     jobs: tensor,
@@ -131,6 +168,8 @@ def _cut(
     num_slots: tensor,
     temperature: tensor,
     scaled: tensor,
+    flags: tensor,
+    wanted: tensor,
     summaries: tensor,
     top_k: tensor,
     top_k_step: tensor,
@@ -152,25 +191,13 @@ def _cut(
     for row in range(tl.program_id(0), end, step):
         slot = read_below(slots, slot_step, row, num_slots)
         threshold, only = tl.full((), BANNED, tl.float32), tl.full((), UNCUT, tl.int32)
-        if slot >= 0:
+        if (slot >= 0) & _in_part(flags, wanted, row):
             row_temperature, greedy = read_temperature(temperature, slot, scaled)
             k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
             if (every_row != 0) | ((greedy == 0) & ((k > 0) | (p < 1) | (row_min_p > 0))):
                 source, summary = row_of(logits, stride, row), summary_of(summaries, vocab, row)
-                _, threshold, only = cut_row(
-                    open_tile,
-                    _cutoff,
-                    source,
-                    vocab,
-                    summary,
-                    row_temperature,
-                    greedy,
-                    k,
-                    p,
-                    row_min_p,
-                    ROW_TILES,
-                    CHUNK,
-                    GROUP,
+                threshold, only = _cut_row(
+                    source, vocab, summary, row_temperature, greedy, k, p, row_min_p, ROW_TILES, CHUNK, GROUP
                 )
         tl.store(thresholds + row, threshold)
         tl.store(only_tokens + row, only)
@@ -187,6 +214,8 @@ def _draw(
     num_slots: tensor,
     temperature: tensor,
     scaled: tensor,
+    flags: tensor,
+    wanted: tensor,
     summaries: tensor,
     thresholds: tensor,
     only_tokens: tensor,
@@ -202,7 +231,8 @@ def _draw(
 ) -> None:
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         slot, token = read_below(slots, slot_step, row, num_slots), -1
-        if slot >= 0:
+        in_part = _in_part(flags, wanted, row)
+        if (slot >= 0) & in_part:
             token = read_forced(forced, forced_step, row, vocab)
             token = tl.where(token >= 0, token, tl.load(only_tokens + row))
             summary = summary_of(summaries, vocab, row)
@@ -212,7 +242,6 @@ def _draw(
                 low, high, position = read_key(seeds, slot, positions, position_step, row)
                 source, threshold = row_of(logits, stride, row), tl.load(thresholds + row)
                 tile, x = pick_tile(
-                    open_tile,
                     source,
                     vocab,
                     summary,
@@ -228,4 +257,5 @@ def _draw(
                 )
                 weights = tl.where(x > threshold, weight(x, best, row_temperature), 0.0)
                 token = pick_in_tile(weights, tile, low, high, position, stream, UNSIGNED)
-        tl.store(tokens + row, tl.cast(token, tl.int64))
+        if in_part:
+            tl.store(tokens + row, tl.cast(token, tl.int64))

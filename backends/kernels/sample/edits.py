@@ -8,11 +8,11 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..common.blocks import is_set, load_bits, load_block
-from ..common.scalars import BANNED, clean, list_length, row_of
+from ..common.scalars import BANNED, clean, row_of
 
 
 class Edits(NamedTuple):
-    """The arguments of `edited`, in order. An absent feature has stand-in tensors, which are never read."""
+    """The edits as kernel arguments. An absent feature has stand-in tensors, which are never read."""
 
     mask: Tensor
     mask_stride: int
@@ -41,6 +41,13 @@ class Edits(NamedTuple):
         mask, penalties = (words, 0, -1, 0), (scratch, scratch, scratch, words, 0, words, 0, 0)
         return cls._make((*mask, *penalties, words, 0, words, 0, scratch, 0, words, 0))
 
+    def with_mask(self, mask: Tensor | None) -> "Edits":
+        return self if mask is None else self._replace(mask=mask, mask_stride=mask.stride(0), mask_words=mask.shape[1])
+
+    def with_merged(self, merged: Tensor) -> "Edits":
+        """With masks that each end in their flag."""
+        return self.with_mask(merged)._replace(mask_words=merged.shape[1] - 1, mask_flagged=1)
+
     @property
     def active(self) -> bool:
         return self.mask_words >= 0 or self.penalties > 0 or self.bias_capacity > 0
@@ -65,8 +72,17 @@ def bit_of(token: tensor, group: tensor, GROUP: constexpr) -> tensor:
 
 @triton.jit
 def add_bias(
-    x: tensor, group: tensor, first: tensor, last: tensor, ids: tensor, values: tensor, count: tensor, GROUP: constexpr
+    x: tensor,
+    group: tensor,
+    first: tensor,
+    last: tensor,
+    vocab: tensor,
+    ids: tensor,
+    values: tensor,
+    count: tensor,
+    GROUP: constexpr,
 ) -> tensor:
+    """An ADD_BIAS that goes through the slot's list."""
     for entry in range(count):
         biased, value = tl.load(ids + entry), tl.load(values + entry)
         if (biased >= first) & (biased <= last):
@@ -102,7 +118,6 @@ def penalized(
     group: tensor,
     vocab: tensor,
     bits: tensor,
-    seen: tensor,
     counts: tensor,
     repetition: tensor,
     frequency: tensor,
@@ -111,21 +126,14 @@ def penalized(
     max_drafts: tensor,
     GROUP: constexpr,
 ) -> tensor:
-    """Clean logits after penalties. `seen` and `counts` are the slot's rows, and `bits` this block's part of `seen`."""
-    # A drafted token is penalized on its own, at its first mention, and left out of the rest.
+    """Clean logits after penalties. `counts` is the slot's row, and `bits` this block's part of its seen bits."""
+    counted = load_block(counts, vocab, first, group, bits != 0, 0, GROUP)
     for step in range(max_drafts):
         draft = tl.load(earlier + step)
         if (draft >= first) & (draft <= last):
-            count = tl.where((tl.load(seen + (draft >> 5)) & (1 << (draft & 31))) != 0, tl.load(counts + draft), 0)
-            mentions = 0
-            for other in range(max_drafts):
-                same = tl.load(earlier + other) == draft
-                count += tl.where(same, 1, 0)
-                mentions += tl.where(same & (other < step), 1, 0)
-            bit = bit_of(tl.where(mentions == 0, draft, -1), group, GROUP)
-            x = _penalty(x, is_set(bit, GROUP), count, repetition, frequency, presence)
-            bits &= ~bit
-    counted = load_block(counts, vocab, first, group, bits != 0, 0, GROUP)
+            bit = bit_of(draft, group, GROUP)
+            counted = tl.where(is_set(bit, GROUP), tl.where(is_set(bits, GROUP), counted, 0) + 1, counted)
+            bits |= bit
     return _penalty(x, is_set(bits, GROUP), counted, repetition, frequency, presence)
 
 
@@ -153,31 +161,34 @@ def edited(
     earlier: tensor,
     max_drafts: tensor,
     bias_ids: tensor,
-    bias_ids_stride: tensor,
     bias_values: tensor,
-    bias_values_stride: tensor,
-    num_bias: tensor,
-    bias_capacity: tensor,
+    biased: tensor,
+    ADD_BIAS: constexpr,
     GROUP: constexpr,
-) -> tensor:
-    """A loaded block of tokens in [first, last], after every edit. Bans commute with the rest, so they go last."""
-    # Both bitsets are requested before anything waits on a load.
-    mask, seen = row_of(mask, mask_stride, row), row_of(seen, seen_stride, slot)
-    allowed = load_bits(mask, mask_words, first, group, GROUP)
-    bits = load_bits(seen, penalties * ((vocab + 31) // 32), first, group, GROUP)
-    masked = mask_words >= 0
+) -> tuple[tensor, tensor]:
+    """A loaded block of tokens in [first, last] after every edit, and whether its row has any.
+
+    Bans commute with the rest, so they go last. The bias's ids and values are this row's, in the form that ADD_BIAS
+    takes, and `biased` is how many it has.
+    """
+    mask, masked = row_of(mask, mask_stride, row), mask_words >= 0
     if mask_flagged != 0:
         masked = tl.load(mask + mask_words) != 0
-    biased = list_length(num_bias, slot, bias_capacity)
-
-    x = clean(x)
-    ids, values = row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot)
-    x = add_bias(x, group, first, last, ids, values, biased, GROUP)
+    r, f, p = 1.0, 0.0, 0.0
     if penalties != 0:
         r, f, p = tl.load(repetition + slot), tl.load(frequency + slot), tl.load(presence + slot)
-        if ((r == 1) & (f == 0) & (p == 0)) == 0:
+    penalizing = ((r == 1) & (f == 0) & (p == 0)) == 0
+
+    x, has_edits = clean(x), (masked | penalizing) | (biased > 0)
+    if has_edits:
+        # Both bitsets are requested before anything waits on one.
+        allowed = load_bits(mask, tl.where(masked, mask_words, 0), first, group, GROUP) | tl.where(masked, 0, -1)
+        bits = load_bits(
+            row_of(seen, seen_stride, slot), tl.where(penalizing, (vocab + 31) // 32, 0), first, group, GROUP
+        )
+        x = ADD_BIAS(x, group, first, last, vocab, bias_ids, bias_values, biased, GROUP)
+        if penalizing:
             slot_counts, drafts = row_of(counts, counts_stride, slot), earlier + row * max_drafts
-            x = penalized(x, first, last, group, vocab, bits, seen, slot_counts, r, f, p, drafts, max_drafts, GROUP)
-    if masked:
+            x = penalized(x, first, last, group, vocab, bits, slot_counts, r, f, p, drafts, max_drafts, GROUP)
         x = tl.where(is_set(allowed, GROUP), x, BANNED)
-    return x
+    return x, has_edits

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..common.blocks import open_tile
 from ..common.launch import as_words, index, optional_index
 from ..common.noise import exponential, uniform
 from ..common.scalars import BANNED, LARGEST, MAX_INT, TILE, read_below, weight
@@ -72,8 +73,7 @@ def leading_tile(
 
 @triton.jit
 def pick_tile(
-    OPEN: constexpr,
-    source: tensor,
+    row: tensor,
     vocab: tensor,
     summary: tensor,
     threshold: tensor,
@@ -88,8 +88,8 @@ def pick_tile(
 ) -> tuple[tensor, tensor]:
     """The winning tile and its logits.
 
-    A cut only takes mass away, so the summary bounds each score from above. Tiles are opened best bound first, with
-    `OPEN(source, vocab, tile)`, until one beats the next bound. That is usually the first.
+    A cut only takes mass away, so the summary bounds each score from above. Tiles are opened best bound first, until
+    one beats the next bound. That is usually the first.
     """
     winner, x, score = 0, tl.full((TILE,), BANNED, tl.float32), 0.0
     tile, bound, runner_up = -1, tl.full((), LARGEST, tl.float32), 1.0
@@ -111,7 +111,7 @@ def pick_tile(
             CHUNK,
             UNSIGNED,
         )
-        opened = OPEN(source, vocab, tile)
+        opened = open_tile(row, vocab, tile)
         weights = weight(opened, best, temperature)
         tile_noise = tl.sum(weights) / bound
         actual = tl.sum(tl.where(opened > threshold, weights, 0.0)) / tile_noise

@@ -50,6 +50,11 @@ def ban_tables(
     }
 
 
+def list_arguments(edits: Edits) -> dict[str, Any]:
+    """The edits that bans depend on: the earlier drafts and the bias."""
+    return {name: value for name, value in edits._asdict().items() if "bias" in name or name in Earlier._fields}
+
+
 def with_bans(
     plan: Plan,
     logits: Tensor,
@@ -62,15 +67,14 @@ def with_bans(
 ) -> Edits:
     """The edits with a mask that holds the grammar, the allowed ids, the minimum length and the bad words."""
     if not needs_merging(state, mask_rows):
-        return (
-            edits if mask is None else edits._replace(mask=mask, mask_stride=mask.stride(0), mask_words=mask.shape[1])
-        )
-    rows, width = logits.shape[0], words_for(logits.shape[1])
-    merged = plan.empty(torch.int32, rows, width + 1)
-    bans = ban_tables(state, positions, mask, mask_rows, edits.mask)
-    also = {name: getattr(edits, name) for name in Edits._fields if "bias" in name or name in Earlier._fields}
-    plan.launch_rows(_merge_bans, rows, SlotRows.of(logits, slots, state.temperature), bans, also, merged=merged)
-    return edits._replace(mask=merged, mask_stride=width + 1, mask_words=width, mask_flagged=1)
+        return edits.with_mask(mask)
+    merged = plan.empty(torch.int32, logits.shape[0], words_for(logits.shape[1]) + 1)
+    rows, bans = (
+        SlotRows.of(logits, slots, state.temperature),
+        ban_tables(state, positions, mask, mask_rows, edits.mask),
+    )
+    plan.launch_rows(_merge_bans, logits.shape[0], rows, bans, list_arguments(edits), merged=merged)
+    return edits.with_merged(merged)
 
 
 @triton.jit
@@ -174,7 +178,7 @@ def _merge_bans(
                 granted = load_bits(grammar_bits, grammar_words, first, group, GROUP) | tl.where(grammar < 0, -1, 0)
                 live = is_set(_permitted(granted, group, allowed, allowed_count, stops, stop_count, True, GROUP), GROUP)
                 x = load_logits(row_of(logits, stride, row), vocab, first, ROW_TILES, GROUP)
-                x = add_bias(x, group, first, last, ids, values, biased, GROUP)
+                x = add_bias(x, group, first, last, vocab, ids, values, biased, GROUP)
                 other = tl.max(tl.max(tl.where(live, x, BANNED), 1))
                 first += ROW_TILES * TILE
 
@@ -190,7 +194,7 @@ def _merge_bans(
                         first_word, word_count, row_of(word_ids, word_ids_stride, slot), word_ids_capacity,
                         row_of(offsets, offsets_stride, slot), row_of(history, history_stride, slot),
                         tl.load(prompt_lengths + slot), clamp(tl.load(lengths + slot), max_len),
-                        earlier + row * max_drafts, max_drafts,
+                        earlier + row * max_drafts, max_drafts, False,
                     )  # fmt: skip
                     highest = tl.max(tl.where(banned < (start + CHUNK) * 32, banned, -1))
                     while highest >= start * 32:

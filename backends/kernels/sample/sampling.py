@@ -41,20 +41,21 @@ def sample(
     row_starts: Tensor | None = None,
     forced: Tensor | None = None,
 ) -> SampleResult:
-    rows = Rows.of(logits, slots, state.temperature)
-    edits = _slot_edits(plan, state)
-    if state.seen is not None or state.bad_word_ids is not None:
-        earlier, max_drafts = earlier_drafts(plan, logits, drafts, row_starts, edits.earlier)
-        edits = edits._replace(earlier=earlier, max_drafts=max_drafts)
+    edits = slot_edits(plan, logits, state, drafts, row_starts)
     edits = with_bans(plan, logits, slots, positions, state, mask, mask_rows, edits)
-    has_cuts = state.top_k is not None or state.top_p is not None or state.min_p is not None
-    cuts = Cuts.of(rows, state.top_k, state.top_p, state.min_p) if has_cuts else None
-    draws = Draws.of(state.seeds, positions, DRAW_STREAM, forced)
-    return SampleResult(plan.draw(plan, rows, edits if edits.active else None, cuts, draws)[0])
+    rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
+    return SampleResult(plan.draw(plan, rows, edits if edits.active else None, slot_cuts(rows, state), draws)[0])
 
 
-def _slot_edits(plan: Plan, s: SlotState) -> Edits:
-    edits = Edits.none(s.temperature, plan.empty(torch.int32, 1))
+def slot_cuts(rows: Rows, s: SlotState) -> Cuts | None:
+    return None if s.top_k is None and s.top_p is None and s.min_p is None else Cuts.of(rows, s.top_k, s.top_p, s.min_p)
+
+
+def slot_edits(plan: Plan, logits: Tensor, s: SlotState, drafts: Tensor | None, row_starts: Tensor | None) -> Edits:
+    """The edits, but for the mask."""
+    edits = Edits.none(plan.empty(torch.float32, 1), plan.empty(torch.int32, 1))
+    if s.seen is not None or s.bad_word_ids is not None:
+        edits = edits._replace(**earlier_drafts(plan, logits, drafts, row_starts, edits.earlier)._asdict())
     if s.seen is not None and s.counts is not None:
         tables = {name: getattr(s, name) for name in ("repetition", "frequency", "presence", "seen", "counts")}
         edits = edits._replace(**tables, seen_stride=s.seen.stride(0), counts_stride=s.counts.stride(0), penalties=1)

@@ -1,6 +1,7 @@
 """The one pass over the logits: each tile's maximum, and its sum of exponentials relative to that maximum.
 
-A row's summary is its tiles' maxima followed by their sums.
+A row's summary is its tiles' maxima followed by their sums. Empty tiles round their number up to a multiple of 4, so
+that a summary can be read with vector loads.
 """
 
 from typing import NamedTuple
@@ -13,8 +14,19 @@ from triton.language import constexpr, tensor
 
 from ..common.blocks import by_tile, groups_from, job_block, load_block, store_block
 from ..common.launch import Index, Matrix, Plan, index, kernel, matrix, tile_count
-from ..common.scalars import BANNED, LARGEST, MAX_INT, TILE, clean, read_below, read_temperature, row_of, weight
-from .edits import Edits, edited
+from ..common.scalars import (
+    BANNED,
+    LARGEST,
+    MAX_INT,
+    TILE,
+    clean,
+    list_length,
+    read_below,
+    read_temperature,
+    row_of,
+    weight,
+)
+from .edits import Edits, add_bias, edited
 
 
 class SlotRows(NamedTuple):
@@ -51,20 +63,31 @@ class Rows(NamedTuple):
         return self.logits.shape[0]
 
 
-def summarize(plan: Plan, rows: Rows, edits: Edits | None = None, copy: Tensor | None = None) -> Tensor:
-    """Padding rows are not written, nor the sums of greedy rows. `copy`, float32 [N, V], receives the edited logits."""
-    summary = plan.empty(torch.float32, rows.size, 2, tile_count(rows.vocab))
-    if edits is None:
-        plan.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
-    else:
-        outputs = {"summaries": summary, "copy": summary if copy is None else copy}
-        plan.launch_blocks(_summarize_edited, rows.size, rows.vocab, rows, edits, outputs, COPY=copy is not None)
+def summarize(plan: Plan, rows: Rows) -> Tensor:
+    """Padding rows are not written, nor the sums of greedy rows."""
+    summary = plan.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
+    plan.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
     return summary
+
+
+def summarize_edited(plan: Plan, rows: Rows, edits: Edits) -> tuple[Tensor, Tensor, Tensor]:
+    """The summary; a float32 copy of the logits, written only for the rows that have edits; and 1 for those rows."""
+    summary = plan.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
+    copy, copied = plan.empty(torch.float32, rows.size, rows.vocab), plan.empty(torch.int32, rows.size)
+    plan.launch_blocks(
+        _summarize_edited, rows.size, rows.vocab, rows, edits, summaries=summary, copy=copy, copied=copied
+    )
+    return summary, copy, copied
+
+
+def summary_length(vocab: int) -> int:
+    """What `tiles_in` gives in a kernel."""
+    return -(-tile_count(vocab) // 4) * 4
 
 
 @triton.jit
 def tiles_in(vocab: tensor) -> tensor:
-    return (vocab + (TILE - 1)) // TILE
+    return (vocab + (4 * TILE - 1)) // (4 * TILE) * 4
 
 
 @triton.jit
@@ -157,6 +180,7 @@ def _summarize_edited(
     scaled: tensor,
     summaries: tensor,
     copy: tensor,
+    copied: tensor,
     mask: tensor,
     mask_stride: tensor,
     mask_words: tensor,
@@ -177,7 +201,6 @@ def _summarize_edited(
     bias_values_stride: tensor,
     num_bias: tensor,
     bias_capacity: tensor,
-    COPY: constexpr,
     TILES: constexpr,
     GROUP: constexpr,
 ) -> None:
@@ -185,16 +208,20 @@ def _summarize_edited(
         row, first = job_block(job, vocab, TILES)
         group = groups_from(first, TILES, GROUP)
         loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP)
-        slot = read_below(slots, slot_step, row, num_slots)
+        slot, is_copied = read_below(slots, slot_step, row, num_slots), 0
         if slot >= 0:
             row_temperature, greedy = read_temperature(temperature, slot, scaled)
-            x = edited(
+            x, has_edits = edited(
                 loaded, first, first + (TILES * TILE - 1), group, vocab, row, slot,
                 mask, mask_stride, mask_words, mask_flagged,
                 repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
                 earlier, max_drafts,
-                bias_ids, bias_ids_stride, bias_values, bias_values_stride, num_bias, bias_capacity, GROUP,
+                row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot),
+                list_length(num_bias, slot, bias_capacity), add_bias, GROUP,
             )  # fmt: skip
             store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
-            if COPY:
+            if has_edits:
                 store_block(row_of(copy, vocab, row), vocab, first, group, True, x, GROUP)
+                is_copied = 1
+        if first == 0:
+            tl.store(copied + row, is_copied)

@@ -51,7 +51,7 @@ def test_broken_package(machine):
     machine.xpu(is_available=broken)
     assert "torch_npu is broken (RuntimeError: driver version mismatch)" in line_about("ascend")
     assert "torch.xpu is broken (RuntimeError: driver version mismatch)" in line_about("xpu")
-    assert ps.select("cpu").backend == "eager"
+    assert ps.select("cpu").backend == "cpu"
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ def test_two_vendors_in_one_process(machine):
     assert Xpu().unavailable(NPU) == "it needs an xpu device, not npu:0"
     assert Ascend().unavailable(XPU) == "it needs an npu device, not xpu:0"
     assert "not for nvidia" in Cuda().unavailable(torch.device("cuda", 0))
-    assert ps.select("cpu").backend == "eager"
+    assert ps.select("cpu").backend == "cpu"
 
     machine.triton("ascend")
     assert Ascend().notes(NPU) == {}

@@ -1,0 +1,70 @@
+"""`sample`, alone or with the log-probabilities and entropy that the same read of the logits gives."""
+
+from torch import Tensor
+
+from portable_sampling import SampleResult, SlotState
+from portable_sampling.ops.stream import DRAW_STREAM
+
+from ..kernels.common.launch import Plan
+from ..kernels.sample.picks import Draws
+from ..kernels.sample.sampling import slot_cuts, slot_edits
+from ..kernels.sample.summary import Rows
+from .fused import draw_summarized
+from .logprobs import moments_for, scores
+from .row_edits import with_tables
+from .summary import Moments, summarize
+
+
+def sample(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    state: SlotState,
+    mask: Tensor | None = None,
+    mask_rows: Tensor | None = None,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+    forced: Tensor | None = None,
+) -> SampleResult:
+    return SampleResult(_sample(plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced))
+
+
+def sample_and_score(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    state: SlotState,
+    mask: Tensor | None = None,
+    mask_rows: Tensor | None = None,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+    forced: Tensor | None = None,
+    token_ids: Tensor | None = None,
+    k: int = 0,
+    entropy: bool = False,
+) -> tuple[Tensor, ...]:
+    moments = moments_for(plan, logits, k)
+    tokens = _sample(plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, moments)
+    return tokens, *scores(plan, logits, tokens, moments, k, token_ids, entropy)
+
+
+def _sample(
+    plan: Plan,
+    logits: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    state: SlotState,
+    mask: Tensor | None,
+    mask_rows: Tensor | None,
+    drafts: Tensor | None,
+    row_starts: Tensor | None,
+    forced: Tensor | None,
+    moments: Moments | None = None,
+) -> Tensor:
+    edits = slot_edits(plan, logits, state, drafts, row_starts)
+    edits = with_tables(plan, logits, slots, positions, state, mask, mask_rows, edits)
+    rows, active = Rows.of(logits, slots, state.temperature), edits if edits.active else None
+    draws = Draws.of(state.seeds, positions, DRAW_STREAM, forced)
+    return draw_summarized(plan, rows, summarize(plan, rows, active, moments), active, slot_cuts(rows, state), draws)

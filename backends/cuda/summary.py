@@ -1,0 +1,164 @@
+"""The pass over the logits on a GPU, which can also summarize them as they came, for log-probabilities and entropy.
+
+That second summary, a row's moments, has the planes of `ops.logprobs`. For a large k, the maximum of every SPAN tokens
+follows them.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language import constexpr, tensor
+
+from ..kernels.common.blocks import by_tile, groups_from, job_block, load_block, load_logits
+from ..kernels.common.launch import Plan, index, kernel, matrix
+from ..kernels.common.scalars import BANNED, TILE, clean, list_length, read_below, read_temperature, row_of
+from ..kernels.ops.logprobs import PLANES, logit_of, tile_weights
+from ..kernels.sample import summary as shared
+from ..kernels.sample.edits import Edits, edited
+from ..kernels.sample.summary import Rows, store_summary, summary_length, summary_of, tiles_in
+from .biases import add_from_table
+from .row_edits import row_table
+
+SPAN = constexpr(32)
+
+
+class Moments(NamedTuple):
+    """Every row's moments, as kernel arguments."""
+
+    moments: Tensor
+    planes: int
+
+    @classmethod
+    def empty(cls, plan: Plan, logits: Tensor, with_spans: bool) -> "Moments":
+        planes = PLANES.value + with_spans * TILE.value // SPAN.value
+        return cls(plan.empty(torch.float32, logits.shape[0], planes, summary_length(logits.shape[1])), planes)
+
+
+def summarize(plan: Plan, rows: Rows, edits: Edits | None = None, moments: Moments | None = None) -> Tensor:
+    """As the shared `summarize`. It also fills in the moments of every row, all but the plane of ranks."""
+    if edits is None and moments is None:
+        return shared.summarize(plan, rows)
+    summary = plan.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
+    groups = rows, edits or Edits.none(summary, summary.view(torch.int32)), moments or Moments(summary, 0)
+    variant = {"EDITS": edits is not None, "MOMENTS": moments is not None}
+    plan.launch_blocks(_summarize_all, rows.size, rows.vocab, *groups, summaries=summary, **variant)
+    return summary
+
+
+def summarize_ranked(plan: Plan, logits: Tensor, tokens: Tensor, moments: Moments) -> None:
+    """Fill in the moments with the ranks of known tokens, and without the plane that entropy needs."""
+    plan.launch_blocks(_summarize_ranked, *logits.shape, moments, logits=matrix(logits), tokens=index(tokens))
+
+
+@triton.jit
+def best_of(maxima: tensor, size: tensor, CHUNK: constexpr) -> tensor:
+    best = tl.full((), BANNED, tl.float32)
+    for first in range(0, size, CHUNK):
+        at = first + tl.arange(0, CHUNK)
+        best = tl.maximum(best, tl.max(tl.load(maxima + at, mask=at < size, other=BANNED)))
+    return best
+
+
+@triton.jit
+def _store_moments(own: tensor, planes: tensor, vocab: tensor, first: tensor, x: tensor, logit: tensor) -> None:
+    """`logit` is the one to rank, or None for the entropy's plane instead."""
+    tiled, tiles = by_tile(x), tiles_in(vocab)
+    tile = first // TILE + tl.arange(0, tiled.shape[0])
+    top, depth, weights = tile_weights(tiled)
+    if logit is None:
+        plane, terms = 2, weights * depth
+    else:
+        plane, terms = 3, (tiled >= logit).to(tl.float32)
+    tl.store(own + tile, top, mask=tile < tiles)
+    tl.store(own + tiles + tile, tl.sum(weights, axis=1), mask=tile < tiles)
+    tl.store(own + plane * tiles + tile, tl.sum(terms, axis=1), mask=tile < tiles)
+    if planes > PLANES:
+        span = first // SPAN + tl.arange(0, x.numel // SPAN)
+        maxima = tl.max(tl.reshape(x, (x.numel // SPAN, SPAN)), axis=1)
+        tl.store(own + PLANES * tiles + span, maxima, mask=span < tiles * (TILE // SPAN))
+
+
+@kernel("logits", "stride", "vocab")
+def _summarize_ranked(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    tokens: tensor,
+    token_step: tensor,
+    moments: tensor,
+    planes: tensor,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    row, first = job_block(tl.program_id(0), vocab, TILES)
+    source = row_of(logits, stride, row)
+    x, logit = (
+        load_logits(source, vocab, first, TILES, GROUP),
+        logit_of(source, read_below(tokens, token_step, row, vocab)),
+    )
+    _store_moments(row_of(moments, planes * tiles_in(vocab), row), planes, vocab, first, x, logit)
+
+
+@kernel("logits", "stride", "vocab", "counts", "counts_stride", "bias_values")
+def _summarize_all(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    temperature: tensor,
+    scaled: tensor,
+    summaries: tensor,
+    moments: tensor,
+    planes: tensor,
+    mask: tensor,
+    mask_stride: tensor,
+    mask_words: tensor,
+    mask_flagged: tensor,
+    repetition: tensor,
+    frequency: tensor,
+    presence: tensor,
+    seen: tensor,
+    seen_stride: tensor,
+    counts: tensor,
+    counts_stride: tensor,
+    penalties: tensor,
+    earlier: tensor,
+    max_drafts: tensor,
+    bias_ids: tensor,
+    bias_ids_stride: tensor,
+    bias_values: tensor,
+    bias_values_stride: tensor,
+    num_bias: tensor,
+    bias_capacity: tensor,
+    EDITS: constexpr,
+    MOMENTS: constexpr,
+    TILES: constexpr,
+    GROUP: constexpr,
+) -> None:
+    row, first = job_block(tl.program_id(0), vocab, TILES)
+    group = groups_from(first, TILES, GROUP)
+    loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP)
+    slot = read_below(slots, slot_step, row, num_slots)
+    if MOMENTS:
+        _store_moments(row_of(moments, planes * tiles_in(vocab), row), planes, vocab, first, clean(loaded), None)
+    if slot >= 0:
+        row_temperature, greedy = read_temperature(temperature, slot, scaled)
+        if EDITS:
+            bias_index, bias_table = row_table(bias_ids, bias_values, bias_capacity, vocab, row)
+            x, _ = edited(
+                loaded, first, first + (TILES * TILE - 1), group, vocab, row, slot,
+                mask, mask_stride, mask_words, mask_flagged,
+                repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
+                earlier, max_drafts,
+                bias_index, bias_table, list_length(num_bias, slot, bias_capacity), add_from_table, GROUP,
+            )  # fmt: skip
+        else:
+            x = clean(loaded)
+        store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
