@@ -128,7 +128,7 @@ class Sampler:
         self._requests: dict[int, Request] = {}
         self._free = list(range(config.max_requests))  # A heap: every rank gives a request the same slot.
         self._seeds_given = 0
-        self._in_flight = InFlight()
+        self._in_flight = InFlight(ops.device)
         self._on_preempt: Callable[[Request], None] | None = None
 
     @property

@@ -325,10 +325,12 @@ def test_vllms_own_warm_up_runs_through_us_and_warms_the_ops_once(unused, watch,
     from vllm.v1.worker.gpu.warmup import warmup_kernels
 
     warmed, worker = [], worker_of(unused)
-    monkeypatch.setattr(ps.Ops, "warm_up", lambda ops, *arguments: warmed.append(arguments))
+    monkeypatch.setattr(fused, "warm_up", lambda chooser, *arguments: warmed.append(arguments))
     fused.adopt(worker.model_runner.sampler, warms_up=True)
     warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
-    assert warmed == [(49152, torch.float32)]
+    ((vocab_size, dtype, on_logits, on_copies),) = warmed
+    assert (vocab_size, dtype) == (49152, torch.float32)
+    assert {*on_logits, *on_copies} >= SINGLE_OPS | ON_EITHER_PATH | watch.calls.keys()
     assert {"sample", "accept_drafts", "bitmask"} <= watch.calls.keys()
 
 

@@ -5,10 +5,12 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...ops.step import Finish
 from ..request import Delta, Request, TokenLogprobs, fill
+from .reader_thread import beside_captures
 from .transfer import Download
 
 _KEPT_AS_TENSORS = ("sampling_mask", "routing", "pooled")
@@ -41,7 +43,8 @@ class Parcel:
 class InFlight:
     """The parcels that have not been opened, in order. Any thread may wait for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
         self._parcels: deque[Parcel] = deque()
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
@@ -54,7 +57,7 @@ class InFlight:
 
     def settle(self, last: Parcel | None = None) -> None:
         """Open parcels up to `last`, or all. After a failure none is opened, since its requests would have a gap."""
-        with self._lock:
+        with self._lock, beside_captures(self._device):
             while self._parcels and (last is None or last.deltas is None):
                 if self._failure is not None:
                     raise RuntimeError("a step's results were lost") from self._failure

@@ -4,50 +4,68 @@ vLLM has no extension point for either, so these replace methods. A batch that n
 vLLM's method, which runs the stages one by one through `launchers`.
 """
 
+import functools
+import operator
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from ...ops.state import SlotState
+from ...registry.warming import warm_up
 from ..devices import ops_for
 from . import layouts
 from .process import process
 
 
+# A request's features, as bits. A thinking budget is one that `sample` lacks.
+_TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _THINKING = (1 << bit for bit in range(7))
+
+
 class Tables:
     """One vLLM sampler's own per-slot tensors as `SlotState`s, with only the features that a batch uses."""
 
-    def __init__(self, warms_up: bool) -> None:
+    def __init__(self, sampler: Any, warms_up: bool) -> None:
         self.warms_up = warms_up
-        self._states: dict[tuple[bool, ...], SlotState] = {}
-        self._temperature: Tensor | None = None
+        self._states: dict[int, SlotState] = {}
+        self.refresh(sampler)
 
-    def state(self, sampler: Any, slots: Any) -> SlotState:
+    def refresh(self, sampler: Any) -> None:
+        """Admitting requests changes the settings, and moves them all to new buffers."""
+        settings, thinking = sampler.sampling_states, sampler.thinking_budget_state
+        bias, penalties, words = sampler.logits_processors
+        self._states.clear()
+        self._uses: list[int] = (
+            (settings.top_k.np != settings.vocab_size) * _TOP_K
+            | (settings.top_p.np != 1) * _TOP_P
+            | (settings.min_p.np != 0) * _MIN_P
+            | bias.use_logit_bias * _BIAS
+            | penalties.use_penalty * _PENALTIES
+            | (words.num_bad_words.np != 0) * _BAD_WORDS
+            | (thinking.use_thinking_budget * _THINKING if thinking.enabled else 0)
+        ).tolist()
+
+    def state(self, sampler: Any, slots: Any) -> SlotState | None:
         """`slots` is the host's copy of the batch's slots, so nothing is read from the device."""
+        uses = functools.reduce(operator.or_, set(map(self._uses.__getitem__, slots.tolist())), 0)
+        if uses & _THINKING:
+            return None
+        if uses not in self._states:
+            self._states[uses] = self._state_with(sampler, uses)
+        return self._states[uses]
+
+    def _state_with(self, sampler: Any, uses: int) -> SlotState:
         settings, requests = sampler.sampling_states, sampler.req_states
         bias, penalties, words = sampler.logits_processors
-        if settings.temperature.gpu is not self._temperature:  # Admitting requests moves all settings to new buffers.
-            self._temperature = settings.temperature.gpu
-            self._states.clear()
-        uses = top_k, top_p, min_p, biased, penalized, worded = (
-            bool((settings.top_k.np[slots] != settings.vocab_size).any()),
-            bool((settings.top_p.np[slots] != 1).any()),
-            bool(settings.min_p.np[slots].any()),
-            bool(bias.use_logit_bias[slots].any()),
-            bool(penalties.use_penalty[slots].any()),
-            bool(words.num_bad_words.np[slots].any()),
-        )
-        if uses in self._states:
-            return self._states[uses]
         buffers = {"temperature": settings.temperature, "seeds": settings.seeds}
-        if top_k:
+        if uses & _TOP_K:
             buffers["top_k"] = settings.top_k
-        if top_p:
+        if uses & _TOP_P:
             buffers["top_p"] = settings.top_p
-        if min_p:
+        if uses & _MIN_P:
             buffers["min_p"] = settings.min_p
-        if biased:
+        if uses & _BIAS:
             buffers.update(
                 bias_ids=bias.logit_bias_token_ids, bias_values=bias.logit_bias, num_bias=bias.num_logit_bias
             )
@@ -55,16 +73,15 @@ class Tables:
             buffers.update(
                 min_lengths=bias.min_lens, stop_ids=bias.stop_token_ids, num_stop_ids=bias.num_stop_token_ids
             )
-        if penalized:
+        if penalized := uses & _PENALTIES:
             buffers.update(repetition=penalties.repetition_penalty, frequency=penalties.frequency_penalty)
             buffers.update(presence=penalties.presence_penalty)
-        if worded:
+        if uses & _BAD_WORDS:
             buffers.update(bad_word_ids=words.bad_word_token_ids, bad_word_offsets=words.bad_word_offsets)
             buffers.update(num_bad_words=words.num_bad_words, history=requests.all_token_ids)
             buffers.update(prompt_lengths=requests.prompt_len, lengths=requests.total_len)
         counted = {"seen": penalties.prompt_bin_mask, "counts": penalties.output_bin_counts} if penalized else {}
-        self._states[uses] = SlotState(**{name: buffer.gpu for name, buffer in buffers.items()}, **counted)
-        return self._states[uses]
+        return SlotState(**{name: buffer.gpu for name, buffer in buffers.items()}, **counted)
 
 
 _tables: WeakKeyDictionary[Any, Tables] = WeakKeyDictionary()
@@ -82,23 +99,36 @@ def adopt(sampler: Any, warms_up: bool) -> None:
         and len(sampler.logits_processors) == 3
         and not (sampler.use_fp64_gumbel or sampler.return_sampling_mask)
     ):
-        _tables[sampler] = Tables(warms_up)
+        _tables[sampler] = Tables(sampler, warms_up)
+
+
+def after_admission(sampler: Any) -> None:
+    if (tables := _tables.get(sampler)) is not None:
+        tables.refresh(sampler)
+
+
+def _warm_up(device: torch.device, vocab_size: int, dtype: torch.dtype) -> None:
+    """The ops that the hooks call. vLLM's stages work on a float32 copy, and its drafters on their own logits."""
+    on_logits = ["bitmask", "sample", "gumbel_sample", "topk_logprobs", "token_logprobs", "bincount", "post_update"]
+    on_copies = ["apply_logit_bias", "apply_min_tokens", "apply_penalties", "apply_bad_words", "apply_temperature"]
+    on_copies += ["apply_min_p", "apply_top_k_top_p", "gumbel_sample", "topk_logprobs", "token_logprobs"]
+    if process.max_drafts:
+        on_logits = on_copies = [*on_logits, *on_copies, "accept_drafts", "rejection_sample"]
+    warm_up(ops_for(device)._chooser, vocab_size, dtype, on_logits, on_copies)
 
 
 def _fused_state(sampler: Any, logits: Tensor, slots: Any, wants_logprobs: bool) -> SlotState | None:
     """The state for `ops.sample`, or None if this batch must go stage by stage."""
-    tables, thinking = _tables.get(sampler), sampler.thinking_budget_state
+    tables = _tables.get(sampler)
     if tables is None or not layouts.fits(logits) or logits.shape[1] != sampler.sampling_states.vocab_size:
         return None
     if tables.warms_up:  # The first call is vLLM's dummy run at start-up, and shows the logits' dtype.
         tables.warms_up = False
-        ops_for(logits.device).warm_up(logits.shape[1], logits.dtype)
+        _warm_up(logits.device, logits.shape[1], logits.dtype)
     if wants_logprobs and sampler.logprobs_mode.startswith("processed"):
         return None
-    if thinking.enabled and thinking.use_thinking_budget[slots].any():
-        return None
     state = tables.state(sampler, slots)
-    return state if state.seen is None or process.bits_cover_output else None
+    return state if state is None or state.seen is None or process.bits_cover_output else None
 
 
 def sample(
@@ -114,7 +144,7 @@ def sample(
     return_logprobs: bool = False,
 ) -> Any:
     """`Sampler.sample`. The second result would be the processed logits, which nobody reads on this path."""
-    state = _fused_state(self, logits, idx_mapping_np, return_logprobs) if len(logits) == len(idx_mapping) else None
+    state = _fused_state(self, logits, idx_mapping_np, return_logprobs) if logits.shape[0] == len(idx_mapping_np) else None
     if state is None:
         rows = expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, input_ids, expanded_local_pos
         return process.stock["sample"](self, logits, *rows, seq_lens_upper_bound_np, return_logprobs)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.examples import VECTOR
 from ...ops.tensors import MAX_ROWS, MAX_VOCAB
 from ..devices import ops_for
 from . import layouts
@@ -280,14 +281,17 @@ def post_update(
         output_bin_counts not in process.seen_of or output_bin_counts.shape[1] > MAX_VOCAB
     ):
         return _stock("post_update", locals())
-    seen = None if output_bin_counts is None else process.seen_of[output_bin_counts]
-    for start in range(0, len(idx_mapping), MAX_ROWS):
-        part = slice(start, min(start + MAX_ROWS, len(idx_mapping)))
-        runs = idx_mapping[part], sampled_tokens[part], num_sampled[part]
-        ops_for(total_len.device).post_update(*runs, all_token_ids, total_len, seen, output_bin_counts)
-    # The rest is the scheduler's bookkeeping. vLLM's kernel does it in one launch, appending to a history nobody reads.
-    scratch = total_len.new_empty(1, sampled_tokens.shape[1]).expand(len(total_len), -1), torch.zeros_like(total_len)
-    outcome = sampled_tokens, num_sampled, num_rejected, query_start_loc
+    seen, is_penalized = (None, False) if output_bin_counts is None else process.seen_of[output_bin_counts]
+    # Without penalties vLLM's kernel can do it all, unless the history's stride would make it compile again.
+    if is_penalized or all_token_ids.stride(0) % VECTOR:
+        runs, ops = (idx_mapping, sampled_tokens, num_sampled), ops_for(total_len.device)
+        parts = [runs] if idx_mapping.shape[0] <= MAX_ROWS else zip(*(run.split(MAX_ROWS) for run in runs), strict=True)
+        for part in parts:
+            ops.post_update(*part, all_token_ids, total_len, seen, output_bin_counts)
+        # The rest is the scheduler's bookkeeping, so vLLM's kernel gets a history that nobody reads.
+        all_token_ids = total_len.new_empty_strided((total_len.shape[0], sampled_tokens.shape[1]), (0, 1))
+        total_len = torch.zeros_like(total_len)
+    outcome = sampled_tokens, num_sampled, num_rejected, query_start_loc, all_token_ids, total_len
     process.stock["post_update"](
-        idx_mapping, num_computed_tokens, last_sampled_tokens, None, *outcome, *scratch, draft_tokens, draft_tokens_out
+        idx_mapping, num_computed_tokens, last_sampled_tokens, None, *outcome, draft_tokens, draft_tokens_out
     )

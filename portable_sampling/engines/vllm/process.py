@@ -10,7 +10,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 class Process:
     #: What each hook replaced, by its name. Calls that we cannot serve go there.
     stock: dict[str, Any] = field(default_factory=dict)
-    #: The `seen` bits that belong to a table of counts. vLLM's `post_update` is given only the counts.
+    #: The `seen` bits that belong to a table of counts, and whether any request has a penalty that reads the two.
+    #: vLLM's `post_update` is given only the counts.
     seen_of: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)
     #: vLLM's bitset covers the prompt. Our `bincount` and `post_update` add the output, as our penalties need; vLLM's
     #: kernel joins the two anyway. False once another plugin has replaced either of them.

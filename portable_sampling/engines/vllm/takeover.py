@@ -3,6 +3,7 @@
 import functools
 import importlib
 import inspect
+import logging
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -79,7 +80,7 @@ def take_over() -> None:
             getattr(hook.host(), hook.name).fn = process.stock[hook.name]
         _installed[hook.name] = getattr(hook.host(), hook.name)
     _call_after(Sampler, "__init__", _on_new_sampler)
-    _call_after(Sampler, "apply_staged_writes", lambda *_, **__: _warn_of_replaced_hooks())
+    _call_after(Sampler, "apply_staged_writes", _on_admission)
 
 
 def mismatches() -> list[str]:
@@ -123,7 +124,7 @@ def _on_new_sampler(sampler: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
     from vllm.v1.worker.gpu.sample.sampler import Sampler
 
     penalties = sampler.penalties_state
-    process.seen_of[penalties.output_bin_counts] = penalties.prompt_bin_mask
+    process.seen_of[penalties.output_bin_counts] = penalties.prompt_bin_mask, True
     ops = ops_for(penalties.output_bin_counts.device)
     fused.adopt(sampler, warms_up=vllm_config.kernel_config.enable_jit_warmup)
     if (drafting := vllm_config.speculative_config) is not None:
@@ -139,9 +140,18 @@ def _on_new_sampler(sampler: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
         logger.info(
             "portable-sampling (backend %s on %s, %s) took over %s", ops.backend, ops.device, ops.evidence, names
         )
-        logger.debug("%s", ops.explain())
+        if logger.isEnabledFor(logging.DEBUG):  # Explaining verifies every op, the unused ones too.
+            logger.debug("%s", ops.explain())
     if type(sampler).sample is not Sampler.sample:  # A port may subclass rather than patch.
         _watched.append((type(sampler), "sample"))
+    _warn_of_replaced_hooks()
+
+
+def _on_admission(sampler: Any, *_: Any, **__: Any) -> None:
+    penalties, seated = sampler.penalties_state, list(sampler.req_states.req_id_to_index.values())
+    is_read = not seated or penalties.use_penalty[seated].any()  # vLLM's dummy runs seat no request.
+    process.seen_of[penalties.output_bin_counts] = penalties.prompt_bin_mask, bool(is_read)
+    fused.after_admission(sampler)
     _warn_of_replaced_hooks()
 
 
