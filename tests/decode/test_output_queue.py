@@ -1,6 +1,7 @@
 """Delivery: order, back-pressure, errors, shutdown, ranks and the side stream."""
 
 import contextlib
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -9,7 +10,7 @@ import pytest
 import torch
 
 import portable_sampling as ps
-from portable_sampling.decode.delivery import transfer
+from portable_sampling.decode.delivery import reader_thread, transfer
 
 OPS = ps.select("cpu", backend="eager")
 
@@ -247,3 +248,38 @@ def test_the_copy_runs_on_a_side_stream_and_only_the_reader_waits(monkeypatch):
     assert not any("synchronize" in name for name, *_ in streams.mock_calls)
     assert tokens_of(outputs.get()) == [(7,)]
     assert streams.mock_calls[-1] == call.Event().synchronize()
+
+
+def test_a_waiting_reader_is_exempt_from_other_threads_captures(monkeypatch):
+    """The runtime's function swaps the calling thread's capture mode with its argument. 0 is global, and 1 is local."""
+    engine, modes, while_waiting = Engine(), {}, []
+
+    def exchange(pointer):
+        thread = threading.get_ident()
+        modes[thread], pointer._obj.value = pointer._obj.value, modes.get(thread, 0)
+        return 0
+
+    def wait(download, original=transfer.Download.wait):
+        while_waiting.append(modes[threading.get_ident()])
+        return original(download)
+
+    monkeypatch.setattr(reader_thread, "_exchange", lambda device_type: exchange)
+    monkeypatch.setattr(torch.cpu, "device", contextlib.nullcontext, raising=False)
+    monkeypatch.setattr(transfer.Download, "wait", wait)
+    engine.make(7)
+    with ThreadPoolExecutor(1) as pool:
+        assert tokens_of(pool.submit(engine.outputs.get).result()) == [(7,)]
+    assert while_waiting == [1] and list(modes.values()) == [0]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_a_capture_survives_a_reader():
+    sampler, logits = ps.Sampler(ps.select("cuda"), 50, 1, 64), torch.eye(50, device="cuda")[7:8]
+    request = sampler.request(sampler.add([0], ps.SamplingParams(temperature=0)))
+    outputs, slots, graph = ps.OutputQueue(sampler), torch.tensor([0], device="cuda"), torch.cuda.CUDAGraph()
+    outputs.put(sampler.step(logits, slots), [request])
+    with ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
+        out = sampler.step(logits, slots)
+        assert tokens_of(pool.submit(outputs.get).result()) == [(7,)]
+    graph.replay()
+    assert out.tokens.tolist() == [[7]]

@@ -1,7 +1,7 @@
 """Letting one thread wait for the device while another captures a graph.
 
 By default a capture forbids every thread of the process to wait for an event, and is lost if one does. A thread may
-exempt itself from other threads' captures, but torch has no name for the call, so it is taken from the vendor's runtime.
+exempt itself from other threads' captures, but torch lacks the call, so it is taken from the vendor's runtime.
 """
 
 import contextlib

@@ -18,7 +18,6 @@ from ..devices import ops_for
 from . import layouts
 from .process import process
 
-
 # A request's features, as bits. A thinking budget is one that `sample` lacks.
 _TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _THINKING = (1 << bit for bit in range(7))
 
@@ -144,7 +143,9 @@ def sample(
     return_logprobs: bool = False,
 ) -> Any:
     """`Sampler.sample`. The second result would be the processed logits, which nobody reads on this path."""
-    state = _fused_state(self, logits, idx_mapping_np, return_logprobs) if logits.shape[0] == len(idx_mapping_np) else None
+    state = (
+        _fused_state(self, logits, idx_mapping_np, return_logprobs) if logits.shape[0] == len(idx_mapping_np) else None
+    )
     if state is None:
         rows = expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, input_ids, expanded_local_pos
         return process.stock["sample"](self, logits, *rows, seq_lens_upper_bound_np, return_logprobs)

@@ -1,0 +1,229 @@
+"""What a step keeps and skips on the project's own backends, and that none of it shows in the results."""
+
+import copy
+import functools
+import random
+import threading
+
+import pytest
+import torch
+from preparing_backend import EAGER, Preparing
+
+import portable_sampling as ps
+from portable_sampling.ops import OPS
+from portable_sampling.registry import capturing
+from portable_sampling_conformance.probes.graphs import capture
+
+VOCAB = 64
+P = ps.SamplingParams
+FEATURES = {
+    "top_k": P(top_k=2, seed=1),
+    "top_p": P(top_p=0.3, seed=2),
+    "min_p": P(min_p=0.9, seed=3),
+    "repetition": P(repetition_penalty=9, seed=4),
+    "frequency": P(frequency_penalty=2, seed=5),
+    "presence": P(presence_penalty=2, seed=6),
+    "bias_ids": P(logit_bias={9: 5}, seed=7),
+    "allowed_ids": P(allowed_token_ids=[20, 21], seed=8),
+    "stop_ids": P(min_tokens=30, stop_sequences=[[0]], seed=9),
+    "bad_word_ids": P(bad_words=[[0], [1, 1]], seed=10),
+}
+LOGITS = (-0.7 * torch.arange(VOCAB)).repeat(3, 1)
+SLOTS = torch.arange(3)
+
+
+def sampler_on(backend, **options):
+    ops = EAGER if backend is None else ps.select("cpu", backend=backend, verify=False)
+    return ps.Sampler(ops, VOCAB, 3, 200, seed=0, **options)
+
+
+def last_state(backend):
+    return next(given["state"] for _, _, given in reversed(backend.calls) if "state" in given).tensors().keys()
+
+
+def assert_same(got, wanted):
+    for name, tensor in vars(wanted).items():
+        assert getattr(got, name) is None if tensor is None else getattr(got, name).equal(tensor), name
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"max_logprobs": 2, "entropy": True}, {"max_logprob_token_ids": 2}, {"entropy": True}]
+)
+def test_churn_gives_what_the_whole_state_gives(options):
+    backend, rng = Preparing(), random.Random(0)
+    samplers = sampler_on(backend, max_drafts=1, **options), sampler_on(None, max_drafts=1, **options)
+    runs = {"drafts": torch.tensor([[0], [-1]]), "row_starts": torch.tensor([0, 2, 3])}
+    steps = [
+        (LOGITS, SLOTS, {}),
+        (LOGITS[:2].half(), [2, 0], {"mask": torch.tensor([[-2, -1], [-1, -1]], dtype=torch.int32)}),
+        (LOGITS, torch.tensor([1, 1, 0]), runs),
+    ]
+    for params in [P(temperature=0), *FEATURES.values(), P(), P(), P()]:
+        for sampler in samplers:
+            if not sampler.num_free_slots:
+                sampler.remove(next(iter(sampler._requests)))
+            sampler.resume(sampler.preempt(sampler.add([1], params)))
+        logits, slots, extras = rng.choice(steps)
+        for _ in range(5):
+            assert_same(*(sampler.step(logits, slots, **extras) for sampler in samplers))
+    assert last_state(backend) == {"temperature", "seeds"} and backend.calls[-1][1]
+    assert ("sample_and_score" in backend.names()) == bool(options)
+    assert not {"topk_logprobs", "token_logprobs", "entropy"} & set(backend.names())
+
+
+@pytest.mark.parametrize("field", FEATURES)
+def test_a_feature_is_given_only_while_a_request_uses_it(field):
+    sampler = sampler_on(backend := Preparing())
+    sampler.add([1])
+    sampler.step(LOGITS, SLOTS)
+    assert last_state(backend) == sampler.state.tensors().keys(), "the first step compiles what a capture needs"
+    users = [sampler.add([1], FEATURES[field]) for _ in range(2)]
+    for slot in users:
+        sampler.step(LOGITS, SLOTS)
+        assert field in last_state(backend) and len(last_state(backend)) <= 8
+        sampler.remove(slot)
+    sampler.step(LOGITS, SLOTS)
+    assert last_state(backend) == {"temperature", "seeds"}
+
+
+def test_other_backends_always_get_the_whole_state_and_separate_scores():
+    calls = []
+
+    def spy(name):
+        @functools.wraps(OPS[name].reference)
+        def function(**given):
+            calls.append((name, given.get("state")))
+            return getattr(EAGER, name)(**given)
+
+        return function
+
+    plain = Preparing()
+    plain.implementations = lambda device: {name: spy(name) for name in OPS}
+    sampler = sampler_on(plain, max_logprobs=1, entropy=True, penalties=False)
+    sampler.add([1])
+    for _ in range(4):
+        sampler.step(LOGITS, SLOTS)
+    names = "begin_step", "sample", "topk_logprobs", "entropy", "end_step"
+    assert calls == [(name, sampler.state if name == "sample" else None) for name in names] * 4
+
+
+def taped(step):
+    out, replay, _ = capture(step, torch.device("cpu"))
+    return lambda: replay() or out
+
+
+def compiled(step):
+    step = torch.compile(step, backend="eager", fullgraph=True)
+    step()
+    return step
+
+
+@pytest.mark.parametrize("record", [taped, compiled])
+def test_a_step_recorded_after_quick_ones_serves_requests_added_later(record):
+    ours, plain = sampler_on(Preparing(), max_logprobs=1), sampler_on(None, max_logprobs=1)
+    for _ in range(4):
+        ours.step(LOGITS, SLOTS)
+    step = record(lambda: ours.step(LOGITS, SLOTS))
+    for sampler in (ours, plain):
+        for field in ("allowed_ids", "top_k", "frequency"):
+            sampler.add([1], FEATURES[field])
+    for _ in range(4):
+        assert step().tokens.equal(plain.step(LOGITS, SLOTS).tokens)
+
+
+def test_a_device_capture_gets_the_whole_state_and_refuses_a_list(monkeypatch):
+    sampler = sampler_on(backend := Preparing())
+    sampler.add([1])
+    for _ in range(4):
+        sampler.step(LOGITS, [0, 1, 2])
+    monkeypatch.setattr(capturing, "_question", lambda device_type: lambda: True)
+    for call in (functools.partial(sampler.step, LOGITS), sampler.next_inputs):
+        with pytest.raises(TypeError, match="slots must be a tensor while a graph is captured"):
+            call([0, 1, 2])
+    assert sampler.state.lengths[0] == 5
+    sampler.step(LOGITS, SLOTS)
+    assert last_state(backend) == sampler.state.tensors().keys()
+
+
+def test_a_device_that_cannot_say_counts_as_capturing():
+    assert capturing.may_be_recorded("meta") and not capturing.may_be_recorded("cpu")
+
+
+def test_bad_arguments_are_still_refused_after_good_steps():
+    sampler = sampler_on(Preparing())
+    sampler.add([1])
+    for _ in range(4):
+        sampler.step(LOGITS, SLOTS)
+    for logits, slots, extras, message in (
+        (LOGITS[:, 1:], SLOTS, {}, "logits has V = 63"),
+        (LOGITS, SLOTS[:2], {}, "logits has N = 3"),
+        (LOGITS.to("meta"), SLOTS, {}, "logits is on meta"),
+        (LOGITS, [0, 0, 1], {}, "more than once"),
+        (LOGITS, SLOTS, {"mask": torch.zeros(2, 2, dtype=torch.int32)}, "mask"),
+    ):
+        for _ in range(2):
+            with pytest.raises(ValueError, match=message):
+                sampler.step(logits, slots, **extras)
+    assert sampler.state.lengths[0] == 5
+
+
+def test_a_copy_has_its_own_tables_and_storage_may_move():
+    sampler, plain = sampler_on(Preparing()), sampler_on(None)
+    for each in (sampler, plain):
+        each.add([1], FEATURES["frequency"])
+        for _ in range(4):
+            each.step(LOGITS, SLOTS)
+    twin = copy.deepcopy(sampler, {id(sampler._in_flight._lock): threading.Lock()})
+    for tensor in sampler.state.tensors().values():
+        tensor.share_memory_()
+    for _ in range(4):
+        wanted = plain.step(LOGITS, SLOTS)
+        assert_same(twin.step(LOGITS, SLOTS), wanted)
+        assert_same(sampler.step(LOGITS, SLOTS), wanted)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_logprobs": 1, "max_logprob_token_ids": 1, "entropy": True},
+        {"max_logprobs": 1, "logprobs_mode": "processed", "sampling_mask": True},
+        {"max_drafts": 1, "max_logprobs": 1, "entropy": True},
+    ],
+)
+def test_warm_up_reaches_what_the_sampler_calls_and_changes_nothing(options):
+    def calls():
+        made = {(name, getattr(given.get("logits"), "dtype", None)) for name, _, given in backend.calls}
+        backend.calls.clear()
+        return made
+
+    sampler, logits = sampler_on(backend := Preparing(), **options), LOGITS.bfloat16()
+    before = {name: tensor.clone() for name, tensor in sampler.state.tensors().items()}
+    sampler.warm_up(torch.bfloat16)
+    assert all(tensor.equal(before[name]) for name, tensor in sampler.state.tensors().items())
+    warmed = calls()
+    sampler.add([1, 2], P(frequency_penalty=1))
+    sampler.next_inputs(SLOTS)
+    sampler.step(logits, SLOTS)
+    if "max_logprobs" in options:
+        sampler.prompt_logprobs(0, logits[:2])
+    if "max_drafts" in options:
+        runs = {"drafts": torch.tensor([[0]]), "row_starts": torch.tensor([0, 2])}
+        sampler.step(logits[:2], [0, 0], **runs)
+        sampler.step(logits[:2], [0, 0], **runs, draft_logits=logits[:, None])
+    served = calls()
+    assert served <= warmed and (options or served == warmed)
+
+
+def test_a_fused_op_that_fails_verification_gives_way_to_its_parts():
+    backend = Preparing(sample_and_score=lambda **given: None)
+    for warms_up in (True, False):
+        ours = ps.Sampler(ps.select("cpu", backend=backend), VOCAB, 3, 200, seed=0, max_logprobs=1)
+        plain = sampler_on(None, max_logprobs=1)
+        with pytest.warns(ps.FallbackWarning, match="sample_and_score"):
+            if warms_up:
+                ours.warm_up(torch.float32)
+            for sampler in (ours, plain):
+                sampler.add([1])
+            for _ in range(4):
+                assert_same(ours.step(LOGITS, SLOTS), plain.step(LOGITS, SLOTS))
