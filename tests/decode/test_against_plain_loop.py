@@ -20,6 +20,11 @@ def test_eager():
     assert not SITUATIONS - set(+met)
 
 
+def test_native_code():
+    met = decode_machine.run_traffic(ps.select("cpu", backend="cpu"), examples=30, steps=50)
+    assert met["STOP"] and met["forced inside a run"] and met["slot reused with results in flight"]
+
+
 def test_reference():
     met = decode_machine.run_traffic(ps.select("cpu", backend="reference"), examples=10, steps=30)
     assert met["STOP"] and met["forced inside a run"]

@@ -70,7 +70,7 @@ class Engine:
 @ROUTES
 @pytest.mark.parametrize("device", DEVICES)
 def test_nothing_waits_for_the_device(device, route):
-    ops = ps.select(device)
+    ops = ps.select(device, backend="eager" if device == "cpu" else None)
     engine = Engine(ops, 2, route)
     outputs = ps.OutputQueue(engine.sampler)
 
@@ -138,7 +138,7 @@ def test_at_default_limits_eager_takes_64_rows_at_a_time():
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_captured_step_serves_requests_added_later(device, route):
     """A CUDA graph, captured and replayed under sync detection; on a CPU, a tape that behaves like one."""
-    ops = ps.select(device)
+    ops = ps.select(device, backend="eager" if device == "cpu" else None)
     captured, plain = Engine(ops, 2, route), Engine(ops, 2, route)
     captured.launch()
     out, replay, _ = capture(captured.launch, ops.device)

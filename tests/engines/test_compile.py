@@ -80,6 +80,10 @@ def test_a_step_survives_functionalization(reference):
     assert_a_step_compiles(reference, "aot_eager")
 
 
+def test_native_code_compiles():
+    assert_a_step_compiles(ps.select("cpu", backend="cpu"), "aot_eager")
+
+
 def test_absent_arguments_compile(reference):
     for name in ("sample", "post_update", "gumbel_sample"):
         assert_compiles(reference, name, "aot_eager", optional=False)

@@ -209,12 +209,20 @@ def test_stock_vllm_loads_only_the_switch_and_each_compared_feature_has_an_effec
     assert len(results["plain"]["prompt_logprobs"]) == 9 and len(results["bad words"]["logprobs"]) == 6
 
 
+@pytest.mark.parametrize("backend", ["eager", "cpu", "ascend"])
 def test_decoding(plain, watch, stock):
     results = generate(plain, COMPARED | SEEDED)
     assert_equals_stock(results, stock)
     assert_equals_our_sampler(results, watch)
     assert watch.calls.keys() == {"sample"} | ON_EITHER_PATH
     watch.assert_every_step_was_fused()
+
+
+@eager_only
+def test_without_penalties_only_the_draw_is_ours_and_a_later_penalty_still_works(plain, watch, stock):
+    for name, called in (("allowed", {"sample"}), ("output only", {"sample", "bincount", "post_update"})):
+        assert generate(plain, {name: COMPARED[name]})[name]["tokens"] == stock["results"][name]["tokens"]
+        assert watch.calls.keys() == called
 
 
 def test_token_only_drafts(ngram, watch, stock):

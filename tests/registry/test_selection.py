@@ -42,13 +42,21 @@ def line_of(ops, name):
     return next(line for line in ops.explain().splitlines() if line.split()[0] == name)
 
 
-def test_a_cpu_gets_eager_without_a_warning():
+def test_without_numba_a_cpu_gets_eager_without_a_warning():
     with warnings.catch_warnings():
         warnings.simplefilter("error", ps.FallbackWarning)
         ops = ps.select("cpu", strict=True, verify=True)
     assert (ops.backend, ops.device, ops.evidence) == ("eager", torch.device("cpu"), "device")
     assert dict(ops.providers) == dict.fromkeys(OPS, "eager")
     assert "only when asked for by name" in line_of(ops, "reference:")
+
+
+def test_with_numba_a_cpu_gets_native_code_which_is_also_the_first_fallback(monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.delenv("PORTABLE_SAMPLING_BACKEND", raising=False)
+    assert dict(ps.select("cpu", strict=True).providers) == dict.fromkeys(OPS, "cpu")
+    ops = ps.select("cpu", backend=backend({"entropy": spy("entropy", [])}))
+    assert (ops.providers["entropy"], ops.providers["sample"]) == ("toy", "cpu")
 
 
 def test_the_variable_names_a_backend_and_the_argument_overrides_it(monkeypatch):

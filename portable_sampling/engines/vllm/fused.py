@@ -149,7 +149,10 @@ def sample(
     if state is None:
         rows = expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, input_ids, expanded_local_pos
         return process.stock["sample"](self, logits, *rows, seq_lens_upper_bound_np, return_logprobs)
-    tokens = ops_for(logits.device).sample(logits, expanded_idx_mapping, pos + 1, state).tokens
+    # Only the noise and `min_tokens` read a position, so a greedy batch can spare a launch.
+    if state.min_lengths is not None or any(self.sampling_states.temperature.np[idx_mapping_np].tolist()):
+        pos = pos + 1
+    tokens = ops_for(logits.device).sample(logits, expanded_idx_mapping, pos, state).tokens
     return layouts.playable(tokens), logits
 
 

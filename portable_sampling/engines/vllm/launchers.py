@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.examples import VECTOR
 from ...ops.tensors import MAX_ROWS, MAX_VOCAB
 from ..devices import ops_for
 from . import layouts
@@ -34,7 +33,9 @@ def _apply_grammar_bitmask_kernel(
     BLOCK_SIZE: int | None = None,
 ) -> None:
     """The one hook at kernel level: its launcher is a method that also uploads the masks."""
-    rows = layouts.mask_rows(logits_indices_ptr, cu_num_logits_ptr, MASK_STRIDE)
+    rows = logits_indices_ptr
+    if MASK_STRIDE > 1 or logits_ptr.shape[0] + 1 != cu_num_logits_ptr.shape[0]:  # Otherwise a request is a row.
+        rows = layouts.mask_rows(logits_indices_ptr, cu_num_logits_ptr, MASK_STRIDE)
     if fits(logits_ptr):
         ops_for(logits_ptr.device).bitmask(logits_ptr, bitmask_ptr, rows)
         return
@@ -277,21 +278,14 @@ def post_update(
     draft_tokens: Tensor | None = None,
     draft_tokens_out: Tensor | None = None,
 ) -> Any:
-    if output_bin_counts is not None and (
-        output_bin_counts not in process.seen_of or output_bin_counts.shape[1] > MAX_VOCAB
-    ):
-        return _stock("post_update", locals())
-    seen, is_penalized = (None, False) if output_bin_counts is None else process.seen_of[output_bin_counts]
-    # Without penalties vLLM's kernel can do it all, unless the history's stride would make it compile again.
-    if is_penalized or all_token_ids.stride(0) % VECTOR:
-        runs, ops = (idx_mapping, sampled_tokens, num_sampled), ops_for(total_len.device)
-        parts = [runs] if idx_mapping.shape[0] <= MAX_ROWS else zip(*(run.split(MAX_ROWS) for run in runs), strict=True)
-        for part in parts:
-            ops.post_update(*part, all_token_ids, total_len, seen, output_bin_counts)
-        # The rest is the scheduler's bookkeeping, so vLLM's kernel gets a history that nobody reads.
-        all_token_ids = total_len.new_empty_strided((total_len.shape[0], sampled_tokens.shape[1]), (0, 1))
-        total_len = torch.zeros_like(total_len)
-    outcome = sampled_tokens, num_sampled, num_rejected, query_start_loc, all_token_ids, total_len
-    process.stock["post_update"](
-        idx_mapping, num_computed_tokens, last_sampled_tokens, None, *outcome, draft_tokens, draft_tokens_out
-    )
+    if output_bin_counts is not None and (known := process.seen_of.get(output_bin_counts)) is not None:
+        seen, is_penalized = known
+        if is_penalized:
+            runs, ops = (idx_mapping, sampled_tokens, num_sampled), ops_for(total_len.device)
+            fit = idx_mapping.shape[0] <= MAX_ROWS
+            for part in [runs] if fit else zip(*(run.split(MAX_ROWS) for run in runs), strict=True):
+                ops.post_update(*part, all_token_ids, total_len.clone(), seen, output_bin_counts)
+        output_bin_counts = None  # vLLM's kernel does the rest: the lengths, and the scheduler's bookkeeping.
+    tables = idx_mapping, num_computed_tokens, last_sampled_tokens, output_bin_counts
+    outcome = sampled_tokens, num_sampled, num_rejected, query_start_loc
+    process.stock["post_update"](*tables, *outcome, all_token_ids, total_len, draft_tokens, draft_tokens_out)

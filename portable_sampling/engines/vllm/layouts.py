@@ -9,10 +9,10 @@ from ...ops.tensors import LOGIT_DTYPES, MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 def fits(logits: Tensor, num_drafts: int = 0) -> bool:
     """Whether a call is within the ops' limits. vLLM's own code serves the others."""
     return (
-        logits.dim() == 2
-        and logits.shape[0] <= MAX_ROWS
-        and logits.shape[1] <= MAX_VOCAB
-        and logits.stride(1) == 1
+        len(shape := logits.shape) == 2
+        and shape[0] <= MAX_ROWS
+        and shape[1] <= MAX_VOCAB
+        and logits.stride()[1] == 1
         and logits.dtype in LOGIT_DTYPES
         and num_drafts <= MAX_DRAFTS
     )
@@ -61,4 +61,4 @@ def store_draft_logits(cache: Tensor, rows: Tensor, steps: Tensor, logits: Tenso
 
 def playable(tokens: Tensor) -> Tensor:
     """vLLM cannot fail one request from here, and would feed -1 to the model. Its own draw gives token 0 instead."""
-    return tokens.clamp_(min=0)
+    return tokens.clamp_min_(0)

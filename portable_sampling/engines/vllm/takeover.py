@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ...ops.tensors import MAX_VOCAB
 from ...registry.errors import describe
 from ..compatibility import signature_mismatch, version_mismatch
 from ..devices import ops_for
@@ -123,9 +124,8 @@ def _on_new_sampler(sampler: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
     """Only a worker gets here, once its device is known and the platform's own patches are in."""
     from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-    penalties = sampler.penalties_state
-    process.seen_of[penalties.output_bin_counts] = penalties.prompt_bin_mask, True
-    ops = ops_for(penalties.output_bin_counts.device)
+    _note_penalties(sampler)
+    ops = ops_for(sampler.penalties_state.output_bin_counts.device)
     fused.adopt(sampler, warms_up=vllm_config.kernel_config.enable_jit_warmup)
     if (drafting := vllm_config.speculative_config) is not None:
         process.max_drafts = max(process.max_drafts, drafting.num_speculative_tokens)
@@ -148,11 +148,16 @@ def _on_new_sampler(sampler: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
 
 
 def _on_admission(sampler: Any, *_: Any, **__: Any) -> None:
-    penalties, seated = sampler.penalties_state, list(sampler.req_states.req_id_to_index.values())
-    is_read = not seated or penalties.use_penalty[seated].any()  # vLLM's dummy runs seat no request.
-    process.seen_of[penalties.output_bin_counts] = penalties.prompt_bin_mask, bool(is_read)
+    _note_penalties(sampler)
     fused.after_admission(sampler)
     _warn_of_replaced_hooks()
+
+
+def _note_penalties(sampler: Any) -> None:
+    penalties, seated = sampler.penalties_state, list(sampler.req_states.req_id_to_index.values())
+    if penalties.output_bin_counts.shape[1] <= MAX_VOCAB:
+        is_read = not seated or penalties.use_penalty[seated].any()  # vLLM's dummy runs seat no request.
+        process.seen_of[penalties.output_bin_counts] = penalties.prompt_bin_mask, bool(is_read)
 
 
 def _holders() -> list[tuple[Any, str]]:

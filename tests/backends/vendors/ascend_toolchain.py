@@ -9,7 +9,7 @@ import pytest
 import torch
 import vendor_npu_ops
 from torch.utils._python_dispatch import TorchDispatchMode
-from vendor_toolchains import ROOT, command, interpreted, offline, plant, script, selection
+from vendor_toolchains import ROOT, command, interpreted, offline, plant, python_of, run, script, selection
 
 from portable_sampling.ops import OPS, examples
 from portable_sampling_backends.ascend.torch_route import route
@@ -152,3 +152,8 @@ def test_info_explains_the_real_torch_npu_without_cann(wheel, tmp_path_factory, 
     assert result[0] == status, result[1]
     assert "set_env.sh" in result[1]
     assert "Traceback" not in result[1]
+
+
+def test_replayed_launches_reach_the_launcher_as_ordinary_ones_do():
+    status, output = run(python_of("ascend"), ROOT / "tests/support/replayed_launches.py", "ascend")
+    assert status == 0, output

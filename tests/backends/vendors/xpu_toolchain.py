@@ -2,7 +2,7 @@
 
 import re
 
-from vendor_toolchains import interpreted, offline, plant, script, selection
+from vendor_toolchains import ROOT, interpreted, offline, plant, python_of, run, script, selection
 
 DIVISION = "load_logits(source, vocab, first, TILES, GROUP) / row_temperature"
 
@@ -39,3 +39,8 @@ def test_select_verifies_and_falls_back_from_ops_that_disagree_or_do_not_compile
     assert "FallbackWarning: apply_forced_tokens of backend 'xpu' is not used: failed verification: it raised" in output
     assert re.search(r"apply_temperature +eager", output)
     assert re.search(r"bitmask +xpu", output)
+
+
+def test_replayed_launches_reach_the_launcher_as_ordinary_ones_do():
+    status, output = run(python_of("xpu"), ROOT / "tests/support/replayed_launches.py", "xpu")
+    assert status == 0, output

@@ -14,7 +14,7 @@ from portable_sampling.decode.sharded.window import Batch
 from portable_sampling.ops.pipeline import PIPELINE, processed
 from portable_sampling.ops.state import BAD_WORD_FIELDS, BIAS_FIELDS, MIN_TOKENS_FIELDS, PENALTY_FIELDS
 
-OPS, REFERENCE = ps.select("cpu"), ps.select("cpu", backend="reference")
+OPS, REFERENCE = ps.select("cpu", backend="eager"), ps.select("cpu", backend="reference")
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 INF = math.inf
 
