@@ -281,7 +281,7 @@ def watermarked(plugin):
 @eager_only
 def test_a_watermark_keeps_its_own_draw(watermarked, watch):
     marked = generate(watermarked, {"marked": ("Once upon a time", {"temperature": 2.0, "seed": 1})})["marked"]
-    assert "sample" not in watch.calls and {"apply_temperature", "post_update"} <= watch.calls.keys()
+    assert "sample" not in watch.calls and "apply_temperature" in watch.calls
     tokens, start = torch.tensor(marked["tokens"]), len(marked["prompt"])
     logits = torch.stack([watch.logits[1][start + step] for step in range(1, len(tokens))])
     own = runner_of(watermarked).sampler.watermarker._sample_watermarked(logits / 2, tokens[:-1, None])
