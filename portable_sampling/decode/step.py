@@ -14,7 +14,7 @@ from ..ops.state import SlotState
 from ..registry.capturing import may_be_recorded
 from ..registry.kinds import REMEMBERED, kind_of
 from ..registry.selected import Ops
-from ..registry.warming import warm_up
+from ..registry.warming import aligned, compiles_for_alignment, is_aligned, warm_up
 from .calls import Calls, checked_calls
 from .config import Config
 from .features import Features
@@ -71,6 +71,7 @@ class Step:
         self._device_type = ops.device.type
         self._known: dict[Hashable, Calls] = {}
         self._warm_dtypes: set[torch.dtype] = set()
+        self._aligns = False
 
         def arguments(names: list[str]) -> tuple[Any, ...]:
             return tuple(config.vocab_size if name == "vocab_size" else tables.get(name) for name in names)
@@ -113,7 +114,11 @@ class Step:
             names += scores
         elif config.max_logprobs is not None:
             names.append("topk_logprobs")  # For `prompt_logprobs`.
-        warm_up(self._ops._chooser, config.vocab_size, dtype, names, on_copies)
+        # Rows at odd addresses are rare and would double the compiling, so they are copied instead.
+        aligns = self._is_own and compiles_for_alignment(self._ops._chooser, config.vocab_size)
+        draws = ("sample", "sample_and_score") if aligns else ()
+        warm_up(self._ops._chooser, config.vocab_size, dtype, names, on_copies, draws)
+        self._aligns = aligns
         self._warm_dtypes.add(dtype)
         was_fused = self._is_fused
         self._look_at_backends()
@@ -130,13 +135,17 @@ class Step:
             return None
         state = self.features.state
         calls = self._known.get((state, kind_of(given)))
-        return None if calls is None else self._run(calls, state, *given)
+        if calls is None or (self._aligns and not is_aligned(given[0])):
+            return None
+        return self._run(calls, state, *given)
 
     def run(self, given: Given) -> StepOutput:
         """A step whose arguments the sampler has checked."""
         if torch.compiler.is_compiling():
             return self._run(self._checked, self._tables.state, *given)
         logits, *_, draft_logits, _, _ = given
+        if self._aligns and type(logits) is Tensor:
+            given = aligned(logits), *given[1:]
         # Without `warm_up`, the first step compiles what a capture will need.
         skips = self._is_own and logits.dtype in self._warm_dtypes and not may_be_recorded(self._device_type)
         state = self.features.state if skips and draft_logits is None else self._tables.state

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from torch import Tensor
 
 from ..ops import FUSED_OPS, OPS, Op, examples
 from ..ops.catalog import Arguments
@@ -21,9 +22,17 @@ _MOST_THREADS = 8  # Compilers hold Python's lock for part of their time, so mor
 
 
 def warm_up(
-    chooser: Chooser, vocab_size: int, dtype: torch.dtype, on_logits: Collection[str], on_copies: Collection[str] = ()
+    chooser: Chooser,
+    vocab_size: int,
+    dtype: torch.dtype,
+    on_logits: Collection[str],
+    on_copies: Collection[str] = (),
+    always_aligned: Collection[str] = (),
 ) -> None:
-    """Warm the ops that are given logits of this dtype or none at all, and those that are given float32 copies."""
+    """Warm the ops that are given logits of this dtype or none at all, and those that are given float32 copies.
+
+    The caller passes the logits of the ops in `always_aligned` through `aligned`.
+    """
     if not isinstance(vocab_size, int) or isinstance(vocab_size, bool) or not 1 <= vocab_size <= MAX_VOCAB:
         raise ValueError(f"vocab_size must be an int from 1 to {MAX_VOCAB}, not {vocab_size!r}")
     if dtype not in LOGIT_DTYPES:
@@ -40,6 +49,8 @@ def warm_up(
         done = set()
         for variant in examples.variants(op, dtypes, (dtype, torch.float32)):
             given = examples.arguments(op, values, variant, chooser.device)
+            if op.name in always_aligned:
+                given["logits"] = aligned(given["logits"])
             for mix, implementation in itertools.product(examples.feature_mixes(given), chooser.choices[op.name].chain):
                 supported = implementation.example(op, mix)
                 if (key := (implementation.backend, _kind_of_call(supported))) not in done:
@@ -54,6 +65,27 @@ def warm_up(
             chooser.verify(op, Form.of(op, each, vocab_size))
         for implementation, given in calls(op, dtypes):
             implementation.function(**given)
+
+
+def is_aligned(logits: Tensor) -> bool:
+    return not (logits.data_ptr() % examples.VECTOR or logits.stride(0) % examples.VECTOR)
+
+
+def aligned(logits: Tensor) -> Tensor:
+    """The logits, or a copy with aligned rows. The vocabulary must be aligned."""
+    return logits if is_aligned(logits) else logits.clone(memory_format=torch.contiguous_format)
+
+
+def compiles_for_alignment(chooser: Chooser, vocab_size: int) -> bool:
+    """Whether `sample` would need other kernels for rows of this size that start at odd addresses."""
+    function = chooser.dispatchers["sample"].function
+    if vocab_size % examples.VECTOR or not isinstance(function, Preparable):
+        return False
+    with torch.device("cpu"):
+        values = examples.batch(examples.VECTOR)
+    given = examples.arguments(OPS["sample"], values, examples.Variant(aligned=False), chooser.device)
+    odd = function.compilations(**given)
+    return odd.keys() != function.compilations(**given | {"logits": aligned(given["logits"])}).keys()
 
 
 def _compile(calls: Iterator[tuple[Implementation, Arguments]]) -> None:

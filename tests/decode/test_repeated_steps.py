@@ -227,3 +227,25 @@ def test_a_fused_op_that_fails_verification_gives_way_to_its_parts():
                 sampler.add([1])
             for _ in range(4):
                 assert_same(ours.step(LOGITS, SLOTS), plain.step(LOGITS, SLOTS))
+
+
+@pytest.mark.parametrize("has_two_variants", [True, False])
+def test_after_warm_up_odd_rows_need_no_other_kernel(has_two_variants):
+    def alignments():
+        found = {given["logits"].data_ptr() % 16 for name, _, given in backend.calls if name == "sample"}
+        backend.calls.clear()
+        return found
+
+    backend = Preparing()
+    if has_two_variants:
+        backend.compilations = lambda logits=LOGITS, **given: {logits.data_ptr() % 16: int}
+    ours, plain = sampler_on(backend), sampler_on(None)
+    ours.warm_up(torch.float32)
+    assert alignments() == ({0} if has_two_variants else {0, 4})
+    for sampler in (ours, plain):
+        sampler.add([1])
+    wide = torch.randn(3, VOCAB + 16, generator=torch.Generator().manual_seed(0))
+    for start in (0, 0, 0, 1, 1, 0):
+        logits = wide[:, start : start + VOCAB]
+        assert_same(ours.step(logits, SLOTS), plain.step(logits, SLOTS))
+    assert alignments() == ({0} if has_two_variants else {0, 4})

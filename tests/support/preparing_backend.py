@@ -29,6 +29,9 @@ class Preparing(ps.Backend):
         #: (op, whether it was prepared, its arguments by name).
         self.calls = []
 
+    def compilations(self, **given):
+        return {}
+
     def names(self):
         return [name for name, _, _ in self.calls]
 
@@ -52,4 +55,4 @@ class Preparing(ps.Backend):
 
             return run
 
-        return Preparable(function, prepare)
+        return Preparable(function, prepare, self.compilations)
