@@ -39,9 +39,10 @@ $(PACK)/peers.tgz: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 bench-gpu:
 	$(PYTHON) tools/bench_gpu.py --report $(GPU_REPORT) --json $(GPU_RESULT)
 
-# The same command on the PTX emulator, with the oldest Triton. ARGS="--seconds 60" makes it shorter.
+# The same command on the PTX emulator, with the oldest Triton. REHEARSAL= runs all of it.
+REHEARSAL ?= --case 'sample/serving/graph-replay' --op sample --setting top-k-top-p
 rehearse-gpu: .venvs/cuda-oldest/.ready $(PACK)/logits.pt
-	$(<D)/bin/python tools/bench_gpu.py --rehearse --batch 1 $(ARGS)
+	$(<D)/bin/python tools/bench_gpu.py --rehearse --batch 1 $(REHEARSAL)
 
 # The peers' real code without a GPU: vLLM's kernels in Triton's interpreter, FlashInfer's signatures, and llama.cpp.
 test-peers: $(READY) $(PACK)/peers-cpu/vllm/__init__.py $(LIBLLAMA)

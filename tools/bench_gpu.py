@@ -66,6 +66,7 @@ def main() -> int:
     add("--report", default=ROOT / "build/gpu/report.json", metavar="FILE", help="default: build/gpu/report.json")
     add("--json", default=ROOT / "build/gpu/timings.json", metavar="FILE", help="default: build/gpu/timings.json")
     add("--seconds", type=int, default=530, metavar="N", help="the hard limit for it all (default: %(default)s)")
+    add("--case", action="append", default=[], metavar="PATTERN", help="only these conformance cases")
     add("--rehearse", action="store_true", help="on the PTX emulator, with no GPU, no peers and no timings")
     options, for_bench = parser.parse_known_args()
     if options.seconds < 10:
@@ -91,8 +92,9 @@ def main() -> int:
 
         share = CHECKS * options.seconds
         cases = [ROOT / "tools/bench_gpu_cases.py", *place, f"--json={options.report}", f"--seconds={share}"]
+        cases += [f"--case={pattern}" for pattern in options.case]
         checked = run_until(time.monotonic() + share + slack, cases, environment)
-        if checked == 2:  # The backend cannot be started.
+        if checked == 2:  # The backend cannot be started, or no case matches.
             return checked
 
         deadline, earlier = began + options.seconds, written(options.json)

@@ -77,8 +77,9 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, required=True)
     parser.add_argument("--device", required=True)
     parser.add_argument("--setup")
+    parser.add_argument("--case", action="append", default=[])
     options = parser.parse_args()
-    settings = Settings(backend="cuda", device=options.device, setup=options.setup)
+    settings = Settings(backend="cuda", device=options.device, setup=options.setup, patterns=tuple(options.case))
     workers = min(max(len(os.sched_getaffinity(0)) // 2, 1), MOST_WORKERS)
     try:
         report, unchecked = check(settings, options.json, options.seconds, workers)

@@ -77,6 +77,13 @@ def test_essential_cases_that_had_no_time_are_named(tmp_path):
     assert not report.ok and unchecked == [f"sample/seeded/v{vocab}" for vocab in (151936, 2053, 32000)]
 
 
+def test_a_stopped_runs_result_is_printed_with_its_verdicts(monkeypatch, capsys):
+    pytest.importorskip("tomllib")
+    monkeypatch.setattr(sys, "argv", ["-c", str(Path(__file__).with_name("samples") / "result-v1.json")])
+    exec(tool("bench_gpu")["SHOW"], {})
+    assert capsys.readouterr().out.rstrip().endswith("not measured.")
+
+
 def test_the_time_limit_ends_a_phase_and_all_that_it_started(tmp_path):
     pytest.importorskip("tomllib")
     os.mkfifo(pipe := tmp_path / "pipe")
