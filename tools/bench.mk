@@ -17,7 +17,7 @@ $(PACK)/logits.pt: | $(READY)
 
 $(CURDIR)/$(PACK)/llama/lib/libllama.so:
 	@command -v micromamba > /dev/null || { echo "Install micromamba, or set LIBLLAMA to llama.cpp's library."; exit 1; }
-	micromamba create --yes --quiet --prefix $(CURDIR)/$(PACK)/llama --channel conda-forge 'llama.cpp=9222=cpu*'
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(PACK)/llama --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
 
 # Run it on a quiet machine. It rewrites the stored CPU results, the figures in the docs and the headline chart.
 bench-figures: $(READY) $(PACK)/logits.pt $(LIBLLAMA)
