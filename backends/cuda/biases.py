@@ -15,6 +15,12 @@ QUAD = constexpr(4)
 
 
 @triton.jit
+def most_values(count: tensor, vocab: tensor) -> tensor:
+    """How many values the table of `count` biases can need."""
+    return tl.minimum(count * QUAD, tiles_in(vocab) * TILE)
+
+
+@triton.jit
 def _count_bits(word: tensor) -> tensor:
     """The form that compilers turn into one instruction."""
     word = word.to(tl.uint32, bitcast=True)
@@ -38,8 +44,8 @@ def build_table(
     tiles, lane, wide = tiles_in(vocab), tl.arange(0, LANES), tl.arange(0, 4 * LANES)
     for first in range(0, tiles, 4 * LANES):
         tl.store(index + first + wide, 0, mask=first + wide < tiles)
-    for first in range(0, count * QUAD, 4 * LANES):
-        tl.store(values + first + wide, 0.0, mask=first + wide < count * QUAD)
+    for first in range(0, most_values(count, vocab), 4 * LANES):
+        tl.store(values + first + wide, 0.0, mask=first + wide < most_values(count, vocab))
     tl.debug_barrier()
     for first in range(0, count, LANES):
         token = tl.load(ids + first + lane, mask=first + lane < count, other=-1)

@@ -20,7 +20,7 @@ from ..kernels.ops.min_tokens import LANES, stops_to_ban
 from ..kernels.sample.edits import Edits
 from ..kernels.sample.row_masks import ban_tables, grammar_of, list_arguments, needs_merging
 from ..kernels.sample.summary import SlotRows, summary_length, tiles_in
-from .biases import QUAD, add_from_table, build_table
+from .biases import QUAD, add_from_table, build_table, most_values
 
 _LANES = constexpr(256)
 _PROBED_TILES = constexpr(16)
@@ -43,7 +43,9 @@ def with_tables(
     width = words_for(vocab)
     merged = plan.empty(torch.int32, rows, width + 1) if merging else edits.mask
     index = plan.empty(torch.int32, rows, 2 * summary_length(vocab) if edits.bias_capacity else 1)
-    values = plan.empty(torch.float32, rows, max(edits.bias_capacity, 1) * QUAD.value)
+    values = plan.empty(
+        torch.float32, rows, min(max(edits.bias_capacity, 1) * QUAD.value, summary_length(vocab) * TILE.value)
+    )
     plan.launch_rows(
         _fill_tables,
         rows,
@@ -62,7 +64,7 @@ def with_tables(
 @triton.jit
 def row_table(indexes: tensor, tables: tensor, capacity: tensor, vocab: tensor, row: tensor) -> tuple[tensor, tensor]:
     """The index and the values of one row's bias table."""
-    return row_of(indexes, 2 * tiles_in(vocab), row), row_of(tables, capacity * QUAD, row)
+    return row_of(indexes, 2 * tiles_in(vocab), row), row_of(tables, most_values(capacity, vocab), row)
 
 
 @triton.jit

@@ -133,7 +133,9 @@ def awkward_rows(vocab):
     return torch.stack([bell, ramp, zeros, late_ties, few, torch.full((vocab,), -INF)])
 
 
-@pytest.mark.parametrize(("shape", "k"), [("shipped", 20), ("many-chunks", 96), ("shipped", 97), ("shipped", 2049)])
+@pytest.mark.parametrize(
+    ("shape", "k"), [("shipped", 20), ("shipped", 96), ("many-chunks", 5), ("shipped", 97), ("shipped", 2049)]
+)
 def test_the_best_tokens_come_in_order_whatever_ties(shape, k):
     logits, tokens = awkward_rows(VOCAB), torch.tensor([3, 19_000, 5, 7, 11, 13])
     got, expected = kernels(shape)["topk_logprobs"](logits, tokens, k), REFERENCE.topk_logprobs(logits, tokens, k)
@@ -162,6 +164,16 @@ def test_scores_from_the_draws_own_pass_are_of_the_raw_logits():
     )
     got = kernels("shipped")["sample_and_score"](*arguments, token_ids=named, k=5, entropy=True)
     torch.testing.assert_close(got, (tokens, *scores))
+
+
+def test_every_token_can_have_a_bias():
+    logits, slots, positions, state = call(torch.zeros(3, 1001), temperature=0.5)
+    ids = torch.randperm(1001, generator=torch.Generator().manual_seed(0)).int()[None]
+    biased = dataclasses.replace(
+        state, bias_ids=ids, bias_values=normal(1, 3, 1001), num_bias=torch.tensor([1001]).int()
+    )
+    arguments = logits, slots, positions, biased
+    assert kernels("shipped")["sample"](*arguments).tokens.equal(REFERENCE.sample(*arguments).tokens)
 
 
 def test_only_rows_with_edits_are_copied_for_the_direct_draw(monkeypatch):
