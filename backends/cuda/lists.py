@@ -70,6 +70,8 @@ def append(
     per_lane = tl.sum(above.to(tl.int32), axis=1)
     start = size + tl.cumsum(per_lane) - per_lane
     place = start[:, None] + (tl.cumsum(above.to(tl.int32), axis=1) - above.to(tl.int32))
+    if not _SPREADS_LAST_AXIS:  # Triton 3.6 fails on a mask that is the very value that was summed.
+        above = ~(x <= threshold)
     if room is not None:
         above &= (start < room)[:, None]
     if _SPREADS_LAST_AXIS:
