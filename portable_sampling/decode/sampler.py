@@ -4,6 +4,7 @@ import collections
 import hashlib
 import heapq
 import secrets
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from numbers import Integral
@@ -349,12 +350,19 @@ class Sampler:
             if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, given))):
                 raise TypeError(f"slots must be a tensor or a list of ints, not {slots!r:.80}")
             numbers = list(map(int, given))
-        if max(map(abs, numbers), default=0) >= 2**63:
+        if numbers and (max(numbers) >= 2**63 or min(numbers) <= -(2**63)):
             raise ValueError("slots holds a number that does not fit in 64 bits")
-        if distinct and len(held := list(filter(self._requests.__contains__, numbers))) > len(set(held)):
+        if distinct and len(set(numbers)) < len(numbers):
+            self._check_distinct(numbers)
+        if not numbers or torch.compiler.is_compiling():
+            return upload(torch.tensor(numbers, dtype=torch.int64, device="cpu"), self.ops.device)
+        on_host = torch.frombuffer(array("q", numbers), dtype=torch.int64)  # Several times quicker than `torch.tensor`.
+        return on_host if self.ops.device.type == "cpu" else upload(on_host, self.ops.device)
+
+    def _check_distinct(self, numbers: Sequence[int]) -> None:
+        if len(held := list(filter(self._requests.__contains__, numbers))) > len(set(held)):
             twice = collections.Counter(held).most_common(1)[0][0]
             raise ValueError(f"slots holds {twice} more than once: without drafts, only a request's last row names it")
-        return upload(torch.tensor(numbers, dtype=torch.int64, device="cpu"), self.ops.device)
 
     def _check_drafts(self, drafts: Tensor | None) -> None:
         if drafts is None:
