@@ -55,6 +55,8 @@ def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Te
     given = {"summaries": summarize(plan, rows), "every_row": int(every_row)}
     results = {"thresholds": thresholds, "only_tokens": only}
     scratch, shape = _scratch(plan, rows, _CUT_SHARE), block_shape(plan, rows.logits)
+    if shape["CHUNK"] == plan.summary_chunk and rows.logits.element_size() == 4:
+        shape["CHUNK"] //= 2  # With whole chunks of aligned float32, the assembler chooses to spill a register.
     plan.launch_rows(_cut, rows.size, rows, cuts, given, scratch, results, **shape)
     return thresholds, only
 

@@ -4,6 +4,7 @@ That second summary, a row's moments, has the planes of `ops.logprobs`. For a la
 follows them.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..kernels.common.blocks import by_tile, groups_from, job_block, load_block, load_logits
-from ..kernels.common.launch import Plan, index, kernel, matrix
+from ..kernels.common.launch import Plan, aligned, index, kernel, matrix
 from ..kernels.common.scalars import BANNED, TILE, clean, list_length, read_below, read_temperature, row_of
 from ..kernels.ops.logprobs import PLANES, logit_of, tile_weights
 from ..kernels.sample import summary as shared
@@ -44,6 +45,10 @@ def summarize(plan: Plan, rows: Rows, edits: Edits | None = None, moments: Momen
     summary = plan.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
     groups = rows, edits or Edits.none(summary, summary.view(torch.int32)), moments or Moments(summary, 0)
     variant = {"EDITS": edits is not None, "MOMENTS": moments is not None}
+    if edits is not None and not (
+        rows.logits.element_size() == 2 and aligned(*matrix(rows.logits), edits.counts, edits.counts_stride)
+    ):
+        plan = dataclasses.replace(plan, block_tiles=plan.block_tiles // 2)  # These take twice the registers.
     plan.launch_blocks(_summarize_all, rows.size, rows.vocab, *groups, summaries=summary, **variant)
     return summary
 
