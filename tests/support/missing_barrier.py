@@ -1,6 +1,6 @@
 """For `check --setup missing_barrier:install`: the real kernels on the emulator, each with one barrier taken out.
 
-It is taken from the PTX. In the source, the barriers that Triton adds to every reduction would stand in for it.
+It is one that Triton adds to a reduction, so it is taken from the PTX.
 """
 
 import re

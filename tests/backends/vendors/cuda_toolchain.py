@@ -32,7 +32,14 @@ def test_the_emulator_on_kernels_with_known_results():
     assert output.count("passed: check_") == 8
 
 
-def test_one_missing_barrier_fails_the_check():
+def test_kernels_without_their_own_barriers_fail_the_check(tmp_path):
+    backends = planted(tmp_path, r"tl\.debug_barrier\(\)", "pass")
+    status, output = emulated("topk_logprobs/differential/v151936-bfloat16", PYTHONPATH=backends)
+    assert status == 1, output
+    assert re.search(r"MemoryFault: \w+: a race in global memory, .* at \w+/\w+\.py:\d+ and ", output)
+
+
+def test_one_of_the_compilers_barriers_missing_fails_the_check():
     status, output = emulated("sample/seeded/v32000", "missing_barrier:install", PYTHONPATH=ROOT / "tests/support")
     assert status == 1, output
     assert re.search(r"MemoryFault: \w+: a race in shared memory, .* at \w+/\w+\.py:\d+ and ", output)
