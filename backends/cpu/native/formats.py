@@ -20,6 +20,7 @@ BFLOAT16 = Format(0x22, torch.bfloat16, I16)
 FLOAT16 = Format(0x32, torch.float16, I16)
 INT32 = Format(0x44, torch.int32, I32)
 INT64 = Format(0x58, torch.int64, I64)
+FLOAT32_CODE, BFLOAT16_CODE, FLOAT16_CODE = FLOAT32.code, BFLOAT16.code, FLOAT16.code  # Native code reads no `Format`.
 CODES = {each.dtype: each.code for each in (FLOAT32, BFLOAT16, FLOAT16, INT32, INT64)}
 
 

@@ -163,7 +163,7 @@ def rough_exp2(builder: Any, power: Any) -> Any:
     return builder.bitcast(builder.fptosi(bits, _INTS), _FLOATS)
 
 
-def on_views(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]:
+def _on_views(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]:
     """`f(view, first, *operands)` on the elements from `first` on, written as `emit(context, builder, access, ...)`."""
 
     def define(emit: Callable[..., Any]) -> Any:
@@ -180,12 +180,12 @@ def on_views(result: Any, *operands: Any) -> Callable[[Callable[..., Any]], Any]
     return define
 
 
-@on_views(FLOATS)
+@_on_views(FLOATS)
 def load(context: Any, builder: Any, each_format: Any) -> Any:
     return each_format(LANES, lambda source, at: [widen(context, builder, builder.load(at, align=1), source)])[0]
 
 
-@on_views(types.UniTuple(FLOATS, 2))
+@_on_views(types.UniTuple(FLOATS, 2))
 def load_unordered(context: Any, builder: Any, each_format: Any) -> Any:
     """Two vectors' elements in any order, which spares bfloat16 its shuffles."""
 
@@ -201,7 +201,7 @@ def load_unordered(context: Any, builder: Any, each_format: Any) -> Any:
     return cgutils.pack_array(builder, each_format(2 * LANES, read))
 
 
-@on_views(types.none, FLOATS)
+@_on_views(types.none, FLOATS)
 def store(context: Any, builder: Any, each_format: Any, values: Any) -> None:
     """The values must not be NaN."""
 
@@ -212,7 +212,7 @@ def store(context: Any, builder: Any, each_format: Any, values: Any) -> None:
     each_format(LANES, write)
 
 
-@on_views(types.none, FLAGS)
+@_on_views(types.none, FLAGS)
 def keep_only(context: Any, builder: Any, each_format: Any, kept: Any) -> None:
     """Write -inf to the other lanes. Those kept keep their bits."""
 
@@ -221,3 +221,21 @@ def keep_only(context: Any, builder: Any, each_format: Any, kept: Any) -> None:
         builder.store(builder.select(kept, builder.load(pointer, align=1), banned), pointer, align=1)
 
     each_format(LANES, write)
+
+
+_PREFETCH_BYTES, _CACHE_LINE = 2048, 64
+
+
+def prefetch_beyond(builder: Any, pointer: Any, size: int) -> None:
+    """For a pass that reads `size` bytes at a time: the processor's own prefetcher stops at the end of each page."""
+    start = builder.bitcast(pointer, ir.IntType(8).as_pointer())
+    for ahead in range(_PREFETCH_BYTES, _PREFETCH_BYTES + size, _CACHE_LINE):  # Any address is harmless.
+        for_reading, keep_near, is_data = I32(0), I32(3), I32(1)
+        address = builder.gep(start, [I32(ahead)])
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_near, is_data)
+
+
+@_on_views(types.none)
+def prefetch(context: Any, builder: Any, each_format: Any) -> None:
+    """For a pass that is about to load this vector."""
+    each_format(LANES, lambda source, pointer: prefetch_beyond(builder, pointer, 1))

@@ -5,10 +5,11 @@ from portable_sampling.ops.rows import MAX_TEMPERATURE
 from portable_sampling.ops.tensors import words_for
 
 from ..native.entry import Jobs
-from ..native.functions import Float32, float32, native
+from ..native.formats import FLOAT32_CODE
+from ..native.functions import Float32, float32, inlined
 from ..native.kernels import Plan, kernel
-from ..native.vectors import LANES, load, store
-from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
+from ..native.vectors import LANES, load, prefetch, store
+from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits, with_code
 from ..rows.bitsets import ban_unset, fill, set_listed
 from ..rows.penalties import PENDING, are_neutral, new_penalties, penalize
 from ..rows.requests import NONE, earlier_drafts, find_owners, slot_of
@@ -82,10 +83,11 @@ def apply_penalties(
                 penalize(penalties, logits[at], 0)
 
 
-@native
+@inlined
 def _multiply(logits: LogitRow, factor: Float32) -> None:
     whole = len(logits) // LANES * LANES
     for at in range(0, whole, LANES):
+        prefetch(logits, at)
         store(logits, at, clean_lanes(load(logits, at)) * factor)
     for at in range(whole, len(logits)):
         logits[at] = clean(logits[at]) * factor
@@ -96,4 +98,8 @@ def apply_temperature(jobs: Jobs, logits: Logits, slots: Indices, temperature: F
     for at in jobs:
         slot = slot_of(slots, at, len(temperature))
         if slot != NONE and not is_greedy(temperature[slot]) and temperature[slot] != 1:
-            _multiply(logits[at], float32(1 / min(temperature[slot], MAX_TEMPERATURE)))
+            factor = float32(1 / min(temperature[slot], MAX_TEMPERATURE))
+            if logits.code == FLOAT32_CODE:  # With no branch in its loop, this one is bound by memory.
+                _multiply(with_code(logits[at], FLOAT32_CODE), factor)
+            else:
+                _multiply(logits[at], factor)

@@ -15,6 +15,7 @@ from ..native.vectors import LANES, LOWEST_POWER, bits_of, exp2, load, lowest_bi
 from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, Ints, LogitRow, Logits, LongMatrix, Longs
 from ..rows.cutoff import COUNT, find_cutoff, mass_from, split_row
 from ..rows.row import Row, begin, new_row, open_tile, score_of, set_up
+from ..rows.sorting import sort
 from ..rows.summary import summarize
 from ..rows.values import BANNED, LARGEST, LOWEST, clean, just_above, sort_key
 from .plans import by_row
@@ -60,35 +61,12 @@ def _append_keys(row: Row, keys: Longs, size: int, low: Float32, high: Float32) 
 
 
 @native
-def _sift_down(heap: Longs, parent: int) -> None:
-    key = heap[parent]
-    while 2 * parent + 1 < len(heap):
-        child = 2 * parent + 1
-        if child + 1 < len(heap):
-            child += heap[child + 1] > heap[child]
-        if key >= heap[child]:
-            break
-        heap[parent], parent = heap[child], child
-    heap[parent] = key
-
-
-@native
-def _heapsort(keys: Longs) -> None:
-    """Numba's own sort allocates, and takes seconds to compile."""
-    for parent in range(len(keys) // 2 - 1, -1, -1):
-        _sift_down(keys, parent)
-    for end in range(len(keys) - 1, 0, -1):
-        keys[0], keys[end] = keys[end], keys[0]
-        _sift_down(keys[:end], 0)
-
-
-@native
 def _list_best(row: Row, ids: Longs) -> None:
     cutoff = find_cutoff(row, LOWEST, len(ids), 1.0)
     size = _append_keys(row, ids, 0, just_above(cutoff), LARGEST)
     size = _append_keys(row, ids, size, cutoff, cutoff)
     _append_keys(row, ids, size, BANNED, BANNED)
-    _heapsort(ids)
+    sort(ids, row.token_noise)
     for at in range(len(ids)):
         ids[at] %= MAX_VOCAB
 

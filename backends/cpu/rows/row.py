@@ -5,7 +5,7 @@ import math
 from portable_sampling.ops.rows import MAX_TEMPERATURE
 from portable_sampling.ops.stream import TILE
 
-from ..native.formats import FLOAT32
+from ..native.formats import FLOAT32_CODE
 from ..native.functions import Float32, native
 from ..native.structs import Struct, constructor
 from ..native.vectors import LANES, exp2, largest, load, maximum, store, total, vector, where
@@ -15,7 +15,6 @@ from .penalties import Penalties, penalize_tile
 from .values import BANNED, LARGEST, LOWEST, clean, clean_lanes
 
 NO_BIAS = -1
-_FLOAT32 = FLOAT32.code
 _TOKENS_PER_CANDIDATE = 32
 
 
@@ -133,7 +132,7 @@ def open_tile(row: Row, tile: int, floor: Float32) -> Floats:
 
     None is +inf, but a banned one may be NaN, and one below the floor may be any other value below it.
     """
-    if row.logits.code == _FLOAT32 and _needs_no_copy(row, tile):
+    if row.logits.code == FLOAT32_CODE and _needs_no_copy(row, tile):
         return as_floats(row.logits[tile * TILE : (tile + 1) * TILE])
     _copy_tile(row, tile, floor)
     return row.opened

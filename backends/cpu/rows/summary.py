@@ -2,7 +2,7 @@
 
 from portable_sampling.ops.stream import TILE
 
-from ..native.formats import BFLOAT16, FLOAT16, FLOAT32
+from ..native.formats import BFLOAT16_CODE, FLOAT16_CODE, FLOAT32_CODE
 from ..native.functions import Float32, float32, inlined, native
 from ..native.vectors import LANES, bits_of, load, lowest_bit
 from ..native.views import Floats, LogitRow, with_code
@@ -12,7 +12,6 @@ from .row import Row, maximum_of, open_tile
 from .tile_maximum import maximum_among, tile_maximum
 from .values import BANNED, LARGEST, LOWEST
 
-_FLOAT32, _BFLOAT16, _FLOAT16 = FLOAT32.code, BFLOAT16.code, FLOAT16.code
 _UNKNOWN = float32("nan")  # The tile must be opened to find its maximum.
 
 
@@ -46,12 +45,12 @@ def _scan(row: Row, logits: LogitRow) -> None:
 def summarize(row: Row) -> bool:
     """Fill in `maxima` and `best`. Returns whether any token is left."""
     logits = row.logits
-    if logits.code == _FLOAT32:
-        _scan(row, with_code(logits, _FLOAT32))
-    elif logits.code == _BFLOAT16:
-        _scan(row, with_code(logits, _BFLOAT16))
+    if logits.code == FLOAT32_CODE:
+        _scan(row, with_code(logits, FLOAT32_CODE))
+    elif logits.code == BFLOAT16_CODE:
+        _scan(row, with_code(logits, BFLOAT16_CODE))
     else:
-        _scan(row, with_code(logits, _FLOAT16))
+        _scan(row, with_code(logits, FLOAT16_CODE))
     maxima = row.maxima
     if len(logits) % TILE:
         maxima[row.tiles - 1] = _UNKNOWN

@@ -16,11 +16,10 @@ from portable_sampling.ops.stream import TILE
 from ..native import vectors
 from ..native.formats import F32, FLOAT32, I16, I32, Format, filled, narrow, widen
 from ..native.functions import Float32, builtin
-from ..native.vectors import LANES, call_llvm, spread
+from ..native.vectors import LANES, call_llvm, prefetch_beyond, spread
 from ..native.views import INTS, LOGIT_ROW, Ints, LogitRow, access
 from .bitsets import TILE_WORDS
 
-_PREFETCH_BYTES, _CACHE_LINE = 2048, 64
 _BANNED = ir.Constant(ir.VectorType(F32, LANES), [float("-inf")] * LANES)
 
 
@@ -62,15 +61,6 @@ def _flags(builder: Any, words: Any, part: int, source: Format) -> Any:
     return builder.icmp_unsigned("!=", bits, filled(bits, 0))
 
 
-def _prefetch(builder: Any, tile: Any, size: int) -> None:
-    """The processor's own prefetcher stops at the end of each page. A prefetch past the row's end does no harm."""
-    start = builder.bitcast(tile, ir.IntType(8).as_pointer())
-    for ahead in range(_PREFETCH_BYTES, _PREFETCH_BYTES + size, _CACHE_LINE):
-        for_reading, keep_near, is_data = I32(0), I32(3), I32(1)
-        address = builder.gep(start, [I32(ahead)])
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_near, is_data)
-
-
 def _emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     logits, tile, *bitset = values
     words = None
@@ -81,7 +71,7 @@ def _emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     def read(source: Format, pointer: Any) -> list[Any]:
         first = builder.bitcast(pointer, ir.VectorType(source.stored, LANES).as_pointer())
         parts = [builder.load(builder.gep(first, [I32(part)]), align=1) for part in range(TILE // LANES)]
-        _prefetch(builder, pointer, TILE * source.dtype.itemsize)
+        prefetch_beyond(builder, pointer, TILE * source.dtype.itemsize)
         if words is not None:
             banned = narrow(context, builder, _BANNED, source)
             parts = [builder.select(_flags(builder, words, at, source), part, banned) for at, part in enumerate(parts)]
