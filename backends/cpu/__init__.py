@@ -12,7 +12,7 @@ from portable_sampling.registry.errors import describe
 from ..collect import functions_in
 from ..triton_builds import release
 
-_OLDEST_NUMBA = (0, 65)
+_OLDEST_NUMBA, _NEWEST_TESTED = (0, 65), (0, 68)
 _INSTALL = "install this package's `cpu` extra, or pip install 'numba>={}.{}'".format(*_OLDEST_NUMBA)
 
 
@@ -39,4 +39,5 @@ class Cpu(Backend):
         return functions_in(f"{__name__}.ops")
 
     def proven(self, device: torch.device) -> bool:
-        return True
+        """The kernels use Numba's internals, so on a later release an op that fails gives way to `eager`'s."""
+        return release(importlib.import_module("numba").__version__) <= _NEWEST_TESTED

@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.registry import cpu_target
 
 import portable_sampling.ops
 
@@ -23,11 +24,15 @@ def _say(message: str) -> None:
     _logger.warning("portable-sampling: %s", message)
 
 
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
 @functools.cache
 def _source_digest() -> str:
     folders = Path(__file__).parents[1], Path(portable_sampling.ops.__file__).parent
     files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+    return _digest(b"".join(file.read_bytes() for file in files))
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
@@ -35,7 +40,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
     def __init__(self, kernel: Callable[..., Any]) -> None:
         super().__init__(kernel)
-        name = self._impl.filename_base + ("-checked" if numba.config.BOUNDSCHECK else "")
+        # Each version of the code has files of its own. In shared ones, an index could name another's machine code.
+        target = numba.__version__, cpu_target.target_context.codegen().magic_tuple(), bool(numba.config.BOUNDSCHECK)
+        name = f"{self._impl.filename_base}-{_source_digest()}-{_digest(repr(target).encode())}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, _source_digest())
 
     def load_overload(self, signature: Any, context: Any) -> Any:
@@ -51,6 +58,9 @@ class _Cache(FunctionCache):  # type: ignore[misc]
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         try:
+            for file in Path(self.cache_path).glob(f"{self._impl.filename_base}-*"):
+                if _source_digest() not in file.name:
+                    file.unlink(missing_ok=True)
             super().save_overload(signature, compiled)
         except OSError as error:
             _say(f"the cpu backend's kernels cannot be kept in {self.cache_path}: {error.strerror}")

@@ -131,24 +131,23 @@ class Launch:
         self._block[offset + 1 : offset + 1 + len(words)] = words
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch._C._len_torch_dispatch_stack() and self._may_dispatch:
+        if self._may_dispatch and (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
             return self._dispatch(arguments)
-        block = self._block[:]
-        for offset, place in self._arguments:
-            block[offset] = address = arguments[place].data_ptr()
-            if not address:
-                return self._dispatch(arguments)
-        if self._fields:
-            state = vars(arguments[self._state])
-            for offset, name in self._fields:
-                block[offset] = address = state[name].data_ptr()
-                if not address:
-                    return self._dispatch(arguments)
+        block, results = self._block[:], []
+        try:
+            is_plain = self._write_addresses(block, self._arguments, arguments)
+            if self._fields:
+                is_plain &= self._write_addresses(block, self._fields, vars(arguments[self._state]))
+            for offset, allocate, shape in self._results:
+                results.append(result := allocate(*shape))
+                block[offset] = result.data_ptr()
+        except RuntimeError:  # Inside `torch.func`, a tensor has no address.
+            if not self._may_dispatch:
+                raise
+            is_plain = False
+        if not is_plain:
+            return self._dispatch(arguments)
 
-        results = []
-        for offset, allocate, shape in self._results:
-            results.append(result := allocate(*shape))
-            block[offset] = result.data_ptr()
         workers = 1 if self._most_workers == 1 else min(self._most_workers, torch.get_num_threads())
         block[self._workers_at] = workers
         scratch = None
@@ -164,6 +163,17 @@ class Launch:
         if self._changes_logits:  # Autograd must know, as after any in-place op.
             torch.autograd.graph.increment_version(arguments[0])
         return self._kernel.result(*results)
+
+    def _write_addresses(self, block: "array[int]", places: list[tuple[int, Any]], tensors: Any) -> bool:
+        """Returns False at a tensor whose address cannot be trusted. A wrapper's is just its offset."""
+        for offset, place in places:
+            tensor = tensors[place]
+            if type(tensor) is not Tensor and self._may_dispatch:
+                return False
+            block[offset] = address = tensor.data_ptr()
+            if not address:
+                return False
+        return True
 
     def _dispatch(self, arguments: tuple[Any, ...]) -> Any:
         op = self._kernel.op

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -32,7 +33,9 @@ def _is_forked(process: int) -> bool:
 @functools.cache
 def _openmp(process: int) -> Any:
     """What starts a parallel region on torch's own pool, or None. A forked child would wait for lost threads."""
-    start = None if _is_forked(process) else getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    # On Linux torch calls the process's first definition, which is a preloaded runtime's if there is one.
+    library = ctypes.CDLL(None if sys.platform == "linux" else torch._C.__file__)
+    start = None if _is_forked(process) else getattr(library, "GOMP_parallel", None)
     if start is not None:
         start.restype, start.argtypes = None, (Task, ctypes.c_int64, ctypes.c_uint, ctypes.c_uint)
     return start

@@ -17,7 +17,7 @@ from ..rows.cutoff import COUNT, find_cutoff, mass_from, split_row
 from ..rows.row import Row, begin, new_row, open_tile, score_of, set_up
 from ..rows.sorting import sort
 from ..rows.summary import summarize
-from ..rows.values import BANNED, LARGEST, LOWEST, clean, just_above, sort_key
+from ..rows.values import BANNED, LOWEST, clean, sort_key
 from .plans import by_row
 
 
@@ -45,14 +45,14 @@ def token_logprobs(jobs: Jobs, logits: Logits, token_ids: IndexMatrix, logprobs:
 
 
 @native
-def _append_keys(row: Row, keys: Longs, size: int, low: Float32, high: Float32) -> int:
-    """While there is room, add the tokens from `low` to `high` by rising id. Better tokens have lower keys."""
+def _append_keys(row: Row, keys: Longs, size: int, logit: Float32, above: bool) -> int:
+    """While there is room, add the tokens at or else above a logit, by rising id. Better tokens have lower keys."""
     for tile in range(row.tiles):
-        if row.maxima[tile] >= low and size < len(keys):
+        if row.maxima[tile] >= logit and size < len(keys):
             values = open_tile(row, tile, LOWEST)
             for first in range(0, TILE, LANES):
                 x = maximum(load(values, first), BANNED)
-                found = bits_of((x >= low) & (x <= high))
+                found = bits_of(x > logit) if above else bits_of((x >= logit) & (x <= logit))
                 while found and size < len(keys):
                     at = first + lowest_bit(found)
                     keys[size] = -sort_key(clean(values[at])) * MAX_VOCAB + tile * TILE + at
@@ -63,9 +63,9 @@ def _append_keys(row: Row, keys: Longs, size: int, low: Float32, high: Float32) 
 @native
 def _list_best(row: Row, ids: Longs) -> None:
     cutoff = find_cutoff(row, LOWEST, len(ids), 1.0)
-    size = _append_keys(row, ids, 0, just_above(cutoff), LARGEST)
-    size = _append_keys(row, ids, size, cutoff, cutoff)
-    _append_keys(row, ids, size, BANNED, BANNED)
+    size = _append_keys(row, ids, 0, cutoff, True)
+    size = _append_keys(row, ids, size, cutoff, False)
+    _append_keys(row, ids, size, BANNED, False)
     sort(ids, row.token_noise)
     for at in range(len(ids)):
         ids[at] %= MAX_VOCAB

@@ -11,7 +11,7 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 from ..native.entry import Jobs
 from ..native.functions import Float32, native
 from ..native.kernels import Plan, kernel
-from ..native.vectors import LANES, load, maximum, store, total, vector
+from ..native.vectors import LANES, LOWEST_POWER, load, store, total, vector, where
 from ..native.views import DraftLogits, Floats, IndexMatrix, Indices, Ints, Logits, LongMatrix, Longs
 from ..rows.cutoff import mass_from
 from ..rows.draw import bound_tiles, draw_bounded, pick_token
@@ -21,6 +21,8 @@ from ..rows.row import Row, begin, new_row, score_of, scratch_words, set_up, wei
 from ..rows.summary import summarize
 from ..rows.values import BANNED, LOWEST, clean, is_greedy
 from .sampling import draw_uncut
+
+_LEAST_WEIGHT = 2.0**LOWEST_POWER  # `exp2` gives no less, so this stands for 0 too.
 
 
 def _runs(given: Arguments) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
@@ -52,13 +54,14 @@ def _probability(row: Row, mass: float, token: int) -> float:
 @native
 def _weigh_residual(target: Row, drafter: Row, ratio: Float32, tile: int) -> float:
     """As `weigh_tile`, for what is left of the target's weights after `ratio` times the drafter's."""
-    mass = weigh_tile(target, tile, LOWEST)
-    if tile * TILE >= len(drafter.logits) or drafter.maxima[tile] == BANNED:
-        return mass
-    weigh_tile(drafter, tile, LOWEST)
+    weigh_tile(target, tile, LOWEST)
+    is_drafted = tile * TILE < len(drafter.logits) and drafter.maxima[tile] > BANNED
+    if is_drafted:
+        weigh_tile(drafter, tile, LOWEST)
     left = vector(0.0)
     for at in range(0, TILE, LANES):
-        weight = maximum(load(target.weights, at) - load(drafter.weights, at) * ratio, 0.0)
+        weight = load(target.weights, at) - (load(drafter.weights, at) * ratio if is_drafted else vector(0.0))
+        weight = where(weight > _LEAST_WEIGHT, weight, 0.0)
         store(target.weights, at, weight)
         left += weight
     return float(total(left))

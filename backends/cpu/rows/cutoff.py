@@ -94,6 +94,12 @@ def _pivot(low: Float32, high: Float32, rounds: int) -> Float32:
 
 
 @native
+def _raised(pivot: Float32, value: Float32) -> Float32:
+    """The larger. By keys, so that a search still advances where `torch.set_flush_denormal` makes floats tie."""
+    return value_of(max(sort_key(pivot), sort_key(value)))
+
+
+@native
 def search(row: Row, values: Floats, low: Float32, high: Float32, goal: float, by_mass: bool) -> Float32:
     """The highest cutoff from `low` to `high` that keeps `goal` of the values, or else `low`."""
     rounds = 0
@@ -101,7 +107,7 @@ def search(row: Row, values: Floats, low: Float32, high: Float32, goal: float, b
         pivot = _pivot(low, high, rounds)
         amount, above, below = _split(row, values, pivot, by_mass)
         if amount >= goal:
-            low = max(min(above, high), pivot)
+            low = _raised(pivot, min(above, high))
         else:
             high = below
         rounds += 1
@@ -142,7 +148,7 @@ def _search_row(row: Row, low: Float32, goal: float, by_mass: bool) -> Float32:
         pivot = _pivot(low, high, rounds)
         amount, above, below = split_row(row, pivot, by_mass)
         if amount >= goal:
-            low = max(min(above, high), pivot)
+            low = _raised(pivot, min(above, high))
         else:
             high, beyond = below, amount
         rounds += 1

@@ -10,12 +10,12 @@ from ..native.functions import Float32, native
 from ..native.structs import Struct, constructor
 from ..native.vectors import LANES, exp2, largest, load, maximum, store, total, vector, where
 from ..native.views import Floats, Ints, LogitRow, as_floats, as_logits, reuse_as_floats
-from .bitsets import TILE_WORDS, ban_unset
+from .bitsets import TILE_WORDS, WORD, ban_unset
 from .penalties import Penalties, penalize_tile
 from .values import BANNED, LARGEST, LOWEST, clean, clean_lanes
 
 NO_BIAS = -1
-_TOKENS_PER_CANDIDATE = 32
+_TOKENS_PER_CANDIDATE = 64
 
 
 class Row(Struct):
@@ -61,11 +61,11 @@ def _whole_tiles(count: int) -> int:
 
 
 def scratch_words(vocab_size: int) -> int:
-    """What `set_up` takes: about 0.55 bytes a token."""
+    """What `set_up` takes: about 0.45 bytes a token."""
     tokens = _whole_tiles(vocab_size)
     by_tile = _whole_tiles(tokens // TILE)
     candidates = _whole_tiles(tokens // _TOKENS_PER_CANDIDATE)
-    return by_tile * (4 + 2 * TILE_WORDS) + candidates + 3 * TILE
+    return 4 * by_tile + 2 * tokens // WORD + candidates + 3 * TILE
 
 
 @native
@@ -77,7 +77,7 @@ def set_up(row: Row, scratch: Ints, vocab_size: int) -> Ints:
     row.tile_bounds, scratch = reuse_as_floats(scratch[:size]), scratch[size:]
     row.tile_noise, scratch = scratch[:size], scratch[size:]
     row.first_bias, scratch = scratch[:size], scratch[size:]
-    size *= TILE_WORDS
+    size = row.tiles * TILE_WORDS
     row.allowed, scratch = scratch[:size], scratch[size:]
     row.spare_bits, scratch = scratch[:size], scratch[size:]
     size = _whole_tiles(row.tiles * TILE // _TOKENS_PER_CANDIDATE)

@@ -14,6 +14,8 @@ from cpu_calls import run_python
 import portable_sampling as ps
 import portable_sampling_backends
 from portable_sampling.ops import OPS
+from portable_sampling_backends.cpu import Cpu
+from portable_sampling_backends.eager import Eager
 
 FORCE = """
 import torch, portable_sampling as ps
@@ -29,9 +31,6 @@ def test_it_wins_every_op_on_a_cpu():
 
 
 def test_any_backend_that_outranked_eager_outranks_it():
-    from portable_sampling_backends.cpu import Cpu
-    from portable_sampling_backends.eager import Eager
-
     assert Cpu.priority == Eager.priority + 1
 
 
@@ -135,3 +134,19 @@ def test_the_draw_compiles_to_each_instruction_sets_vectors(sample_as_llvm, trip
     assembly = machine.emit_assembly(module)
     assert [pattern for pattern in instructions if not re.search(pattern, assembly)] == []
     assert not re.search(r"__(extend|trunc|gnu_)\w+", assembly), "it calls a runtime library that Numba does not link"
+
+
+@pytest.mark.slow
+def test_a_save_that_fails_halfway_never_revives_the_older_code(installed):
+    package, variables = installed
+    assert run_and_see_whether_it_compiles(variables)
+    kernel = package / "cpu/ops/bans.py"
+    kernel.write_text(kernel.read_text().replace("[token] = 0", "[token] = 7"))
+    full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
+    assert "cannot be kept" in run_python(full_disk + FORCE, **variables)
+    assert FORCED.replace("0.0", "7.0") in run_python(FORCE, **variables)
+
+
+def test_an_untested_numba_is_verified(monkeypatch):
+    monkeypatch.setattr(numba, "__version__", "1.0.0")
+    assert not Cpu().proven("cpu")

@@ -8,6 +8,7 @@ import torch
 from cpu_calls import OPS_ON_CPU, assert_matches_reference, draws, normal
 from eager_inputs import COVERED, arguments, batch
 
+from portable_sampling.ops import OPS
 from portable_sampling.ops.rows import pack_bits
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -23,9 +24,9 @@ ROWS = {
     "sorted": lambda: normal(12, VOCAB).sort().values,
     "over many magnitudes": lambda: -(normal(12, VOCAB, 3.0).exp()),
 }
-# The candidates' buffer holds 640 of these tokens, and there are 157 tiles.
+# The candidates' buffer holds 384 of these tokens, and there are 157 tiles.
 CUTS = [
-    *({"top_k": k} for k in (2, 40, 157, 158, 640, 641, VOCAB - 1)),
+    *({"top_k": k} for k in (2, 40, 157, 158, 384, 385, VOCAB - 1)),
     *({"top_p": p} for p in (1e-4, 0.05, 0.5, 0.95, 0.9999)),
     {"top_k": 40, "top_p": 0.8},
     {"top_k": 5000, "top_p": 0.8},
@@ -100,3 +101,27 @@ def test_the_best_tokens_among_ties_and_banned_ones(dtype, k):
     logits = normal(3, VOCAB).round().to(dtype)
     logits[1, 100:], logits[2, ::2] = -math.inf, math.nan
     assert_matches_reference("topk_logprobs", logits=logits, tokens=torch.tensor([5, 200, 2]), k=k)
+
+
+@pytest.mark.parametrize(("unlikely", "draft_width"), [(-1e9, 300), (torch.finfo(torch.float32).min, 2)])
+def test_an_empty_residual_never_gives_a_token_of_probability_0(unlikely, draft_width):
+    logits, draft_logits = torch.full((2, 300), unlikely), torch.full((1, 1, draft_width), -math.inf)
+    logits[:, 0] = draft_logits[..., 0] = 0
+    zeros, drafts, row_starts = torch.zeros(2, dtype=torch.int64), torch.tensor([[1]]), torch.tensor([0, 2])
+    tokens, _ = OPS_ON_CPU.rejection_sample(
+        logits, zeros, torch.ones(1), zeros[:1], zeros, drafts, row_starts, draft_logits
+    )
+    assert tokens.tolist() == [[0, -1]]
+
+
+@pytest.mark.parametrize("best", [{200: 5.0, 250: 3.0}, {7: 1.5e-38}], ids=str)
+def test_searches_end_and_rank_rightly_when_subnormals_are_flushed(best):
+    logits, tokens = torch.zeros(1, 300), torch.tensor([0])
+    logits[0, list(best)] = torch.tensor(list(best.values()))
+    wanted = OPS["topk_logprobs"].reference(logits, tokens, 3)[0]
+    OPS_ON_CPU.topk_logprobs(logits, tokens, 3)  # It compiles with the usual arithmetic.
+    torch.set_flush_denormal(True)
+    try:
+        assert torch.equal(OPS_ON_CPU.topk_logprobs(logits, tokens, 3)[0], wanted)
+    finally:
+        torch.set_flush_denormal(False)

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from cpu_calls import OPS_ON_CPU, draws, normal, run_python
-from eager_inputs import COVERED, arguments, batch, outputs
+from eager_inputs import arguments, batch, outputs
 
+from portable_sampling_backends.cpu import Cpu
 from portable_sampling_backends.cpu.native import kernels, threads
 
+SHARED = [name for name, op in Cpu().implementations("cpu").items() if "jobs" in op.function.parameters]
 CALL = draws(normal(48, 32_000), top_p=0.9)
 
 
@@ -30,13 +32,21 @@ def shared_calls(request, monkeypatch):
     torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("name", COVERED)
+def repetitive_histories():
+    history = torch.randint(50, (12, 70_000), generator=torch.Generator().manual_seed(0)).int()
+    settings = {"max_drafts": 4, "max_depth": 8, "max_spec_factor": 2.0, "min_token_prob": 0.1}
+    return {"slots": torch.arange(12), "history": history, "lengths": torch.full((12,), 60_000).int(), **settings}
+
+
+@pytest.mark.parametrize("name", SHARED)
 def test_any_number_of_threads_gives_the_same_bits(name, shared_calls):
-    values, results = batch(3, 70_000, rows=24, num_slots=12, requests=12, most_drafts=1), []
+    sizes = {"rows": 24, "num_slots": 12, "requests": 12, "most_drafts": 1}
+    values, results = repetitive_histories() if name == "suffix_drafts" else batch(3, 70_000, **sizes), []
     for count in (1, 2, 5):
         torch.set_num_threads(count)
         given = arguments(name, values)
         results.append(outputs(getattr(OPS_ON_CPU, name)(**given), given))
+    assert len(shared_calls) == 2
     for other in results[1:]:
         torch.testing.assert_close(other, results[0], rtol=0, atol=0, equal_nan=True)
 

@@ -1,5 +1,7 @@
 """Native code takes addresses, and must still behave as a torch op does."""
 
+import dataclasses
+
 import pytest
 import torch
 from cpu_calls import OPS_ON_CPU, draws, normal
@@ -16,7 +18,9 @@ class Wrapped(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(cls, inner):
-        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, dtype=inner.dtype)
+        wrapper = torch.Tensor._make_wrapper_subclass(
+            cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype
+        )
         wrapper.inner = inner
         return wrapper
 
@@ -26,8 +30,22 @@ class Wrapped(torch.Tensor):
         return function(*args, **kwargs)
 
 
-def test_a_subclass_with_no_memory_unwraps_itself():
-    assert torch.equal(OPS_ON_CPU.entropy(Wrapped(LOGITS)), OPS_ON_CPU.entropy(LOGITS))
+@pytest.mark.parametrize("first_row", [0, 1])
+def test_a_subclass_with_no_memory_unwraps_itself(first_row):
+    logits = LOGITS[first_row:]
+    assert torch.equal(OPS_ON_CPU.entropy(Wrapped(logits)), OPS_ON_CPU.entropy(logits))
+    given = draws(logits, top_k=3)
+    wrapped = dataclasses.replace(given["state"], top_k=Wrapped(torch.tensor([3, 3])[first_row : first_row + 1]))
+    for _ in range(3):
+        assert torch.equal(OPS_ON_CPU.sample(**given).tokens, OPS_ON_CPU.sample(**given | {"state": wrapped}).tokens)
+
+
+def test_function_transforms():
+    wanted = OPS_ON_CPU.entropy(LOGITS)
+    assert torch.equal(torch.vmap(OPS_ON_CPU.entropy)(LOGITS.view(2, 2, -1)).flatten(), wanted)
+    for logits_of in (lambda x: x, lambda x: LOGITS):
+        gradient = torch.func.grad(lambda x, f=logits_of: (x[:, 0] * OPS_ON_CPU.entropy(f(x))).sum())(LOGITS)
+        assert torch.equal(gradient[:, 0], wanted)
 
 
 def test_a_tensor_whose_memory_was_freed_is_refused():
@@ -48,6 +66,8 @@ def test_storage_may_move_between_calls():
 
 def test_tracers_see_the_call():
     assert torch.equal(make_fx(lambda x: OPS_ON_CPU.entropy(x))(LOGITS)(LOGITS * 3), OPS_ON_CPU.entropy(LOGITS * 3))
+    traced = torch.jit.trace(lambda x: OPS_ON_CPU.entropy(x), LOGITS, check_trace=False)
+    assert torch.equal(traced(LOGITS * 3), OPS_ON_CPU.entropy(LOGITS * 3))
     with FakeTensorMode() as mode:
         assert OPS_ON_CPU.entropy(mode.from_tensor(LOGITS)).shape == (4,)
 
