@@ -3,6 +3,7 @@
 import functools
 import math
 import struct
+import threading
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -31,6 +32,20 @@ with _disable_current_modes():  # `new_empty` takes half as long as `torch.empty
     _ALLOCATORS = {dtype: torch.empty(0, dtype=dtype, device="cpu").new_empty for dtype in CODES}
 _WORK_PER_THREAD = 2**18  # Logits. Reading fewer takes no longer than waking a thread.
 _CACHE_LINE_WORDS = 16
+
+
+class _KeptScratch(threading.local):
+    """For a thread's small calls, of whose time an allocation would be a tenth."""
+
+    WORDS = 2**15
+
+    def __init__(self) -> None:
+        self._words = array("i", bytes(4 * (self.WORDS + _CACHE_LINE_WORDS)))
+        start = self._words.buffer_info()[0]
+        self.address = start + -start % (4 * _CACHE_LINE_WORDS)
+
+
+_kept_scratch = _KeptScratch()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,9 +136,10 @@ class Launch:
         # A failed bounds check can raise only in the calling thread.
         worth_waking = 1 if numba.config.BOUNDSCHECK else plan.jobs * plan.work // _WORK_PER_THREAD
         self._most_workers = max(min(plan.jobs, worth_waking), 1)
-        self._workers_at, self._scratch_at = offsets["workers"], offsets.get("scratch")
+        self._workers_at, self._scratch_at = offsets["workers"], offsets.get("scratch", 0)
         self._scratch_words = words = -(-plan.scratch // _CACHE_LINE_WORDS) * _CACHE_LINE_WORDS
-        if self._scratch_at is not None:
+        self._is_small = self._scratch_at and self._most_workers == 1 and words <= _KeptScratch.WORDS
+        if self._scratch_at:
             self._describe(self._scratch_at, torch.int32, (self._most_workers, words), (words, 1))
 
     def _describe(self, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> None:
@@ -151,7 +167,9 @@ class Launch:
         workers = 1 if self._most_workers == 1 else min(self._most_workers, torch.get_num_threads())
         block[self._workers_at] = workers
         scratch = None
-        if self._scratch_at is not None:
+        if self._is_small:
+            block[self._scratch_at] = _kept_scratch.address
+        elif self._scratch_at:
             scratch = _ALLOCATORS[torch.int32](workers * self._scratch_words)
             block[self._scratch_at] = scratch.data_ptr()
 

@@ -71,6 +71,13 @@ def test_python_threads_sample_at_once_beside_torchs_own_work(shared_calls):
     assert shared_calls == [2] * 30
 
 
+def test_python_threads_do_not_share_the_scratch_of_small_calls():
+    calls = [draws(logits, top_p=0.5) for logits in CALL["logits"].split(16)]
+    wanted = [OPS_ON_CPU.sample(**call).tokens.tolist() for call in calls]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(lambda call: OPS_ON_CPU.sample(**call).tokens.tolist(), calls * 50)) == wanted * 50
+
+
 FORKING = """
 import os, signal, torch
 torch.set_num_threads(2)
