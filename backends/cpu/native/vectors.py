@@ -226,16 +226,25 @@ def keep_only(context: Any, builder: Any, each_format: Any, kept: Any) -> None:
 _PREFETCH_BYTES, _CACHE_LINE = 2048, 64
 
 
+def _prefetch(builder: Any, pointer: Any, ahead: int) -> None:
+    address = builder.gep(builder.bitcast(pointer, ir.IntType(8).as_pointer()), [I32(ahead)])  # Any is harmless.
+    for_reading, keep_near, is_data = I32(0), I32(3), I32(1)
+    call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_near, is_data)
+
+
 def prefetch_beyond(builder: Any, pointer: Any, size: int) -> None:
     """For a pass that reads `size` bytes at a time: the processor's own prefetcher stops at the end of each page."""
-    start = builder.bitcast(pointer, ir.IntType(8).as_pointer())
-    for ahead in range(_PREFETCH_BYTES, _PREFETCH_BYTES + size, _CACHE_LINE):  # Any address is harmless.
-        for_reading, keep_near, is_data = I32(0), I32(3), I32(1)
-        address = builder.gep(start, [I32(ahead)])
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, keep_near, is_data)
+    for ahead in range(_PREFETCH_BYTES, _PREFETCH_BYTES + size, _CACHE_LINE):
+        _prefetch(builder, pointer, ahead)
+
+
+@_on_views(types.none)
+def prefetch_ahead(context: Any, builder: Any, each_format: Any) -> None:
+    """For a pass that is about to load this vector."""
+    each_format(LANES, lambda source, pointer: prefetch_beyond(builder, pointer, 1))
 
 
 @_on_views(types.none)
 def prefetch(context: Any, builder: Any, each_format: Any) -> None:
-    """For a pass that is about to load this vector."""
-    each_format(LANES, lambda source, pointer: prefetch_beyond(builder, pointer, 1))
+    """One element."""
+    each_format(1, lambda source, pointer: _prefetch(builder, pointer, 0))

@@ -8,7 +8,7 @@ from ..native.entry import Jobs
 from ..native.formats import FLOAT32_CODE
 from ..native.functions import Float32, float32, inlined
 from ..native.kernels import Plan, kernel
-from ..native.vectors import LANES, load, prefetch, store
+from ..native.vectors import LANES, load, prefetch_ahead, store
 from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits, with_code
 from ..rows.bitsets import ban_unset, fill, set_listed
 from ..rows.penalties import PENDING, are_neutral, new_penalties, penalize
@@ -87,7 +87,7 @@ def apply_penalties(
 def _multiply(logits: LogitRow, factor: Float32) -> None:
     whole = len(logits) // LANES * LANES
     for at in range(0, whole, LANES):
-        prefetch(logits, at)
+        prefetch_ahead(logits, at)
         store(logits, at, clean_lanes(load(logits, at)) * factor)
     for at in range(whole, len(logits)):
         logits[at] = clean(logits[at]) * factor

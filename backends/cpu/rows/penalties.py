@@ -2,7 +2,7 @@
 
 from ..native.functions import Float32, float32, native
 from ..native.structs import Struct, constructor
-from ..native.vectors import LANES, bits_of, flags_of, load, lowest_bit, store, where
+from ..native.vectors import LANES, bits_of, flags_of, load, lowest_bit, prefetch, store, where
 from ..native.views import Floats, Indices, Ints, LogitRow, as_logits
 from .bitsets import WORD, has_bit
 from .values import BANNED, LOWEST, clean, clean_lanes
@@ -59,13 +59,15 @@ def penalize(penalties: Penalties, logits: LogitRow, first: int) -> None:
     seen, counts, drafts, pending = penalties.seen, penalties.counts, penalties.drafts, penalties.pending
     start, end = first, first + len(logits)
     while start < end:
-        # Tokens are listed first, so that no mispredicted branch stands between the cache misses of their counts.
+        # Tokens are listed first, so that their cache misses overlap.
         size = 0
         while start < end and size <= PENDING - WORD:
-            bits = seen[start // WORD] & (1 << min(end - start, WORD)) - 1
+            bits = seen[start >> 5] & (1 << min(end - start, WORD)) - 1
             while bits:
-                pending[size] = start + lowest_bit(bits)
-                size, bits = size + 1, bits & bits - 1
+                token = start + lowest_bit(bits)
+                prefetch(counts, token)
+                prefetch(logits, token - first)
+                pending[size], size, bits = token, size + 1, bits & bits - 1
             start += WORD
         for at in range(size):
             token = pending[at]
