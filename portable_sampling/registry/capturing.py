@@ -18,6 +18,11 @@ def is_capturing(device: torch.device) -> bool:
     return not torch.compiler.is_compiling() and (ask := _question(device.type)) is not None and ask()
 
 
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting` is absent from torch 2.6, and in some releases true under `torch.compile` too."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)
+
+
 def may_be_recorded(device_type: str) -> bool:
     """True in a capture or a trace, and on a device that cannot say. Not for use under `torch.compile`."""
     ask = _question(device_type)

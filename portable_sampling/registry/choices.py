@@ -156,7 +156,14 @@ class Chooser:
             if op.name not in self.dispatchers:
                 self.dispatchers[op.name] = Dispatcher(op, self.device, self._before_new_call)
                 self._calls[op.name] = self.dispatchers[op.name].call
-            self.dispatchers[op.name].use(chain, self._fake_impl(op, chain))
+            fake_impl = self._fake_impl(op, chain)
+            self.dispatchers[op.name].use(chain, fake_impl, self._exported(op, chain, fake_impl))
+
+    def _exported(self, op: Op, chain: list[Implementation], plain: Callable[..., Any] | None) -> list[Implementation]:
+        """The chain with plain torch in place of `cpu`, whose custom op a saved program could not find elsewhere."""
+        if plain is None or any(each.backend not in ("cpu", *self._plain(op.name)) for each in chain):
+            return []
+        return [Implementation(each.backend, plain) if each.backend == "cpu" else each for each in chain]
 
     def _plain(self, name: str) -> dict[str, Callable[..., Any]]:
         """The op's traceable implementations. The last resort is the one that takes every call."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..ops import Op
 from ..ops.catalog import Arguments
+from .capturing import is_exporting
 from .custom_ops import as_custom_op
 from .errors import BackendError
 from .kinds import REMEMBERED, kind_of
@@ -82,11 +83,17 @@ class Dispatcher:
         #: What engines call.
         self.call = self._entry()
 
-    def use(self, chain: Sequence[Implementation], fake_impl: Callable[..., Any] | None) -> None:
-        """Given a `fake_impl` to learn shapes from, `torch.compile` calls the chain as a custom op, untraced."""
+    def use(
+        self, chain: Sequence[Implementation], fake_impl: Callable[..., Any] | None, exported: Sequence[Implementation]
+    ) -> None:
+        """Given a `fake_impl` to learn shapes from, `torch.compile` calls the chain as a custom op, untraced.
+
+        So does `torch.export`, unless there is an `exported` chain for it to trace instead.
+        """
         self.function = _routed(self._op, chain)
         if fake_impl is not None and self._custom_op is None:
             self._custom_op = as_custom_op(self._op, self._run_checked, fake_impl)
+        self._exported = _routed(self._op, exported) if exported else None
         self._repeats.clear()
 
     def prepared(self, *args: Any) -> Callable[..., Any]:
@@ -107,6 +114,8 @@ class Dispatcher:
             if is_compiling():
                 given = op.bind(args, kwargs)
                 op.check(given, device)
+                if self._exported is not None and is_exporting():
+                    return self._exported(**given)
                 return (self.function if self._custom_op is None else self._custom_op)(**given)
             kind = kind_of((*args, *kwargs.values()) if kwargs else args)
             key = (kind, *kwargs) if kwargs else kind

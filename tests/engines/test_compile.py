@@ -100,3 +100,23 @@ if __name__ == "__main__":
     for op_name in OPS:
         assert_compiles(kernels, op_name, "aot_eager")
     assert_a_step_compiles(kernels, "inductor")
+
+
+@pytest.mark.skipif(not hasattr(torch.compiler, "is_exporting"), reason="this torch cannot say that it is exporting")
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_program_exported_on_a_cpu_holds_no_op_of_ours(strict, tmp_path):
+    ops, given = ps.select("cpu", backend="cpu", verify=False), example("sample")
+
+    class Head(torch.nn.Module):
+        def forward(self, logits, slots, positions, temperature, seeds, top_k):
+            state = ps.SlotState(temperature=temperature, seeds=seeds, top_k=top_k)
+            return ops.sample(logits, slots, positions, state).tokens, ops.entropy(logits)
+
+    state = given["state"]
+    inputs = given["logits"], given["slots"], given["positions"], state.temperature, state.seeds, state.top_k
+    torch.export.save(torch.export.export(Head(), inputs, strict=strict), tmp_path / "head.pt2")
+    program = torch.export.load(tmp_path / "head.pt2")
+    assert not [node for node in program.graph.nodes if "portable_sampling" in str(node.target)]
+    ops = ps.select("cpu", backend="eager")
+    inputs = -inputs[0], *inputs[1:]
+    torch.testing.assert_close(program.module()(*inputs), Head()(*inputs))
