@@ -8,9 +8,9 @@ import torch
 
 @functools.cache
 def _question(device_type: str) -> Callable[[], bool] | None:
-    if device_type == "cpu":
-        return bool
-    return getattr(getattr(torch, device_type, None), "is_current_stream_capturing", None)
+    # A CPU has no graphs, and torch gave an XPU its graphs together with the question.
+    otherwise = (lambda: False) if device_type in ("cpu", "xpu") else None
+    return getattr(getattr(torch, device_type, None), "is_current_stream_capturing", otherwise)
 
 
 def is_capturing(device: torch.device) -> bool:

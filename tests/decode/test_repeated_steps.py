@@ -149,6 +149,12 @@ def test_a_device_that_cannot_say_counts_as_capturing():
     assert capturing.may_be_recorded("meta") and not capturing.may_be_recorded("cpu")
 
 
+def test_an_xpu_whose_torch_has_no_graphs_is_never_capturing(monkeypatch):
+    monkeypatch.delattr(torch.xpu, "is_current_stream_capturing", raising=False)
+    monkeypatch.setattr(capturing, "_question", capturing._question.__wrapped__)
+    assert not capturing.may_be_recorded("xpu")
+
+
 def test_bad_arguments_are_still_refused_after_good_steps():
     sampler = sampler_on(Preparing())
     sampler.add([1])
