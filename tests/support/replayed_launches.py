@@ -5,6 +5,7 @@ Run it with the Python of each toolchain. Nothing is executed, so only what the 
 
 import sys
 import threading
+import weakref
 from itertools import pairwise
 from unittest import mock
 
@@ -14,6 +15,7 @@ from torch import Tensor
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
 from portable_sampling.ops.nested import named_tensors
+from portable_sampling_backends.kernels.common import compiled
 from portable_sampling_conformance.offline.vendors import toolchains_of
 from portable_sampling_conformance.probes.launches import watching_launches
 
@@ -85,6 +87,29 @@ def shifted(tensor):
     return torch.empty(tensor.numel() + 1, dtype=tensor.dtype)[1:].view(tensor.shape).copy_(tensor)
 
 
+class Uncached:
+    """A compiled kernel that is no longer in Triton's cache."""
+
+    def __init__(self, kernel):
+        self._kernel = kernel
+
+    def __getattr__(self, name):
+        return getattr(self._kernel, name)
+
+
+def record(call, given):
+    kernels, compile_launch = [], compiled.compile_launch
+
+    def uncached(launch):
+        kernels.append(weakref.ref(kernel := Uncached(compile_launch(launch))))
+        return kernel
+
+    with mock.patch.object(compiled, "compile_launch", uncached):
+        for _ in range(2):
+            launches_of(call, given)
+    assert kernels and all(kernel() for kernel in kernels), "Triton would unload a kernel that a replay launches"
+
+
 def check(call, op):
     def fresh():
         return examples.arguments(op, VALUES, examples.Variant(), torch.device("cpu"))
@@ -93,8 +118,7 @@ def check(call, op):
     first = fresh()
     if "positions" in first:
         first["positions"] = first["slots"]
-    for _ in range(2):
-        launches_of(call, first)
+    record(call, first)
 
     given = fresh()
     compare(call, given)

@@ -1,7 +1,7 @@
 """All that the launch path knows of Triton's internals. It is used only with the builds that the tests cover."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import triton
@@ -47,12 +47,12 @@ def compile_launch(launch: Launch) -> Any:
     return launch.variant.run(*launch.args, grid=(launch.programs,), warmup=True, **launch.constants, **launch.options)
 
 
-def direct_launch(launch: Launch) -> tuple[Callable[..., None], tuple[Any, ...], tuple[Any, ...]]:
-    """A function of the grid, the stream and then the kernel's arguments, and what goes before and after those."""
-    kernel = compile_launch(launch)  # It stays in Triton's own cache, which keeps its module loaded.
+def direct_launch(launch: Launch) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+    """A kernel whose `run` takes the grid, the stream and then the arguments, and what goes before and after those."""
+    kernel = compile_launch(launch)
     kernel._init_handles()
     constants = tuple(launch.constants.values()) if _RELEASE > (3, 2) else ()
-    return kernel.run, (kernel.function, kernel.packed_metadata, None, None, None), constants
+    return kernel, (kernel.function, kernel.packed_metadata, None, None, None), constants
 
 
 def fix_cache_keys(variants: Iterable[Any]) -> None:

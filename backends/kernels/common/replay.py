@@ -66,10 +66,13 @@ class Replay:
             return len(places) + len(self._constants) - 1
 
         self._launches = []
+        # Triton unloads a kernel that nothing holds, and its cache drops one if two threads compiled it at once.
+        self._kernels = []
         for launch, args in zip(recording.launches, arguments, strict=True):
-            run, before, after = compiled.direct_launch(launch)
+            kernel, before, after = compiled.direct_launch(launch)
             pick = operator.itemgetter(*map(place_of, (*before, *args, *after)))
-            self._launches.append((run, launch.programs, pick))
+            self._launches.append((kernel.run, launch.programs, pick))
+            self._kernels.append(kernel)
         self._device, self._driver = device, driver.active
         self._index = self._driver.get_current_device()
 
