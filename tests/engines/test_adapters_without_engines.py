@@ -2,14 +2,16 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from portable_sampling.engines.compatibility import signature_mismatch, version_mismatch
-from portable_sampling.engines.vllm import layouts, register
+from portable_sampling.engines.vllm import fused, layouts, register
 from portable_sampling.ops.rows import earlier_drafts
 
 
@@ -56,3 +58,20 @@ def test_each_row_sees_the_drafts_before_it_and_none_of_its_neighbours(runs):
 def test_a_mask_for_a_dropped_draft_has_no_row():
     keys, row_starts = torch.tensor([0, 1, 2, 6, 7, 8]).int(), torch.tensor([0, 2, 3, 6]).int()
     assert layouts.mask_rows(keys, row_starts, 3).tolist() == [0, 1, -1, 3, 4, 5]
+
+
+def test_vllms_settings_are_followed_whoever_applies_an_admission():
+    """A port's sampler may apply its writes itself, without the method that we watch."""
+
+    def buffer(*values, dtype=np.float32):
+        return SimpleNamespace(np=(host := np.array(values, dtype)), gpu=torch.tensor(host))
+
+    unused = SimpleNamespace(use_logit_bias=np.zeros(1, bool), use_penalty=np.zeros(1, bool), num_bad_words=buffer(0))
+    settings = SimpleNamespace(vocab_size=9, seeds=buffer(0, dtype=np.int64), top_p=buffer(1), min_p=buffer(0))
+    sampler = SimpleNamespace(sampling_states=settings, logits_processors=[unused] * 3, req_states=None)
+    sampler.thinking_budget_state, tables = SimpleNamespace(enabled=False), fused.Tables(warms_up=False)
+    for top_k in (9, 2, 9):
+        settings.temperature, settings.top_k = buffer(1), buffer(top_k, dtype=np.int32)
+        state = tables.state(sampler, np.arange(1))
+        assert state.temperature is settings.temperature.gpu
+        assert state.top_k is (settings.top_k.gpu if top_k < 9 else None)

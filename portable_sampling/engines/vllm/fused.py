@@ -25,15 +25,15 @@ _TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _THINKING = (1 << bit for
 class Tables:
     """One vLLM sampler's own per-slot tensors as `SlotState`s, with only the features that a batch uses."""
 
-    def __init__(self, sampler: Any, warms_up: bool) -> None:
+    def __init__(self, warms_up: bool) -> None:
         self.warms_up = warms_up
         self._states: dict[int, SlotState] = {}
-        self.refresh(sampler)
+        self._temperature: Tensor | None = None
 
-    def refresh(self, sampler: Any) -> None:
-        """Admitting requests changes the settings, and moves them all to new buffers."""
+    def _refresh(self, sampler: Any) -> None:
         settings, thinking = sampler.sampling_states, sampler.thinking_budget_state
         bias, penalties, words = sampler.logits_processors
+        self._temperature = settings.temperature.gpu
         self._states.clear()
         self._uses: list[int] = (
             (settings.top_k.np != settings.vocab_size) * _TOP_K
@@ -47,6 +47,8 @@ class Tables:
 
     def state(self, sampler: Any, slots: Any) -> SlotState | None:
         """`slots` is the host's copy of the batch's slots, so nothing is read from the device."""
+        if sampler.sampling_states.temperature.gpu is not self._temperature:
+            self._refresh(sampler)  # Admitting requests changes the settings, and moves them all to new buffers.
         uses = functools.reduce(operator.or_, set(map(self._uses.__getitem__, slots.tolist())), 0)
         if uses & _THINKING:
             return None
@@ -98,12 +100,7 @@ def adopt(sampler: Any, warms_up: bool) -> None:
         and len(sampler.logits_processors) == 3
         and not (sampler.use_fp64_gumbel or sampler.return_sampling_mask)
     ):
-        _tables[sampler] = Tables(sampler, warms_up)
-
-
-def after_admission(sampler: Any) -> None:
-    if (tables := _tables.get(sampler)) is not None:
-        tables.refresh(sampler)
+        _tables[sampler] = Tables(warms_up)
 
 
 def _warm_up(device: torch.device, vocab_size: int, dtype: torch.dtype) -> None:

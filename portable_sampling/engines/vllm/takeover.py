@@ -149,7 +149,6 @@ def _on_new_sampler(sampler: Any, vllm_config: Any, *_: Any, **__: Any) -> None:
 
 def _on_admission(sampler: Any, *_: Any, **__: Any) -> None:
     _note_penalties(sampler)
-    fused.after_admission(sampler)
     _warn_of_replaced_hooks()
 
 
