@@ -46,7 +46,8 @@ def candidates(device: torch.device, wanted: str | Backend | None, origin: str) 
             if name != wanted and isinstance(outcome, Candidate) and not outcome.traceable:
                 outcomes[name] = f"it is native code for this device, and {wanted!r} stands in for another"
     usable = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Candidate)}
-    order = sorted(usable, key=lambda name: (name != wanted, -usable[name].priority, name))
+    # `cpu` loses a tie, so that whatever outranks `eager` outranks it too.
+    order = sorted(usable, key=lambda name: (name != wanted, -usable[name].priority, name == "cpu", name))
     lines = [f"{name}: {_standing(usable[name], usable)}" for name in order]
     lines += [f"{name}: not used: {outcome}" for name, outcome in outcomes.items() if isinstance(outcome, str)]
     return [usable[name] for name in order], lines
@@ -73,7 +74,8 @@ def _examine(name: str, backend: Backend | str, device: torch.device, by_name: b
 def _standing(candidate: Candidate, usable: Mapping[str, Candidate]) -> str:
     priority = candidate.priority
     text = f"available, priority {priority}, evidence {candidate.evidence}"
-    if tied := [name for name, other in usable.items() if other is not candidate and other.priority == priority]:
+    tied = [name for name, other in usable.items() if other is not candidate and other.priority == priority]
+    if tied and "cpu" not in (candidate.name, *tied):
         text += f"; ties with {', '.join(tied)}, so names decide"
     if unknown := sorted(map(str, candidate.functions.keys() - OPS.keys() - FUSED_OPS.keys())):
         text += f"; offers unknown ops, which are ignored: {', '.join(unknown)}"

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import portable_sampling as ps
+from portable_sampling_backends.cpu import Cpu
 
 PLUGIN = """
 import portable_sampling as ps
@@ -46,6 +47,12 @@ def test_an_installed_plugin_wins_its_op(install):
     ops = ps.select("cpu")
     assert (ops.backend, ops.providers["entropy"], ops.providers["sample"]) == ("toy", "toy", "eager")
     assert ps.select("cpu", backend="eager").providers["entropy"] == "eager"
+
+
+def test_whatever_outranks_eager_outranks_cpu(install, monkeypatch):
+    monkeypatch.setattr(Cpu, "unavailable", lambda self, device: None)
+    install("toy", "priority = 1")
+    assert ps.select("cpu", verify=False).backend == "toy"
 
 
 def test_priority_decides_and_then_the_name(install):
