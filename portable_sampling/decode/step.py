@@ -117,7 +117,7 @@ class Step:
         # Rows at odd addresses are rare and would double the compiling, so they are copied instead.
         aligns = self._is_own and compiles_for_alignment(self._ops._chooser, config.vocab_size)
         draws = ("sample", "sample_and_score") if aligns else ()
-        warm_up(self._ops._chooser, config.vocab_size, dtype, names, on_copies, draws)
+        warm_up(self._ops._chooser, config.vocab_size, dtype, names, on_copies, draws, config.max_logprobs or 0)
         self._aligns = aligns
         self._warm_dtypes.add(dtype)
         was_fused = self._is_fused

@@ -9,7 +9,7 @@ import torch
 from ..ops import OPS
 from .backend import Evidence
 from .choices import Choice, Chooser
-from .warming import warm_up
+from .warming import LONG_K, warm_up
 
 
 class Ops:
@@ -74,4 +74,4 @@ class Ops:
 
         The backends that `select` verifies are verified in this dtype too.
         """
-        warm_up(self._chooser, vocab_size, dtype, self._chooser.choices, self._chooser.choices)
+        warm_up(self._chooser, vocab_size, dtype, self._chooser.choices, self._chooser.choices, most_logprobs=LONG_K)

@@ -19,6 +19,8 @@ from .prepared import Preparable
 from .verification import Form
 
 _MOST_THREADS = 8  # Compilers hold Python's lock for part of their time, so more would only take memory.
+#: This many best tokens take other kernels than a few do.
+LONG_K = 128
 
 
 def warm_up(
@@ -28,10 +30,12 @@ def warm_up(
     on_logits: Collection[str],
     on_copies: Collection[str] = (),
     always_aligned: Collection[str] = (),
+    most_logprobs: int = 0,
 ) -> None:
     """Warm the ops that are given logits of this dtype or none at all, and those that are given float32 copies.
 
-    The caller passes the logits of the ops in `always_aligned` through `aligned`.
+    The caller passes the logits of the ops in `always_aligned` through `aligned`, and asks for at most `most_logprobs`
+    best tokens.
     """
     if not isinstance(vocab_size, int) or isinstance(vocab_size, bool) or not 1 <= vocab_size <= MAX_VOCAB:
         raise ValueError(f"vocab_size must be an int from 1 to {MAX_VOCAB}, not {vocab_size!r}")
@@ -51,9 +55,12 @@ def warm_up(
             given = examples.arguments(op, values, variant, chooser.device)
             if op.name in always_aligned:
                 given["logits"] = aligned(given["logits"])
-            for mix, implementation in itertools.product(examples.feature_mixes(given), chooser.choices[op.name].chain):
+            mixes = list(examples.feature_mixes(given))
+            if "k" in given and most_logprobs:
+                mixes += [given | {"k": min(k, most_logprobs, vocab_size)} for k in (LONG_K, most_logprobs)]
+            for mix, implementation in itertools.product(mixes, chooser.choices[op.name].chain):
                 supported = implementation.example(op, mix)
-                if (key := (implementation.backend, _kind_of_call(supported))) not in done:
+                if (key := (implementation.backend, mix.get("k"), _kind_of_call(supported))) not in done:
                     done.add(key)
                     yield implementation, supported
 

@@ -221,6 +221,18 @@ def test_warm_up_reaches_what_the_sampler_calls_and_changes_nothing(options):
     assert served <= warmed and (options or served == warmed)
 
 
+@pytest.mark.parametrize("of_the_sampler", [True, False])
+def test_warm_up_reaches_the_kernels_for_a_long_list_of_best_tokens(of_the_sampler):
+    ops = ps.select("cpu", backend=(backend := Preparing()), verify=False)
+    if of_the_sampler:
+        ps.Sampler(ops, 160, 1, 8, max_logprobs=150).warm_up(torch.float32)
+    else:
+        ops.warm_up(160, torch.float32)
+    for op in ("topk_logprobs", "sample_and_score"):
+        longest = max(given.get("k", 0) for name, _, given in backend.calls if name == op)
+        assert longest == (150 if of_the_sampler else 128)
+
+
 def test_a_fused_op_that_fails_verification_gives_way_to_its_parts():
     backend = Preparing(sample_and_score=lambda **given: None)
     for warms_up in (True, False):
