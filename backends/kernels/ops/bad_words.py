@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..common.drafts import earlier_drafts
-from ..common.launch import Matrix, Plan, kernel, matrix
+from ..common.launch import Matrix, Plan, kernel, matrix, optional_matrix
 from ..common.scalars import MAX_INT, clamp, list_length, read_below, row_of
 from ..sample.summary import SlotRows
 from .min_tokens import LANES, ban_ids
@@ -59,7 +59,8 @@ class WordTables(NamedTuple):
     ) -> "WordTables":
         max_words = bad_word_offsets.shape[1] - 1 if bad_word_ids.shape[1] else 0
         offsets = matrix(bad_word_offsets)._replace(width=max_words)
-        return cls(matrix(bad_word_ids), offsets, num_bad_words, matrix(history), prompt_lengths, lengths)
+        held = optional_matrix(history if history.shape[1] else None, bad_word_ids)  # Its first entry may be loaded.
+        return cls(matrix(bad_word_ids), offsets, num_bad_words, held, prompt_lengths, lengths)
 
     @classmethod
     def none(cls, dummy: Tensor) -> "WordTables":

@@ -32,6 +32,11 @@ def test_the_emulator_on_kernels_with_known_results():
     assert output.count("passed: check_") == 8
 
 
+def test_a_history_with_no_columns_is_never_read():
+    status, output = offline("cuda", "--chip", "sm_90", "--script", ROOT / "tests/support/empty_history.py")
+    assert status == 0, output
+
+
 def test_kernels_without_their_own_barriers_fail_the_check(tmp_path):
     backends = planted(tmp_path, r"tl\.debug_barrier\(\)", "pass")
     status, output = emulated("topk_logprobs/differential/v151936-bfloat16", PYTHONPATH=backends)
