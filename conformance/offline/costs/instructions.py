@@ -71,7 +71,7 @@ SCENARIOS = (
     Scenario("draw, top-p, normal logits", "top-p", {"longest": 11_000}, source="normal"),
     Scenario("topk_logprobs, k = 20", "greedy", {"longest": 2500}, op="topk_logprobs"),
     Scenario("topk_logprobs, k = 1,000", "1000-logprobs", {"longest": 20_000}, op="topk_logprobs", calls=4),
-    Scenario("topk_logprobs, k = V", "all-logprobs", op="topk_logprobs", calls=1),
+    Scenario("topk_logprobs, k = V, without torch's sort", "all-logprobs", op="topk_logprobs", calls=1),
     Scenario("step, greedy", "greedy", {"longest": 1.5}, _GREEDY, op=STEP),
     Scenario("step, greedy, captured", "greedy", {"longest": 1.5}, _GREEDY, op=STEP, prepare=_captured),
     Scenario("step, top-k and top-p", "top-k-top-p", op=STEP),
