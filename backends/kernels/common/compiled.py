@@ -1,4 +1,4 @@
-"""All that the launch path knows of Triton's internals. It is used only with the builds that the tests cover."""
+"""All that the launch path knows of Triton's internals. Tests cover both ends of each range of releases below."""
 
 import contextlib
 from collections.abc import Iterable
