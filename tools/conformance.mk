@@ -9,8 +9,9 @@ check-eager: $(READY)
 check-cpu: $(READY)
 	$(CHECK) --backend cpu --json build/reports/cpu.json
 
+# `check-cuda` runs the full level on the compiled kernels.
 check-interpreted: $(READY)
-	TRITON_INTERPRET=1 $(CHECK) --backend cuda --json build/reports/cuda-interpreted.json
+	TRITON_INTERPRET=1 $(CHECK) --backend cuda --quick --json build/reports/cuda-interpreted.json
 
 # vLLM's own kernels through our cases, in Triton's interpreter. DRAWS=1024 adds the statistical ones.
 check-vllm-kernels: $(READY) $(VLLM_KERNELS)/.ready

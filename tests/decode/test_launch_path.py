@@ -117,7 +117,8 @@ def lines_per_step(ops, requests, route):
     batch, outputs = [engine.add() for _ in range(requests)], ps.OutputQueue(engine.sampler)
     # Watching sends `eager` down its accelerator path. Kernels are skipped, and their results are all zeros.
     with watching_syncs(ops.device), watching_launches(lambda launch: None), mock.patch("torch.empty", torch.zeros):
-        engine.launch()
+        for _ in range(2):  # A step asks about capturing, and remembers how, only from the second on.
+            engine.launch()
         return lines_run(lambda: outputs.put(engine.launch(), batch))
 
 
@@ -183,12 +184,11 @@ def triton_report():
             call(*args, **kwargs)
         return len(made)
 
-    sampler, slots, logits = ps.Sampler(ops, VOCAB, 1, 8, max_drafts=1), engine.slots, engine.model[:1]
-    besides = {
-        name: launches(sampler.step, logits, slots, **run)
-        - launches(ops.sample, logits, slots, slots, sampler.state, **run)
-        for name, run in {"plain": {}, "drafts": {"drafts": slots[None], "row_starts": torch.tensor([0, 1])}}.items()
-    }
+    slots, logits, besides = engine.slots, engine.model[:1], {}
+    for name, run in {"plain": {}, "drafts": {"drafts": slots[None], "row_starts": torch.tensor([0, 1])}}.items():
+        sampler = ps.Sampler(ops, VOCAB, 1, 8, max_drafts=1)  # Only its first step gives `sample` the whole state.
+        whole_step = launches(sampler.step, logits, slots, **run)
+        besides[name] = whole_step - launches(ops.sample, logits, slots, slots, sampler.state, **run)
     return {
         "syncs": syncs,
         "lines": [lines_per_step(ops, count, "fused") for count in (3, 24)],
