@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..collect import implements
 from ..kernels.common.launch import IndexMatrix, Plan, index, index_matrix, kernel, matrix
 from ..kernels.common.scalars import BANNED, LARGEST, TILE, clean, read_below, row_of
 from ..kernels.ops.logprobs import PLANES, SORT_ABOVE, as_given, entropy_of, logit_of, sorted_logprobs, store_named
@@ -25,6 +26,7 @@ _PLACING_WARPS = 4
 _HEADER = constexpr(16)
 
 
+@implements
 def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     moments = moments_for(plan, logits, k)
     summarize_ranked(plan, logits, tokens, moments)

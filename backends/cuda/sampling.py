@@ -5,6 +5,7 @@ from torch import Tensor
 from portable_sampling import SampleResult, SlotState
 from portable_sampling.ops.stream import DRAW_STREAM
 
+from ..collect import implements
 from ..kernels.common.launch import Plan
 from ..kernels.sample.picks import Draws
 from ..kernels.sample.sampling import slot_cuts, slot_edits
@@ -15,6 +16,7 @@ from .row_edits import with_tables
 from .summary import Moments, summarize
 
 
+@implements
 def sample(
     plan: Plan,
     logits: Tensor,
@@ -30,6 +32,7 @@ def sample(
     return SampleResult(_sample(plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced))
 
 
+@implements
 def sample_and_score(
     plan: Plan,
     logits: Tensor,

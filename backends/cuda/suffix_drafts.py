@@ -14,6 +14,7 @@ from portable_sampling.ops import suffix_drafts as definition
 from portable_sampling.ops.suffix_store import MAX_SPAN
 from portable_sampling.ops.tensors import MAX_DRAFTS
 
+from ..collect import implements
 from ..kernels.common.launch import Plan, index, kernel, matrix, optional_matrix
 from ..kernels.common.scalars import MAX_VOCAB, clamp, list_length, read_below, row_of
 from .suffix_store import GAP, LEVELS, WAYS, context_hash, read_total, scramble, token_at
@@ -29,6 +30,7 @@ _UNROLLED = constexpr(4)  # Tokens compared between two checks that any match is
 _WARPS = 4
 
 
+@implements
 def suffix_drafts(
     plan: Plan,
     slots: Tensor,

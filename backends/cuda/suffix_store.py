@@ -7,6 +7,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops import suffix_store as definition
 
+from ..collect import implements
 from ..kernels.common.launch import Plan, index, kernel, matrix
 from ..kernels.common.scalars import MAX_VOCAB, clamp, read_below, row_of
 
@@ -22,6 +23,7 @@ _BLOCK = constexpr(256)
 _WARPS = 4
 
 
+@implements
 def store_outputs(
     plan: Plan,
     slots: Tensor,

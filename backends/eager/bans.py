@@ -6,6 +6,7 @@ from torch import Tensor
 from portable_sampling.ops.rows import BANNED, clean, in_vocabulary
 from portable_sampling.ops.stream import TILE
 
+from ..collect import implements
 from .drafts import earlier_drafts
 from .paths import chunks, idle, on_host, row_by_row
 from .tables import arange, ban, listed_ids, pick, put, rows_of, setting
@@ -19,6 +20,7 @@ def _ban_rows(logits: Tensor, chosen: Tensor) -> None:
         logits.masked_fill_(chosen, BANNED)
 
 
+@implements
 def apply_logit_bias(
     logits: Tensor,
     slots: Tensor,
@@ -42,6 +44,7 @@ def apply_logit_bias(
                 put(logits[part], ids, values, valid)
 
 
+@implements
 def apply_min_tokens(
     logits: Tensor, slots: Tensor, positions: Tensor, min_lengths: Tensor, stop_ids: Tensor, num_stop_ids: Tensor
 ) -> None:
@@ -62,6 +65,7 @@ def _nothing_left(logits: Tensor) -> Tensor:
     return clean(logits).amax(1, keepdim=True) == BANNED
 
 
+@implements
 def apply_bad_words(
     logits: Tensor,
     slots: Tensor,
@@ -121,6 +125,7 @@ def _recent_output(
     return recent, (length - setting(prompt_lengths, slots, 0).clamp(min=0)).clamp(min=0) + drafted
 
 
+@implements
 def apply_forced_tokens(logits: Tensor, forced: Tensor) -> None:
     token = forced[:, None]
     valid = in_vocabulary(token, logits.shape[1])

@@ -8,6 +8,7 @@ from torch import Tensor
 from portable_sampling.ops.rows import BANNED, clean
 from portable_sampling.ops.tensors import words_for
 
+from ..collect import implements
 from .mass import nucleus_cutoff
 from .paths import chunks, idle, row_by_row
 from .settings import Cuts, temperature_of
@@ -72,6 +73,7 @@ def _cut(logits: Tensor, slots: Tensor, temperature: Tensor, cuts: Cuts, active:
             logits[part].masked_fill_(~keep & active[part], BANNED)
 
 
+@implements
 def apply_temperature(logits: Tensor, slots: Tensor, temperature: Tensor) -> None:
     row_temperature, _ = temperature_of(temperature, slots)
     active = row_temperature != 1
@@ -81,10 +83,12 @@ def apply_temperature(logits: Tensor, slots: Tensor, temperature: Tensor) -> Non
             logits[part] = divided if idle(~active[part]) else torch.where(active[part], divided, logits[part])
 
 
+@implements
 def apply_min_p(logits: Tensor, slots: Tensor, temperature: Tensor, min_p: Tensor) -> None:
     _cut(logits, slots, temperature, Cuts(min_p=min_p), setting(min_p, slots, 0.0) > 0)
 
 
+@implements
 def apply_top_k_top_p(
     logits: Tensor, slots: Tensor, temperature: Tensor, top_k: Tensor | None = None, top_p: Tensor | None = None
 ) -> None:
@@ -108,6 +112,7 @@ def _drawable(logits: Tensor, slots: Tensor, temperature: Tensor, random: Tensor
     return keep if idle(~random) else keep & (random | _only_best(values))
 
 
+@implements
 def sampling_mask(
     logits: Tensor,
     slots: Tensor,

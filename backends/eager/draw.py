@@ -6,6 +6,7 @@ from torch import Tensor
 from portable_sampling.ops.rows import BANNED, clean
 from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM, TILE
 
+from ..collect import implements
 from .cuts import kept
 from .host_draw import draw_row_by_row
 from .noise import gumbels
@@ -47,6 +48,7 @@ def _by_chunks(call: Draws) -> Tensor:
     return tokens.masked_fill_(~is_live(slots, call.temperature), -1)
 
 
+@implements
 def gumbel_sample(
     logits: Tensor,
     slots: Tensor,

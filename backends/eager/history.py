@@ -6,10 +6,12 @@ from torch import Tensor
 from portable_sampling.ops.rows import in_vocabulary, listed, live_rows
 from portable_sampling.ops.tensors import MAX_VOCAB
 
+from ..collect import implements
 from .paths import chunks, row_by_row
 from .tables import arange, is_live, leading, packed, setting, tally, valid_or_first
 
 
+@implements
 def bincount(
     slots: Tensor, history: Tensor, prompt_lengths: Tensor, lengths: Tensor, seen: Tensor, counts: Tensor
 ) -> None:
@@ -42,6 +44,7 @@ def _recount(tokens: Tensor, prompt_length: int, seen: Tensor, counts: Tensor) -
     counts.zero_().index_add_(0, output, torch.ones_like(output))
 
 
+@implements
 def post_update(
     slots: Tensor,
     tokens: Tensor,

@@ -6,6 +6,7 @@ from torch import Tensor
 from portable_sampling.ops.rows import BANNED, LARGEST, clean, in_vocabulary
 from portable_sampling.ops.stream import TILE
 
+from ..collect import implements
 from .paths import chunks, on_host
 from .tables import arange, pick
 from .tiles import as_tiles, best_of, row_sums, scores_of, tile_sums, weights_of
@@ -48,10 +49,12 @@ def _best_ids(logits: Tensor, maxima: Tensor, k: int) -> Tensor:
     return ids.gather(1, _first_best(clean(pick(logits, ids)).masked_fill_(ids >= logits.shape[1], BANNED), k))
 
 
+@implements
 def token_logprobs(logits: Tensor, token_ids: Tensor) -> Tensor:
     return _Survey(logits).logprobs(token_ids)
 
 
+@implements
 def topk_logprobs(logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     survey = _Survey(logits, clean(pick(logits, tokens[:, None])))
     ids = logits.new_empty((logits.shape[0], 1 + k), dtype=torch.int64)
@@ -63,6 +66,7 @@ def topk_logprobs(logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tenso
     return ids, survey.logprobs(ids), survey.ranks * in_vocabulary(tokens, logits.shape[1])
 
 
+@implements
 def entropy(logits: Tensor) -> Tensor:
     result = logits.new_empty(logits.shape[0], dtype=torch.float32)
     for part in chunks(logits, logits.shape[1]):

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from portable_sampling.ops.rows import BANNED, unpack_bits
 
+from ..collect import implements
 from .paths import chunks, row_by_row
 from .tables import arange, is_live, rows_of
 
@@ -44,6 +45,7 @@ def _mask_row(row: Tensor, words: Tensor) -> None:
     row[width:].fill_(BANNED)
 
 
+@implements
 def bitmask(logits: Tensor, mask: Tensor, rows: Tensor | None = None) -> None:
     index = mask_of_each_row(logits, mask, rows)
     for part in chunks(logits, logits.shape[1]):

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from portable_sampling import SampleResult, SlotState
 
+from ..collect import implements
 from .bans import apply_forced_tokens, apply_logit_bias, apply_min_tokens, ban_words
 from .drafts import earlier_drafts
 from .draw import draw_tokens
@@ -14,6 +15,7 @@ from .penalties import penalize
 from .settings import Cuts, Draws, Edit
 
 
+@implements
 def sample(
     logits: Tensor,
     slots: Tensor,

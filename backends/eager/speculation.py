@@ -7,6 +7,7 @@ from portable_sampling.ops.rows import BANNED, clean, in_vocabulary
 from portable_sampling.ops.stream import ACCEPT_STREAM, RESIDUAL_STREAM
 from portable_sampling.ops.tensors import MAX_VOCAB
 
+from ..collect import implements
 from .drafts import draft_runs, owners
 from .draw import draw, gumbel_sample
 from .noise import uniforms
@@ -32,6 +33,7 @@ def _runs(tokens: Tensor, accepted: Tensor) -> tuple[Tensor, Tensor]:
     return tokens.long().masked_fill(~emitted, -1), emitted.sum(1, dtype=torch.int32)
 
 
+@implements
 def accept_drafts(sampled: Tensor, drafts: Tensor, row_starts: Tensor) -> tuple[Tensor, Tensor]:
     tokens = _by_request(sampled, row_starts, drafts.shape[1] + 1, -1)
     return _runs(tokens, tokens[:, :-1] == drafts)
@@ -51,6 +53,7 @@ def _draw_residual(p: Tensor, q: Tensor, seeds: Tensor, positions: Tensor) -> Te
     return draw(scores_of(residual.log()), seeds, positions, RESIDUAL_STREAM)
 
 
+@implements
 def rejection_sample(
     logits: Tensor,
     slots: Tensor,

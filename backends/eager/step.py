@@ -8,6 +8,7 @@ from torch import Tensor
 from portable_sampling.ops.rows import in_vocabulary
 from portable_sampling.ops.step import FREE, POOLING, Finish
 
+from ..collect import implements
 from .drafts import draft_runs, owners
 from .history import post_update
 from .paths import idle
@@ -52,6 +53,7 @@ def _filled(slots: Tensor, value: int) -> Tensor:
     return torch.full_like(slots, value, dtype=torch.int64)
 
 
+@implements
 def gather_inputs(
     slots: Tensor,
     history: Tensor,
@@ -71,6 +73,7 @@ def gather_inputs(
     return (token * live)[:, 0], (position * live)[:, 0], own.slots.masked_fill(~live[:, 0], -1)
 
 
+@implements
 def begin_step(
     slots: Tensor,
     history: Tensor,
@@ -108,6 +111,7 @@ def _assign(table: Tensor, slots: Tensor, values: Tensor, changes: Tensor) -> No
     table.index_add_(0, slots, (values[:, 0].int() - table[slots]) * changes[:, 0])
 
 
+@implements
 def end_step(
     slots: Tensor,
     tokens: Tensor,

@@ -8,6 +8,7 @@ from portable_sampling.ops.suffix_drafts import MAX_DEPTH, UNIT, VOTERS, in_unit
 from portable_sampling.ops.suffix_store import CONTEXTS, GAP, MAX_SPAN, MAX_TOTAL
 from portable_sampling.ops.tensors import MAX_VOCAB
 
+from ..collect import implements
 from .paths import chunks, idle, on_host
 from .suffix_store import gapped, probe, read
 from .tables import arange, is_live, leading, listed_ids, rows_of, setting
@@ -16,6 +17,7 @@ from .tables import arange, is_live, leading, listed_ids, rows_of, setting
 Voters = tuple[Tensor, Tensor]
 
 
+@implements
 def suffix_drafts(
     slots: Tensor,
     history: Tensor,

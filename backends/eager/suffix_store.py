@@ -7,10 +7,12 @@ from portable_sampling.ops.rows import in_vocabulary
 from portable_sampling.ops.suffix_store import CONTEXTS, GAP, MAX_TOTAL, WAYS, cell_of, scramble, way_of
 from portable_sampling.ops.tensors import MAX_VOCAB
 
+from ..collect import implements
 from .paths import chunks, on_host
 from .tables import arange, pick, rows_of, setting
 
 
+@implements
 def store_outputs(
     slots: Tensor,
     history: Tensor,

@@ -22,7 +22,7 @@ from portable_sampling.registry.kinds import REMEMBERED, kind_of
 from portable_sampling.registry.prepared import Preparable
 
 from ... import eager
-from ...collect import functions_in
+from ...collect import functions_in, implements
 from .entry import block_type, compile_kernel
 from .formats import CODES
 from .functions import inlined, parameter_types
@@ -214,7 +214,7 @@ def kernel(
     """
 
     def define(function: Callable[..., None]) -> Preparable:
-        made = Kernel(function, plan, result)
+        made = Kernel(implements(function), plan, result)
         taken = [each for name, each in made.op.signature.parameters.items() if name in made.parameters]
         made.__signature__ = made.op.signature.replace(parameters=taken)  # type: ignore[attr-defined]
         implementation = Preparable(made, made.prepare)

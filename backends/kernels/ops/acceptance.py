@@ -6,11 +6,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import tensor
 
+from ...collect import implements
 from ..common.drafts import RUN, load_run, request_rows
 from ..common.launch import Plan, index, index_matrix, kernel
 from ..common.scalars import MAX_VOCAB, read_below
 
 
+@implements
 def accept_drafts(plan: Plan, sampled: Tensor, drafts: Tensor, row_starts: Tensor) -> tuple[Tensor, Tensor]:
     tokens, num_tokens = empty_runs(plan, drafts)
     plan.launch(

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ...collect import implements
 from ..common.drafts import earlier_drafts
 from ..common.launch import Matrix, Plan, kernel, matrix, optional_matrix
 from ..common.scalars import MAX_INT, clamp, list_length, read_below, row_of
@@ -17,6 +18,7 @@ from .min_tokens import LANES, ban_ids
 _TOGETHER = constexpr(8)
 
 
+@implements
 def apply_bad_words(
     plan: Plan,
     logits: Tensor,

@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ...collect import implements
 from ..common.blocks import groups_from, job_block, store_block
 from ..common.launch import Plan, kernel, matrix
 from ..common.scalars import BANNED, TILE, clamp, clean, list_length, read_below, rounded, row_of
@@ -12,6 +13,7 @@ from ..sample.summary import SlotRows
 _LANES = constexpr(128)
 
 
+@implements
 def apply_logit_bias(
     plan: Plan,
     logits: Tensor,

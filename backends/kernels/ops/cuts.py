@@ -8,6 +8,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops.tensors import words_for
 
+from ...collect import implements
 from ..common.blocks import groups_from, job_block, load_block, load_logits, store_bits, store_block, tokens_of
 from ..common.launch import Plan, kernel, matrix
 from ..common.scalars import BANNED, banned_like, clean, read_below, read_temperature, rounded, row_of
@@ -15,16 +16,19 @@ from ..sample.cutoff import BY_THRESHOLD, UNCUT, Cuts
 from ..sample.summary import Rows
 
 
+@implements
 def apply_temperature(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor) -> None:
     rows = Rows.of(logits, slots, temperature)
     plan.launch_blocks(_divide, rows.size, rows.vocab, rows)
 
 
+@implements
 def apply_min_p(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor, min_p: Tensor) -> None:
     rows = Rows.of(logits, slots, temperature)
     _apply(plan, rows, Cuts.of(rows, min_p=min_p))
 
 
+@implements
 def apply_top_k_top_p(
     plan: Plan,
     logits: Tensor,
@@ -38,6 +42,7 @@ def apply_top_k_top_p(
         _apply(plan, rows, Cuts.of(rows, top_k, top_p))
 
 
+@implements
 def sampling_mask(
     plan: Plan,
     logits: Tensor,

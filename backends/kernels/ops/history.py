@@ -6,6 +6,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops.tensors import MAX_VOCAB
 
+from ...collect import implements
 from ..common.blocks import groups_from, job_block, load_block, store_bits, store_block
 from ..common.launch import Matrix, Plan, index, index_matrix, kernel, matrix
 from ..common.scalars import clamp, read_below, read_index, row_of
@@ -14,6 +15,7 @@ _TOKENS_PER_JOB = constexpr(1024)
 _LANES = constexpr(32)
 
 
+@implements
 def bincount(
     plan: Plan, slots: Tensor, history: Tensor, prompt_lengths: Tensor, lengths: Tensor, seen: Tensor, counts: Tensor
 ) -> None:
@@ -50,6 +52,7 @@ def bincount(
     count(prompt_too=False)
 
 
+@implements
 def post_update(
     plan: Plan,
     slots: Tensor,

@@ -12,6 +12,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops import rows as row_rules
 
+from ...collect import implements
 from ..common.blocks import by_tile, job_block, load_logits, open_tile
 from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, row_of
@@ -26,6 +27,7 @@ _SORTED_AT_ONCE = 2**23  # Logits. Each takes about 32 bytes while it is sorted.
 _DEEPEST = constexpr(-200.0)
 
 
+@implements
 def token_logprobs(plan: Plan, logits: Tensor, token_ids: Tensor) -> Tensor:
     logprobs = plan.empty(torch.float32, *token_ids.shape)
     if logprobs.numel():
@@ -41,6 +43,7 @@ def token_logprobs(plan: Plan, logits: Tensor, token_ids: Tensor) -> Tensor:
     return logprobs
 
 
+@implements
 def entropy(plan: Plan, logits: Tensor) -> Tensor:
     result = plan.empty(torch.float32, logits.shape[0])
     plan.launch_rows(
@@ -49,6 +52,7 @@ def entropy(plan: Plan, logits: Tensor) -> Tensor:
     return result
 
 
+@implements
 def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     if k > SORT_ABOVE:
         return sorted_logprobs(plan, logits, topk_logprobs(plan, logits, tokens, 0), k)

@@ -4,11 +4,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ...collect import implements
 from ..common.blocks import groups_from, is_set, job_block, load_bits, load_block, store_block, tokens_of
 from ..common.launch import Plan, index, kernel, matrix, optional_index
 from ..common.scalars import BANNED, banned_like, read_below, row_of
 
 
+@implements
 def bitmask(plan: Plan, logits: Tensor, mask: Tensor, rows: Tensor | None = None) -> None:
     plan.launch_blocks(
         _ban_masked,
@@ -21,6 +23,7 @@ def bitmask(plan: Plan, logits: Tensor, mask: Tensor, rows: Tensor | None = None
     )
 
 
+@implements
 def apply_forced_tokens(plan: Plan, logits: Tensor, forced: Tensor) -> None:
     plan.launch_blocks(_force, *logits.shape, logits=matrix(logits), forced=index(forced))
 

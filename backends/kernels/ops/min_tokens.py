@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ...collect import implements
 from ..common.blocks import groups_from, load_logits, tokens_of
 from ..common.launch import Plan, index, kernel, matrix
 from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
@@ -14,6 +15,7 @@ from ..sample.summary import SlotRows
 LANES = constexpr(128)
 
 
+@implements
 def apply_min_tokens(
     plan: Plan,
     logits: Tensor,

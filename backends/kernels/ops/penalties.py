@@ -4,6 +4,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ...collect import implements
 from ..common.blocks import groups_from, is_set, job_block, load_bits, load_block, store_block
 from ..common.drafts import earlier_drafts
 from ..common.launch import Plan, kernel
@@ -12,6 +13,7 @@ from ..sample.edits import penalized, with_ids
 from ..sample.summary import SlotRows
 
 
+@implements
 def apply_penalties(
     plan: Plan,
     logits: Tensor,

@@ -12,6 +12,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops import stream
 
+from ...collect import implements
 from ..common.blocks import by_tile, job_block, load_logits, open_tile
 from ..common.drafts import RUN, load_run, request_rows
 from ..common.launch import Plan, as_words, index, kernel, matrix
@@ -32,6 +33,7 @@ _USUAL = constexpr(2)
 _SCALES = constexpr(6)
 
 
+@implements
 def rejection_sample(
     plan: Plan,
     logits: Tensor,

@@ -6,6 +6,7 @@ from torch import Tensor
 from portable_sampling import SampleResult, SlotState
 from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 
+from ...collect import implements
 from ..common.drafts import earlier_drafts
 from ..common.launch import Plan
 from .cutoff import Cuts
@@ -15,6 +16,7 @@ from .row_masks import with_bans
 from .summary import Rows
 
 
+@implements
 def gumbel_sample(
     plan: Plan,
     logits: Tensor,
@@ -29,6 +31,7 @@ def gumbel_sample(
     return plan.draw(plan, Rows.of(logits, slots, temperature, scaled), None, None, draws)[0]
 
 
+@implements
 def sample(
     plan: Plan,
     logits: Tensor,

@@ -8,6 +8,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops import step
 
+from ...collect import implements
 from ..common.drafts import request_rows
 from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index, optional_matrix
 from ..common.scalars import list_length, read_below, row_of
@@ -20,6 +21,7 @@ _LENGTH = constexpr(step.Finish.LENGTH.value)
 _ERROR = constexpr(step.Finish.ERROR.value)
 
 
+@implements
 def end_step(
     plan: Plan,
     slots: Tensor,

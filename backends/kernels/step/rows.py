@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ...collect import implements
 from ..common.drafts import request_rows
 from ..common.launch import IndexMatrix, Plan, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import read_below, read_index, row_of
@@ -16,6 +17,7 @@ from .suffix_matching import advance, markers, next_of_end, room_of, run_length,
 _SEARCH = constexpr(128)
 
 
+@implements
 def gather_inputs(
     plan: Plan,
     slots: Tensor,
@@ -34,6 +36,7 @@ def gather_inputs(
     return input_ids, positions, live
 
 
+@implements
 def begin_step(
     plan: Plan,
     slots: Tensor,
