@@ -14,6 +14,7 @@ from portable_sampling.ops.pipeline import PIPELINE, processed
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, unpack_bits
 from portable_sampling.ops.tensors import Layout
 
+from ..cases import all_cases
 from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs
 from ..harness.outcomes import Failure
 from .results import STEP
@@ -32,6 +33,7 @@ class Examiner:
     """Its methods raise a `Failure` for a wrong result."""
 
     def __init__(self, workload: Workload) -> None:
+        all_cases()  # They bring each op's rules for matching.
         self._workload = workload
         self._op = "sample" if workload.case.op == STEP else workload.case.op
         # The first few cover every kind of request in a mixed batch; the last shows a grid that stops short.

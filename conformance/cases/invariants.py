@@ -14,7 +14,7 @@ from portable_sampling.ops.rows import clean
 
 from ..harness.case import case
 from ..harness.context import CaseContext
-from ..harness.matching import TOLERANCES, Comparison, Got, assert_matches, outputs
+from ..harness.matching import Comparison, Got, assert_matches, outputs, rules_of
 from ..harness.outcomes import Failure
 from ..harness.placement import Placement, map_named
 from ..harness.small_vocab import arguments, drawn
@@ -51,7 +51,7 @@ def _alone_or_together(vocab: int, context: CaseContext) -> None:
     for shift, (how, requests) in enumerate(arrangements, start=1):
         moved, rows = _rearranged(op, given, batch, requests, shift)
         for name, got in outputs(op, context.call(op, Placement(padding=shift, offset=shift % 2), **moved)).items():
-            wanted = whole[name][requests if op == "rejection_sample" else rows]
+            wanted = whole[name][requests if rules_of(op).by_request else rows]
             if (wrong := bits(got) != bits(wanted)).any():
                 at = tuple(wrong.nonzero()[0].tolist())
                 raise Failure(
@@ -73,7 +73,7 @@ def _aligned_or_not(context: CaseContext) -> None:
     aligned = outputs(op, context.check(op, **given))
     for name, got in outputs(op, context.call(op, Placement(padding=3, offset=1), **given)).items():
         wanted = aligned[name]
-        tolerance = TOLERANCES.get(op) if got.is_floating_point() else None
+        tolerance = None if name == "logits" else rules_of(op).tolerance_for(got.dtype)
         if (wrong := tolerance.misses(got, wanted) if tolerance else bits(got) != bits(wanted)).any():
             at = tuple(wrong.nonzero()[0].tolist())
             raise Failure(

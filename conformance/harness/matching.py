@@ -1,4 +1,4 @@
-"""What counts as the reference's result, op by op. An op that is not named here must match exactly."""
+"""What counts as the reference's result. An op must match exactly, unless `allow` has given it rules."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,12 +10,9 @@ from torch import Tensor
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import named_tensors
-from portable_sampling.ops.pipeline import PIPELINE, processed
-from portable_sampling.ops.rows import BANNED, GREEDY_BELOW, LARGEST, clean, request_rows, unpack_bits
-from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
+from portable_sampling.ops.rows import LARGEST, clean, request_rows
 
 from ..inputs.exact import bits
-from .margins import Row, may_emit
 from .outcomes import Failure
 
 
@@ -30,18 +27,6 @@ class Tolerance:
 
 
 LOGPROBS = Tolerance(5e-5, 1e-5, "a float32 sum of up to 2^20 exponentials, and a fast logarithm")
-TOLERANCES = {
-    "token_logprobs": LOGPROBS,
-    "topk_logprobs": LOGPROBS,
-    "entropy": Tolerance(1e-4, 1e-5, "a float32 sum of terms of up to 14 nats"),
-}
-DIVISION = {
-    torch.float32: Tolerance(
-        1e-37, 2**-21, "a reciprocal and a product, or a fast division: 4 units in the last place"
-    ),
-    torch.float16: Tolerance(2**-24, 2**-10, "one unit in the last place"),
-    torch.bfloat16: Tolerance(1e-37, 2**-7, "one unit in the last place"),
-}
 
 
 @dataclass(frozen=True)
@@ -71,54 +56,139 @@ class Comparison:
     own_stream: bool = False
 
     def fail_on(self, name: str, wrong: Tensor, got: Tensor, wanted: Tensor, remark: str = "") -> None:
+        """Raise a `Failure` that describes the first element of `wrong`, if it has any."""
         if not wrong.any():
             return
         index = tuple(wrong.nonzero()[0].tolist())
-        details = [f"{int(wrong.sum())} of {wrong.numel()} differ", *self._circumstances(name, index), remark]
-        raise Failure(
-            f"{name}{list(index)} is {show(got[index])}, but the reference has {show(wanted[index])} "
-            f"({'; '.join(filter(None, details))})"
-        )
+        details = [f"{int(wrong.sum())} of {wrong.numel()} differ", *self._circumstances(name, index)]
+        if remark:
+            details.append(remark)
+        difference = f"{name}{list(index)} is {show(got[index])}, but the reference has {show(wanted[index])}"
+        raise Failure(f"{difference} ({'; '.join(details)})")
 
     def _circumstances(self, name: str, index: tuple[int, ...]) -> list[str]:
-        before = self.given.get(name)
-        said = [f"it was {show(before[index])}"] if isinstance(before, Tensor) else []
-        if "slots" not in self.given or "logits" not in self.given or not index:
-            return said
+        given, facts = self.given, []
+        if isinstance(given.get(name), Tensor):
+            facts.append(f"it was {show(given[name][index])}")
+        if "slots" not in given or "logits" not in given or not index:
+            return facts
         row = index[0]
-        if self.op == "rejection_sample":
-            said.append(f"drafts {self.given['drafts'][row].tolist()}")
-            row = next(iter(request_rows(self.given["row_starts"], len(self.given["slots"]))[row]), -1)
-        tables = vars(self.given["state"]) if "state" in self.given else self.given
-        slot = int(self.given["slots"][row]) if row >= 0 else -1
+        if rules_of(self.op).by_request:
+            request = index[0]
+            facts.append(f"drafts {given['drafts'][request].tolist()}")
+            rows = request_rows(given["row_starts"], len(given["slots"]))[request]
+            row = rows[0] if rows else -1
+        slot = int(given["slots"][row]) if row >= 0 else -1
+        return [*facts, self._describe_slot(slot)]
+
+    def _describe_slot(self, slot: int) -> str:
         if not 0 <= slot < _num_slots(self.op, self.given):
-            return [*said, f"slot {slot}, which is padding"]
-        settings = (f"{name} {tables[name][slot].item():.6g}" for name in _SETTINGS if tables.get(name) is not None)
-        return [*said, ", ".join((f"slot {slot}", *settings))]
+            return f"slot {slot}, which is padding"
+        tables = vars(self.given["state"]) if "state" in self.given else self.given
+        parts = [f"slot {slot}"]
+        for name, table in tables.items():
+            if isinstance(table, Tensor) and _is_setting(self.op, name, table):
+                parts.append(f"{name} {table[slot].item():.6g}")
+        return ", ".join(parts)
 
 
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition", "frequency", "presence")
+#: Raises a `Failure` unless the backend's outputs are allowed. Their shapes and dtypes are right already.
+Matcher = Callable[[Comparison], None]
+#: From a call's arguments, a bool for each row of the logits.
+RowTest = Callable[[Arguments], Tensor]
+
+
+@dataclass(frozen=True)
+class Rules:
+    tolerance: Tolerance | dict[torch.dtype, Tolerance] | None = None
+    left_alone: RowTest | None = None
+    matcher: Matcher | None = None
+    by_request: bool = False
+
+    def tolerance_for(self, dtype: torch.dtype) -> Tolerance | None:
+        if self.tolerance is None or not dtype.is_floating_point:
+            return None
+        return self.tolerance[dtype] if isinstance(self.tolerance, dict) else self.tolerance
+
+
+_RULES: dict[str, Rules] = {}
+
+
+def allow(
+    op: str,
+    *,
+    tolerance: Tolerance | dict[torch.dtype, Tolerance] | None = None,
+    left_alone: RowTest | None = None,
+    matcher: Matcher | None = None,
+    by_request: bool = False,
+) -> None:
+    """Say how an op's outputs are compared. Call it once for an op, from any module of the `cases` package.
+
+    `tolerance` is for its floating-point outputs: one, or one for each dtype. `left_alone` gives the rows, besides
+    padding, whose logits must keep their bits. `matcher` replaces the comparison element by element; `matchers.py` has
+    some. `by_request` says that the result has an entry for each request, not for each row.
+    """
+    _check_known(op)
+    if op in _RULES:
+        raise ValueError(f"{op} has its rules for matching already")
+    _RULES[op] = Rules(tolerance, left_alone, matcher, by_request)
+
+
+def rules_of(op: str) -> Rules:
+    """The cases' modules state the rules, so call `cases.all_cases` first."""
+    _check_known(op)
+    if not _RULES:
+        raise RuntimeError("no op has rules for matching yet: call all_cases() first")
+    return _RULES.get(op, Rules())
+
+
+def _check_known(op: str) -> None:
+    if op not in OPS:
+        raise ValueError(f"there is no op {op!r}; the ops are {', '.join(sorted(OPS))}")
 
 
 def show(value: Tensor) -> str:
     return f"{value.item():.9g}" if value.is_floating_point() else str(value.item())
 
 
+def _is_by_slot(op: str, name: str) -> bool:
+    shape: str = getattr(OPS[op].kinds.get(name), "shape", "")
+    return shape.startswith("[R")
+
+
+def _is_setting(op: str, name: str, table: Tensor) -> bool:
+    """Whether a table holds one number a slot that a user chose."""
+    is_table = name not in OPS[op].kinds or _is_by_slot(op, name)  # The fields of `state` are not among the kinds.
+    return is_table and table.ndim == 1 and (table.is_floating_point() or name == "top_k")
+
+
 def _num_slots(op: str, given: Arguments) -> int:
     if "state" in given:
         return len(given["state"].seeds)
-    by_slot = (name for name, kind in OPS[op].kinds.items() if getattr(kind, "shape", "").startswith("[R"))
-    return next((len(given[name]) for name in by_slot if given.get(name) is not None), 0)
+    for name in OPS[op].kinds:
+        if _is_by_slot(op, name) and given.get(name) is not None:
+            return len(given[name])
+    return 0
+
+
+def for_each_row(given: Arguments, table: str) -> Tensor:
+    """Each row's entry in a table of slots. Padding gets some slot's entry."""
+    entries: Tensor = given[table]
+    return entries[given["slots"].long().clamp(0, len(entries) - 1)]
 
 
 def outputs(op: str, got: Got) -> dict[str, Tensor]:
-    named = {"result": got.result} | {name: got.arguments.get(name) for name in OPS[op].writes}
-    return dict(pair for name, value in named.items() for pair in named_tensors(value, name))
+    """Every tensor that a call returned or wrote, by name."""
+    tensors = dict(named_tensors(got.result, "result"))
+    for name in OPS[op].writes:
+        tensors.update(named_tensors(got.arguments.get(name), name))
+    return tensors
 
 
 def assert_matches(comparison: Comparison) -> None:
     """Raise a `Failure` at the first element that the reference does not allow."""
-    got, wanted = outputs(comparison.op, comparison.got), outputs(comparison.op, comparison.wanted)
+    got = outputs(comparison.op, comparison.got)
+    wanted = outputs(comparison.op, comparison.wanted)
     if got.keys() != wanted.keys():
         raise Failure(f"it gave {', '.join(got) or 'no tensors'}, but the op gives {', '.join(wanted)}")
     for name in wanted:
@@ -126,132 +196,45 @@ def assert_matches(comparison: Comparison) -> None:
             raise Failure(f"{name} has shape {list(got[name].shape)}, but must have {list(wanted[name].shape)}")
         if got[name].dtype != wanted[name].dtype:
             raise Failure(f"{name} has dtype {got[name].dtype}, but must have {wanted[name].dtype}")
-    if comparison.op in _MATCHERS:
-        _MATCHERS[comparison.op](comparison)
+    if "logits" in wanted:
+        _assert_rows_left_alone(comparison, got["logits"], wanted["logits"])
+
+    if matcher := rules_of(comparison.op).matcher:
+        matcher(comparison)
         return
     for name in wanted:
-        (_logits if name == "logits" else _values)(comparison, name, got[name], wanted[name])
+        if name == "logits":
+            _match_logits(comparison, got[name], wanted[name])
+        else:
+            _match_values(comparison, name, got[name], wanted[name])
 
 
-def _values(comparison: Comparison, name: str, got: Tensor, wanted: Tensor) -> None:
-    if wanted.is_floating_point() and (tolerance := TOLERANCES.get(comparison.op)):
-        # Beside a logit of +inf, a log-probability is at the edge of float32, and may round either way.
-        wrong = tolerance.misses(got.clamp(min=-LARGEST), wanted.clamp(min=-LARGEST))
-        comparison.fail_on(name, wrong, got, wanted, f"tolerance {tolerance.absolute:g} + {tolerance.relative:g} |x|")
-    else:
-        comparison.fail_on(name, (got != wanted) & (bits(got) != bits(wanted)), got, wanted)
+def _match_values(comparison: Comparison, name: str, got: Tensor, wanted: Tensor) -> None:
+    tolerance = rules_of(comparison.op).tolerance_for(wanted.dtype)
+    if tolerance is None:
+        wrong = (got != wanted) & (bits(got) != bits(wanted))  # Zeros of either sign match, and so do equal NaNs.
+        comparison.fail_on(name, wrong, got, wanted)
+        return
+    # Beside a logit of +inf, a log-probability is at the edge of float32, and may round either way.
+    wrong = tolerance.misses(got.clamp(min=-LARGEST), wanted.clamp(min=-LARGEST))
+    comparison.fail_on(name, wrong, got, wanted, f"tolerance {tolerance.absolute:g} + {tolerance.relative:g} |x|")
 
 
-def _logits(comparison: Comparison, name: str, got: Tensor, wanted: Tensor) -> None:
-    idle = _idle_rows(comparison.op, comparison.given)
-    comparison.fail_on(name, (bits(got) != bits(wanted)) & idle[:, None], got, wanted, "this row must be left alone")
+def _match_logits(comparison: Comparison, got: Tensor, wanted: Tensor) -> None:
     wrong = clean(got) != clean(wanted)
-    if comparison.op == "apply_temperature":
-        wrong &= DIVISION[got.dtype].misses(clean(got), clean(wanted))
-    elif comparison.op in ("apply_min_p", "apply_top_k_top_p"):
-        keep = clean(got) > BANNED
-        comparison.fail_on(
-            name, keep & (clean(got) != clean(comparison.given[name])), got, wanted, "a cut only writes -inf"
-        )
-        _excuse_cuts(comparison, wrong, keep)
-    comparison.fail_on(name, wrong, got, wanted)
+    if tolerance := rules_of(comparison.op).tolerance_for(got.dtype):
+        wrong &= tolerance.misses(clean(got), clean(wanted))
+    comparison.fail_on("logits", wrong, got, wanted)
 
 
-def _idle_rows(op: str, given: Arguments) -> Tensor:
-    """The rows that the op's contract leaves alone. They keep even their NaNs."""
-    num_rows, vocab_size = given["logits"].shape
-    if op == "bitmask" and given.get("rows") is not None:
-        return ~torch.isin(torch.arange(num_rows), given["rows"])
-    if op == "apply_forced_tokens":
-        return torch.as_tensor((given["forced"] < 0) | (given["forced"] >= vocab_size))
-    if "slots" not in given:
-        return torch.zeros(num_rows, dtype=torch.bool)
-    idle: Tensor = (given["slots"] < 0) | (given["slots"] >= _num_slots(op, given))
-    if idle.all():
-        return idle
-    slots = given["slots"].long().masked_fill(idle, 0)
-    if "temperature" in given:
-        idle |= ~(given["temperature"][slots] >= GREEDY_BELOW)
-    if op == "apply_temperature":
-        idle |= given["temperature"][slots] == 1
-    if op == "apply_min_tokens":
-        idle |= given["positions"] >= given["min_lengths"][slots]
-    return idle
-
-
-def _excuse_cuts(comparison: Comparison, wrong: Tensor, keep: Tensor) -> None:
-    given = comparison.given
-    for row in wrong.any(dim=1).nonzero().flatten().tolist():
-        settings = Row.of(given["logits"][row], int(given["slots"][row]), given)
-        if settings is None or not settings.may_keep(keep[row]):
-            return
-        wrong[row] = False
-
-
-def _sampling_mask(comparison: Comparison) -> None:
-    width = comparison.wanted.result.shape[1] * 32
-    got, wanted = unpack_bits(comparison.got.result, width), unpack_bits(comparison.wanted.result, width)
-    wrong, vocab_size = got != wanted, comparison.given["logits"].shape[1]
-    _excuse_cuts(comparison, wrong[:, :vocab_size], got[:, :vocab_size])
-    comparison.fail_on("the bit of token ", wrong, got.int(), wanted.int())
-
-
-def _tokens(comparison: Comparison, name: str, got: Tensor, wanted: Tensor, allowed: Callable[[int], bool]) -> None:
-    wrong = got != wanted
-    comparison.tally.compared += 0 if comparison.own_stream else int((wanted >= 0).sum())
-    for row in dict.fromkeys(wrong.nonzero()[:, 0].tolist()):
-        if not allowed(row):
-            comparison.fail_on(name, wrong, got, wanted, "beyond the rounding margin")
-        comparison.tally.excused += not comparison.own_stream
-        wrong[row] = False
-
-
-def _draw(comparison: Comparison) -> None:
-    given = comparison.given
-    (name, got), (wanted,) = (
-        *outputs(comparison.op, comparison.got).items(),
-        outputs(comparison.op, comparison.wanted).values(),
-    )
-    logits, tables = given["logits"], given
-    if "state" in given and not torch.equal(got, wanted):
-        uncut = {step: OPS[step].reference for step in PIPELINE}
-        uncut |= dict.fromkeys(("apply_min_p", "apply_top_k_top_p"), lambda *_: None)
-        logits, tables = processed(uncut, **given), dict(vars(given["state"]))
-
-    def allowed(row: int) -> bool:
-        slot, token = int(given["slots"][row]), int(got[row])
-        if (settings := Row.of(logits[row], slot, tables)) is None:
-            return False
-        if comparison.own_stream:
-            return 0 <= token < logits.shape[1] and bool(settings.kept(1)[token])
-        settings = Row(logits[row], 1.0) if given.get("scaled") else settings
-        stream = DRAFT_STREAM if given.get("drafting") else DRAW_STREAM
-        return settings.may_draw(token, int(tables["seeds"][slot]), int(given["positions"][row]), stream)
-
-    _tokens(comparison, name, got, wanted, allowed)
-
-
-def _runs(comparison: Comparison) -> None:
-    (got, counts), given = comparison.got.result, comparison.given
-
-    def allowed(request: int) -> bool:
-        run = got[request].tolist()
-        emitted = run[: run.index(-1)] if -1 in run else run
-        if any(token != -1 for token in run[len(emitted) :]):
-            return False
-        if not comparison.own_stream:
-            return may_emit(given, request, emitted)
-        rows = request_rows(given["row_starts"], len(given["logits"]))[request]
-        settings = [Row.of(given["logits"][row], int(given["slots"][row]), given) for row in rows]
-        follows = bool(emitted) and emitted[:-1] == given["drafts"][request, : len(emitted) - 1].tolist()
-        return (follows and len(emitted) <= len(rows)) and all(
-            row is not None and 0 <= token < len(row.logits) and bool(row.kept(1)[token])
-            for row, token in zip(settings, emitted, strict=False)
-        )
-
-    _tokens(comparison, "result[0]", got, comparison.wanted.result[0], allowed)
-    emitted = (got >= 0).sum(dim=1)
-    comparison.fail_on("result[1]", counts != emitted, counts, emitted, "it must count the tokens")
-
-
-_MATCHERS = {"gumbel_sample": _draw, "sample": _draw, "rejection_sample": _runs, "sampling_mask": _sampling_mask}
+def _assert_rows_left_alone(comparison: Comparison, got: Tensor, wanted: Tensor) -> None:
+    """The rows that the op's contract leaves alone keep even their NaNs."""
+    op, given = comparison.op, comparison.given
+    idle = torch.zeros(len(got), dtype=torch.bool)
+    if "slots" in given:
+        idle |= (given["slots"] < 0) | (given["slots"] >= _num_slots(op, given))
+    left_alone = rules_of(op).left_alone
+    if left_alone is not None and not idle.all():  # With only padding, the tables may be empty.
+        idle |= left_alone(given)
+    changed = bits(got) != bits(wanted)
+    comparison.fail_on("logits", changed & idle[:, None], got, wanted, "this row must be left alone")

@@ -23,41 +23,60 @@ from .placement import DENSE, Placement
 
 Rows = Sequence[Sequence[float]]
 
+_HISTORY_WIDTH = 8
+
+
+def _spread_gap(size: int) -> int:
+    """The distance between spread tokens: a few get a tile each, and many lie close enough to share tiles."""
+    if size >= 16:
+        return 11
+    across_three_tiles = 2 * TILE // max(size - 1, 1)
+    return max(TILE + 3, across_three_tiles)
+
 
 class SmallVocab:
     """A vocabulary of `size` tokens. When spread, they lie in three or more tiles, among banned ones."""
 
     def __init__(self, context: CaseContext, size: int, spread: bool) -> None:
         self.context, self.op, self.size = context, context.op, size
-        self._first, self._gap = (
-            (3, max(TILE + 3, 2 * TILE // max(size - 1, 1)) if size < 16 else 11) if spread else (0, 1)
-        )
-        self.vocab = context.vocab(self.at(size - 1) + 1 + 5 * spread)
+        self._first, self._gap, banned_after = 0, 1, 0
+        if spread:
+            self._first, self._gap, banned_after = 3, _spread_gap(size), 5
+        last = self._first + (size - 1) * self._gap
+        self.vocab = context.vocab(last + 1 + banned_after)
 
     def at(self, tokens: Any) -> Any:
         """The real ids of these tokens, in lists of any depth. `size` is the first id past the vocabulary."""
         if isinstance(tokens, Sequence):
             return [self.at(token) for token in tokens]
-        return tokens if tokens < 0 else self.vocab if tokens >= self.size else self._first + tokens * self._gap
+        if tokens < 0:
+            return tokens
+        if tokens >= self.size:
+            return self.vocab
+        return self._first + tokens * self._gap
 
     def rows(self, rows: Rows, fill: float = BANNED) -> Tensor:
+        """Rows of `size` values as rows of the real vocabulary."""
         wide = torch.full((len(rows), self.vocab), fill)
         wide[:, self.at(range(self.size))] = torch.tensor(rows, dtype=wide.dtype)
         return wide
 
     def bits(self, allowed: Sequence[Sequence[int]]) -> Tensor:
         """A mask, or `seen`, with these tokens' bits set."""
-        return pack_bits(self.rows([[token in row for token in range(self.size)] for row in allowed], fill=0))
+        flags = [[token in row for token in range(self.size)] for row in allowed]
+        return pack_bits(self.rows(flags, fill=0))
 
     def tables(self, prompts: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> Arguments:
         """Each slot's history, with the `seen` and `counts` that belong to it."""
         histories = [[*prompt, *output] for prompt, output in zip(prompts, outputs, strict=True)]
+        padded = [self.at(tokens) + [0] * (_HISTORY_WIDTH - len(tokens)) for tokens in histories]
+        counts = [[output.count(token) for token in range(self.size)] for output in outputs]
         return {
-            "history": [self.at(tokens) + [0] * (8 - len(tokens)) for tokens in histories],
+            "history": padded,
             "prompt_lengths": [len(prompt) for prompt in prompts],
             "lengths": [len(tokens) for tokens in histories],
             "seen": self.bits(histories),
-            "counts": self.rows([[output.count(token) for token in range(self.size)] for output in outputs], 0).int(),
+            "counts": self.rows(counts, fill=0).int(),
         }
 
     def run(self, placement: Placement = DENSE, /, **values: Any) -> Got:
@@ -65,8 +84,10 @@ class SmallVocab:
         given = arguments(self.context, self.op, values)
         got = self.context.check(self.op, placement, **given)
         # Our ops read NaN as -inf, but an engine's own softmax would spread it over the row.
-        if "logits" in given and (made := got.arguments["logits"].isnan() & ~given["logits"].isnan()).any():
-            raise Failure(f"logits{made.nonzero()[0].tolist()} became NaN, but a ban must write -inf")
+        if "logits" in given:
+            became_nan = got.arguments["logits"].isnan() & ~given["logits"].isnan()
+            if became_nan.any():
+                raise Failure(f"logits{became_nan.nonzero()[0].tolist()} became NaN, but a ban must write -inf")
         return got
 
     def expect(self, got: Got, logits: Rows | None = None, tokens: Sequence[int] | None = None) -> None:
@@ -80,15 +101,21 @@ class SmallVocab:
 
     def expect_kept(self, got: Got, kept: Sequence[Sequence[int]]) -> None:
         """The tokens that survive in each row, however the op shows that."""
-        if self.op in ("sample", "gumbel_sample"):
-            for row, (token, allowed) in enumerate(zip(drawn(got).tolist(), self.at(kept), strict=True)):
-                if token not in (allowed or [-1]):
-                    raise Failure(f"tokens[{row}] is {token}, but must be one of {allowed or [-1]}")
+        if "logits" in OPS[self.op].writes:
+            keep = clean(got.arguments["logits"]) > BANNED
+        elif isinstance(got.result, Tensor) and got.result.ndim == 2:
+            keep = unpack_bits(got.result, self.vocab)
+        else:
+            self._expect_drawn_from(got, kept)
             return
-        keep = (
-            unpack_bits(got.result, self.vocab) if got.result is not None else clean(got.arguments["logits"]) > BANNED
-        )
         self.context.expect("kept", keep, unpack_bits(self.bits(kept), self.vocab))
+
+    def _expect_drawn_from(self, got: Got, kept: Sequence[Sequence[int]]) -> None:
+        tokens = drawn(got).tolist()
+        for row, (token, kept_ids) in enumerate(zip(tokens, self.at(kept), strict=True)):
+            allowed = kept_ids or [-1]
+            if token not in allowed:
+                raise Failure(f"tokens[{row}] is {token}, but must be one of {allowed}")
 
     def expect_close(self, name: str, got: Tensor, wanted: Any) -> None:
         self.context.expect(name, got, wanted, LOGPROBS)
@@ -96,34 +123,56 @@ class SmallVocab:
 
 def drawn(got: Got) -> Tensor:
     """The first token of each row or request."""
-    tokens: Tensor = got.result[0][:, 0] if isinstance(got.result, tuple) else getattr(got.result, "tokens", got.result)
+    tokens: Tensor
+    if isinstance(got.result, tuple):
+        runs = got.result[0]
+        tokens = runs[:, 0]
+    else:
+        tokens = getattr(got.result, "tokens", got.result)
     return tokens
 
 
 def arguments(context: CaseContext, op: str, values: Arguments) -> Arguments:
     """An op's arguments from lists. By default each row is one request, at temperature 1 and with no drafts."""
     if "logits" in values:
-        rows = len(values["logits"])
-        slots = len(values["seeds"]) if "seeds" in values else rows
-        usual = {"slots": torch.arange(rows), "positions": torch.full((rows,), 7), "temperature": torch.ones(slots)}
-        if op == "rejection_sample":
-            usual |= {"drafts": torch.full((rows, 1), -1), "row_starts": torch.arange(rows + 1)}
-        values = usual | {"seeds": context.random.words(slots)} | values
+        values = _usual_values(context, op, values) | values
     given: Arguments = {}
     for name, kind in OPS[op].kinds.items():
         if kind is SlotState:
-            given[name] = SlotState(
-                **{field: _field(field, values[field]) for field in STATE_FIELDS if field in values}
-            )
+            tables = {field: _tensor(values[field], _layout_of(field)) for field in STATE_FIELDS if field in values}
+            given[name] = SlotState(**tables)
+        elif isinstance(kind, Layout) and isinstance(values.get(name), list):
+            given[name] = _tensor(values[name], kind)
         elif name in values:
-            is_list = isinstance(kind, Layout) and isinstance(values[name], list)
-            given[name] = _field(name, values[name], kind) if is_list else values[name]
+            given[name] = values[name]
     return given
 
 
-def _field(name: str, value: Any, kind: Any = None) -> Tensor:
-    kind = kind or next(op.kinds[name] for op in OPS.values() if name in op.kinds)
-    return torch.as_tensor(value, dtype=torch.float32 if torch.float32 in kind.dtypes else kind.dtypes[-1])
+def _usual_values(context: CaseContext, op: str, values: Arguments) -> Arguments:
+    num_rows = len(values["logits"])
+    num_slots = len(values["seeds"]) if "seeds" in values else num_rows
+    usual = {
+        "slots": torch.arange(num_rows),
+        "positions": torch.full((num_rows,), 7),
+        "temperature": torch.ones(num_slots),
+        "seeds": context.random.words(num_slots),
+    }
+    no_drafts = {"drafts": torch.full((num_rows, 1), -1), "row_starts": torch.arange(num_rows + 1)}
+    required = {name: value for name, value in no_drafts.items() if name not in OPS[op].defaults}
+    return usual | required
+
+
+def _layout_of(field: str) -> Layout:
+    """A field of `SlotState` is laid out as the argument of that name is."""
+    for op in OPS.values():
+        if isinstance(kind := op.kinds.get(field), Layout):
+            return kind
+    raise ValueError(f"no op has a tensor argument {field!r}")
+
+
+def _tensor(value: Any, layout: Layout) -> Tensor:
+    dtype = torch.float32 if torch.float32 in layout.dtypes else layout.dtypes[-1]
+    return torch.as_tensor(value, dtype=dtype)
 
 
 def hard(name: str, size: int, *ops: str, quick: bool = False) -> Callable[[Callable[[SmallVocab], None]], None]:

@@ -19,6 +19,8 @@ from portable_sampling_conformance.harness.settings import Settings
 from portable_sampling_conformance.harness.small_vocab import arguments
 from portable_sampling_conformance.inputs.exact import Random, digest
 
+all_cases()  # They bring each op's rules for matching, which the cases made here need too.
+
 
 @pytest.mark.parametrize("op", OPS)
 def test_every_op_has_cases_at_both_levels(op):

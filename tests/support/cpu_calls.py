@@ -10,9 +10,11 @@ import torch
 import portable_sampling as ps
 from portable_sampling.ops import OPS
 from portable_sampling.ops.nested import map_tensors
+from portable_sampling_conformance.cases import all_cases
 from portable_sampling_conformance.harness.matching import Comparison, Got, Tally, assert_matches
 
 OPS_ON_CPU = ps.select("cpu", backend="cpu", strict=True)
+all_cases()  # They bring each op's rules for matching.
 
 
 def assert_matches_reference(name, **given):
