@@ -1,1 +1,6 @@
-"""The backends that ship with portable-sampling. Reach them through `portable_sampling.select`."""
+"""Our backends, which `portable_sampling.select` finds, and the base of a backend for any other chip with Triton."""
+
+from .chip import Chip
+from .triton_backend import TritonBackend
+
+__all__ = ["Chip", "TritonBackend"]

@@ -5,44 +5,49 @@ from typing import Any
 
 import torch
 
-from portable_sampling import Backend
 from portable_sampling.ops.state import STATE_FIELDS
-from portable_sampling.registry.backend import Evidence
 from portable_sampling.registry.tuning import Tuning
 
-from ..triton_builds import cpu_evidence
-from .detection import TRITON, npu, why_no_device, why_no_triton
+from ..chip import Chip
+from ..triton_backend import TritonBackend
+from .chips import has_triton
+from .detection import npu, why_no_device
 
 
-class Ascend(Backend):
+class Ascend(TritonBackend):
     name = "ascend"
     priority = 50
     state_fields = STATE_FIELDS
 
+    device_type = "npu"
+    triton_compiler = "ascend"
+    triton_package = "triton-ascend"
+    oldest_triton = (3, 2)
+
+    def why_no_device(self) -> str | None:
+        return why_no_device()
+
     def unavailable(self, device: torch.device) -> str | None:
-        if device.type == "cpu" and cpu_evidence("npu"):
-            return TRITON.problem()
-        return why_no_device() or (None if device.type == "npu" else f"it needs an npu device, not {device}")
+        """A real device can do without Triton."""
+        return self.why_no_device() if device.type == "npu" else super().unavailable(device)
+
+    def chip(self, device: torch.device) -> Chip:
+        from .traits import chip_of
+
+        return chip_of(device)
 
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
-        if tuning := self.tuning(device):
-            return tuning.implementations(tuning.shape())
+        if not self._why_torch(device):
+            return super().implementations(device)
         from .torch_route import route
 
         return route(npu().get_device_name(device))[0]
 
     def tuning(self, device: torch.device) -> Tuning | None:
-        if _why_torch(device):
-            return None
-        from .plans import tuning_for
-
-        return tuning_for(device)
-
-    def evidence(self, device: torch.device) -> Evidence:
-        return cpu_evidence("npu") or "device"
+        return None if self._why_torch(device) else super().tuning(device)
 
     def notes(self, device: torch.device) -> Mapping[str, str]:
-        if not (reason := _why_torch(device)):
+        if not (reason := self._why_torch(device)):
             return {}
         from .torch_route import route
 
@@ -50,6 +55,8 @@ class Ascend(Backend):
         notes = {name: f"torch ops, with {native[name]}" if name in native else "torch ops" for name in functions}
         return notes | {"sample": f"torch ops, because {reason}"}
 
-
-def _why_torch(device: torch.device) -> str | None:
-    return why_no_triton(npu().get_device_name(device)) if device.type == "npu" else None
+    def _why_torch(self, device: torch.device) -> str | None:
+        if device.type != "npu":
+            return None
+        name = npu().get_device_name(device)
+        return self._why_no_triton() if has_triton(name) else f"there is no Triton for {name}"

@@ -8,10 +8,6 @@ import torch
 from portable_sampling.registry.errors import describe
 
 from ..packages import installed, mismatch
-from ..triton_builds import Build
-from .chips import has_triton
-
-TRITON = Build("ascend", "triton-ascend", (3, 2))
 
 
 def npu() -> Any:
@@ -32,7 +28,3 @@ def why_no_device() -> str | None:
     if not {"ASCEND_HOME_PATH", "ASCEND_OPP_PATH"} & os.environ.keys():
         return f"torch_npu {version} is installed, but CANN is not set up: install it and source its set_env.sh"
     return f"torch_npu {version} is not loaded: import it first, or unset TORCH_DEVICE_BACKEND_AUTOLOAD"
-
-
-def why_no_triton(chip: str) -> str | None:
-    return TRITON.problem() if has_triton(chip) else f"there is no Triton for {chip}"

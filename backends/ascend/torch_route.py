@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from portable_sampling.ops.rows import BANNED, LARGEST, clean
 
 from .. import eager
-from ..collect import functions_in
+from ..collect import functions_in, implements
 from ..eager import cuts
 from ..eager.paths import chunks
 from ..eager.settings import temperature_of
@@ -37,6 +37,7 @@ def route(chip: str) -> tuple[dict[str, Callable[..., Any]], dict[str, str]]:
     return functions, native
 
 
+@implements
 def apply_top_k_top_p(
     logits: Tensor, slots: Tensor, temperature: Tensor, top_k: Tensor | None = None, top_p: Tensor | None = None
 ) -> None:

@@ -1,37 +1,41 @@
 """Triton kernels for NVIDIA GPUs, and for AMD GPUs under ROCm."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 
-from portable_sampling import Backend
 from portable_sampling.ops.state import STATE_FIELDS
-from portable_sampling.registry.backend import Evidence
-from portable_sampling.registry.tuning import Tuning
 
-from ..triton_builds import Build, cpu_evidence
+from ..chip import Chip
+from ..triton_backend import TritonBackend
+
+if TYPE_CHECKING:
+    from ..kernels.common.launch import Plan
 
 
-class Cuda(Backend):
+class Cuda(TritonBackend):
     name = "cuda"
     priority = 50
     state_fields = STATE_FIELDS
 
-    def unavailable(self, device: torch.device) -> str | None:
-        if device.type != "cuda" and not (device.type == "cpu" and cpu_evidence("cuda")):
-            return "it needs a CUDA or ROCm device, or TRITON_INTERPRET=1 to interpret its kernels on a CPU"
-        return Build("amd" if torch.version.hip else "nvidia", "triton", (3, 6)).problem()
+    device_type = "cuda"
+    triton_compiler = "amd" if torch.version.hip else "nvidia"
+    oldest_triton = (3, 6)
+    launch_shapes = Path(__file__).with_name("launch_shapes.json")
 
-    def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
+    def unavailable(self, device: torch.device) -> str | None:
+        """Only the device is asked, so that selecting on a CPU never starts CUDA's driver."""
+        if device.type != "cuda" and not (device.type == "cpu" and self.evidence(device) != "device"):
+            return "it needs a CUDA or ROCm device, or TRITON_INTERPRET=1 to interpret its kernels on a CPU"
+        return self._why_no_triton()
+
+    def chip(self, device: torch.device) -> Chip:
+        from .plans import chip_of
+
+        return chip_of(device)
+
+    def _plan_for_chip(self, chip: Chip, device: torch.device) -> "Plan":
         from .plans import plan_for
 
-        return plan_for(device).implementations()
-
-    def tuning(self, device: torch.device) -> Tuning:
-        from .plans import tuning_for
-
-        return tuning_for(device)
-
-    def evidence(self, device: torch.device) -> Evidence:
-        return cpu_evidence("cuda") or "device"
+        return plan_for(chip, device)

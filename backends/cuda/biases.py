@@ -77,6 +77,7 @@ def add_from_table(
     values: tensor,
     count: tensor,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tensor:
     """An ADD_BIAS for `edits.edited`."""
     if count > 0:

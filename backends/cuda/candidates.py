@@ -14,7 +14,7 @@ from ..kernels.sample.cutoff import search, weightless_threshold
 from ..kernels.sample.summary import tiles_in
 from .lists import SHORTLIST, append, bracket, compact, load_lanes
 from .shortlist import cut_shortlist
-from .source import GROUP, Source, list_tiles, open_listed
+from .source import GROUP, SIMT, Source, list_tiles, open_listed
 
 # The largest k that leaves a shortlist some room for ties.
 _SHORT_K = constexpr(112)
@@ -62,6 +62,7 @@ def _load_candidates(
     threshold: tensor,
     ROW_TILES: constexpr,
     _GROUP: constexpr,
+    _SIMT: constexpr,
 ) -> tuple[tensor, bool]:
     """A LOAD for `cutoff.search`: from the buffer, or from the listed tiles if its size is -1."""
     if size >= 0:
@@ -97,6 +98,6 @@ def exact_cutoff(
         size, blocks = tl.where(fits, size, -1), tl.cdiv(tl.where(fits, tl.cdiv(size, TILE), listed), ROW_TILES // 2)
         threshold = search(
             _load_candidates, source, size, listed, blocks, threshold, best, temperature,
-            tl.where(fits & (size <= k), 0, k), p, ROW_TILES // 2, GROUP,
+            tl.where(fits & (size <= k), 0, k), p, ROW_TILES // 2, GROUP, SIMT,
         )  # fmt: skip
     return threshold, shortlisted

@@ -13,7 +13,7 @@ from triton.language import constexpr, tensor
 from ..kernels.common.scalars import BANNED, LARGEST, SMALLEST, TILE, weight
 from ..kernels.sample.cutoff import between, measure, narrowed
 from ..kernels.sample.summary import mass_of_tiles, tiles_in
-from .source import GROUP, Source, list_tiles, load_listed, open_listed
+from .source import GROUP, SIMT, Source, list_tiles, load_listed, open_listed
 
 _TRIES = constexpr(16)
 
@@ -87,7 +87,7 @@ def check_nucleus(
             if inside == 0:
                 pivots, masses, least, most = measure(
                     load_listed, source, source.vocab, listed, tl.cdiv(listed, ROW_TILES),
-                    low, high, best, temperature, False, ROW_TILES, GROUP,
+                    low, high, best, temperature, False, ROW_TILES, GROUP, SIMT,
                 )  # fmt: skip
                 above = tl.max(masses)
                 target = tl.where(target < 0, tl.maximum(p * above, SMALLEST), target)

@@ -1,16 +1,12 @@
-"""Launch shapes, from a table by architecture. An entry that was never tuned leaves the plan's defaults."""
+"""A GPU's plan: the default traits, the launch shapes worth tuning, and this package's own kernels."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 import triton
 
-from portable_sampling.registry.tuning import Shape, Tuning
-
+from ..chip import Chip, traits_of
 from ..collect import functions_in
 from ..kernels.common.launch import Plan
 from ..triton_builds import interpreting
@@ -31,32 +27,12 @@ class GpuPlan(Plan):
         return super().implementations() | {name: self.bind(own) for name, own in functions_in(__package__).items()}
 
 
-def plan_for(device: torch.device) -> Plan:
-    return _plan(device, tuning_for(device).shape())
+def chip_of(device: torch.device) -> Chip:
+    return Chip(architecture=_architecture(device), choices=_CHOICES)
 
 
-def tuning_for(device: torch.device) -> Tuning:
-    untuned = _plan(device, {})
-    return Tuning(
-        backend="cuda",
-        architecture=_architecture(device),
-        defaults={name: getattr(untuned, name) for name in _CHOICES},
-        choices=_CHOICES,
-        implementations=lambda shape: _plan(device, shape).implementations(),
-        table=Path(__file__).with_name("launch_shapes.json"),
-    )
-
-
-def _plan(device: torch.device, shape: Shape) -> Plan:
-    plan: Plan = GpuPlan(device=device, draw=fused.draw, cut=fused.cut)
-    changes = dict[str, Any](shape)
-    if interpreting():
-        from ..kernels.common.interpreter import interpreted
-
-        plan = interpreted(plan)
-    elif device.type == "cuda" and torch.cuda.device_count() > 1:  # Triton launches on the current device.
-        changes["guard"] = functools.partial(torch.cuda.device, device.index)
-    return dataclasses.replace(plan, **changes)
+def plan_for(chip: Chip, device: torch.device) -> Plan:
+    return GpuPlan(**traits_of(chip), device=device, draw=fused.draw, cut=fused.cut)
 
 
 def _architecture(device: torch.device) -> str:

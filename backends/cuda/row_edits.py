@@ -106,16 +106,25 @@ def _first_permitted(bits: tensor, vocab: tensor, start: tensor) -> tensor:
 
 @triton.jit
 def _any_live(
-    logits: tensor, vocab: tensor, bits: tensor, index: tensor, values: tensor, biased: tensor, GROUP: constexpr
+    logits: tensor,
+    vocab: tensor,
+    bits: tensor,
+    index: tensor,
+    values: tensor,
+    biased: tensor,
+    GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tensor:
     """Whether a permitted token is above -inf after its bias. Nearly always the first one is."""
     best, first = tl.full((), BANNED, tl.float32), 0
     while (best == BANNED) & (first < vocab):
         first = _first_permitted(bits, vocab, first)
         group = groups_from(first, _PROBED_TILES, GROUP)
-        x = load_logits(logits, vocab, first, _PROBED_TILES, GROUP)
-        x = add_from_table(x, group, first, vocab, vocab, index, values, biased, GROUP)
-        best = tl.max(tl.where(is_set(load_bits(bits, (vocab + 31) // 32, first, group, GROUP), GROUP), x, BANNED))
+        x = load_logits(logits, vocab, first, _PROBED_TILES, GROUP, SIMT)
+        x = add_from_table(x, group, first, vocab, vocab, index, values, biased, GROUP, SIMT)
+        best = tl.max(
+            tl.where(is_set(load_bits(bits, (vocab + 31) // 32, first, group, GROUP, SIMT), GROUP, SIMT), x, BANNED)
+        )
         first += _PROBED_TILES * TILE
     return best > BANNED
 
@@ -171,6 +180,7 @@ def _fill_tables(
     indexes: tensor,
     tables: tensor,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     row = tl.program_id(0)
     slot = read_below(slots, slot_step, row, num_slots)
@@ -202,7 +212,9 @@ def _fill_tables(
                         entry, stops = first + tl.arange(0, _LANES), row_of(stop_ids, stop_stride, slot)
                         _ban(bits, vocab, tl.load(stops + entry, mask=entry < stop_count, other=-1))
                     tl.debug_barrier()
-                    masked = _any_live(row_of(logits, stride, row), vocab, bits, index, values, biased, GROUP) == 0
+                    masked = (
+                        _any_live(row_of(logits, stride, row), vocab, bits, index, values, biased, GROUP, SIMT) == 0
+                    )
                     tl.debug_barrier()
                 stop_count = 0
 

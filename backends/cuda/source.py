@@ -16,6 +16,7 @@ from .biases import add_from_table
 from .lists import list_above
 
 GROUP = constexpr(8)
+SIMT = constexpr(True)
 
 
 def block_shape(plan: Plan, logits: Tensor, *also_loaded: Tensor | int) -> dict[str, int]:
@@ -41,9 +42,9 @@ class Source(NamedTuple):
 
 @triton.jit
 def _load(source: Source, first: tensor, last: tensor, group: tensor) -> tensor:
-    x = load_block(source.logits, source.vocab, first, group, True, BANNED, GROUP)
+    x = load_block(source.logits, source.vocab, first, group, True, BANNED, GROUP, SIMT)
     if len(source.edits) > 0:
-        x, _ = edited(x, first, last, group, source.vocab, *source.edits, add_from_table, GROUP)
+        x, _ = edited(x, first, last, group, source.vocab, *source.edits, add_from_table, GROUP, SIMT, DIV_RN=True)
     else:
         x = clean(x)
     return x
@@ -89,6 +90,7 @@ def load_listed(
     threshold: tensor,
     ROW_TILES: constexpr,
     _GROUP: constexpr,
+    _SIMT: constexpr,
 ) -> tuple[tensor, bool]:
     """A LOAD for `cutoff.measure`, with the list's length as the summary."""
     return open_listed(source, listed, block, ROW_TILES, TILE)[0], True

@@ -98,11 +98,12 @@ def _summarize_ranked(
     planes: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     row, first = job_block(tl.program_id(0), vocab, TILES)
     source = row_of(logits, stride, row)
     x, logit = (
-        load_logits(source, vocab, first, TILES, GROUP),
+        load_logits(source, vocab, first, TILES, GROUP, SIMT),
         logit_of(source, read_below(tokens, token_step, row, vocab)),
     )
     _store_moments(row_of(moments, planes * tiles_in(vocab), row), planes, vocab, first, x, logit)
@@ -146,10 +147,11 @@ def _summarize_all(
     MOMENTS: constexpr,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     row, first = job_block(tl.program_id(0), vocab, TILES)
     group = groups_from(first, TILES, GROUP)
-    loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP)
+    loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT)
     slot = read_below(slots, slot_step, row, num_slots)
     if MOMENTS:
         _store_moments(row_of(moments, planes * tiles_in(vocab), row), planes, vocab, first, clean(loaded), None)
@@ -162,7 +164,8 @@ def _summarize_all(
                 mask, mask_stride, mask_words, mask_flagged,
                 repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
                 earlier, max_drafts,
-                bias_index, bias_table, list_length(num_bias, slot, bias_capacity), add_from_table, GROUP,
+                bias_index, bias_table, list_length(num_bias, slot, bias_capacity), add_from_table,
+                GROUP, SIMT, DIV_RN=True,
             )  # fmt: skip
         else:
             x = clean(loaded)

@@ -26,7 +26,7 @@ def argmax_tile(
     for first in range(0, tiles, CHUNK // 2):
         tile = first + lane
         top, mass = load_summary(source.summary, tiles, tile, best, temperature)
-        u = uniform(key.low, key.high, key.position, key.stream, first, CHUNK // 2, True)
+        u = uniform(key.low, key.high, key.position, key.stream, first, CHUNK // 2, True, True)
         score = tl.where(top > threshold, over_noise(mass, u), -1.0)
         if has_cuts:
             tl.store(source.buffer + tile, score, mask=tile < tiles)

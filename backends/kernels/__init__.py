@@ -1,4 +1,4 @@
-"""Triton code that every vendor can compile. A vendor adds detection, a `Plan`, and the kernels that must differ.
+"""Triton code that every vendor can compile. A vendor adds a `TritonBackend`, and any kernels that must differ.
 
 Importing any module in here imports Triton. A function marked `@implements` takes a `Plan` and then its op's
 arguments. The rules that keep this code portable are in docs/kernels.md.

@@ -1,44 +1,34 @@
 """Intel's GPUs, through `torch.xpu` and Intel's Triton."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 
-from portable_sampling import Backend
 from portable_sampling.ops.state import STATE_FIELDS
-from portable_sampling.registry.backend import Evidence
-from portable_sampling.registry.tuning import Tuning
 
-from ..triton_builds import cpu_evidence
-from .detection import TRITON, load_extension, why_no_device
+from ..chip import Chip
+from ..triton_backend import TritonBackend
+from .detection import load_extension, why_no_device
+from .traits import chip_of
 
 
-class Xpu(Backend):
+class Xpu(TritonBackend):
     name = "xpu"
     priority = 50
     state_fields = STATE_FIELDS
 
-    def unavailable(self, device: torch.device) -> str | None:
-        if device.type == "cpu" and cpu_evidence("xpu"):
-            return TRITON.problem()
-        return why_no_device() or (
-            TRITON.problem() if device.type == "xpu" else f"it needs an xpu device, not {device}"
-        )
+    device_type = "xpu"
+    triton_compiler = "intel"
+    triton_package = "triton-xpu"
+    oldest_triton = (3, 3)
 
-    def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
+    def why_no_device(self) -> str | None:
+        return why_no_device()
+
+    def chip(self, device: torch.device) -> Chip:
         if device.type == "xpu":
             load_extension()
-        tuning = self.tuning(device)
-        return tuning.implementations(tuning.shape())
-
-    def tuning(self, device: torch.device) -> Tuning:
-        from .plans import tuning_for
-
-        return tuning_for(device)
-
-    def evidence(self, device: torch.device) -> Evidence:
-        return cpu_evidence("xpu") or "device"
+        return chip_of(device)
 
     def notes(self, device: torch.device) -> Mapping[str, str]:
         return {"sample": load_extension()} if device.type == "xpu" else {}

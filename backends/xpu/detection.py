@@ -7,9 +7,7 @@ import torch
 from portable_sampling.registry.errors import describe
 
 from ..packages import installed, mismatch
-from ..triton_builds import Build, release
-
-TRITON = Build("intel", "triton-xpu", (3, 3))
+from ..triton_builds import release
 
 _EXTENSION = "intel_extension_for_pytorch"
 _LAST_EXTENSION = (2, 8)

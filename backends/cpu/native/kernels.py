@@ -106,6 +106,8 @@ class Launch:
     def __init__(self, kernel: Kernel, given: Arguments, may_dispatch: bool = True) -> None:
         self._kernel, self._may_dispatch = kernel, may_dispatch
         plan = kernel.plan(given)
+        if unknown := kernel.parameters.keys() - {*kernel.op.kinds, *plan.results, "jobs", "scratch"}:
+            raise TypeError(f"{kernel.op.name}'s kernel takes {min(unknown)!r}, which is no argument and no result")
         self._block = array("q", bytes(8 * kernel.layout.size))
         # Pairs of a word of the block, and the place or name of the tensor whose address it takes.
         self._arguments: list[tuple[int, int]] = []

@@ -1,7 +1,8 @@
 """Addressing a block of one row as [groups, GROUP] tokens, and its bits in a bitset.
 
-A block is given by its first token and the column vector of its groups' numbers. With GROUP = 8 each group is one
-vector load, groups may lie anywhere, and unwanted ones are skipped. With GROUP = 32 the block is one contiguous copy.
+A block is given by its first token and the column vector of its groups' numbers. With SIMT each group is one vector
+load, groups may lie anywhere, and unwanted ones are skipped. Without it the block is one contiguous copy. Where bits
+are read, GROUP is `Plan.group`: a byte of the bitset with SIMT, and a word without.
 """
 
 import triton
@@ -31,10 +32,17 @@ def tokens_of(group: tensor, GROUP: constexpr) -> tensor:
 
 @triton.jit
 def load_block(
-    row: tensor, vocab: tensor, first: tensor, group: tensor, wanted: tensor, other: constexpr, GROUP: constexpr
+    row: tensor,
+    vocab: tensor,
+    first: tensor,
+    group: tensor,
+    wanted: tensor,
+    other: constexpr,
+    GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tensor:
     """`other` past the vocabulary. Groups that are not `wanted` hold either that or their values."""
-    if GROUP == 32:
+    if not SIMT:
         token = tl.arange(0, group.shape[0] * GROUP) + first
         values = tl.reshape(tl.load(row + token, mask=token < vocab, other=other), (group.shape[0], GROUP))
     else:
@@ -45,10 +53,17 @@ def load_block(
 
 @triton.jit
 def store_block(
-    row: tensor, vocab: tensor, first: tensor, group: tensor, wanted: tensor, values: tensor, GROUP: constexpr
+    row: tensor,
+    vocab: tensor,
+    first: tensor,
+    group: tensor,
+    wanted: tensor,
+    values: tensor,
+    GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     """Groups that are not `wanted` may be written too, so they must hold what `load_block` gave."""
-    if GROUP == 32:
+    if not SIMT:
         token = tl.arange(0, group.shape[0] * GROUP) + first
         tl.store(row + token, tl.reshape(values, (group.shape[0] * GROUP,)), mask=token < vocab)
     else:
@@ -57,9 +72,11 @@ def store_block(
 
 
 @triton.jit
-def load_logits(row: tensor, vocab: tensor, first: tensor, TILES: constexpr, GROUP: constexpr) -> tensor:
+def load_logits(
+    row: tensor, vocab: tensor, first: tensor, TILES: constexpr, GROUP: constexpr, SIMT: constexpr
+) -> tensor:
     """Clean float32 logits of a contiguous block."""
-    return clean(load_block(row, vocab, first, groups_from(first, TILES, GROUP), True, BANNED, GROUP))
+    return clean(load_block(row, vocab, first, groups_from(first, TILES, GROUP), True, BANNED, GROUP, SIMT))
 
 
 @triton.jit
@@ -70,9 +87,9 @@ def open_tile(row: tensor, vocab: tensor, tile: tensor) -> tensor:
 
 
 @triton.jit
-def load_bits(bitset: tensor, words: tensor, first: tensor, group: tensor, GROUP: constexpr) -> tensor:
+def load_bits(bitset: tensor, words: tensor, first: tensor, group: tensor, GROUP: constexpr, SIMT: constexpr) -> tensor:
     """Each group's bits, in the low end of an int32; 0 past the last word."""
-    if GROUP == 32:
+    if not SIMT:
         word = first // 32 + tl.arange(0, group.shape[0])
         bits = tl.load(bitset + word, mask=word < words, other=0)[:, None]
     else:
@@ -82,10 +99,10 @@ def load_bits(bitset: tensor, words: tensor, first: tensor, group: tensor, GROUP
 
 
 @triton.jit
-def _bit_values(GROUP: constexpr) -> tensor:
+def _bit_values(GROUP: constexpr, SHIFT: constexpr) -> tensor:
     """`1 << lane`, as a row vector."""
     lane = tl.arange(0, GROUP)
-    if GROUP == 32:  # Ascend shifts by a vector on its scalar unit, so this goes through a float's exponent.
+    if not SHIFT:  # A float's exponent stands in for a shift by a vector, which a vector unit may lack.
         powers = ((tl.minimum(lane, 30) + 127) * (1 << 23)).to(tl.float32, bitcast=True).to(tl.int32)
         values = tl.where(lane == 31, -(1 << 31), powers)
     else:
@@ -94,8 +111,8 @@ def _bit_values(GROUP: constexpr) -> tensor:
 
 
 @triton.jit
-def is_set(bits: tensor, GROUP: constexpr) -> tensor:
-    return (bits & _bit_values(GROUP)) != 0
+def is_set(bits: tensor, GROUP: constexpr, SIMT: constexpr) -> tensor:
+    return (bits & _bit_values(GROUP, SIMT)) != 0
 
 
 @triton.jit
@@ -103,7 +120,7 @@ def store_bits(bitset: tensor, vocab: tensor, first: tensor, flags: tensor) -> N
     """Write the words of a contiguous block of booleans."""
     flags = tl.reshape(flags.to(tl.int32), (flags.numel // 32, 32))
     word = first // 32 + tl.arange(0, flags.shape[0])
-    tl.store(bitset + word, tl.sum(flags * _bit_values(32), axis=1), mask=word < (vocab + 31) // 32)
+    tl.store(bitset + word, tl.sum(flags * _bit_values(32, False), axis=1), mask=word < (vocab + 31) // 32)
 
 
 @triton.jit

@@ -14,7 +14,9 @@ _prepared_modules: set[str] = set()
 
 def interpreted(plan: Plan) -> Plan:
     """The interpreter's cost is per operation, whatever the size, so it gets larger blocks than a device."""
-    return dataclasses.replace(plan, block_tiles=512, row_tiles=128, guard=_without_repeated_work)
+    return dataclasses.replace(
+        plan, architecture="interpreter", block_tiles=512, row_tiles=128, guard=_without_repeated_work
+    )
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from triton.language import constexpr
 
 from portable_sampling.ops.stream import TILE
 from portable_sampling.registry.prepared import Preparable
-from portable_sampling.registry.tuning import Tuning
 
+from ...chip import Chip
 from ...collect import functions_in
 from ...triton_builds import interpreting
 from . import compiled
@@ -99,37 +99,25 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan:
-    """How one device runs the shared kernels."""
+class Plan(Chip):
+    """How one device runs the shared kernels: its chip's traits, and what no other package may set."""
 
     device: torch.device
     #: The second step, after the summary. `direct.draw` and `direct.cut` work everywhere.
     draw: Callable[..., tuple[Tensor, Tensor]]
     cut: Callable[..., tuple[Tensor, Tensor]]
-
-    #: A pass over the whole vocabulary: tiles per job, and warps per program.
-    block_tiles: int = 32
-    block_warps: int = 4
-    #: A kernel with one job per row: tiles opened at once, summary entries read at once, and warps per program.
-    row_tiles: int = 32
-    summary_chunk: int = 2048
-    row_warps: int = 8
-    #: Neighbouring tokens handled together: 8 for one vector load, or 32 for contiguous copies of whole blocks.
-    group: int = 8
-    #: The same for `direct.cut`'s search, which reads no bitsets. At most what one thread holds, if there are threads.
-    search_group: int = 8
-    max_programs: int = 2**31 - 1
-
-    unsigned_multiply: bool = True
-    atomic_or: bool = True
-    has_warps: bool = True
-    vectorize: bool = True
     #: Entered around each op, as to make the device current.
     guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    #: Penalties must round after every operation.
-    options: Mapping[str, Any] = dataclasses.field(default_factory=lambda: {"enable_fp_fusion": False})
     #: Takes the allocations and launches, which then do not run.
     recording: Recording | None = None
+
+    def __post_init__(self) -> None:
+        """The chip was checked already, and launchers copy plans."""
+
+    @property
+    def group(self) -> int:
+        """Neighbouring tokens handled together: one thread's vector load, or else one word of a bitset."""
+        return 8 if self.simt else 32
 
     @functools.cached_property
     def constants(self) -> dict[str, Any]:
@@ -139,11 +127,16 @@ class Plan:
             "ROW_TILES": self.row_tiles,
             "CHUNK": self.summary_chunk,
             "GROUP": self.group,
-            "UNSIGNED": self.unsigned_multiply,
+            "SIMT": self.simt,
+            "UNSIGNED": self.umulhi,
+            "JOIN": self.join,
+            "DIV_RN": self.div_rn,
         }
 
     def launch(self, kernel: Kernel, jobs: int, /, *groups: Any, warps: int = 1, **named: Any) -> None:
         """Arguments go by name: as keywords, or in groups, which are named tuples or mappings."""
+        if missing := [name for name in kernel.constants if name not in named and name not in self.constants]:
+            raise TypeError(f"{kernel.name} needs the constant {missing[0]!r}")
         constants = {name: named.pop(name) if name in named else self.constants[name] for name in kernel.constants}
         args = kernel.arrange(groups, named)
         if jobs == 0:
@@ -173,16 +166,6 @@ class Plan:
     def implementations(self) -> dict[str, Callable[..., Any]]:
         """Every op of the shared kernels, bound to this plan."""
         return {name: self.bind(function) for name, function in functions_in(_SHARED_KERNELS).items()}
-
-    def tuning(self, backend: str, architecture: str, choices: Mapping[str, Sequence[int]]) -> Tuning:
-        """What `portable-sampling tune` may vary, with this plan's fields as the defaults."""
-        return Tuning(
-            backend=backend,
-            architecture=architecture,
-            defaults={name: getattr(self, name) for name in choices},
-            choices=choices,
-            implementations=lambda shape: dataclasses.replace(self, **dict[str, Any](shape)).implementations(),
-        )
 
     def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A launcher as an op's implementation."""

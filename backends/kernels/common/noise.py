@@ -61,15 +61,16 @@ def uniform(
     first: tensor,
     COUNT: constexpr,
     UNSIGNED: constexpr,
+    JOIN: constexpr,
 ) -> tensor:
     """The stream's values at `first`, a multiple of 4, and on."""
-    if UNSIGNED:
+    if JOIN:
         counter = first // 4 + tl.arange(0, COUNT // 4)
         zero = tl.zeros(counter.shape, tl.int32)
-        w0, w1, w2, w3 = philox(counter, zero + position, zero + stream, zero, key_low, key_high, True)
+        w0, w1, w2, w3 = philox(counter, zero + position, zero + stream, zero, key_low, key_high, UNSIGNED)
         u = _as_uniform(tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), (COUNT,)))
-    else:  # Interleaving the words pads Ascend's buffers 16-fold.
-        u = uniform_at(key_low, key_high, position, stream, first + tl.arange(0, COUNT), False)
+    else:
+        u = uniform_at(key_low, key_high, position, stream, first + tl.arange(0, COUNT), UNSIGNED)
     return u
 
 

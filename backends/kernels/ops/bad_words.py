@@ -35,7 +35,12 @@ def apply_bad_words(
     words = WordTables.of(bad_word_ids, bad_word_offsets, num_bad_words, history, prompt_lengths, lengths)
     earlier = earlier_drafts(plan, logits, drafts, row_starts, history)
     plan.launch(
-        _ban_words, logits.shape[0], SlotRows.of(logits, slots, history), words, earlier, LONG_APART=plan.has_warps
+        _ban_words,
+        logits.shape[0],
+        SlotRows.of(logits, slots, history),
+        words,
+        earlier,
+        LONG_APART=plan.carried_addresses,
     )
 
 
@@ -86,7 +91,7 @@ def completed_words(
 ) -> tensor:
     """For LANES of a slot's words, from `first`: the token that would complete the word now, or -1.
 
-    LONG_APART makes long words quick, with a loop that crashes Ascend's compiler.
+    LONG_APART makes long words quick, with a loop that needs `Chip.carried_addresses`.
     """
     word = first + tl.arange(0, LANES)
     start = tl.load(offsets + word, mask=word < count, other=0)

@@ -113,6 +113,7 @@ def _ban_all(
     num_allowed: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
@@ -121,5 +122,12 @@ def _ban_all(
             if list_length(num_allowed, slot, capacity) > 0:
                 banned = tl.full((TILES * TILE // GROUP, GROUP), BANNED, tl.float32).to(logits.dtype.element_ty)
                 store_block(
-                    row_of(logits, stride, row), vocab, first, groups_from(first, TILES, GROUP), True, banned, GROUP
+                    row_of(logits, stride, row),
+                    vocab,
+                    first,
+                    groups_from(first, TILES, GROUP),
+                    True,
+                    banned,
+                    GROUP,
+                    SIMT,
                 )

@@ -81,6 +81,7 @@ def _divide(
     scaled: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
@@ -89,9 +90,9 @@ def _divide(
             row_temperature, _ = read_temperature(temperature, slot, scaled)
             if row_temperature != 1:
                 source = row_of(logits, stride, row)
-                x = load_logits(source, vocab, first, TILES, GROUP) / row_temperature
+                x = load_logits(source, vocab, first, TILES, GROUP, SIMT) / row_temperature
                 group = groups_from(first, TILES, GROUP)
-                store_block(source, vocab, first, group, True, rounded(x, logits.dtype.element_ty), GROUP)
+                store_block(source, vocab, first, group, True, rounded(x, logits.dtype.element_ty), GROUP, SIMT)
 
 
 @triton.jit
@@ -109,15 +110,16 @@ def _ban_dropped(
     only_tokens: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
         threshold, only = tl.load(thresholds + row), tl.load(only_tokens + row)
         if only != UNCUT:
             source, group = row_of(logits, stride, row), groups_from(first, TILES, GROUP)
-            x = load_block(source, vocab, first, group, True, BANNED, GROUP)
+            x = load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT)
             kept = _is_kept(clean(x), tokens_of(group, GROUP), threshold, only)
-            store_block(source, vocab, first, group, True, tl.where(kept, x, banned_like(x)), GROUP)
+            store_block(source, vocab, first, group, True, tl.where(kept, x, banned_like(x)), GROUP, SIMT)
 
 
 @kernel("logits", "stride", "vocab")
@@ -131,10 +133,11 @@ def _pack_kept(
     mask: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
-        x = load_logits(row_of(logits, stride, row), vocab, first, TILES, GROUP)
+        x = load_logits(row_of(logits, stride, row), vocab, first, TILES, GROUP, SIMT)
         token = tokens_of(groups_from(first, TILES, GROUP), GROUP)
         kept = _is_kept(x, token, tl.load(thresholds + row), tl.load(only_tokens + row))
         store_bits(row_of(mask, (vocab + 31) // 32, row), vocab, first, kept)

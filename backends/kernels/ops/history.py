@@ -93,16 +93,17 @@ def _clear(
     mark_counted: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         request, first = job_block(job, vocab, TILES)
         slot = read_below(slots, slot_step, request, num_slots)
         if slot >= 0:
             slot_counts, group = row_of(counts, counts_stride, slot), groups_from(first, TILES, GROUP)
-            count = load_block(slot_counts, tl.where(mark_counted != 0, vocab, 0), first, group, True, 0, GROUP)
+            count = load_block(slot_counts, tl.where(mark_counted != 0, vocab, 0), first, group, True, 0, GROUP, SIMT)
             store_bits(row_of(seen, seen_stride, slot), vocab, first, count > 0)
             # Zeros computed from the counts, so that no thread can write them before another has read.
-            store_block(slot_counts, vocab, first, group, True, tl.minimum(count, 0), GROUP)
+            store_block(slot_counts, vocab, first, group, True, tl.minimum(count, 0), GROUP, SIMT)
 
 
 @kernel()

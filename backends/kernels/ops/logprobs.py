@@ -164,13 +164,14 @@ def _summarize_moments(
     summaries: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     tiles = tiles_in(vocab)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
         source, tile = row_of(logits, stride, row), first // TILE + tl.arange(0, TILES)
         summary = row_of(summaries, PLANES * tiles, row) + tile
-        x = by_tile(load_logits(source, vocab, first, TILES, GROUP))
+        x = by_tile(load_logits(source, vocab, first, TILES, GROUP, SIMT))
         top, depth, weights = tile_weights(x)
         tl.store(summary, top, mask=tile < tiles)
         tl.store(summary + tiles, tl.sum(weights, axis=1), mask=tile < tiles)

@@ -42,18 +42,28 @@ def _ban_masked(
     row_step: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         entry, first = job_block(job, vocab, TILES)
         group, row = groups_from(first, TILES, GROUP), entry
-        bits = load_bits(row_of(mask, mask_stride, entry), mask_words, first, group, GROUP)
+        bits = load_bits(row_of(mask, mask_stride, entry), mask_words, first, group, GROUP, SIMT)
         if row_step > 0:
             row = read_below(rows, row_step, entry, num_rows)
         if row >= 0:
-            # A group of 8 that is wholly allowed is left alone, and one that is wholly banned is only written.
+            # With SIMT, a wholly allowed group of 8 is left alone, and a wholly banned one is only written.
             source, changes = row_of(logits, stride, row), bits != 0xFF
-            x = load_block(source, vocab, first, group, changes & (bits != 0), BANNED, GROUP)
-            store_block(source, vocab, first, group, changes, tl.where(is_set(bits, GROUP), x, banned_like(x)), GROUP)
+            x = load_block(source, vocab, first, group, changes & (bits != 0), BANNED, GROUP, SIMT)
+            store_block(
+                source,
+                vocab,
+                first,
+                group,
+                changes,
+                tl.where(is_set(bits, GROUP, SIMT), x, banned_like(x)),
+                GROUP,
+                SIMT,
+            )
 
 
 @kernel("logits", "stride", "vocab")
@@ -66,6 +76,7 @@ def _force(
     forced_step: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
@@ -73,4 +84,4 @@ def _force(
         if token >= 0:
             group = groups_from(first, TILES, GROUP)
             x = tl.where(tokens_of(group, GROUP) == token, 0.0, BANNED).to(logits.dtype.element_ty)
-            store_block(row_of(logits, stride, row), vocab, first, group, True, x, GROUP)
+            store_block(row_of(logits, stride, row), vocab, first, group, True, x, GROUP, SIMT)

@@ -76,6 +76,7 @@ def _ban_stops(
     num_stop_ids: tensor,
     ROW_TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         slot = read_below(slots, slot_step, row, num_slots)
@@ -88,7 +89,7 @@ def _ban_stops(
                 token = tokens_of(groups_from(first, ROW_TILES, GROUP), GROUP)
                 is_stop = is_listed(token, first, first + (ROW_TILES * TILE - 1), stops, count)
                 other = tl.max(
-                    tl.max(tl.where(is_stop, BANNED, load_logits(source, vocab, first, ROW_TILES, GROUP)), 1)
+                    tl.max(tl.where(is_stop, BANNED, load_logits(source, vocab, first, ROW_TILES, GROUP, SIMT)), 1)
                 )
                 first += ROW_TILES * TILE
             for start in range(0, tl.where(other > BANNED, count, 0), LANES):

@@ -61,6 +61,8 @@ def _penalize(
     max_drafts: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
+    DIV_RN: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
@@ -68,15 +70,15 @@ def _penalize(
         if slot >= 0:
             group, drafts = groups_from(first, TILES, GROUP), earlier + row * max_drafts
             slot_seen, last = row_of(seen, seen_stride, slot), first + (TILES * TILE - 1)
-            bits = load_bits(slot_seen, (vocab + 31) // 32, first, group, GROUP)
+            bits = load_bits(slot_seen, (vocab + 31) // 32, first, group, GROUP, SIMT)
             r, f, p = tl.load(repetition + slot), tl.load(frequency + slot), tl.load(presence + slot)
             if ((r == 1) & (f == 0) & (p == 0)) == 0:
                 # Few groups hold a seen token, and only those are read or written.
                 source, touched = row_of(logits, stride, row), with_ids(bits, group, drafts, max_drafts, GROUP)
-                loaded = load_block(source, vocab, first, group, touched != 0, BANNED, GROUP)
+                loaded = load_block(source, vocab, first, group, touched != 0, BANNED, GROUP, SIMT)
                 x = penalized(
                     clean(loaded), first, last, group, vocab, bits, row_of(counts, counts_stride, slot),
-                    r, f, p, drafts, max_drafts, GROUP,
+                    r, f, p, drafts, max_drafts, GROUP, SIMT, DIV_RN,
                 )  # fmt: skip
-                changed = tl.where(is_set(touched, GROUP), rounded(x, loaded.dtype), loaded)
-                store_block(source, vocab, first, group, touched != 0, changed, GROUP)
+                changed = tl.where(is_set(touched, GROUP, SIMT), rounded(x, loaded.dtype), loaded)
+                store_block(source, vocab, first, group, touched != 0, changed, GROUP, SIMT)

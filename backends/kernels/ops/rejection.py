@@ -157,6 +157,7 @@ def _summarize_drafter(
     summaries: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         entry, first = job_block(job, draft_vocab, TILES)
@@ -168,7 +169,7 @@ def _summarize_drafter(
             row_temperature, greedy = read_temperature(temperature, slot, 0)
             if greedy == 0:
                 source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
-                x = load_logits(source, draft_vocab, first, TILES, GROUP)
+                x = load_logits(source, draft_vocab, first, TILES, GROUP, SIMT)
                 store_summary(summary_of(summaries, draft_vocab, entry), draft_vocab, first, x, row_temperature, greedy)
 
 
@@ -204,6 +205,7 @@ def _judge(
     scales: tensor,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
+    JOIN: constexpr,
 ) -> None:
     for entry in range(tl.program_id(0), jobs, tl.num_programs(0)):
         step, row, slot, draft = _locate(
@@ -226,7 +228,7 @@ def _judge(
                 drafted = tl.where(draft < draft_vocab, drafted, BANNED)
 
                 key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
-                u = uniform(key_low, key_high, position, _ACCEPT_STREAM, 0, TILE, UNSIGNED)
+                u = uniform(key_low, key_high, position, _ACCEPT_STREAM, 0, TILE, UNSIGNED, JOIN)
                 u = tl.max(tl.where(tl.arange(0, TILE) == 0, u, 0.0))
                 # In logarithms, since both probabilities may be too small for float32.
                 log_p, log_q = (target - best) / target_temperature, (drafted - draft_best) / row_temperature
@@ -255,6 +257,7 @@ def _summarize_residual(
     residuals: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     tiles = tiles_in(vocab)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
@@ -264,8 +267,10 @@ def _summarize_residual(
         if refused:
             slot, stored = tl.load(slots + (start + step) * slot_step), scales + (request * max_drafts + step) * _SCALES
             source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
-            p = _probability(load_logits(row_of(logits, stride, start + step), vocab, first, TILES, GROUP), stored)
-            q = _probability(load_logits(source, draft_vocab, first, TILES, GROUP), stored + 3)
+            p = _probability(
+                load_logits(row_of(logits, stride, start + step), vocab, first, TILES, GROUP, SIMT), stored
+            )
+            q = _probability(load_logits(source, draft_vocab, first, TILES, GROUP, SIMT), stored + 3)
             mass = tl.sum(by_tile(tl.maximum(p - q, 0.0)), axis=1)
             # As a summary whose live tiles all have the maximum 0.
             summary, tile = summary_of(residuals, vocab, request), first // TILE + tl.arange(0, TILES)
@@ -304,6 +309,7 @@ def _emit(
     num_tokens: tensor,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
+    JOIN: constexpr,
 ) -> None:
     tiles = tiles_in(vocab)
     for request in range(tl.program_id(0), jobs, tl.num_programs(0)):
@@ -315,18 +321,18 @@ def _emit(
             key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
             tile, score, _ = leading_tile(
                 summary_of(residuals, vocab, request), tiles, BANNED, 0.0, 1.0, LARGEST, -1,
-                key_low, key_high, position, _RESIDUAL_STREAM, CHUNK, UNSIGNED,
+                key_low, key_high, position, _RESIDUAL_STREAM, CHUNK, UNSIGNED, JOIN,
             )  # fmt: skip
             if score < 0:  # Rounding left no residual.
                 tile, _score, _second = leading_tile(
                     summary_of(summaries, vocab, row), tiles, BANNED, tl.load(stored), tl.load(stored + 1), LARGEST, -1,
-                    key_low, key_high, position, _RESIDUAL_STREAM, CHUNK, UNSIGNED,
+                    key_low, key_high, position, _RESIDUAL_STREAM, CHUNK, UNSIGNED, JOIN,
                 )  # fmt: skip
             source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
             p = _probability(open_tile(row_of(logits, stride, row), vocab, tile), stored)
             residual = tl.maximum(p - _probability(open_tile(source, draft_vocab, tile), stored + 3), 0.0)
             weights = tl.where(tl.max(residual) > 0, residual, p)
-            last = pick_in_tile(weights, tile, key_low, key_high, position, _RESIDUAL_STREAM, UNSIGNED)
+            last = pick_in_tile(weights, tile, key_low, key_high, position, _RESIDUAL_STREAM, UNSIGNED, JOIN)
         elif owned > 0:
             last = tl.load(sampled + 2 * row)
         run = load_run(drafts, draft_step, draft_stride, max_drafts, request, vocab)

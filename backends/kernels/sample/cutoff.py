@@ -98,11 +98,12 @@ def measure(
     counting: tensor,
     ROW_TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tuple[tensor, tensor, tensor, tensor]:
     """One pass that splits (low, high] five ways. Returns eight pivots (`low`, four more, then `high` repeated), the
     mass or the count above the first five, and the least and the greatest value in the range.
 
-    `LOAD(source, vocab, summary, block, low, ROW_TILES, GROUP)` gives a block, and whether any of it may exceed `low`.
+    `LOAD(source, vocab, summary, block, low, ROW_TILES, GROUP, SIMT)` gives a block, and whether any may exceed `low`.
     """
     p1, p2 = between(low, high, 0.2), between(low, high, 0.4)
     p3, p4 = between(low, high, 0.6), between(low, high, 0.8)
@@ -110,7 +111,7 @@ def measure(
     m0 = tl.zeros((ROW_TILES * TILE // GROUP,), tl.float32)
     m1, m2, m3, m4, least, most = m0, m0, m0, m0, m0 + LARGEST, m0 + BANNED
     for block in range(blocks):
-        x, relevant = LOAD(source, vocab, summary, block, low, ROW_TILES, GROUP)
+        x, relevant = LOAD(source, vocab, summary, block, low, ROW_TILES, GROUP, SIMT)
         if relevant:
             w = tl.where(counting, 1.0, weight(x, best, temperature))
             m0 += tl.sum(tl.where(x > low, w, 0.0), axis=1)
@@ -155,6 +156,7 @@ def search(
     p: tensor,
     ROW_TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tensor:
     """Raise a threshold to the exact top-k cut, then to the top-p cut of what is left. It needs only registers."""
     for stage in range(tl.where(k > 0, 0, 1), tl.where(p < 1, 2, 1)):
@@ -163,7 +165,19 @@ def search(
         high, target, rounds = best, tl.cast(k, tl.float32), 0
         while rounds < _MAX_ROUNDS:
             pivots, masses, least, most = measure(
-                LOAD, source, vocab, summary, blocks, threshold, high, best, temperature, counting, ROW_TILES, GROUP
+                LOAD,
+                source,
+                vocab,
+                summary,
+                blocks,
+                threshold,
+                high,
+                best,
+                temperature,
+                counting,
+                ROW_TILES,
+                GROUP,
+                SIMT,
             )
             if (rounds == 0) & (stage == 1):
                 target = tl.maximum(p * tl.max(masses), SMALLEST)

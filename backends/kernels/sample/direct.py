@@ -75,17 +75,25 @@ def _load_if_above(
     threshold: tensor,
     ROW_TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tuple[tensor, tensor]:
     tile = tl.arange(0, ROW_TILES) + block * ROW_TILES
     relevant = tl.max(tl.load(summary + tile, mask=tile < tiles_in(vocab), other=BANNED)) > threshold
-    return load_logits(row, tl.where(relevant, vocab, 0), block * (ROW_TILES * TILE), ROW_TILES, GROUP), relevant
+    return load_logits(row, tl.where(relevant, vocab, 0), block * (ROW_TILES * TILE), ROW_TILES, GROUP, SIMT), relevant
 
 
 @triton.jit
 def _load_always(
-    row: tensor, size: tensor, summary: tensor, block: tensor, threshold: tensor, ROW_TILES: constexpr, GROUP: constexpr
+    row: tensor,
+    size: tensor,
+    summary: tensor,
+    block: tensor,
+    threshold: tensor,
+    ROW_TILES: constexpr,
+    GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tuple[tensor, tensor]:
-    return load_logits(row, size, block * (ROW_TILES * TILE), ROW_TILES, GROUP), size > 0
+    return load_logits(row, size, block * (ROW_TILES * TILE), ROW_TILES, GROUP, SIMT), size > 0
 
 
 @triton.jit
@@ -101,6 +109,7 @@ def _cutoff(
     ROW_TILES: constexpr,
     CHUNK: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tensor:
     tiles = tiles_in(vocab)
     if (k > 0) & (k <= tiles):
@@ -124,9 +133,12 @@ def _cutoff(
                 1.0,
                 CHUNK // TILE,
                 GROUP,
+                SIMT,
             )
     blocks = tl.cdiv(tiles, ROW_TILES)
-    return search(_load_if_above, row, vocab, summary, blocks, threshold, best, temperature, k, p, ROW_TILES, GROUP)
+    return search(
+        _load_if_above, row, vocab, summary, blocks, threshold, best, temperature, k, p, ROW_TILES, GROUP, SIMT
+    )
 
 
 @triton.jit
@@ -142,6 +154,7 @@ def _cut_row(
     ROW_TILES: constexpr,
     CHUNK: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tuple[tensor, tensor]:
     """The row's threshold, and the only token that it keeps or else BY_THRESHOLD."""
     best, tile = best_tile(summary, tiles_in(vocab), CHUNK)
@@ -153,7 +166,9 @@ def _cut_row(
             if min_p > 0:
                 threshold = min_p_threshold(best, temperature, min_p)
             if (k > 0) | (p < 1):
-                threshold = _cutoff(row, vocab, summary, threshold, best, temperature, k, p, ROW_TILES, CHUNK, GROUP)
+                threshold = _cutoff(
+                    row, vocab, summary, threshold, best, temperature, k, p, ROW_TILES, CHUNK, GROUP, SIMT
+                )
     return threshold, only
 
 
@@ -184,6 +199,7 @@ def _cut(
     CHUNK: constexpr,
     GROUP: constexpr,
     LOOPS: constexpr,
+    SIMT: constexpr,
 ) -> None:
     end, step = jobs, tl.num_programs(0)
     if not LOOPS:  # The loop then folds away. What would be hoisted out of it spills on DG2.
@@ -197,7 +213,7 @@ def _cut(
             if (every_row != 0) | ((greedy == 0) & ((k > 0) | (p < 1) | (row_min_p > 0))):
                 source, summary = row_of(logits, stride, row), summary_of(summaries, vocab, row)
                 threshold, only = _cut_row(
-                    source, vocab, summary, row_temperature, greedy, k, p, row_min_p, ROW_TILES, CHUNK, GROUP
+                    source, vocab, summary, row_temperature, greedy, k, p, row_min_p, ROW_TILES, CHUNK, GROUP, SIMT
                 )
         tl.store(thresholds + row, threshold)
         tl.store(only_tokens + row, only)
@@ -228,6 +244,7 @@ def _draw(
     tokens: tensor,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
+    JOIN: constexpr,
 ) -> None:
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         slot, token = read_below(slots, slot_step, row, num_slots), -1
@@ -254,8 +271,9 @@ def _draw(
                     stream,
                     CHUNK,
                     UNSIGNED,
+                    JOIN,
                 )
                 weights = tl.where(x > threshold, weight(x, best, row_temperature), 0.0)
-                token = pick_in_tile(weights, tile, low, high, position, stream, UNSIGNED)
+                token = pick_in_tile(weights, tile, low, high, position, stream, UNSIGNED, JOIN)
         if in_part:
             tl.store(tokens + row, tl.cast(token, tl.int64))

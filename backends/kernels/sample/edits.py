@@ -81,12 +81,13 @@ def add_bias(
     values: tensor,
     count: tensor,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> tensor:
     """An ADD_BIAS that goes through the slot's list."""
     for entry in range(count):
         biased, value = tl.load(ids + entry), tl.load(values + entry)
         if (biased >= first) & (biased <= last):
-            x = tl.where(is_set(bit_of(biased, group, GROUP), GROUP), clean(x + value), x)
+            x = tl.where(is_set(bit_of(biased, group, GROUP), GROUP, SIMT), clean(x + value), x)
     return x
 
 
@@ -100,10 +101,16 @@ def with_ids(bits: tensor, group: tensor, ids: tensor, count: tensor, GROUP: con
 
 @triton.jit
 def _penalty(
-    x: tensor, touched: tensor, count: tensor, repetition: tensor, frequency: tensor, presence: tensor
+    x: tensor,
+    touched: tensor,
+    count: tensor,
+    repetition: tensor,
+    frequency: tensor,
+    presence: tensor,
+    DIV_RN: constexpr,
 ) -> tensor:
     reciprocal = 1.0 / repetition
-    if x.shape[1] != 32:  # Not for Ascend's groups: it has one division, and scalar `div_rn` crashes its compiler.
+    if DIV_RN:
         reciprocal = tl.where(repetition == 0, reciprocal, tl.div_rn(1.0, repetition))  # Intel's is wrong at 0.
     after = x * tl.where(x > 0, reciprocal, repetition) - frequency * count.to(tl.float32)
     after -= tl.where(count > 0, presence, presence * 0.0)
@@ -125,16 +132,18 @@ def penalized(
     earlier: tensor,
     max_drafts: tensor,
     GROUP: constexpr,
+    SIMT: constexpr,
+    DIV_RN: constexpr,
 ) -> tensor:
     """Clean logits after penalties. `counts` is the slot's row, and `bits` this block's part of its seen bits."""
-    counted = load_block(counts, vocab, first, group, bits != 0, 0, GROUP)
+    counted = load_block(counts, vocab, first, group, bits != 0, 0, GROUP, SIMT)
     for step in range(max_drafts):
         draft = tl.load(earlier + step)
         if (draft >= first) & (draft <= last):
             bit = bit_of(draft, group, GROUP)
-            counted = tl.where(is_set(bit, GROUP), tl.where(is_set(bits, GROUP), counted, 0) + 1, counted)
+            counted = tl.where(is_set(bit, GROUP, SIMT), tl.where(is_set(bits, GROUP, SIMT), counted, 0) + 1, counted)
             bits |= bit
-    return _penalty(x, is_set(bits, GROUP), counted, repetition, frequency, presence)
+    return _penalty(x, is_set(bits, GROUP, SIMT), counted, repetition, frequency, presence, DIV_RN)
 
 
 @triton.jit
@@ -165,6 +174,8 @@ def edited(
     biased: tensor,
     ADD_BIAS: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
+    DIV_RN: constexpr,
 ) -> tuple[tensor, tensor]:
     """A loaded block of tokens in [first, last] after every edit, and whether its row has any.
 
@@ -182,13 +193,15 @@ def edited(
     x, has_edits = clean(x), (masked | penalizing) | (biased > 0)
     if has_edits:
         # Both bitsets are requested before anything waits on one.
-        allowed = load_bits(mask, tl.where(masked, mask_words, 0), first, group, GROUP) | tl.where(masked, 0, -1)
+        allowed = load_bits(mask, tl.where(masked, mask_words, 0), first, group, GROUP, SIMT) | tl.where(masked, 0, -1)
         bits = load_bits(
-            row_of(seen, seen_stride, slot), tl.where(penalizing, (vocab + 31) // 32, 0), first, group, GROUP
+            row_of(seen, seen_stride, slot), tl.where(penalizing, (vocab + 31) // 32, 0), first, group, GROUP, SIMT
         )
-        x = ADD_BIAS(x, group, first, last, vocab, bias_ids, bias_values, biased, GROUP)
+        x = ADD_BIAS(x, group, first, last, vocab, bias_ids, bias_values, biased, GROUP, SIMT)
         if penalizing:
             slot_counts, drafts = row_of(counts, counts_stride, slot), earlier + row * max_drafts
-            x = penalized(x, first, last, group, vocab, bits, slot_counts, r, f, p, drafts, max_drafts, GROUP)
-        x = tl.where(is_set(allowed, GROUP), x, BANNED)
+            x = penalized(
+                x, first, last, group, vocab, bits, slot_counts, r, f, p, drafts, max_drafts, GROUP, SIMT, DIV_RN
+            )
+        x = tl.where(is_set(allowed, GROUP, SIMT), x, BANNED)
     return x, has_edits

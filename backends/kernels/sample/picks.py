@@ -53,6 +53,7 @@ def leading_tile(
     stream: tensor,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
+    JOIN: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
     """Rank the tiles that reach above the threshold by uncut mass over noise. Of those after the given one: the first,
     its score and the second's. A score is -1 where there is no such tile."""
@@ -60,7 +61,7 @@ def leading_tile(
     for first in range(0, tiles, CHUNK):
         tile = first + tl.arange(0, CHUNK)
         top, mass = load_summary(summary, tiles, tile, best, temperature)
-        score = mass / exponential(uniform(key_low, key_high, position, stream, first, CHUNK, UNSIGNED))
+        score = mass / exponential(uniform(key_low, key_high, position, stream, first, CHUNK, UNSIGNED, JOIN))
         later = (score < after_score) | ((score == after_score) & (tile > after_tile))
         score = tl.where((top > threshold) & later, score, -1.0)
         highest = tl.max(score)
@@ -85,6 +86,7 @@ def pick_tile(
     stream: tensor,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
+    JOIN: constexpr,
 ) -> tuple[tensor, tensor]:
     """The winning tile and its logits.
 
@@ -110,6 +112,7 @@ def pick_tile(
             stream,
             CHUNK,
             UNSIGNED,
+            JOIN,
         )
         opened = open_tile(row, vocab, tile)
         weights = weight(opened, best, temperature)
@@ -129,7 +132,8 @@ def pick_in_tile(
     position: tensor,
     stream: tensor,
     UNSIGNED: constexpr,
+    JOIN: constexpr,
 ) -> tensor:
     """The token that wins within a tile. `stream` is the one that picked the tile."""
-    score = weights / exponential(uniform(key_low, key_high, position, stream + 1, tile * TILE, TILE, UNSIGNED))
+    score = weights / exponential(uniform(key_low, key_high, position, stream + 1, tile * TILE, TILE, UNSIGNED, JOIN))
     return tile * TILE + tl.min(tl.where(score == tl.max(score), tl.arange(0, TILE), TILE - 1))

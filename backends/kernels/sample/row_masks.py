@@ -156,6 +156,7 @@ def _merge_bans(
     ROW_TILES: constexpr,
     CHUNK: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     width = (vocab + 31) // 32
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
@@ -175,10 +176,14 @@ def _merge_bans(
             other, first = tl.full((), BANNED, tl.float32), 0
             while (stop_count > 0) & (other == BANNED) & (first < vocab):
                 group, last = groups_from(first, ROW_TILES, GROUP), first + (ROW_TILES * TILE - 1)
-                granted = load_bits(grammar_bits, grammar_words, first, group, GROUP) | tl.where(grammar < 0, -1, 0)
-                live = is_set(_permitted(granted, group, allowed, allowed_count, stops, stop_count, True, GROUP), GROUP)
-                x = load_logits(row_of(logits, stride, row), vocab, first, ROW_TILES, GROUP)
-                x = add_bias(x, group, first, last, vocab, ids, values, biased, GROUP)
+                granted = load_bits(grammar_bits, grammar_words, first, group, GROUP, SIMT) | tl.where(
+                    grammar < 0, -1, 0
+                )
+                live = is_set(
+                    _permitted(granted, group, allowed, allowed_count, stops, stop_count, True, GROUP), GROUP, SIMT
+                )
+                x = load_logits(row_of(logits, stride, row), vocab, first, ROW_TILES, GROUP, SIMT)
+                x = add_bias(x, group, first, last, vocab, ids, values, biased, GROUP, SIMT)
                 other = tl.max(tl.max(tl.where(live, x, BANNED), 1))
                 first += ROW_TILES * TILE
 

@@ -156,11 +156,14 @@ def _summarize(
     summaries: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
         # The logits are on their way while the slot and its temperature are looked up.
-        x = load_block(row_of(logits, stride, row), vocab, first, groups_from(first, TILES, GROUP), True, BANNED, GROUP)
+        x = load_block(
+            row_of(logits, stride, row), vocab, first, groups_from(first, TILES, GROUP), True, BANNED, GROUP, SIMT
+        )
         slot = read_below(slots, slot_step, row, num_slots)
         if slot >= 0:
             row_temperature, greedy = read_temperature(temperature, slot, scaled)
@@ -203,11 +206,13 @@ def _summarize_edited(
     bias_capacity: tensor,
     TILES: constexpr,
     GROUP: constexpr,
+    SIMT: constexpr,
+    DIV_RN: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
         group = groups_from(first, TILES, GROUP)
-        loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP)
+        loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT)
         slot, is_copied = read_below(slots, slot_step, row, num_slots), 0
         if slot >= 0:
             row_temperature, greedy = read_temperature(temperature, slot, scaled)
@@ -217,11 +222,11 @@ def _summarize_edited(
                 repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
                 earlier, max_drafts,
                 row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot),
-                list_length(num_bias, slot, bias_capacity), add_bias, GROUP,
+                list_length(num_bias, slot, bias_capacity), add_bias, GROUP, SIMT, DIV_RN,
             )  # fmt: skip
             store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
             if has_edits:
-                store_block(row_of(copy, vocab, row), vocab, first, group, True, x, GROUP)
+                store_block(row_of(copy, vocab, row), vocab, first, group, True, x, GROUP, SIMT)
                 is_copied = 1
         if first == 0:
             tl.store(copied + row, is_copied)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 import portable_sampling as ps
 from portable_sampling.ops import stream
-from portable_sampling_backends.cuda import candidates, fused, logprobs, nucleus, plans, races, tile_selection
+from portable_sampling_backends.cuda import Cuda, candidates, fused, logprobs, nucleus, races, tile_selection
 from portable_sampling_backends.kernels.common import noise, scalars
 from portable_sampling_backends.kernels.common.launch import Plan
 from portable_sampling_backends.kernels.sample import direct, summary
@@ -27,7 +27,7 @@ INF = float("inf")
 
 
 def kernels(shape):
-    return dataclasses.replace(plans.plan_for(torch.device("cpu")), **SHAPES[shape]).implementations()
+    return dataclasses.replace(Cuda()._untuned_plan(torch.device("cpu")), **SHAPES[shape]).implementations()
 
 
 def normal(rows, deviation, vocab=VOCAB):
@@ -177,8 +177,8 @@ def test_every_token_can_have_a_bias():
 
 
 def test_only_rows_with_edits_are_copied_for_the_direct_draw(monkeypatch):
-    plan = plans.plan_for(torch.device("cpu"))
-    plan = Plan(device=plan.device, draw=direct.draw, cut=direct.cut, guard=plan.guard)
+    plan = Cuda()._untuned_plan(torch.device("cpu"))
+    plan = Plan(architecture="any", device=plan.device, draw=direct.draw, cut=direct.cut, guard=plan.guard)
     lists = {"bias_ids": torch.tensor([[5], [5]]).int(), "bias_values": torch.full((2, 1), 50.0)}
     state = ps.SlotState(temperature=torch.ones(2), seeds=torch.arange(2), num_bias=torch.tensor([0, 1]).int(), **lists)
     arguments = normal(4, 2, 1000).bfloat16(), torch.tensor([0, 1, -1, 0]), torch.arange(4), state
@@ -202,14 +202,15 @@ def test_the_noise_is_accurate_from_the_least_uniform_to_the_greatest():
 
 
 @triton.jit
-def _uniforms(out, low, high, position, UNSIGNED: tl.constexpr):
-    tl.store(out + tl.arange(0, 128), noise.uniform(low, high, position, 6, 1 << 19, 128, UNSIGNED))
+def _uniforms(out, low, high, position, UNSIGNED: tl.constexpr, JOIN: tl.constexpr):
+    tl.store(out + tl.arange(0, 128), noise.uniform(low, high, position, 6, 1 << 19, 128, UNSIGNED, JOIN))
 
 
 @pytest.mark.parametrize("unsigned", [True, False])
-def test_both_multiplies_give_the_stream(unsigned):
+@pytest.mark.parametrize("join", [True, False])
+def test_every_route_gives_the_stream(unsigned, join):
     out = torch.empty(128)
-    _uniforms[(1,)](out, -5, -7, -1, unsigned)
+    _uniforms[(1,)](out, -5, -7, -1, unsigned, join)
     expected = stream.uniform((-7 << 32) | (-5 & 0xFFFFFFFF), 2**32 - 1, 6, torch.arange(128) + (1 << 19))
     torch.testing.assert_close(out, expected.float(), rtol=2**-23, atol=0)
 

@@ -34,7 +34,7 @@ def _toy(
 
 def recorded(launcher, *args, second_step=direct):
     recording = Recording()
-    plan = Plan(device=CPU, draw=second_step.draw, cut=second_step.cut, recording=recording)
+    plan = Plan(architecture="any", device=CPU, draw=second_step.draw, cut=second_step.cut, recording=recording)
     recording.run(functools.partial(launcher, plan), args)
     return recording
 

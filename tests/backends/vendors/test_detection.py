@@ -116,8 +116,8 @@ def test_two_vendors_in_one_process(machine):
     machine.triton("intel")
     assert Xpu().unavailable(XPU) is None
     assert "not for ascend" in Ascend().notes(NPU)["sample"]
-    assert Xpu().unavailable(NPU) == "it needs an xpu device, not npu:0"
-    assert Ascend().unavailable(XPU) == "it needs an npu device, not xpu:0"
+    assert Xpu().unavailable(NPU) == "it needs a device of type xpu, not npu:0"
+    assert Ascend().unavailable(XPU) == "it needs a device of type npu, not xpu:0"
     assert "not for nvidia" in Cuda().unavailable(torch.device("cuda", 0))
     assert ps.select("cpu").backend == "cpu"
 

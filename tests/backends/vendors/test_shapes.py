@@ -8,12 +8,12 @@ import torch
 from vendor_machines import Device, Machine
 
 from portable_sampling_backends.ascend import Ascend
-from portable_sampling_backends.ascend import plans as ascend
+from portable_sampling_backends.ascend import traits as ascend
 from portable_sampling_backends.ascend.chips import block_length, has_triton
 from portable_sampling_backends.xpu import Xpu
-from portable_sampling_backends.xpu import plans as xpu
+from portable_sampling_backends.xpu import traits as xpu
 
-CPU, KIB = torch.device("cpu"), 1024
+KIB = 1024
 
 
 @pytest.mark.parametrize(
@@ -37,7 +37,7 @@ def test_an_impossible_budget_is_refused(live, capacity):
 
 
 def test_ascend_blocks_follow_the_buffer_and_grids_the_cores():
-    small, large = ascend.plan_for(CPU, 40, 96 * KIB), ascend.plan_for(CPU, 48)
+    small, large = ascend.chip_for("chip", 40, 96 * KIB), ascend.chip_for("chip", 48)
     assert (small.block_tiles, small.summary_chunk, small.max_programs) == (8, 512, 40)
     assert (large.block_tiles, large.summary_chunk, large.max_programs) == (16, 1024, 48)
 
@@ -52,14 +52,14 @@ def test_which_ascend_chips_have_triton():
     [xpu.Limits(), xpu.Limits((8, 16, 32), 512, 64), xpu.Limits((8,), 1024, 56), xpu.Limits((32,), 256, 8)],
 )
 def test_xpu_shapes_stay_within_the_devices_limits(limits):
-    plan = xpu.plan_for(CPU, limits, "warp_size")
-    assert (width := plan.options["warp_size"]) in limits.sub_group_sizes
-    for warps in (plan.block_warps, plan.row_warps):
+    chip = xpu.chip_for("chip", limits, "warp_size")
+    assert (width := chip.options["warp_size"]) in limits.sub_group_sizes
+    for warps in (chip.block_warps, chip.row_warps):
         assert warps.bit_count() == 1
         assert warps <= limits.max_num_sub_groups
         assert warps * width <= limits.max_work_group_size
-        assert warps * width * plan.max_programs < 2**31
-    assert min(plan.block_tiles, plan.row_tiles, plan.summary_chunk // 128) >= 1
+        assert warps * width * chip.max_programs < 2**31
+    assert min(chip.block_tiles, chip.row_tiles, chip.summary_chunk // 128) >= 1
 
 
 def test_a_real_xpu_is_planned_from_its_own_properties(monkeypatch, tmp_path):

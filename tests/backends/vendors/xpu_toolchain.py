@@ -4,11 +4,12 @@ import re
 
 from vendor_toolchains import ROOT, interpreted, offline, plant, python_of, run, script, selection
 
-DIVISION = "load_logits(source, vocab, first, TILES, GROUP) / row_temperature"
+LOAD = "load_logits(source, vocab, first, TILES, GROUP, SIMT)"
+DIVISION = f"{LOAD} / row_temperature"
 
 
 def test_a_float64_passes_the_interpreter_and_fails_the_check(tmp_path):
-    wide = "(load_logits(source, vocab, first, TILES, GROUP) * (1.0 / row_temperature.to(tl.float64))).to(tl.float32)"
+    wide = f"({LOAD} * (1.0 / row_temperature.to(tl.float64))).to(tl.float32)"
     planted = plant(tmp_path, ("kernels/ops/cuts.py", DIVISION, wide))
     status, output = interpreted("xpu", "apply_temperature", PYTHONPATH=planted)
     assert status == 0, output

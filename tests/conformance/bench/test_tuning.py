@@ -8,7 +8,7 @@ from bench_helpers import CPU, Altered, case, workload
 import portable_sampling as ps
 from portable_sampling.registry import discovery
 from portable_sampling.registry.tuning import TABLE_VARIABLE, read_table
-from portable_sampling_backends.cuda import plans
+from portable_sampling_backends.cuda import Cuda, plans
 from portable_sampling_conformance.bench import clocks, tuner
 from portable_sampling_conformance.cli import main
 
@@ -82,10 +82,10 @@ def test_the_cuda_plan_takes_its_architectures_entry(monkeypatch):
     monkeypatch.setattr(plans, "interpreting", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("", (), {"major": 9, "minor": 0}))
     monkeypatch.delenv(TABLE_VARIABLE, raising=False)
-    shipped = plans.plan_for(torch.device("cuda:0"))
+    shipped = Cuda().tuning(torch.device("cuda:0")).shape()
     monkeypatch.setenv(TABLE_VARIABLE, str(SAMPLE))
-    tuned = plans.plan_for(torch.device("cuda:0"))
-    assert (tuned.block_tiles, tuned.row_warps) == (128, shipped.row_warps) and shipped.block_tiles != 128
+    tuned = Cuda().tuning(torch.device("cuda:0")).shape()
+    assert (tuned["block_tiles"], tuned["row_warps"]) == (128, shipped["row_warps"]) and shipped["block_tiles"] != 128
 
 
 @pytest.mark.parametrize(

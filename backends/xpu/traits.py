@@ -1,17 +1,14 @@
 """Launch shapes, from the device's limits on sub-groups and work-groups."""
 
 import dataclasses
-import functools
 import importlib
 from collections.abc import Collection
 
 import torch
 
 from portable_sampling.ops.stream import TILE
-from portable_sampling.registry.tuning import Tuning
 
-from ..kernels.common.launch import Plan
-from ..kernels.sample import direct
+from ..chip import Chip
 from ..triton_builds import interpreting, mock_driver
 
 # A thread's registers hold 64 floats for each work-item at this width on DG2, and half that at 32, which spills.
@@ -44,15 +41,13 @@ def width_option() -> str:
     return "threads_per_warp" if hasattr(options, "threads_per_warp") else "warp_size"
 
 
-def plan_for(device: torch.device, limits: Limits, option: str) -> Plan:
+def chip_for(name: str, limits: Limits, option: str) -> Chip:
     """`option` is the `width_option`. A device with smaller work-groups gets shorter blocks, not fuller registers."""
     width = min(limits.sub_group_sizes, key=lambda size: abs(size - _SUB_GROUP))
     most = min(limits.max_work_group_size, limits.max_num_sub_groups * width)
     block_items, row_items = (1 << (min(wanted, most).bit_length() - 1) for wanted in (_BLOCK_ITEMS, _ROW_ITEMS))
-    plan = Plan(
-        device=device,
-        draw=direct.draw,
-        cut=direct.cut,
+    return Chip(
+        architecture=name,
         block_tiles=max(block_items * _BLOCK_SHARE // TILE, 4),  # A summary is written four tiles at a time.
         block_warps=block_items // width,
         row_tiles=row_items * _ROW_SHARE // TILE,
@@ -62,18 +57,14 @@ def plan_for(device: torch.device, limits: Limits, option: str) -> Plan:
         max_programs=(2**31 - 1) // max(block_items, row_items),  # A launch counts work-items in 32 bits.
         options={"enable_fp_fusion": False, option: width},
     )
-    if device.type == "xpu" and torch.xpu.device_count() > 1:  # Triton launches on the current device.
-        return dataclasses.replace(plan, guard=functools.partial(torch.xpu.device, device.index))
-    return plan
 
 
-def tuning_for(device: torch.device) -> Tuning:
+def chip_of(device: torch.device) -> Chip:
     """Longer blocks may spill, but a newer GPU or driver may well have room for them."""
     if interpreting():
-        from ..kernels.common.interpreter import interpreted
-
-        return interpreted(plan_for(device, Limits(), "warp_size")).tuning("xpu", "interpreter", {})
-    plan = plan_for(device, limits_of(device), width_option())
-    choices = {name: [getattr(plan, name) * n for n in (1, 2, 4)] for name in ("block_tiles", "row_tiles")}
-    choices |= {name: [max(getattr(plan, name) // n, 1) for n in (2, 1)] for name in ("block_warps", "row_warps")}
-    return plan.tuning("xpu", torch.xpu.get_device_name(device) if device.type == "xpu" else "stand-in", choices)
+        return chip_for("interpreter", Limits(), "warp_size")
+    name = torch.xpu.get_device_name(device) if device.type == "xpu" else "stand-in"
+    chip = chip_for(name, limits_of(device), width_option())
+    choices = {field: [getattr(chip, field) * n for n in (1, 2, 4)] for field in ("block_tiles", "row_tiles")}
+    choices |= {field: [max(getattr(chip, field) // n, 1) for n in (2, 1)] for field in ("block_warps", "row_warps")}
+    return dataclasses.replace(chip, choices=choices)

@@ -1,0 +1,126 @@
+"""A backend made of the shared Triton kernels. Triton is imported only once a device can use them."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from portable_sampling import Backend
+from portable_sampling.registry.backend import Evidence
+from portable_sampling.registry.errors import describe
+from portable_sampling.registry.tuning import Shape, Tuning
+
+from .chip import Chip, traits_of
+from .triton_builds import Build, cpu_evidence, interpreting
+
+if TYPE_CHECKING:
+    from .kernels.common.launch import Plan
+
+Functions = Mapping[str, Callable[..., Any]]
+
+
+class TritonBackend(Backend):
+    """The sampling ops for any chip that has a Triton compiler. Set the attributes, and describe it in `chip`."""
+
+    #: The `torch.device.type` of the chip, such as "xpu".
+    device_type: str
+    #: Its compiler's key in `triton.backends.backends`, the package that installs it, and its oldest usable release.
+    triton_compiler: str
+    triton_package: str = "triton"
+    oldest_triton: tuple[int, int] = (3, 2)
+    #: A table from `portable-sampling tune` that the backend ships.
+    launch_shapes: str | os.PathLike[str] | None = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "TritonBackend":
+        if missing := [name for name in ("device_type", "triton_compiler") if not hasattr(cls, name)]:
+            raise TypeError(f"{cls.__name__} must set {' and '.join(missing)}")
+        return super().__new__(cls)
+
+    def chip(self, device: torch.device) -> Chip:
+        """The device's traits. In Triton's interpreter or on a simulator, the device may be the CPU."""
+        return Chip(architecture=self.device_type)
+
+    def overrides(self, device: torch.device, shared: Functions) -> Mapping[str, Callable[..., Any] | None]:
+        """Functions that replace or add to the shared ones, by op. None leaves an op to the next backend."""
+        return {}
+
+    def why_no_device(self) -> str | None:
+        """What keeps torch from finding such a chip and how to mend it, or None if it finds one."""
+        module, name = self._torch_module(), f"torch.{self.device_type}"
+        if module is None:
+            return f"there is no {name}: install the chip's extension of torch, and import it"
+        try:
+            return None if module.is_available() else f"{name} finds no device"
+        except Exception as error:
+            return f"{name} is broken ({describe(error)}): check the chip's driver"
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if device.type == "cpu" and self.evidence(device) != "device":
+            return self._why_no_triton()
+        if reason := self.why_no_device():
+            return reason
+        if device.type != self.device_type:
+            return f"it needs a device of type {self.device_type}, not {device}"
+        return self._why_no_triton()
+
+    def evidence(self, device: torch.device) -> Evidence:
+        return cpu_evidence(self.device_type) or "device"
+
+    def implementations(self, device: torch.device) -> Functions:
+        tuning = self._shared_tuning(device)
+        return tuning.implementations(tuning.shape())
+
+    def tuning(self, device: torch.device) -> Tuning | None:
+        return self._shared_tuning(device)
+
+    def _shared_tuning(self, device: torch.device) -> Tuning:
+        plan = self._untuned_plan(device)
+
+        def implementations(shape: Shape) -> Functions:
+            shared = dataclasses.replace(plan, **dict[str, Any](shape)).implementations()
+            return self._overridden(device, shared)
+
+        return Tuning(
+            backend=self.name,
+            architecture=plan.architecture,
+            defaults={name: getattr(plan, name) for name in plan.choices},
+            choices=plan.choices,
+            implementations=implementations,
+            table=None if self.launch_shapes is None else Path(self.launch_shapes),
+        )
+
+    def _overridden(self, device: torch.device, shared: Functions) -> Functions:
+        own = self.overrides(device, dict(shared))
+        if unknown := sorted(name for name, function in own.items() if function is None and name not in shared):
+            raise ValueError(f"{type(self).__name__}.overrides() drops {unknown[0]!r}, which is not a shared op")
+        return {name: function for name, function in {**shared, **own}.items() if function is not None}
+
+    def _untuned_plan(self, device: torch.device) -> "Plan":
+        """With the chip's own launch shape, before any table changes it."""
+        if not isinstance(chip := self.chip(device), Chip):
+            raise TypeError(f"{type(self).__name__}.chip() must return a Chip, not {chip!r}")
+        plan = self._plan_for_chip(chip, device)
+        if interpreting():
+            from .kernels.common.interpreter import interpreted
+
+            return interpreted(plan)
+        if device.type == self.device_type and (module := self._torch_module()) and module.device_count() > 1:
+            # Triton launches on the current device.
+            return dataclasses.replace(plan, guard=functools.partial(module.device, device.index))
+        return plan
+
+    def _plan_for_chip(self, chip: Chip, device: torch.device) -> "Plan":
+        from .kernels.common.launch import Plan
+        from .kernels.sample import direct
+
+        return Plan(**traits_of(chip), device=device, draw=direct.draw, cut=direct.cut)
+
+    def _torch_module(self) -> Any:
+        return getattr(torch, self.device_type, None)
+
+    def _why_no_triton(self) -> str | None:
+        return Build(self.triton_compiler, self.triton_package, self.oldest_triton).problem()
