@@ -11,53 +11,91 @@ from .link import Link
 from .sort_keys import UNIT, id_in, masses_of, ranked
 from .window import Window
 
-_WORD = 0xFFFFFFFF
-
-
-def _gumbels(seeds: Tensor, positions: Tensor, stream: int, blocks: Tensor) -> Tensor:
-    """float32 noise for the four indices of each of the [N, n] blocks, as [N, 4n]."""
-    key: Any = seeds & _WORD, seeds >> 32 & _WORD
-    counter = blocks, positions.long() & _WORD, torch.full_like(blocks, stream), torch.zeros_like(blocks)
-    words = philox(counter, key).flatten(1)
-    uniform = (words & 0x7FFFFFFF).float().add_(0.5).mul_(2**-31).clamp_(max=1 - 2**-24)
-    return uniform.neg_().log1p_().neg_().log_().neg_()
-
-
-def _winning_tile(masses: Tensor, noise: Tensor) -> Tensor:
-    # Scaled so that the likely winners' logarithms are small, and so precise.
-    return (masses.float().div_(UNIT).log_() + noise).argmax(1, keepdim=True)
+_LOW_32_BITS = 0xFFFFFFFF
+#: One Philox block gives the noise of this many indices.
+_BLOCK = 4
+#: A rank's first tile, its last, and the best of those between.
+_NOMINEES = 3
 
 
 def draw(link: Link, window: Window, scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """A token for each row of the window's scores, whose best over all ranks is 0. The rest is [N, 1]."""
-    rows, device = len(scores), scores.device
-    num_tiles, offset = -(-window.vocab_size // TILE), window.low // TILE
-    blocks = torch.arange(-(-num_tiles // 4), device=device).expand(rows, -1)
+    num_rows = len(scores)
+    num_tiles = _divide_up(window.vocab_size, TILE)
+    blocks = torch.arange(_divide_up(num_tiles, _BLOCK), device=scores.device).expand(num_rows, -1)
     tile_noise = _gumbels(seeds, positions, DRAW_STREAM, blocks)[:, :num_tiles]
 
-    own_tiles = -(-scores.shape[1] // TILE)
-    if spare := own_tiles * TILE - scores.shape[1]:
-        scores = torch.nn.functional.pad(scores, (0, spare), value=BANNED)
-    tiles = scores.unflatten(1, (own_tiles, TILE))
+    nominations = _nominate(window, scores, tile_noise, seeds, positions)
+    by_rank = link.gather(nominations.flatten(1)).unflatten(2, (2, _NOMINEES))  # [N, ranks, 2, 3]
+    masses = by_rank[:, :, 0].flatten(1)
+    token_keys = by_rank[:, :, 1].flatten(1)
+
+    # Ranks that share a tile add up its mass. An empty nomination has no mass, and the last id that there can be.
+    tiles = (id_in(token_keys) // TILE).clamp(max=num_tiles - 1)
+    tile_masses = masses.new_zeros((num_rows, num_tiles)).scatter_add_(1, tiles, masses)
+    winner = _winning_tile(tile_masses, tile_noise)
+    best_key = token_keys.masked_fill(tiles != winner, 0).amax(1, keepdim=True)
+    return id_in(best_key)
+
+
+def _nominate(window: Window, scores: Tensor, tile_noise: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """[N, 2, 3]: the masses of this rank's three tiles, and the `ranked` keys of their winning tokens."""
+    tiles = _as_tiles(scores)
+    num_rows, own_tiles, _ = tiles.shape
     masses = masses_of(tiles).sum(2)
+    offset = window.low // TILE  # From a tile's place in the window to its place in the vocabulary.
 
     # A slice's first and last tiles may be shared, so they always stand. Of those between, only the best can win.
-    first, last = window.own.start // TILE, (window.own.stop - 1) // TILE
-    nominees = masses.new_zeros((rows, 3))
+    first = window.own.start // TILE
+    last = (window.own.stop - 1) // TILE
+    nominees = masses.new_zeros((num_rows, _NOMINEES))
     nominees[:, 0].fill_(min(first, own_tiles - 1))
     nominees[:, 1].fill_(max(last, 0))
     if last - first > 1:
-        between = tile_noise[:, offset + first + 1 : offset + last]
-        nominees[:, 2:] = first + 1 + _winning_tile(masses[:, first + 1 : last], between)
+        inner_masses = masses[:, first + 1 : last]
+        inner_noise = tile_noise[:, offset + first + 1 : offset + last]
+        nominees[:, 2:] = first + 1 + _winning_tile(inner_masses, inner_noise)
 
-    firsts = (offset + nominees) * TILE
-    blocks = (firsts[..., None] // 4 + torch.arange(TILE // 4, device=device)).flatten(1)
-    noisy = tiles.gather(1, nominees[..., None].expand(-1, -1, TILE))
-    noisy += _gumbels(seeds, positions, DRAW_STREAM + 1, blocks).unflatten(1, (3, TILE))
-    message = torch.stack((masses.gather(1, nominees), ranked(noisy.amax(2), firsts + noisy.argmax(2))), dim=1)
-    message[..., max(last - first + 1, 0) :].zero_()  # A slice of fewer than three tiles names none twice.
+    nominated = tiles.gather(1, nominees[..., None].expand(-1, -1, TILE))
+    token_keys = _winning_tokens(nominated, (offset + nominees) * TILE, seeds, positions)
+    nominations = torch.stack((masses.gather(1, nominees), token_keys), dim=1)
+    tiles_in_slice = max(last - first + 1, 0)
+    nominations[..., tiles_in_slice:].zero_()  # A slice of fewer than three tiles names none twice.
+    return nominations
 
-    all_masses, tokens = link.gather(message.flatten(1)).unflatten(2, (2, 3)).transpose(1, 2).flatten(2).unbind(1)
-    their_tiles = (id_in(tokens) // TILE).clamp(max=num_tiles - 1)
-    winner = _winning_tile(masses.new_zeros((rows, num_tiles)).scatter_add_(1, their_tiles, all_masses), tile_noise)
-    return id_in(tokens.masked_fill(their_tiles != winner, 0).amax(1, keepdim=True))
+
+def _as_tiles(scores: Tensor) -> Tensor:
+    """[N, tiles, TILE], filled up with banned tokens."""
+    num_tiles = _divide_up(scores.shape[1], TILE)
+    if spare := num_tiles * TILE - scores.shape[1]:
+        scores = torch.nn.functional.pad(scores, (0, spare), value=BANNED)
+    return scores.unflatten(1, (num_tiles, TILE))
+
+
+def _winning_tile(masses: Tensor, noise: Tensor) -> Tensor:
+    # Scaled so that the likely winners' logarithms are small, and so precise.
+    log_masses = masses.float().div_(UNIT).log_()
+    return (log_masses + noise).argmax(1, keepdim=True)
+
+
+def _winning_tokens(tiles: Tensor, first_ids: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+    """The `ranked` key of the token that wins in each of the [N, 3, TILE] tiles. It overwrites them."""
+    blocks_in_tile = torch.arange(TILE // _BLOCK, device=tiles.device)
+    blocks = first_ids[..., None] // _BLOCK + blocks_in_tile
+    noise = _gumbels(seeds, positions, DRAW_STREAM + 1, blocks.flatten(1))
+    tiles += noise.unflatten(1, (_NOMINEES, TILE))
+    return ranked(tiles.amax(2), first_ids + tiles.argmax(2))
+
+
+def _gumbels(seeds: Tensor, positions: Tensor, stream: int, blocks: Tensor) -> Tensor:
+    """float32 noise for the four indices of each of the [N, n] blocks, as [N, 4n]."""
+    key: Any = (seeds & _LOW_32_BITS, (seeds >> 32) & _LOW_32_BITS)
+    counter = (blocks, positions.long() & _LOW_32_BITS, torch.full_like(blocks, stream), torch.zeros_like(blocks))
+    random_bits = philox(counter, key).flatten(1) & 0x7FFFFFFF
+    uniform = random_bits.float().add_(0.5).mul_(2**-31).clamp_(max=1 - 2**-24)
+    exponential = uniform.neg_().log1p_().neg_()  # -log(1 - u)
+    return exponential.log_().neg_()
+
+
+def _divide_up(count: int, size: int) -> int:
+    return (count + size - 1) // size
