@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
 from pathlib import Path
@@ -88,6 +89,10 @@ def main() -> int:
             "FLASHINFER_DISABLE_JIT": "1",
             "FLASHINFER_WORKSPACE_BASE": site,
         }
+        if subprocess.run([sys.executable, "-c", "import msgspec"], env=environment, capture_output=True).returncode:
+            version = sysconfig.get_python_version()
+            remedy = f'delete {PACK}/peers.tgz and run `make bench-pack PACK_ARGS="--python {version}"`'
+            sys.exit(f"there is no msgspec for Python {version}, here or in the pack: {remedy}")
         place = ["--device=cpu", f"--setup={STAND_IN}"] if options.rehearse else ["--device=cuda"]
 
         share = CHECKS * options.seconds

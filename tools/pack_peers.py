@@ -1,6 +1,7 @@
 """Install the GPU peers' sampling code from PyPI into a small folder that works on a machine with no network.
 
-With FOLDER on PYTHONPATH, `portable-sampling bench` finds both peers. It holds other projects' code: never commit it.
+With FOLDER on PYTHONPATH, `portable-sampling bench` finds both peers, and msgspec for its own files.
+It holds other projects' code: never commit it.
 """
 
 import argparse
@@ -33,6 +34,8 @@ FLASHINFER_FILES = (
     "flashinfer_python-.*/METADATA",
 )
 FLASHINFER_NEEDS = ("nvidia-ml-py", "portalocker", "tabulate", "einops", "requests", "tqdm", "packaging")
+#: What the suite needs beyond torch, Triton, NumPy and SciPy.
+SUITE_NEEDS = ("msgspec>=0.19",)
 COMPILER = ("cuda-nvcc==13.0.*", "cuda-crt==13.0.*", "nvvm==13.0.*", "cuda-runtime==13.0.*", "cuda-cccl==13.0.*")
 
 # FlashInfer compiles its kernels on first use, which takes minutes. This has it write down how, with no GPU.
@@ -56,6 +59,13 @@ def unpack(release: str, patterns: tuple[str, ...], scratch: Path, folder: Path)
         archive.extractall(folder, filter(re.compile("|".join(patterns)).fullmatch, archive.namelist()))
 
 
+def install_for(python: str, folder: Path, *requirements: str) -> None:
+    """Install the wheels that suit the GPU machine's Python, which may not be this one."""
+    platforms = [f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (17, 24, 28)]
+    options = "--no-compile", "--only-binary=:all:", f"--python-version={python}", *platforms
+    pip("install", *options, "--target", folder, *requirements)
+
+
 def pack_vllm(scratch: Path, folder: Path) -> None:
     unpack(VLLM, VLLM_FILES, scratch, folder)
     shutil.copy(Path(__file__).with_name("vllm_kernels_only.py"), folder / "vllm/__init__.py")
@@ -64,8 +74,7 @@ def pack_vllm(scratch: Path, folder: Path) -> None:
 def pack_flashinfer(scratch: Path, folder: Path, python: str) -> None:
     unpack(FLASHINFER, FLASHINFER_FILES, scratch, folder)
     (folder / "flashinfer/__init__.py").write_text("")  # The real one imports every kernel family and its compiler.
-    platforms = *(f"--platform=manylinux_2_{glibc}_x86_64" for glibc in (17, 24, 28)), f"--python-version={python}"
-    pip("install", "--no-compile", "--only-binary=:all:", *platforms, "--target", folder, FFI, *FLASHINFER_NEEDS)
+    install_for(python, folder, FFI, *FLASHINFER_NEEDS)
 
 
 def keep_plain_cub_topk(source: Path) -> None:
@@ -110,6 +119,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         pack_vllm(Path(scratch), folder)
         pack_flashinfer(Path(scratch), folder, options.python)
+        install_for(options.python, folder, *SUITE_NEEDS)
         if not options.no_jit:
             run_flashinfer_jit(Path(scratch), folder, options.architecture)
 

@@ -19,7 +19,7 @@ class Run:
     """Starts a worker and picks the cases. Close it when done."""
 
     def __init__(self, settings: Settings) -> None:
-        require("numpy", "scipy")
+        require("msgspec", "numpy", "scipy")
         if not 0 < settings.timeout <= 86_400:
             raise UsageError(f"the timeout must be above 0 and at most 86400 seconds, not {settings.timeout}")
         self.settings = settings

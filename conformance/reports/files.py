@@ -88,10 +88,9 @@ def read_document(path: PathLike, kind: type[Record], format: str, version: int)
             path, f"has version {written}, but this release reads up to {version}: upgrade portable-sampling"
         )
     try:
-        record: Record = decode(kind, document)
+        return decode(kind, document)
     except RecordError as error:
         raise FileError(path, str(error)) from None
-    return record
 
 
 def _format(document: dict[str, Any]) -> str:

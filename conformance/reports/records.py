@@ -1,16 +1,17 @@
-"""Dataclasses to and from JSON values, checked against their annotations."""
+"""Dataclasses to and from JSON values. msgspec checks the values against their annotations."""
 
 import dataclasses
 import functools
 import math
 import reprlib
-import types
-import typing
-from typing import Any, Literal
+from typing import Any, TypeVar
+
+from ..errors import require
+
+Record = TypeVar("Record")
 
 _NOT_FINITE = ("nan", "inf", "-inf")  # JSON has no such numbers, so they travel as text.
-_NAMES = {str: "text", int: "a whole number", float: "a number", bool: "true or false"}
-_hints = functools.cache(typing.get_type_hints)
+_LONGEST_MESSAGE = 500
 
 
 class RecordError(ValueError):
@@ -29,48 +30,56 @@ def encode(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def decode(kind: Any, value: Any, where: str = "") -> Any:
+def decode(kind: type[Record], value: Any) -> Record:
     """`value` as a `kind`. Field names and fixed words match in any letter case. Unknown fields are ignored."""
-    origin, inner = typing.get_origin(kind), typing.get_args(kind)
-    if origin in (typing.Union, types.UnionType):
-        return None if value is None else decode(inner[0], value, where)
-    if origin is Literal:
-        word = value.strip().lower() if isinstance(value, str) else value
-        _expect(word in inner, f"one of {', '.join(map(str, inner))}", value, where)
-        return word
-    if origin in (tuple, list):
-        _expect(isinstance(value, list), "a list", value, where)
-        return origin(decode(inner[0], item, f"{where}[{index}]") for index, item in enumerate(value))
-    if origin is dict:
-        _expect(isinstance(value, dict), "an object", value, where)
-        return {decode(str, name, where): decode(inner[1], item, f"{where}.{name}") for name, item in value.items()}
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        return _decode_record(kind, value, where)
-    if kind is float and ((isinstance(value, str) and value.lower() in _NOT_FINITE) or type(value) is int):
-        return float(str(value))
-    _expect(type(value) is kind, _NAMES[kind], value, where)
-    return value.encode(errors="replace").decode() if kind is str else value  # A lone surrogate cannot be printed.
+    require("msgspec")
+    import msgspec  # Not at the top: `info` and `--help` work without the conformance extra.
 
-
-def _decode_record(kind: Any, value: Any, where: str) -> Any:
-    _expect(isinstance(value, dict), "an object", value, where)
-    given, fields = {name.lower(): item for name, item in value.items()}, {}
-    for field in dataclasses.fields(kind):
-        path = f"{where}.{field.name}".lstrip(".")
-        if field.name.lower() in given:
-            fields[field.name] = decode(_hints(kind)[field.name], given[field.name.lower()], path)
-        elif _default(field) is dataclasses.MISSING:
-            raise RecordError(f"{path} is missing")
     try:
-        return kind(**fields)
-    except ValueError as error:
-        raise RecordError(f"{where}: {error}" if where else str(error)) from None
+        return msgspec.convert(_respelled(value, _type_info(kind), "the value"), kind)
+    except msgspec.ValidationError as error:
+        cause, _, place = str(error).partition(" - at `$")
+        place = place.strip(".`")
+        message = f"{place}: {cause}" if place else cause
+        raise RecordError(message[:_LONGEST_MESSAGE]) from None
+
+
+@functools.cache
+def _type_info(kind: Any) -> Any:
+    import msgspec
+
+    return msgspec.inspect.type_info(kind)
+
+
+def _respelled(value: Any, expected: Any, name: str) -> Any:
+    """The value of the field `name` in the one spelling that msgspec takes. Other misfits are left for it to refuse."""
+    from msgspec import inspect
+
+    match expected, value:
+        case inspect.DataclassType(fields=fields), dict():
+            given = {key.lower(): item for key, item in value.items()}
+            return {f.name: _respelled(given[f.name], f.type, f.name) for f in fields if f.name in given}
+        case inspect.DictType(value_type=item_type), dict():
+            return {_printable(key): _respelled(item, item_type, name) for key, item in value.items()}
+        case inspect.CollectionType(item_type=item_type), list():
+            return [_respelled(item, item_type, name) for item in value]
+        case inspect.UnionType(types=[unless_none, inspect.NoneType()]), _:
+            return _respelled(value, unless_none, name)
+        case inspect.LiteralType(values=choices), str():
+            if (word := value.strip().lower()) not in choices:  # msgspec's own message would not list them.
+                raise RecordError(f"{name} must be one of {', '.join(map(str, choices))}, not {reprlib.repr(value)}")
+            return word
+        case inspect.FloatType(), str() if value.lower() in _NOT_FINITE:
+            return float(value)
+        case inspect.StrType(), str():
+            return _printable(value)
+    return value
+
+
+def _printable(text: str) -> str:
+    """JSON can hold a lone surrogate, which cannot be printed."""
+    return text.encode(errors="replace").decode()
 
 
 def _default(field: "dataclasses.Field[Any]") -> Any:
     return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-
-
-def _expect(holds: bool, wanted: str, value: Any, where: str) -> None:
-    if not holds:
-        raise RecordError(f"{where} must be {wanted}, not {reprlib.repr(value)}")

@@ -58,6 +58,18 @@ def changed(**fields):
     return json.dumps(json.loads(TEXT) | fields)
 
 
+def test_names_in_a_table_keep_their_case_and_all_text_is_printable(tmp_path):
+    (tmp_path / "r.json").write_text(changed(notes={"Sample\ud800": "A\udc00"}, false_alarm="-INF"))
+    report = read_report(tmp_path / "r.json")
+    assert (report.notes, report.false_alarm) == ({"Sample?": "A?"}, -math.inf)
+
+
+def test_reading_without_the_extra_says_what_to_install(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "msgspec", None)
+    assert main(["compare", str(SAMPLES / "report-1.json")]) == 2
+    assert "pip install msgspec" in capsys.readouterr().err
+
+
 BAD = {
     "is empty": " \n",
     "is truncated": TEXT[: len(TEXT) // 2],
@@ -67,8 +79,11 @@ BAD = {
     "it is a 'a benchmark'": changed(format="a benchmark"),
     "has version 2, but this release reads up to 1": changed(version=2),
     '"version" must be a whole number': changed(version=True),
-    "evidence must be one of device, simulated": changed(evidence="trust me"),
-    "cases[0].outcome is missing": changed(cases=[{"id": "a/b/c"}]),
+    "evidence must be one of compiled, device": changed(evidence="trust me"),
+    "cases[0]: Object missing required field `outcome`": changed(cases=[{"id": "a/b/c"}]),
+    "cases[0].draws: Expected `int | null`": changed(cases=[{"id": "a/b/c", "outcome": "passed", "draws": True}]),
+    "false_alarm: Expected `float | null`, got `str`": changed(false_alarm="0,5"),
+    "false_alarm: Number out of range": changed(false_alarm=10**400),
     "id must be op/kind/name": changed(cases=[{"id": "a", "outcome": "passed"}]),
     "a/b/c appears twice": changed(cases=[{"id": "a/b/c", "outcome": "passed"}] * 2),
     "'level' appears twice": TEXT.replace('"level"', '"level": "full", "level"'),
