@@ -13,7 +13,7 @@ from .drafts import draft_runs, owners
 from .history import post_update
 from .paths import idle
 from .suffix_matching import advance, completes_sequence, next_of_end, window
-from .tables import arange, leading, pick, rows_of
+from .tables import arange, leading, pick, rows_of, scatter_max
 
 
 class _Standing(NamedTuple):
@@ -171,6 +171,6 @@ def end_step(
         opened = advance(thinking_opened[own.slots, None].long(), recent, own.length, count, think_start, think_end)
         _assign(thinking_opened, own.slots, opened, running)
     # Not a sum, which would make a reason that does not exist out of a slot that is named twice by mistake.
-    finish.scatter_reduce_(0, own.slots, torch.where(running, reason, finish[own.slots, None])[:, 0], "amax")
+    scatter_max(finish, own.slots, torch.where(running, reason, finish[own.slots, None])[:, 0])
     post_update(slots, run, count[:, 0], history, lengths, seen, counts)
     return run.masked_fill(~emitted, -1), count[:, 0], torch.where(running, reason, own.finish.clamp(min=0))[:, 0]

@@ -9,7 +9,7 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..collect import implements
 from .paths import chunks, on_host
-from .tables import arange, pick, rows_of, setting
+from .tables import arange, pick, rows_of, scatter_max, setting
 
 
 @implements
@@ -41,7 +41,7 @@ def store_outputs(
         ways = way_of(position[..., None], arange(len(CONTEXTS), slots))
         cells = cell_of(_context_hashes(before.flip(-1)), ways, store_index.shape[0])
         offered = position.masked_fill((offset == 0) | (offset >= count[part]), torch.iinfo(torch.int64).min)
-        store_index.scatter_reduce_(0, cells.flatten(), offered[..., None].expand_as(cells).flatten(), "amax")
+        scatter_max(store_index, cells.flatten(), offered[..., None].expand_as(cells).flatten())
 
 
 def gapped(tokens: Tensor, present: Tensor) -> Tensor:

@@ -75,10 +75,22 @@ def tally(ids: Tensor, valid: Tensor, width: int) -> Tensor:
     return counts.scatter_add_(1, ids.long().clamp(0, width - 1), valid.int())
 
 
+def scatter_max(table: Tensor, index: Tensor, values: Tensor) -> None:
+    """`table[index[i]] = max(table[index[i]], values[i])`, for vectors. Every index must be in the table."""
+    if on_host(table):
+        table.scatter_reduce_(0, index, values, "amax")
+        return
+    # Older torch_npu has no such reduction, nor older MPS for int64. Sorting puts each index's largest value first.
+    values, by_value = values.sort(descending=True)
+    index, by_index = index[by_value].sort(stable=True)
+    largest = values[by_index[torch.searchsorted(index, index)]]
+    table.scatter_(0, index, torch.maximum(table[index], largest))
+
+
 def packed(bits: Tensor) -> Tensor:
     """[N, V] flags as mask words, with one int32 of scratch for each flag."""
     if spare := -bits.shape[1] % 32:
         bits = torch.nn.functional.pad(bits, (0, spare))
-    return (
-        torch.unflatten(bits, 1, (-1, 32)).int().bitwise_left_shift_(arange(32, bits).int()).sum(2, dtype=torch.int32)
-    )
+    words = torch.unflatten(bits, 1, (-1, 32)).int()
+    words <<= arange(32, bits).int()  # Older torch_npu has the operator, but not `bitwise_left_shift_`.
+    return words.sum(2, dtype=torch.int32)
