@@ -47,7 +47,7 @@ rehearse-gpu: .venvs/cuda-oldest/.ready $(PACK)/logits.pt
 # The peers' real code without a GPU: vLLM's kernels in Triton's interpreter, FlashInfer's signatures, and llama.cpp.
 test-peers: $(READY) $(PACK)/peers-cpu/vllm/__init__.py $(LIBLLAMA)
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=$(PACK)/peers-cpu LIBLLAMA=$(LIBLLAMA) $(BIN)/python -m pytest \
-		tests/conformance/bench/real_peers.py tests/conformance/bench/real_llama.py
+		-m peers tests/conformance/bench
 
 $(PACK)/peers-cpu/vllm/__init__.py: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 	rm -rf $(PACK)/peers-cpu

@@ -8,4 +8,4 @@ test-engines: test-vllm test-sglang
 
 # The engines are installed without bytecode, since most of their modules never load. Let Python keep what it compiles.
 test-vllm test-sglang: test-%: .venvs/%/.ready
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venvs/$*/bin/python -m pytest tests/engines/test_$*.py
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venvs/$*/bin/python -m pytest -m engine tests/engines/test_$*.py

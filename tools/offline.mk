@@ -4,7 +4,8 @@
 REPORTS ?= build/reports
 SUBCOMMAND = OMP_NUM_THREADS=1 $(<D)/bin/python -m portable_sampling_conformance.cli
 # The tests that need a toolchain: faults planted in the kernels, and torch_npu's schemas.
-toolchain_tests = $(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q tests/backends/vendors/$(1)_toolchain.py)
+toolchain_tests = $(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m toolchain \
+	tests/backends/vendors/test_$(1)_toolchain.py)
 TOOLCHAINS := ascend xpu cuda cuda-oldest
 
 $(TOOLCHAINS:%=.venvs/%/.ready): .venvs/%/.ready: tools/make_toolchain.py | $(READY)

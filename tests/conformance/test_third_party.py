@@ -14,6 +14,13 @@ from portable_sampling_conformance.reports.report import read_report
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "docs/examples/backend"
+ROUNDED_TO_16_BITS = """
+exact = apply_temperature
+
+def apply_temperature(logits, slots, temperature):
+    exact(logits, slots, temperature)
+    logits.copy_(logits.bfloat16())
+"""
 
 
 def run(*command, cwd, status=0):
@@ -54,9 +61,9 @@ def test_the_example_installs_is_selected_and_passes(tmp_path):
 
 @pytest.fixture
 def repository(tmp_path):
-    """A vendor's checkout, whose backend is the example with its arithmetic cut to 16 bits."""
+    """A vendor's checkout, whose backend is the example with its results cut to 16 bits."""
     source = (EXAMPLE / "acme_sampling.py").read_text()
-    (tmp_path / "acme_sampling.py").write_text(source.replace("logits.float()", "logits.bfloat16().float()"))
+    (tmp_path / "acme_sampling.py").write_text(source + ROUNDED_TO_16_BITS)
     (tmp_path / "acme-1.dist-info").mkdir()
     (tmp_path / "acme-1.dist-info/METADATA").write_text("Name: acme\nVersion: 1\n")
     (tmp_path / "acme-1.dist-info/entry_points.txt").write_text("[portable_sampling.backends]\nacme=acme_sampling:Acme")

@@ -3,7 +3,6 @@
 Its server cannot take part: on a CPU it resets the sampling backend.
 """
 
-# ruff: noqa: E402
 import argparse
 import contextlib
 import importlib.util
@@ -14,40 +13,41 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-
-if importlib.util.find_spec("sglang") is None:
-    pytest.skip("needs SGLang: `make test-sglang`", allow_module_level=True)
-
-os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1")
-
-import sglang
 import torch
-import transformers
-
-# SGLang imports its vision models' helpers, and torchvision's wheel does not load beside a CPU build of torch.
-assert not transformers.utils.is_torchvision_available()  # Asked first, so that transformers remembers the truth.
-for name in ("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional"):
-    sys.modules[name] = mock.MagicMock(__spec__=importlib.util.spec_from_loader(name, None))
-
-from sglang.srt.plugins import load_plugins
-from sglang.srt.runtime_context import get_context, get_parallel
-
-before = set(sys.modules)
-load_plugins()
-LOADED_BY_THE_PLUGIN = set(sys.modules) - before
-
-from sglang.srt.layers import sampler as stock
-from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-from sglang.srt.managers.req import Req
-from sglang.srt.model_executor.forward_batch_info import ForwardMode
-from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
-from sglang.srt.sampling.sampling_params import SamplingParams
-from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
-from sglang.srt.sampling.sampling_pipeline import SamplingPipeline
-from sglang.srt.server_args import ServerArgs
 
 import portable_sampling as ps
-from portable_sampling.engines.sglang import register
+
+pytestmark = pytest.mark.engine("sglang")
+
+if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test that is selected.
+    os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1")
+
+    import sglang
+    import transformers
+
+    # SGLang imports its vision models' helpers, and torchvision's wheel does not load beside a CPU-only torch.
+    assert not transformers.utils.is_torchvision_available()  # Asked first, so that it remembers the truth.
+    for name in ("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional"):
+        sys.modules[name] = mock.MagicMock(__spec__=importlib.util.spec_from_loader(name, None))
+
+    from sglang.srt.plugins import load_plugins
+    from sglang.srt.runtime_context import get_context, get_parallel
+
+    before = set(sys.modules)
+    load_plugins()
+    LOADED_BY_THE_PLUGIN = set(sys.modules) - before
+
+    from sglang.srt.layers import sampler as stock
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+    from sglang.srt.managers.req import Req
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+    from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+    from sglang.srt.sampling.sampling_params import SamplingParams
+    from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
+    from sglang.srt.sampling.sampling_pipeline import SamplingPipeline
+    from sglang.srt.server_args import ServerArgs
+
+    from portable_sampling.engines.sglang import register
 
 VOCAB = 700
 SEEDED = [

@@ -10,29 +10,53 @@ from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
-
-if importlib.util.find_spec("vllm") is None:
-    pytest.skip("needs vLLM: `make test-vllm`", allow_module_level=True)
-
-os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
-
-import vllm_on_cpu  # isort: skip
-
 import torch
-import vllm
-from vllm.plugins import load_general_plugins
-from vllm.triton_utils.dispatcher import register_kernels
-from vllm.v1.worker.gpu.sample import gumbel, penalties
-from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
-from vllm.v1.worker.gpu.sample.sampler import Sampler
-from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
-from vllm_on_cpu import COMPARED, COUNTING, generate
+from vllm_requests import COMPARED, COUNTING
 
 import portable_sampling as ps
-from portable_sampling.engines import devices
-from portable_sampling.engines.vllm import fused, launchers, logger, register, takeover
-from portable_sampling.engines.vllm.process import process
+
+pytestmark = pytest.mark.engine("vllm")
+
+LOG = []
+
+if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test that is selected.
+    os.environ["VLLM_LOGGING_LEVEL"] = "INFO"
+
+    import vllm_on_cpu  # isort: skip
+
+    import vllm
+    from vllm.plugins import load_general_plugins
+    from vllm.triton_utils.dispatcher import register_kernels
+    from vllm.v1.worker.gpu.sample import gumbel, penalties
+    from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
+    from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
+    from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
+    from vllm_on_cpu import generate
+
+    from portable_sampling.engines import devices
+    from portable_sampling.engines.vllm import fused, launchers, logger, register, takeover
+    from portable_sampling.engines.vllm.process import process
+
+    # A filter, because vLLM removes its loggers' handlers whenever an engine starts.
+    logger.addFilter(lambda record: LOG.append((record.levelname, record.getMessage())) or True)
+
+    class Insist(LogitsProcessor):
+        """A custom logits processor: `extra_args={"insist": token}` makes that token certain."""
+
+        def __init__(self, vllm_config, req_states):
+            self.tokens = torch.full((req_states.max_num_reqs,), -1)
+
+        def add_request(self, req_idx, sampling_params):
+            self.tokens[req_idx] = token = (sampling_params.extra_args or {}).get("insist", -1)
+            return token >= 0
+
+        def apply(self, logits, ctx):
+            for row, token in enumerate(self.tokens[ctx.expanded_idx_mapping].tolist()):
+                if token >= 0:
+                    logits[row, token] = 1000
+            return logits
+
 
 EOS = 2
 CUTS = {"temperature": 1.3, "top_k": 40, "top_p": 0.95, "min_p": 0.01}
@@ -46,11 +70,6 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1,
 SINGLE_OPS = {"apply_logit_bias", "apply_min_tokens", "apply_penalties", "apply_bad_words", "apply_temperature"}
 SINGLE_OPS |= {"apply_min_p", "apply_top_k_top_p", "gumbel_sample"}
 ON_EITHER_PATH = {"bitmask", "bincount", "post_update", "topk_logprobs", "token_logprobs"}
-
-
-LOG = []
-# A filter, because vLLM removes its loggers' handlers whenever an engine starts.
-logger.addFilter(lambda record: LOG.append((record.levelname, record.getMessage())) or True)
 
 
 def warnings_from(action):
@@ -152,23 +171,6 @@ def ngram(plugin):
 def unused(plugin):
     """vLLM's warm-up needs every slot free."""
     return vllm_on_cpu.start(speculative_config=dict(NGRAM), max_num_seqs=2)
-
-
-class Insist(LogitsProcessor):
-    """A custom logits processor: `extra_args={"insist": token}` makes that token certain."""
-
-    def __init__(self, vllm_config, req_states):
-        self.tokens = torch.full((req_states.max_num_reqs,), -1)
-
-    def add_request(self, req_idx, sampling_params):
-        self.tokens[req_idx] = token = (sampling_params.extra_args or {}).get("insist", -1)
-        return token >= 0
-
-    def apply(self, logits, ctx):
-        for row, token in enumerate(self.tokens[ctx.expanded_idx_mapping].tolist()):
-            if token >= 0:
-                logits[row, token] = 1000
-        return logits
 
 
 @pytest.fixture(scope="module")
@@ -318,12 +320,12 @@ def test_the_drafters_draw_fills_the_cache_as_vllms_does(plugin, slots, steps, s
 @eager_only
 def test_what_we_lack_goes_to_vllms_own_functions(plugin, watch, monkeypatch):
     logits, zero = torch.randn(3, 200, generator=torch.Generator().manual_seed(0)), torch.zeros(3, dtype=torch.long)
-    heat, seeds, pos = torch.ones(1), torch.tensor([5]), torch.arange(3)
-    draw = logits, zero, heat, seeds, pos, True, True
+    temperature, seeds, pos = torch.ones(1), torch.tensor([5]), torch.arange(3)
+    draw = logits, zero, temperature, seeds, pos, True, True
     assert gumbel.gumbel_sample(*draw, use_fp64=True).equal(process.stock["gumbel_sample"](*draw, use_fp64=True))
     monkeypatch.setattr(process, "standard_verification", False)
     assert gumbel.gumbel_sample(*draw).equal(process.stock["gumbel_sample"](*draw))
-    verify = logits, None, pos.int(), torch.tensor([0, 3]).int(), pos, zero[:1], zero, pos.int(), heat, seeds, 2
+    verify = logits, None, pos.int(), torch.tensor([0, 3]).int(), pos, zero[:1], zero, pos.int(), temperature, seeds, 2
     _, count = launchers.rejection_sample(*verify, synthetic_conditional_rates=torch.ones(2))
     assert count.tolist() == [3] and not watch.calls
 
@@ -354,7 +356,7 @@ def hooks():
     return [getattr(hook.host(), hook.name) for hook in takeover.HOOKS] + [Sampler.__init__]
 
 
-def renamed(logits, expanded_idx_mapping, heat):
+def renamed(logits, expanded_idx_mapping, divisor):
     raise AssertionError("only its signature is read")
 
 
@@ -364,7 +366,7 @@ def renamed(logits, expanded_idx_mapping, heat):
         (lambda patch: patch.setattr(vllm, "__version__", "0.36.0"), "its version is 0.36.0"),
         (
             lambda patch: patch.setattr(gumbel, "apply_temperature", renamed),
-            "gumbel.apply_temperature has a new argument heat and lacks the argument temperature",
+            "gumbel.apply_temperature has a new argument divisor and lacks the argument temperature",
         ),
         (lambda patch: patch.delattr(penalties, "bincount"), "penalties.bincount cannot be loaded"),
         (lambda patch: patch.delattr(Sampler, "_sample_random"), "Sampler has no method _sample_random"),

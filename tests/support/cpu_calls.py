@@ -1,11 +1,11 @@
 """Calls for the `cpu` backend's tests, and their comparison with the reference by the conformance suite's rules."""
 
-import os
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+from planting import environment_with
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
@@ -42,7 +42,7 @@ def normal(rows, vocab, deviation=2.0):
 
 def run_python(code, **variables):
     """What a new process prints, with its warnings. It can import this folder's modules."""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parent)} | {k: str(v) for k, v in variables.items()}
+    environment = environment_with({"PYTHONPATH": Path(__file__).parent} | variables)
     command = [sys.executable, "-c", code]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

@@ -1,14 +1,26 @@
 """Running the command in a vendor's toolchain, on the real backends or on a copy with faults planted in it."""
 
-import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+from planting import copy_backends, environment_with, swap
 from triton_interpreter import require_interpreter
 
 ROOT = Path(__file__).parents[2]
+
+#: For `plant`: an op whose kernel no Triton can compile.
+DOES_NOT_COMPILE = """
+    import triton
+
+    @triton.jit
+    def _unknown(x):
+        tl.store(x, tl.no_such_function(tl.load(x)))
+
+    @implements
+    def apply_forced_tokens(plan, logits, forced):
+        _unknown[(1,)](logits)
+"""
 
 
 def python_of(vendor):
@@ -19,7 +31,7 @@ def run(python, *arguments, **env):
     """The exit status, and all that was printed."""
     done = subprocess.run(
         [python, *map(str, arguments)],
-        env=os.environ | {name: str(value) for name, value in env.items()},
+        env=environment_with(env),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -42,13 +54,11 @@ def interpreted(vendor, op, **env):
     return command(sys.executable, *arguments, TRITON_INTERPRET=1, **env)
 
 
-def plant(folder, *faults):
-    """Copy the backends, and make each (file, old, new) replacement. Put the folder on PYTHONPATH to use them."""
-    package = shutil.copytree(ROOT / "backends", folder / "portable_sampling_backends")
-    for file, old, new in faults:
-        source = (package / file).read_text()
-        assert old in source, f"{file} no longer has the line to plant a fault in"
-        (package / file).write_text(source.replace(old, new))
+def plant(folder, *replacements):
+    """Copy the backends, and `swap` these into the shared kernels. Put the folder on PYTHONPATH to use them."""
+    package = copy_backends(folder)
+    for replacement in replacements:
+        swap(package / "kernels", replacement)
     return folder
 
 

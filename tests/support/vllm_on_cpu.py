@@ -22,27 +22,9 @@ os.environ.update(
 )
 
 import torch
+from vllm_requests import COMPARED
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-COUNTING = "one two three four one two three four one two"
-CITY = {
-    "type": "object",
-    "properties": {"city": {"enum": ["Paris", "Rome"]}},
-    "required": ["city"],
-    "additionalProperties": False,
-}
-
-# Greedy requests, whose results do not depend on whose sampler runs.
-COMPARED = {
-    "plain": (COUNTING, {"logprobs": 3, "prompt_logprobs": 2}),
-    "penalized": (COUNTING, {"repetition_penalty": 1.3, "frequency_penalty": 1.5, "presence_penalty": 0.5}),
-    "bad words": (COUNTING, {"bad_words": ["four one"], "logprob_token_ids": [5, 1296]}),
-    "biased": ("Hi", {"logit_bias": {2: 100.0, 7042: 50.0}, "min_tokens": 3}),
-    "allowed": ("Hi", {"allowed_token_ids": [300, 400, 500], "max_tokens": 3}),
-    # These ids are not in the prompt, so vLLM's own bitset would not have them.
-    "output only": ("Hi", {"allowed_token_ids": [300, 400, 500], "frequency_penalty": 2, "repetition_penalty": 2}),
-    "schema": ("France's capital, in JSON: ", {"json": CITY, "max_tokens": 10}),
-}
 
 
 def _token_places(cache, slots):

@@ -1,18 +1,16 @@
 """Being chosen, compiled and cached, wherever the package lies."""
 
 import re
-import shutil
 import sys
 import types
-from pathlib import Path
 
 import llvmlite.binding as llvm
 import numba
 import pytest
 from cpu_calls import run_python
+from planting import copy_backends, swap
 
 import portable_sampling as ps
-import portable_sampling_backends
 from portable_sampling.ops import OPS
 from portable_sampling_backends.cpu import Cpu
 from portable_sampling_backends.eager import Eager
@@ -22,6 +20,15 @@ import torch, portable_sampling as ps
 logits = torch.ones(1, 3)
 ps.select("cpu", backend="cpu").apply_forced_tokens(logits, torch.tensor([1]))
 print(logits.tolist())
+"""
+FORCING = """
+    @kernel()
+    def apply_forced_tokens(logits: Logits, forced: Indices) -> None:
+        for at in range(len(logits)):
+            token = forced[at]
+            if {guard}:
+                ban_all(logits[at])
+                logits[at][token] = {value}
 """
 FORCED, COMPILING = "[[-inf, 0.0, -inf]]", "compiling the cpu backend's kernels"
 
@@ -54,8 +61,7 @@ def test_without_a_usable_numba_eager_serves_and_explain_says_why(monkeypatch, m
 @pytest.fixture
 def installed(tmp_path):
     """A copy of the backends, and the variables with which a process imports it."""
-    source, ignored = Path(portable_sampling_backends.__file__).parent, shutil.ignore_patterns("__pycache__")
-    package = shutil.copytree(source, tmp_path / "site" / portable_sampling_backends.__name__, ignore=ignored)
+    package = copy_backends(tmp_path / "site")
     return package, {"PYTHONPATH": package.parent, "XDG_CACHE_HOME": tmp_path / "home", "NUMBA_CACHE_DIR": ""}
 
 
@@ -93,12 +99,11 @@ def test_a_read_only_install_caches_in_the_users_folder_or_nowhere(installed, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("old", "new"), [("0 <= token < logits.width", "token >= 0"), ("0 <= token <", "token <")])
-def test_numbas_checks_catch_a_missing_guard(installed, old, new):
+@pytest.mark.parametrize("guard", ["token >= 0", "token < logits.width"])
+def test_numbas_checks_catch_a_missing_guard(installed, guard):
     """So that a run of the cases with those checks on means something."""
     package, variables = installed
-    kernel = package / "cpu/ops/bans.py"
-    kernel.write_text(kernel.read_text().replace(old, new))
+    swap(package / "cpu", FORCING.format(guard=guard, value=0))
     code = FORCE.replace("ones(1, 3)", "ones(2, 3)").replace("[1]", "[3, -1]")
     with pytest.raises(AssertionError, match="IndexError: index is out of bounds"):
         run_python(code, **variables, NUMBA_BOUNDSCHECK=1)
@@ -139,11 +144,13 @@ def test_the_draw_compiles_to_each_instruction_sets_vectors(sample_as_llvm, trip
 @pytest.mark.slow
 def test_a_save_that_fails_halfway_never_revives_the_older_code(installed):
     package, variables = installed
+    # Numba names its files by a function's first line, which must be the same for both.
+    swap(package / "cpu", FORCING.format(guard="token >= 0", value=0))
     assert run_and_see_whether_it_compiles(variables)
-    kernel = package / "cpu/ops/bans.py"
-    kernel.write_text(kernel.read_text().replace("[token] = 0", "[token] = 7"))
+    swap(package / "cpu", FORCING.format(guard="token >= 0", value=7))
     full_disk = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))"
-    assert "cannot be kept" in run_python(full_disk + FORCE, **variables)
+    # Python would cut its own bytecode short too.
+    assert "cannot be kept" in run_python(full_disk + FORCE, **variables, PYTHONDONTWRITEBYTECODE=1)
     assert FORCED.replace("0.0", "7.0") in run_python(FORCE, **variables)
 
 

@@ -45,7 +45,7 @@ def test_the_full_suite_spans_the_stated_sizes():
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_every_route_passes_its_check_and_is_timed(eager, dtype):
-    rivals, _, errors = peers.load(CPU, set(peers.NAMES) - {"llama.cpp"})  # real_llama.py has that one.
+    rivals, _, errors = peers.load(CPU, set(peers.NAMES) - {"llama.cpp"})  # test_llama_cpp.py has it.
     assert not errors and {peer.name for peer in rivals} == {"torch", "numpy", "transformers"}
     extremes = [case("rejection_sample", s, drafts=n) for s in ("token-drafts", "draft-logits") for n in (0, 5)]
     for each in (

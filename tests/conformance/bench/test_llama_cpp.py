@@ -8,6 +8,8 @@ from portable_sampling_conformance.bench.peers.llama_chain import LlamaCpp
 from portable_sampling_conformance.bench.results import STEP
 from portable_sampling_conformance.bench.settings import DRAWS
 
+pytestmark = pytest.mark.peers
+
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("setting", DRAWS)

@@ -9,16 +9,29 @@ import pytest
 import torch
 import vendor_npu_ops
 from torch.utils._python_dispatch import TorchDispatchMode
-from vendor_toolchains import ROOT, command, interpreted, offline, plant, python_of, run, script, selection
+from vendor_toolchains import (
+    DOES_NOT_COMPILE,
+    ROOT,
+    command,
+    interpreted,
+    offline,
+    plant,
+    python_of,
+    run,
+    script,
+    selection,
+)
 
 from portable_sampling.ops import OPS, examples
 from portable_sampling_backends.ascend.torch_route import route
 
-SIGNED_MULTIPLY = (
-    "kernels/common/noise.py",
-    "_high_word(c0, _MULTIPLIER_0)",
-    "tl.umulhi(c0.to(tl.uint32), tl.full(c0.shape, _MULTIPLIER_0, tl.int32).to(tl.uint32)).to(tl.int32)",
-)
+pytestmark = pytest.mark.toolchain("ascend")
+
+SIGNED_MULTIPLY = """
+    @triton.jit
+    def _high_word(a, MULTIPLIER: constexpr):
+        return tl.umulhi(a.to(tl.uint32), tl.full(a.shape, MULTIPLIER, tl.int32).to(tl.uint32)).to(tl.int32)
+"""
 ONE_CHIP = "--chip", "Ascend910B4"
 
 
@@ -36,16 +49,12 @@ def test_a_signed_multiply_passes_the_interpreter_and_fails_the_check(planted):
 
 
 def test_select_verifies_and_falls_back_from_ops_that_disagree_or_do_not_compile(tmp_path):
-    unknown = (
-        "kernels/ops/masks.py",
-        "x = tl.where(tokens_of(group, GROUP) == token",
-        "x = tl.topk(tokens_of(group, GROUP)",
-    )
-    output = selection("ascend", PYTHONPATH=plant(tmp_path, SIGNED_MULTIPLY, unknown))
+    output = selection("ascend", PYTHONPATH=plant(tmp_path, SIGNED_MULTIPLY, DOES_NOT_COMPILE))
     assert "FallbackWarning: gumbel_sample of backend 'ascend' is not used: failed verification: result" in output
     assert (
         "FallbackWarning: apply_forced_tokens of backend 'ascend' is not used: failed verification: it raised" in output
     )
+    assert "no_such_function" in output
     assert re.search(r"gumbel_sample +eager", output)
     assert re.search(r"bitmask +ascend", output)
 

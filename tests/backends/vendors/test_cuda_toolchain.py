@@ -2,28 +2,18 @@
 
 import re
 
+import pytest
 import torch
-from vendor_toolchains import ROOT, command, offline, plant, python_of, run, script
+from vendor_toolchains import ROOT, command, offline, python_of, run, script
 
 from portable_sampling_conformance.offline.costs.results import VOCAB, read_costs
 
-SETUP = "portable_sampling_conformance.offline.vendors:cuda"
+pytestmark = pytest.mark.toolchain("cuda")
 
 
-def planted(folder, pattern, replacement):
-    """The backends, with every match in any file replaced."""
-    found = 0
-    for path in plant(folder).rglob("*.py"):
-        text, count = re.subn(pattern, replacement, path.read_text())
-        path.write_text(text)
-        found += count
-    assert found, f"no kernel has {pattern} any more"
-    return folder
-
-
-def emulated(case, setup=SETUP, **env):
-    arguments = "--backend", "cuda", "--device", "cpu", "--setup", setup, "--case", case
-    return command(python_of("cuda"), "check", *arguments, **env)
+def emulated(case, fault, **env):
+    arguments = "--backend", "cuda", "--device", "cpu", "--setup", f"emulator_faults:{fault}", "--case", case
+    return command(python_of("cuda"), "check", *arguments, PYTHONPATH=ROOT / "tests/support", **env)
 
 
 def test_the_emulator_on_kernels_with_known_results():
@@ -38,22 +28,21 @@ def test_a_history_with_no_columns_is_never_read():
 
 
 def test_kernels_without_their_own_barriers_fail_the_check(tmp_path):
-    backends = planted(tmp_path, r"tl\.debug_barrier\(\)", "pass")
-    status, output = emulated("topk_logprobs/differential/v151936-bfloat16", PYTHONPATH=backends)
+    case = "topk_logprobs/differential/v151936-bfloat16"
+    status, output = emulated(case, "without_our_barriers", TRITON_CACHE_DIR=tmp_path)
     assert status == 1, output
     assert re.search(r"MemoryFault: \w+: a race in global memory, .* at \w+/\w+\.py:\d+ and ", output)
 
 
 def test_one_of_the_compilers_barriers_missing_fails_the_check():
-    status, output = emulated("sample/seeded/v32000", "missing_barrier:install", PYTHONPATH=ROOT / "tests/support")
+    status, output = emulated("sample/seeded/v32000", "without_a_compilers_barrier")
     assert status == 1, output
     assert re.search(r"MemoryFault: \w+: a race in shared memory, .* at \w+/\w+\.py:\d+ and ", output)
     assert "failed (simulated)" in output
 
 
-def test_an_overrun_fails_the_check(tmp_path):
-    backends = planted(tmp_path, r"< vocab\b", "< vocab + 4096")
-    status, output = emulated("entropy/differential/v1000", PYTHONPATH=backends)
+def test_an_overrun_fails_the_check():
+    status, output = emulated("entropy/differential/v1000", "with_unmasked_loads")
     assert status == 1, output
     assert re.search(r"MemoryFault: \w+: an access outside every tensor, at \w+/\w+\.py:\d+", output)
 

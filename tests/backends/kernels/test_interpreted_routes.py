@@ -1,12 +1,15 @@
 """Each route of the CUDA draw and of its k best tokens, at launch shapes that the interpreter does not otherwise use.
 
-test_routes.py runs this module, in a process with TRITON_INTERPRET=1.
+test_in_interpreter.py runs this module, in a process with TRITON_INTERPRET=1.
 """
 
 import dataclasses
 
 import pytest
 import torch
+
+pytest.importorskip("triton")
+
 import triton
 import triton.language as tl
 
@@ -16,6 +19,8 @@ from portable_sampling_backends.cuda import Cuda, candidates, fused, logprobs, n
 from portable_sampling_backends.kernels.common import noise, scalars
 from portable_sampling_backends.kernels.common.launch import Plan
 from portable_sampling_backends.kernels.sample import direct, summary
+
+pytestmark = pytest.mark.interpreter
 
 REFERENCE = ps.select("cpu", backend="reference")
 SHAPES = {
@@ -119,10 +124,10 @@ def test_a_few_tiles_show_that_a_draw_is_inside_a_wide_nucleus(monkeypatch):
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_tiles_that_the_cut_empties_are_weighed_together(monkeypatch, shape):
-    leaders, contests = watch(monkeypatch, fused, "argmax_tile"), watch(monkeypatch, tile_selection, "list_tiles")
+    argmaxes, selections = watch(monkeypatch, fused, "argmax_tile"), watch(monkeypatch, tile_selection, "list_tiles")
     arguments = call(normal(4, 0.01), min_p=0.98)
     assert kernels(shape)["sample"](*arguments).tokens.equal(REFERENCE.sample(*arguments).tokens)
-    assert len(leaders) == len(contests) == 4
+    assert len(argmaxes) == len(selections) == 4
 
 
 def awkward_rows(vocab):

@@ -2,15 +2,25 @@
 
 import re
 
-from vendor_toolchains import ROOT, interpreted, offline, plant, python_of, run, script, selection
+import pytest
+from vendor_toolchains import DOES_NOT_COMPILE, ROOT, interpreted, offline, plant, python_of, run, script, selection
 
-LOAD = "load_logits(source, vocab, first, TILES, GROUP, SIMT)"
-DIVISION = f"{LOAD} / row_temperature"
+pytestmark = pytest.mark.toolchain("xpu")
+
+THROUGH_FLOAT64 = """
+    @triton.jit
+    def clean(x):
+        return (real_clean(x).to(tl.float64) / 3.0 * 3.0).to(tl.float32)
+"""
+DOUBLED = """
+    @triton.jit
+    def rounded(x, dtype: constexpr):
+        return real_rounded(2 * x, dtype)
+"""
 
 
 def test_a_float64_passes_the_interpreter_and_fails_the_check(tmp_path):
-    wide = f"({LOAD} * (1.0 / row_temperature.to(tl.float64))).to(tl.float32)"
-    planted = plant(tmp_path, ("kernels/ops/cuts.py", DIVISION, wide))
+    planted = plant(tmp_path, THROUGH_FLOAT64)
     status, output = interpreted("xpu", "apply_temperature", PYTHONPATH=planted)
     assert status == 0, output
     status, output = offline("xpu", "--op", "apply_temperature", "--quick", PYTHONPATH=planted)
@@ -29,15 +39,10 @@ def test_a_spill_fails_the_check(tmp_path):
 
 
 def test_select_verifies_and_falls_back_from_ops_that_disagree_or_do_not_compile(tmp_path):
-    wrong = "kernels/ops/cuts.py", DIVISION, f"2 * {DIVISION}"
-    unknown = (
-        "kernels/ops/masks.py",
-        "x = tl.where(tokens_of(group, GROUP) == token",
-        "x = tl.topk(tokens_of(group, GROUP)",
-    )
-    output = selection("xpu", PYTHONPATH=plant(tmp_path, wrong, unknown))
+    output = selection("xpu", PYTHONPATH=plant(tmp_path, DOUBLED, DOES_NOT_COMPILE))
     assert "FallbackWarning: apply_temperature of backend 'xpu' is not used: failed verification: logits" in output
     assert "FallbackWarning: apply_forced_tokens of backend 'xpu' is not used: failed verification: it raised" in output
+    assert "no_such_function" in output
     assert re.search(r"apply_temperature +eager", output)
     assert re.search(r"bitmask +xpu", output)
 

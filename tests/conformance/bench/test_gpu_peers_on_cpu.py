@@ -5,16 +5,13 @@ from collections import Counter
 
 import pytest
 import torch
-import triton.language as tl
 from bench_helpers import case, small_cases, workload
-from flashinfer import sampling, topk
-from triton.language.extra import libdevice
-from triton.runtime import interpreter
 from triton_interpreter import require_interpreter
 
 from portable_sampling_conformance.bench.checking import Examiner
-from portable_sampling_conformance.bench.peers import flashinfer_kernels, vllm_kernels
 from portable_sampling_conformance.bench.settings import LONG_LISTS
+
+pytestmark = pytest.mark.peers("vllm", "flashinfer")
 
 CASES = {each.title: each for each in small_cases(batch=6, dtype="float16")}  # The interpreter cannot compare bfloat16.
 NOT_IN_VLLM = {"apply_forced_tokens", "entropy", "accept_drafts", "gather_inputs", "begin_step", "end_step"}
@@ -26,6 +23,10 @@ CASES["apply_top_k_top_p, float32"] = case("apply_top_k_top_p", "cuts")
 def mended_interpreter(monkeypatch):
     """Three things that vLLM's kernels use and that only the compiler has."""
     require_interpreter()
+    import triton.language as tl
+    from triton.language.extra import libdevice
+    from triton.runtime import interpreter
+
     binary_op, patch_core = interpreter.InterpreterBuilder.binary_op, interpreter._patch_lang_core
 
     def typed_comparison(self, left, right, op):
@@ -51,7 +52,9 @@ def check(peer, each):
 
 
 @pytest.mark.parametrize("title", CASES)
-def test_vllm_routes_do_the_ops_job(title):
+def test_vllm_routes_do_the_ops_job_in_the_interpreter(title):
+    from portable_sampling_conformance.bench.peers import vllm_kernels
+
     assert bool(check(vllm_kernels.Vllm(), CASES[title])) == (
         CASES[title].op not in NOT_IN_VLLM and CASES[title].setting not in LONG_LISTS
     )
@@ -94,6 +97,10 @@ FAKES = {
 
 @pytest.mark.parametrize("with_vllm", [True, False])
 def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
+    from flashinfer import sampling, topk
+
+    from portable_sampling_conformance.bench.peers import flashinfer_kernels
+
     calls, by_cub = Counter(), set()
 
     def replace(module, name):
@@ -126,6 +133,8 @@ def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
 
 
 def test_a_flashinfer_route_that_cannot_run_says_why():
+    from portable_sampling_conformance.bench.peers import flashinfer_kernels
+
     peer = flashinfer_kernels.FlashInfer()
     peer._has_dsl = False
     (route,) = (route for route in peer.routes(workload(case())) if route.name.endswith("batch-invariant"))

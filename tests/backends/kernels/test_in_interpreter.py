@@ -1,0 +1,9 @@
+"""Triton reads TRITON_INTERPRET when it is imported, so the tests marked `interpreter` get a process of their own."""
+
+from pathlib import Path
+
+from decode_interpreter import in_interpreter
+
+
+def test_the_marked_tests_of_this_folder_pass():
+    assert "[100%]" in in_interpreter("-m", "pytest", "-q", "-m", "interpreter", Path(__file__).parent)
