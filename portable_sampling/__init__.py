@@ -10,14 +10,17 @@ from .decode.sampler import Sampler
 from .decode.sharded.shard import VocabShard
 from .decode.step import StepOutput
 from .decode.suffix_drafter import SuffixDrafter
-from .ops.pipeline import SampleResult
+from .engines.logits_processor import LogitsProcessorStage
 from .ops.state import SlotState
 from .ops.step import Finish
 from .registry.backend import Backend
 from .registry.errors import BackendError, FallbackWarning
+from .registry.limits import accepts
 from .registry.selected import Ops
 from .registry.selection import select
 from .registry.tuning import Tuning
+from .stages.pipeline import SampleResult
+from .stages.user import Stage, StageRows
 
 __version__ = "0.1.0"
 
@@ -27,6 +30,7 @@ __all__ = [
     "Delta",
     "FallbackWarning",
     "Finish",
+    "LogitsProcessorStage",
     "Ops",
     "OutputQueue",
     "Request",
@@ -34,10 +38,13 @@ __all__ = [
     "Sampler",
     "SamplingParams",
     "SlotState",
+    "Stage",
+    "StageRows",
     "StepOutput",
     "SuffixDrafter",
     "TokenLogprobs",
     "Tuning",
     "VocabShard",
+    "accepts",
     "select",
 ]

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from portable_sampling.ops import OPS, Op
-from portable_sampling.ops.checks import layout_of
-from portable_sampling.ops.state import SlotState
+from portable_sampling.ops.state import STATE_LAYOUTS, SlotState
 from portable_sampling.ops.tensors import Layout
+from portable_sampling.stages.table import STAGES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "ops.md"
 MARKER = "<!-- `make docs` writes everything below from portable_sampling/ops. Edit the docstrings there. -->\n"
@@ -41,9 +41,20 @@ def section(op: Op) -> str:
 
 def state_section() -> str:
     fields = inspect.signature(SlotState).parameters
-    kinds = {name: layout_of(field.annotation) for name, field in fields.items()}
     notes = {name: "optional" if field.default is None else "" for name, field in fields.items()}
-    return f"## SlotState\n\n{inspect.getdoc(SlotState)}\n\n{table(kinds, notes)}"
+    return f"## SlotState\n\n{inspect.getdoc(SlotState)}\n\n{table(STATE_LAYOUTS, notes)}"
+
+
+def stages_section() -> str:
+    def names(listed: object) -> str:
+        return ", ".join(f"`{name}`" for name in listed)
+
+    lines = ["| Stage | Phase | Op | Turned on by |", "|---|---|---|---|"]
+    for stage in STAGES:
+        op = f"[`{stage.op.name}`](#{stage.op.name})" if stage.op else "none"
+        given = f"`state.stages[{stage.name!r}]`: {names(stage.kinds)}" if stage.is_opt_in else names(stage.fields)
+        lines.append(f"| `{stage.name}` | {stage.phase} | {op} | {given} |")
+    return "## The stages\n\nIn the order in which `sample` applies them.\n\n" + "\n".join(lines)
 
 
 def first_sentence(op: Op) -> str:
@@ -56,7 +67,13 @@ def render(page: str) -> str:
     index = "\n".join(
         ("| Op | What it does |", "|---|---|", *(f"| [`{op.name}`](#{op.name}) | {first_sentence(op)} |" for op in ops))
     )
-    return head + MARKER + "\n" + "\n\n".join(("## The ops", index, *map(section, ops), state_section())) + "\n"
+    return (
+        head
+        + MARKER
+        + "\n"
+        + "\n\n".join(("## The ops", index, *map(section, ops), stages_section(), state_section()))
+        + "\n"
+    )
 
 
 if __name__ == "__main__":

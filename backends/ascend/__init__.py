@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.registry.tuning import Tuning
 
 from ..chip import Chip
@@ -17,7 +16,7 @@ from .detection import npu, why_no_device
 class Ascend(TritonBackend):
     name = "ascend"
     priority = 50
-    state_fields = STATE_FIELDS
+    fuses = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
 
     device_type = "npu"
     triton_compiler = "ascend"

@@ -5,8 +5,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from portable_sampling.ops.state import STATE_FIELDS
-
 from ..chip import Chip
 from ..triton_backend import TritonBackend
 
@@ -17,7 +15,7 @@ if TYPE_CHECKING:
 class Cuda(TritonBackend):
     name = "cuda"
     priority = 50
-    state_fields = STATE_FIELDS
+    fuses = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
 
     device_type = "cuda"
     triton_compiler = "amd" if torch.version.hip else "nvidia"

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 
 import torch
 
-from portable_sampling.ops.state import STATE_FIELDS
-
 from ..chip import Chip
 from ..triton_backend import TritonBackend
 from .detection import load_extension, why_no_device
@@ -15,7 +13,7 @@ from .traits import chip_of
 class Xpu(TritonBackend):
     name = "xpu"
     priority = 50
-    state_fields = STATE_FIELDS
+    fuses = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
 
     device_type = "xpu"
     triton_compiler = "intel"

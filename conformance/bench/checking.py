@@ -10,9 +10,9 @@ from portable_sampling import Ops, SlotState
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import map_tensors, to_device
-from portable_sampling.ops.pipeline import PIPELINE, processed
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, unpack_bits
 from portable_sampling.ops.tensors import Layout
+from portable_sampling.stages.pipeline import PIPELINE, processed
 
 from ..cases import all_cases
 from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs

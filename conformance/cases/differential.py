@@ -58,7 +58,7 @@ for _op, _name, _changes in _CHANGES:
 
 def _one_feature(names: tuple[str, ...], context: CaseContext) -> None:
     batch = _batch(context, names[0], few_rows=3)
-    state = SlotState(**{name: getattr(batch, name) for name in ("temperature", "seeds", *names)})
+    state = SlotState(**{name: getattr(batch, name) for name in ("temperature", "seeds", *names)}, stages=None)
     context.check("sample", **batch.arguments("sample", state=state, mask=None, mask_rows=None, forced=None))
 
 

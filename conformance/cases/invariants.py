@@ -9,8 +9,8 @@ from torch import Tensor
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import to_device
-from portable_sampling.ops.pipeline import PIPELINE, composed
 from portable_sampling.ops.rows import clean
+from portable_sampling.stages.pipeline import PIPELINE, composed
 
 from ..harness.case import case
 from ..harness.context import CaseContext

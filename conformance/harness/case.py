@@ -65,10 +65,11 @@ def run_case(case: Case, ops: Ops, settings: Settings) -> CaseResult:
         if ops.providers[case.op] != ops.backend:
             reason = ops._choices[case.op].losers.get(ops.backend, "")
             raise Fallback(f"served by {ops.providers[case.op]} ({ops.backend}: {reason})")
-        case.check(context)
-        if context.has_aligned_form:
-            context.aligned = True
+        with context.promising_bounds():
             case.check(context)
+            if context.has_aligned_form:
+                context.aligned = True
+                case.check(context)
         message = context.remark
     except Failure as error:
         outcome, message = "failed", str(error)

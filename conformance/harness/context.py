@@ -1,5 +1,6 @@
 """What a case is handed: the backend under test, and the means to call it and to check the result."""
 
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from portable_sampling import Ops
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import map_tensors, named_tensors
+from portable_sampling.registry.implementation import Implementation
+from portable_sampling.registry.limits import tensors_of
 
 from ..inputs.exact import Random
 from .matching import Comparison, Got, Tally, Tolerance, assert_matches, show
@@ -71,10 +74,28 @@ class CaseContext:
         return self.collect(op, placed, getattr(self.ops, op)(**placed.arguments))
 
     def place(self, op: str, arguments: Arguments, placement: Placement = DENSE) -> Placed:
-        winner = self.ops._choices[op].chain[0]
-        if op == self.op and winner.needs_more(OPS[op], arguments):
+        winner = self._winner
+        if not self._is_within_bounds(arguments) or (op == self.op and not winner.takes(OPS[op], arguments)):
             raise Fallback(f"calls with {', '.join(winner.lacks)} go to another backend")
         return Placed(arguments, self.device, placement)
+
+    @property
+    def _winner(self) -> Implementation:
+        return self.ops._choices[self.op].chain[0]
+
+    def promising_bounds(self) -> AbstractContextManager[None]:
+        """A case runs inside this, so that a kernel with bounds gets its calls. `place` keeps the promise."""
+        return self.ops.within(**self._winner.bounds)
+
+    def nearest(self, arguments: Arguments) -> Arguments:
+        """A call of the case's op, in the dtypes and within the bounds that its implementation takes."""
+        limits = self._winner.limits
+        return arguments if limits is None else limits.nearest(OPS[self.op], arguments)
+
+    def _is_within_bounds(self, arguments: Arguments) -> bool:
+        tables = tensors_of(arguments) if self._winner.bounds else {}
+        bounded = ((tables[name], allowed) for name, allowed in self._winner.bounds.items() if name in tables)
+        return all(entry in allowed for table, allowed in bounded for entry in table.tolist())
 
     def collect(self, op: str, placed: Placed, result: Any) -> Got:
         for name, tensor in named_tensors(result, "result"):

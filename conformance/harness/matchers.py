@@ -8,9 +8,9 @@ from torch import Tensor
 
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
-from portable_sampling.ops.pipeline import PIPELINE, processed
 from portable_sampling.ops.rows import BANNED, GREEDY_BELOW, clean, request_rows, unpack_bits
 from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
+from portable_sampling.stages.pipeline import PIPELINE, processed
 
 from .margins import Row, may_emit
 from .matching import Comparison, Matcher, for_each_row, outputs

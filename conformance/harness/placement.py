@@ -39,6 +39,8 @@ def map_named(arguments: Arguments, change: Callable[[str, Tensor], Tensor]) -> 
     def changed(name: str, value: Any) -> Any:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             return dataclasses.replace(value, **{f: changed(f"{name}.{f}", item) for f, item in vars(value).items()})
+        if isinstance(value, dict):
+            return {key: changed(f"{name}.{key}", item) for key, item in value.items()}
         return change(name, value) if isinstance(value, Tensor) else value
 
     return {name: changed(name, value) for name, value in arguments.items()}

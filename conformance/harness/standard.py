@@ -16,6 +16,7 @@ from ..inputs.batches import Batch, Shape
 from . import serving
 from .case import case
 from .context import CaseContext
+from .outcomes import Fallback
 from .placement import DENSE, Placement
 
 Build = Callable[[Batch], Arguments]
@@ -87,10 +88,10 @@ def cover(op: str, build: Build = lambda batch: {}) -> None:
     for name in _LARGE:
         if name.partition(".")[0] in OPS[op].kinds:
             case(op, "hard", f"32-bit-offsets-{name.replace('.', '-').replace('_', '-')}")(partial(_far, make, name))
-    case(op, "serving", "no-host-sync", quick=True)(partial(serving.no_host_sync, make))
-    case(op, "serving", "graph-replay")(partial(serving.graph_replay, make))
-    case(op, "serving", "no-late-compile")(partial(serving.no_late_compile, make))
-    case(op, "serving", "results-outlive-the-next-call")(partial(serving.results_outlive, make))
+    case(op, "serving", "no-host-sync", quick=True)(partial(_serving, serving.no_host_sync, make))
+    case(op, "serving", "graph-replay")(partial(_serving, serving.graph_replay, make))
+    case(op, "serving", "no-late-compile")(partial(_serving, serving.no_late_compile, make))
+    case(op, "serving", "results-outlive-the-next-call")(partial(_serving, serving.results_outlive, make))
 
 
 def _differential(make: serving.Make, name: str, plan: Plan, context: CaseContext) -> None:
@@ -100,7 +101,16 @@ def _differential(make: serving.Make, name: str, plan: Plan, context: CaseContex
     vocab = plan.shape.vocab
     if name in _ALSO_ALIGNED and "logits" in OPS[context.op].kinds:
         vocab = context.vocab(vocab)
-    context.check(context.op, plan.placement, **make(dataclasses.replace(plan.shape, rows=rows, vocab=vocab), name))
+    given = make(dataclasses.replace(plan.shape, rows=rows, vocab=vocab), name)
+    try:
+        context.check(context.op, plan.placement, **given)
+    except Fallback as fallback:  # A kernel with limits would otherwise meet few of these sizes and layouts.
+        context.check(context.op, plan.placement, **context.nearest(given))
+        raise Fallback(f"{fallback}; it passed on the nearest call that it takes") from None
+
+
+def _serving(check: Callable[[serving.Make, CaseContext], None], make: serving.Make, context: CaseContext) -> None:
+    check(lambda shape, label: context.nearest(make(shape, label)), context)
 
 
 def _far(make: serving.Make, name: str, context: CaseContext) -> None:

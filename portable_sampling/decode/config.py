@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from .. import values
 from ..ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ..ops.thinking import MAX_MARKER_TOKENS
-from . import values
+from ..stages.base import Stages, check_ids
+from ..stages.choosing import check_params
 from .params import LOGPROBS_MODES, LogprobsMode, SamplingParams
 
 MAX_LIST = 2**20
@@ -22,11 +24,6 @@ _RANGES = {
     "max_stop_token_ids": (0, MAX_LIST),
     "max_stop_sequence_tokens": (0, MAX_LIST),
     "max_bad_word_tokens": (0, MAX_LIST),
-}
-# The values that need nothing of a feature that can be turned off.
-_NEUTRAL: dict[str, dict[str, tuple[int, ...]]] = {
-    "penalties": {"repetition_penalty": (1,), "frequency_penalty": (0,), "presence_penalty": (0,)},
-    "cuts": {"top_k": (0, -1), "top_p": (1,), "min_p": (0,)},
 }
 
 
@@ -53,6 +50,7 @@ class Config:
     max_stop_token_ids: int
     max_stop_sequence_tokens: int
     max_bad_word_tokens: int
+    stages: Stages
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
@@ -84,21 +82,14 @@ class Config:
         values.check_vocabulary("prompt_ids", prompt, self.vocab_size)
         self._check_lists(params)
         self._check_features(params)
+        check_params(self.stages, params, self)
 
     def _check_lists(self, params: SamplingParams) -> None:
         stop_ids, stop_sequences = stops_of(params)
-        for name, ids, limit in (
-            ("stop_token_ids", params.stop_token_ids, "max_stop_token_ids"),
-            ("stop_sequences", list(chain(*stop_sequences)), "max_stop_sequence_tokens"),
-            ("stop_token_ids with the one-token stop_sequences", stop_ids, "max_stop_token_ids"),
-            ("logit_bias", params.logit_bias or (), "max_logit_bias"),
-            ("allowed_token_ids", params.allowed_token_ids or (), "max_allowed_token_ids"),
-            ("bad_words", list(chain(*params.bad_words)), "max_bad_word_tokens"),
-            ("logprob_token_ids", params.logprob_token_ids, "max_logprob_token_ids"),
-        ):
-            values.check_vocabulary(name, ids, self.vocab_size)
-            if len(ids) > getattr(self, limit):
-                raise ValueError(f"{name} has {len(ids)} ids, but the Sampler has {limit}={getattr(self, limit)}")
+        check_ids("stop_token_ids", params.stop_token_ids, self, "max_stop_token_ids")
+        check_ids("stop_sequences", list(chain(*stop_sequences)), self, "max_stop_sequence_tokens")
+        check_ids("stop_token_ids with the one-token stop_sequences", stop_ids, self, "max_stop_token_ids")
+        check_ids("logprob_token_ids", params.logprob_token_ids, self, "max_logprob_token_ids")
 
     def _check_features(self, params: SamplingParams) -> None:
         def refuse(name: str, needs: str) -> ValueError:
@@ -110,10 +101,6 @@ class Config:
             raise refuse("logprobs_mode", "logprobs_mode='processed'")
         if params.thinking_budget is not None and not self.think_start:
             raise refuse("thinking_budget", "think_start and think_end")
-        for feature, fields in _NEUTRAL.items():
-            for name, neutral in fields.items():
-                if not getattr(self, feature) and getattr(params, name) not in neutral:
-                    raise refuse(name, f"{feature}=True")
 
 
 def stops_of(params: SamplingParams) -> tuple[list[int], list[Sequence[int]]]:

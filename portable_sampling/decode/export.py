@@ -11,49 +11,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import values
 from ..ops.rows import BANNED
 from ..ops.step import Finish
 from ..ops.tensors import words_for
-from . import values
+from ..stages.choosing import user_entries
 from .config import Config
 from .params import SamplingParams
 from .request import Delta, Placeholders, Request, TokenLogprobs, fill
+from .tables import Progress
 
 FORMAT = "portable-sampling-request"
-VERSION = 1
+#: A request that needs nothing of a later version is written as version 1, so that every release opens it.
+VERSION = 2
+
+_VERSION_1_PARAMS = (
+    *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
+    *("seed", "min_tokens", "max_tokens", "stop_token_ids", "stop_sequences", "logit_bias", "allowed_token_ids"),
+    *("bad_words", "thinking_budget", "logprobs", "logprob_token_ids", "logprobs_mode", "pooling"),
+)
 
 _WHOLE_NUMBERS = re.compile("bool|u?int(8|16|32|64)")
 
 
-def encode(request: Request, tokens: list[int], finish: Finish, config: Config) -> dict[str, Any]:
-    """`tokens` and `finish` come from the device; side outputs are those that have reached the request."""
-    params = {field.name: _listed(getattr(request.params, field.name)) for field in fields(SamplingParams)}
-    if request.params.logit_bias is not None:
-        params["logit_bias"] = _pairs(request.params.logit_bias)
+def encode(request: Request, progress: Progress, config: Config) -> dict[str, Any]:
+    """`progress` comes from the device; side outputs are those that have reached the request."""
+    params, stages = _encode_params(request.params), _encode_stages(request.params, progress, config)
+    is_version_1 = len(params) == len(_VERSION_1_PARAMS) and not stages
     routing = torch.cat(request._routing) if request._routing else request.routing
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": 1 if is_version_1 else VERSION,
         "model": _model(request.params, config),
         "params": params,
         "seed": request.seed,
         "prompt_ids": list(request.prompt_ids),
-        "tokens": tokens,
-        "finish": finish.name,
+        "tokens": progress.tokens,
+        "finish": progress.finish.name,
         "logprobs": [entry and _encode_logprobs(entry) for entry in request.logprobs],
         "entropy": list(request.entropy),
         "sampling_mask": [None if mask is None else mask.tolist() for mask in request.sampling_mask],
         "routing": _encode_tensor(routing),
         "pooled": _encode_tensor(request.pooled),
+        **({} if is_version_1 else {"stages": stages}),
     }
 
 
-def decode(data: Any, config: Config, in_flight: Placeholders) -> Request:
-    """The request, checked against the sampler that is to take it."""
+def decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request, dict[str, list[int]]]:
+    """The request and its stages' state, checked against the sampler that is to take them."""
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise ValueError(f"data is not an exported request: it must be a dict whose 'format' is {FORMAT!r}")
-    if data.get("version") != VERSION:
-        raise ValueError(f"the exported request has version {data.get('version')!r}; this release reads {VERSION}")
+    if data.get("version") not in range(1, VERSION + 1):
+        raise ValueError(f"the exported request has version {data.get('version')!r}; this release reads 1 to {VERSION}")
 
     def field(name: str, read: Callable[[Any], Any]) -> Any:
         if name not in data:
@@ -97,7 +106,8 @@ def decode(data: Any, config: Config, in_flight: Placeholders) -> Request:
         sampling_mask=by_token("sampling_mask", config.sampling_mask, read_mask),
     )
     fill(whole, [routing] if config.routing and rows else ())
-    return request
+    stages = {} if data["version"] == 1 else field("stages", lambda given: _decode_stages(given, params, config))
+    return request, stages
 
 
 def _model(params: SamplingParams, config: Config) -> dict[str, Any]:
@@ -139,6 +149,49 @@ def _pairs(mapping: Mapping[int, float]) -> list[list[Any]]:
 
 def _unpair(pairs: Any) -> dict[int, float]:
     return {values.integer("an id", token, 0): _or_banned(value) for token, value in pairs}
+
+
+def _encode_params(params: SamplingParams) -> dict[str, Any]:
+    """A setting that version 1 lacks is written only if it is not neutral."""
+    later = [field.name for field in fields(SamplingParams) if getattr(params, field.name) != field.default]
+    encoded = {name: _listed(getattr(params, name)) for name in (*_VERSION_1_PARAMS, *later)}
+    if params.logit_bias is not None:
+        encoded["logit_bias"] = _pairs(params.logit_bias)
+    if params.extra is not None:
+        encoded["extra"] = {key: _listed(value) for key, value in params.extra.items()}
+    return encoded
+
+
+def _encode_stages(params: SamplingParams, progress: Progress, config: Config) -> dict[str, dict[str, Any]]:
+    """The users' stages that the request uses, each with its state."""
+    stages: dict[str, dict[str, Any]] = {}
+    for entry in user_entries(config.stages):
+        if entry.is_used(params):
+            stages[entry.name], tables = {}, entry.state_tables()
+            for key in entry.state:
+                name = entry.state_table(key)
+                words = torch.tensor(progress.stage_state[name], dtype=torch.int32, device="cpu")
+                stages[entry.name][key] = _encode_tensor(words.view(tables[name].dtype))
+    return stages
+
+
+def _decode_stages(given: Any, params: SamplingParams, config: Config) -> dict[str, list[int]]:
+    """A stage that only the new sampler has starts afresh."""
+    entries = {entry.name: entry for entry in user_entries(config.stages) if entry.is_used(params)}
+    words = {}
+    for stage, state in dict(given).items():
+        if stage not in entries:
+            raise ValueError(f"it uses the stage {reprlib.repr(stage)}, which this Sampler would not run for it")
+        entry, state = entries[stage], dict(state)
+        if state.keys() != entry.state.keys():
+            raise ValueError(f"{stage} keeps {list(entry.state)} here, not {reprlib.repr(list(state))}")
+        for key, encoded in state.items():
+            name, tensor = entry.state_table(key), _decode_tensor(encoded)
+            dtype, width = entry.state_tables()[name]
+            if tensor is None or (tensor.dtype, tensor.shape) != (dtype, (width or 1,)):
+                raise ValueError(f"{stage} keeps {key!r} as {width or 1} of {dtype} here")
+            words[name] = tensor.view(torch.int32).tolist()
+    return words
 
 
 def _decode_params(given: Any) -> SamplingParams:

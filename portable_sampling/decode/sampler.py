@@ -13,13 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import values
 from ..ops import checks
 from ..ops import tensors as t
 from ..ops.state import SlotState
-from ..ops.step import Finish
 from ..registry.capturing import is_capturing
 from ..registry.selected import Ops
-from . import export, values
+from ..stages.choosing import chosen_stages
+from ..stages.user import Stage
+from . import export
 from .config import Config
 from .delivery.arrival import InFlight
 from .delivery.transfer import upload
@@ -58,6 +60,7 @@ class Sampler:
         routing: every step is given the mixture-of-experts choices of its rows.
         think_start, think_end: the token sequences that open and close a thinking block.
         penalties: False saves the table of `max_requests * vocab_size` counts.
+        stages: the opt-in stages that requests may use, such as "dry", and instances of your own `Stage`s.
         cuts: False refuses top-k, top-p and min-p, which saves a sharded step most of its collectives.
     """
 
@@ -86,6 +89,7 @@ class Sampler:
         max_stop_token_ids: int = 128,
         max_stop_sequence_tokens: int = 128,
         max_bad_word_tokens: int = 256,
+        stages: Sequence[str | Stage] = (),
     ) -> None:
         shard, ops = (ops, ops.ops) if isinstance(ops, VocabShard) else (None, ops)
         if not isinstance(ops, Ops):
@@ -111,7 +115,11 @@ class Sampler:
                 max_stop_token_ids=max_stop_token_ids,
                 max_stop_sequence_tokens=max_stop_sequence_tokens,
                 max_bad_word_tokens=max_bad_word_tokens,
+                stages=chosen_stages(stages),
             )
+            for stage in config.stages:
+                if stage.op is not None:
+                    ops._chooser.require(stage.op.name)
             if drafter is not None:
                 if not isinstance(drafter, SuffixDrafter):
                     raise TypeError(f"drafter must be a SuffixDrafter, not {type(drafter).__name__}")
@@ -155,8 +163,8 @@ class Sampler:
         prompt = values.token_ids("prompt_ids", prompt_ids)
         self._config.check_request(prompt, params)
         seed = _derived_seed(self.seed, self._seeds_given) if params.seed is None else params.seed
-        record = self._tables.record(prompt, (), params, seed, Finish.NONE)
-        slot = self._seat(Request(prompt, params, seed, self._in_flight), record)
+        request = Request(prompt, params, seed, self._in_flight)
+        slot = self._seat(request, self._tables.record(request))
         self._seeds_given += params.seed is None
         return slot
 
@@ -305,21 +313,21 @@ class Sampler:
         seated = request.slot is not None and self._requests.get(request.slot) is request
         record = self._tables.read(request.slot or 0) if seated else self._parked(request)
         self._in_flight.settle()
-        return export.encode(request, *self._tables.progress(record), self._config)
+        return export.encode(request, self._tables.progress(record), self._config)
 
     def import_request(self, data: Mapping[str, Any]) -> int:
         """Take over an exported request, and return its slot. Refused data changes nothing."""
-        request = export.decode(data, self._config, self._in_flight)
-        record = self._tables.record(request.prompt_ids, request.tokens, request.params, request.seed, request.finish)
-        return self._seat(request, record)
+        request, stage_state = export.decode(data, self._config, self._in_flight)
+        return self._seat(request, self._tables.record(request, stage_state))
 
     def _seat(self, request: Request, record: Tensor) -> int:
         if not self._free:
             raise ValueError(f"there is no free slot: all max_requests = {self._config.max_requests} are in use")
+        use = self._step.features.use_of(request)
         self._tables.write(self._free[0], record)
         request.slot = slot = heapq.heappop(self._free)
         self._requests[slot] = request
-        self._step.features.add(request.params)
+        self._step.features.add(request, use)
         return slot
 
     def _unseat(self, request: Request) -> None:
@@ -327,7 +335,7 @@ class Sampler:
         self._tables.free(request.slot)
         heapq.heappush(self._free, request.slot)
         del self._requests[request.slot]
-        self._step.features.remove(request.params)
+        self._step.features.remove(request)
         request.slot = None
 
     def _parked(self, request: Request) -> Tensor:

@@ -1,6 +1,6 @@
 """One decode step, as calls of ops. Nothing here loops over requests or reads a value from the device."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -8,13 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import OPS, fused
-from ..ops.pipeline import PIPELINE, Implementations, processed
+from ..ops import OPS
 from ..ops.state import SlotState
 from ..registry.capturing import may_be_recorded
 from ..registry.kinds import REMEMBERED, kind_of
+from ..registry.limits import promise
 from ..registry.selected import Ops
 from ..registry.warming import aligned, compiles_for_alignment, is_aligned, warm_up
+from ..stages import fused
+from ..stages.base import Implementations, Stages
+from ..stages.call import Call
+from ..stages.choosing import user_entries
+from ..stages.pipeline import before_fusion, float32_copy, ops_of, remaining, turned_on
+from ..stages.table import STAGES_BY_NAME
+from ..stages.user_entry import UserEntry
+from ..stages.user_run import Advance, UserRun, Write
 from .calls import Calls, checked_calls
 from .config import Config
 from .features import Features
@@ -66,7 +74,9 @@ class Step:
         #: The columns of the logits.
         self.width = config.vocab_size
         self.topk_logprobs = ops.topk_logprobs
-        self.features = Features(tables.state)
+        self._bounded_tables = ops._chooser.bounded_tables
+        self.features = Features(tables.state, config, self._bounded_tables)
+        self._user_stages = user_entries(config.stages)
         self._checked = checked_calls(ops)
         self._device_type = ops.device.type
         self._known: dict[Hashable, Calls] = {}
@@ -76,7 +86,7 @@ class Step:
         def arguments(names: list[str]) -> tuple[Any, ...]:
             return tuple(config.vocab_size if name == "vocab_size" else tables.get(name) for name in names)
 
-        self.input_tables = tables.named(OPS["gather_inputs"].kinds) | {"vocab_size": config.vocab_size}
+        self.input_tables: dict[str, Any] = tables.named(OPS["gather_inputs"].kinds) | {"vocab_size": config.vocab_size}
         self._progress = arguments(["history", "lengths", "max_lengths", "finish", "vocab_size"])
         self._thinking = arguments(["thinking_budgets", "thinking_opened", "think_start", "think_end"])
         sequences = arguments(["stop_sequences", "num_stop_entries", "prompt_lengths", "min_lengths"])
@@ -93,7 +103,9 @@ class Step:
     def _look_at_backends(self) -> None:
         """Only the project's own backends get other calls than the documented ones. Verification may change them."""
         own = self._ops._chooser.is_preparable
-        self._is_own = not self._copies and all(map(own, ("begin_step", "sample", "accept_drafts", "end_step")))
+        is_plain = not self._copies and not self._bounded_tables
+        self._is_own = is_plain and all(map(own, ("begin_step", "sample", "accept_drafts", "end_step")))
+        self._fuses = self._ops._chooser.choices["sample"].chain[0].fuses
         self._is_fused = self._is_own and self._reports_scores and all(map(own, ("sample_and_score", *fused.PARTS)))
         if not self._is_own:
             self._known.clear()
@@ -102,15 +114,16 @@ class Step:
         config, names = self._config, ["gather_inputs", "begin_step", "end_step"]
         scores = ["topk_logprobs"] * (config.max_logprobs is not None)
         scores += ["token_logprobs"] * bool(config.max_logprob_token_ids) + ["entropy"] * config.entropy
-        on_copies = []
-        if self._copies or config.max_drafts:
-            on_copies += [*PIPELINE, *["rejection_sample"] * bool(config.max_drafts)]
+        splits = any(stage.name not in self._fuses for stage in config.stages)
+        on_copies = ["sample"] * splits
+        if self._copies or config.max_drafts or splits:
+            on_copies += [*ops_of(config.stages), *["rejection_sample"] * bool(config.max_drafts)]
             on_copies += ["sampling_mask"] * config.sampling_mask
             on_copies += ["apply_temperature", *scores] * self._reports_processed
         names += ["bincount"] * config.penalties + ["accept_drafts"] * bool(config.max_drafts)
         if not self._copies:
             names.append("sample_and_score" if self._is_fused else "sample")
-        if not self._is_fused or config.max_drafts:
+        if not self._is_fused or config.max_drafts or splits:
             names += scores
         elif config.max_logprobs is not None:
             names.append("topk_logprobs")  # For `prompt_logprobs`.
@@ -147,12 +160,15 @@ class Step:
         if self._aligns and type(logits) is Tensor:
             given = aligned(logits), *given[1:]
         # Without `warm_up`, the first step compiles what a capture will need.
-        skips = self._is_own and logits.dtype in self._warm_dtypes and not may_be_recorded(self._device_type)
-        state = self.features.state if skips and draft_logits is None else self._tables.state
-        output = self._run(self._checked, state, *given)
+        recorded = may_be_recorded(self._device_type)
+        skips = logits.dtype in self._warm_dtypes and not recorded
+        repeats = skips and self._is_own and draft_logits is None
+        state = self.features.state if repeats else self.features.with_every_field if skips else self._tables.state
+        with promise(self.features.bounds()) if self._bounded_tables and not recorded else nullcontext():
+            output = self._run(self._checked, state, *given)
         self._warm_dtypes.add(logits.dtype)
         self._look_at_backends()
-        if skips and self._is_own and draft_logits is None and (kind := kind_of(given)) is not None:
+        if repeats and self._is_own and (kind := kind_of(given)) is not None:
             if len(self._known) >= REMEMBERED:
                 self._known.clear()
             self._known[state, kind] = Calls(self._ops)
@@ -176,10 +192,12 @@ class Step:
         live, positions, forced = calls["begin_step"](slots, *progress, drafts, row_starts, *self._thinking)
         forced = forced if self._config.think_start else None
         draw = logits, live, positions, state, mask, mask_rows, drafts, row_starts, forced
-        runs, side = self._decide(calls, draw, draft_logits)
+        runs, side, writes = self._decide(calls, draw, draft_logits)
         tokens, num_tokens, finish = calls["end_step"](
             slots, runs, *progress, row_starts, *self._endings, pooled is not None
         )
+        for table, written, values in writes:
+            table[written] = values
         return StepOutput(tokens, num_tokens, finish, row_starts, routing=routing, pooled=pooled, **side)
 
     def guard(self) -> AbstractContextManager[None]:
@@ -191,22 +209,28 @@ class Step:
 
     def _decide(
         self, calls: Implementations, draw: tuple[Any, ...], draft_logits: Tensor | None
-    ) -> tuple[Tensor, dict[str, Any]]:
-        """Each request's run of tokens before any stop, and the side outputs. It changes no state.
+    ) -> tuple[Tensor, dict[str, Any], Sequence[Write]]:
+        """Each request's run of tokens before any stop, the side outputs, and the users' state. It changes nothing.
 
         `draw` holds the arguments of `sample`.
         """
         logits, live, positions, state, _, _, drafts, row_starts, _ = draw
         side: dict[str, Any] = {}
         copy = runs = sampled = None
+        advances: Sequence[Advance] = ()
         if draft_logits is not None or self._copies:
-            copy = processed(self._checked, *draw)
+            copy, advances = self._staged(turned_on(self._config.stages, Call(*draw)), Call(*draw))
             on_copy = copy, live, state.temperature, state.seeds, positions
             if draft_logits is None:
                 sampled = self._ops.gumbel_sample(*on_copy)
             else:
+                assert drafts is not None and row_starts is not None
                 runs, _ = self._ops.rejection_sample(*on_copy, drafts, row_starts, draft_logits)
                 sampled = None if self._config.max_logprobs is None else _by_row(runs, row_starts, len(logits))
+        elif self._user_stages and turned_on(self._user_stages, call := Call(*draw)):
+            first = before_fusion(self._config.stages, call, [name for name in self._fuses if name in STAGES_BY_NAME])
+            staged, advances = self._staged(first, call)
+            sampled = calls["sample"](*remaining(call, first, staged)).tokens
         elif self._is_fused:
             sampled, side = self._sample_and_score(calls, draw)
         else:
@@ -216,10 +240,21 @@ class Step:
             runs = sampled.unsqueeze(1) if drafts is None else calls["accept_drafts"](sampled, drafts, row_starts)[0]
 
         if self._config.sampling_mask:
+            assert copy is not None
             side["sampling_mask"] = self._ops.sampling_mask(copy, live, state.temperature)
         if self._reports_scores and (copy is not None or not side):
             side |= self._scores(logits, copy, live, sampled)
-        return runs, side
+        return runs, side, [write for advance in advances for write in advance(runs)] if advances else ()
+
+    def _staged(self, stages: Stages, call: Call) -> tuple[Tensor, list[Advance]]:
+        """A float32 copy of the logits after these stages, and what moves the users' state on after the draw."""
+        logits, advances = float32_copy(call.logits), []
+        for stage in stages:
+            if not isinstance(stage, UserEntry):
+                stage.apply(self._checked, logits, call)
+            elif (advance := UserRun(stage, self._tables.by_name, call).apply(logits)) is not None:
+                advances.append(advance)
+        return logits, advances
 
     def _sample_and_score(self, calls: Implementations, draw: tuple[Any, ...]) -> tuple[Tensor, dict[str, Any]]:
         config, live = self._config, draw[1]
@@ -235,7 +270,7 @@ class Step:
         """A step of a model that makes no logits."""
         self.agree(call="step without logits", rows=len(pooled))
         runs = torch.full((len(pooled), 1), -1, device=self._ops.device)
-        tokens, num_tokens, finish = self._ops.end_step(slots, runs, *self._progress, None, *self._endings, True)
+        tokens, num_tokens, finish = self._checked["end_step"](slots, runs, *self._progress, None, *self._endings, True)
         return StepOutput(tokens, num_tokens, finish, pooled=pooled)
 
     def _scores(self, logits: Tensor, copy: Tensor | None, live: Tensor, sampled: Tensor | None) -> dict[str, Any]:
@@ -246,6 +281,7 @@ class Step:
             logits = torch.where(tables["wants_raw"][live, None] > 0, logits, copy)
         side = {}
         if config.max_logprobs is not None:
+            assert sampled is not None
             best = ops.topk_logprobs(logits, sampled, config.max_logprobs)
             side["logprob_ids"], side["logprobs"], side["ranks"] = best
         if config.max_logprob_token_ids:

@@ -1,16 +1,17 @@
 """The `SuffixDrafter`: the settings of suffix drafts, and their shared store."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import values
 from ..ops.suffix_drafts import MAX_DEPTH
 from ..ops.suffix_store import MAX_SPAN
 from ..ops.tensors import MAX_DRAFTS, MAX_VOCAB
 from ..registry.selected import Ops
 from ..registry.warming import warm_up
-from . import values
 
 # Each token takes up to four cells, so at least half of the index is free of live entries.
 _CELLS_PER_TOKEN = 8
@@ -56,7 +57,7 @@ class SuffixDrafter:
         excluded = values.token_set("excluded_ids", excluded_ids)
         values.check_vocabulary("excluded_ids", excluded, MAX_VOCAB)
 
-        self._store: dict[str, Tensor] = {}
+        self._store: dict[str, Any] = {}
         with torch.inference_mode(False):  # Inference tensors could not be changed outside that mode.
             self._excluded = torch.tensor(excluded, dtype=torch.int32, device=ops.device) if excluded else None
             if capacity:

@@ -1,9 +1,9 @@
 """The sampler's per-slot tensors, laid out so that one upload and four copies fill a slot."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,13 @@ from ..ops.step import FREE, POOLING, Finish
 from ..ops.tensors import words_for
 from ..ops.thinking import CLOSED, advance, ends_with
 from ..registry.selected import Ops
+from ..stages.base import Table
+from ..stages.choosing import user_entries
 from .config import Config, stops_of
 from .delivery.transfer import upload
 from .params import SamplingParams
+from .request import Request
 
-_FLOATS = {"temperature", "top_p", "min_p", "repetition", "frequency", "presence", "bias_values"}
 _SEED_WORDS = 2
 _ALIGNMENT = 16  # In words. Every table starts on such a boundary.
 
@@ -26,73 +28,93 @@ def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-def _fields(config: Config) -> dict[str, int | None]:
-    """The tables of the features that are on: a list's width, or None for one value a slot."""
-    c = config
-
-    def feature(on: object, *scalars: str, **lists: int) -> dict[str, int | None]:
-        return {**dict.fromkeys(scalars), **lists} if on else {}
-
-    sequence_entries = c.max_stop_sequence_tokens * 3 // 2  # Each has two tokens or more, and a separator.
-    words = c.max_bad_word_tokens
-    return {
-        **feature(True, "lengths", "finish", "prompt_lengths", "max_lengths", "min_lengths", "temperature"),
-        **feature(c.cuts, "top_k", "top_p", "min_p"),
-        **feature(c.penalties, "repetition", "frequency", "presence"),
-        **feature(c.max_logit_bias, "num_bias", bias_ids=c.max_logit_bias, bias_values=c.max_logit_bias),
-        **feature(c.max_allowed_token_ids, "num_allowed", allowed_ids=c.max_allowed_token_ids),
-        **feature(c.max_stop_token_ids, "num_stop_ids", stop_ids=c.max_stop_token_ids),
-        **feature(sequence_entries, "num_stop_entries", stop_sequences=sequence_entries),
-        **feature(words, "num_bad_words", bad_word_ids=words, bad_word_offsets=words + 1),
-        **feature(c.think_start, "thinking_budgets", "thinking_opened"),
-        **feature(c.max_logprob_token_ids, named_ids=c.max_logprob_token_ids),
-        **feature(c.logprobs_mode == "processed", "wants_raw"),
-    }
+def _step_tables(config: Config) -> dict[str, Table]:
+    """The tables in a record that are no stage's."""
+    numbers, lists = ["lengths", "finish", "prompt_lengths", "max_lengths"], {}
+    if config.max_stop_token_ids:
+        numbers.append("num_stop_ids")
+        lists["stop_ids"] = config.max_stop_token_ids
+    if entries := config.max_stop_sequence_tokens * 3 // 2:  # Each has two tokens or more, and a separator.
+        numbers.append("num_stop_entries")
+        lists["stop_sequences"] = entries
+    if config.think_start:
+        numbers += ["thinking_budgets", "thinking_opened"]
+    if config.max_logprob_token_ids:
+        lists["named_ids"] = config.max_logprob_token_ids
+    if config.logprobs_mode == "processed":
+        numbers.append("wants_raw")
+    tables = {name: Table(torch.int32, lists.get(name)) for name in (*numbers, *lists)}
+    return tables | {"temperature": Table(torch.float32)}
 
 
 class SlotTables:
     """The tensors by name, as the ops call them. A feature that is off has none.
 
-    A *record* is one slot as a flat int32 tensor: its seed, scalars, lists and history. `seen` and `counts` are not in
-    it, since the history gives them.
+    A *record* is one slot as a flat int32 tensor: its seed, scalars, lists, the users' state, and its history.
+    `seen` and `counts` are not in it, since the history gives them.
     """
 
     def __init__(self, ops: Ops, config: Config) -> None:
         self._ops, self._config = ops, config
-        fields, slots = _fields(config), config.max_requests
+        self._tables: dict[str, Tensor] = {"seeds": self._zeros(config.max_requests, dtype=torch.int64)}
+        self._offsets: dict[str, int] = {}
+        by_stage = {stage: stage.tables(config) for stage in config.stages}
+        tables = _step_tables(config) | {name: table for own in by_stage.values() for name, table in own.items()}
+        kept = {name: table for entry in user_entries(config.stages) for name, table in entry.state_tables().items()}
+        self._floats = {name for name, table in (tables | kept).items() if table.dtype.is_floating_point}
+        self._history_offset = self._add_stage_state(kept, self._add_settings(tables, _SEED_WORDS))
 
-        def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=ops.device)
-
-        scalars = [name for name, width in fields.items() if width is None]
-        widths = {name: width for name, width in fields.items() if width is not None}
-        *starts, total = accumulate(map(_aligned, widths.values()), initial=0)
-        self._scalars, self._lists = zeros(len(scalars), _aligned(slots))[:, :slots], zeros(slots, total)
-        self._offsets = {name: _SEED_WORDS + index for index, name in enumerate(scalars)}
-        tables: dict[str, Tensor] = dict(zip(scalars, self._scalars, strict=True))
-        for (name, width), start in zip(widths.items(), starts, strict=True):
-            tables[name] = self._lists[:, start : start + width]
-            self._offsets[name] = _SEED_WORDS + len(scalars) + start
-        self._history_offset = _SEED_WORDS + len(scalars) + total
-
-        self._tables = tables | {name: tables[name].view(torch.float32) for name in _FLOATS & tables.keys()}
-        self._tables |= {"seeds": zeros(slots, dtype=torch.int64), "history": zeros(slots, config.max_len)}
+        self._tables["history"] = self._zeros(config.max_requests, config.max_len)
         if config.penalties:
-            self._tables["seen"] = zeros(slots, words_for(config.vocab_size))
-            self._tables["counts"] = zeros(slots, config.vocab_size)
+            self._tables["seen"] = self._zeros(config.max_requests, words_for(config.vocab_size))
+            self._tables["counts"] = self._zeros(config.max_requests, config.vocab_size)
         if config.think_start:
             for name in ("think_start", "think_end"):
                 self._tables[name] = torch.tensor(getattr(config, name), dtype=torch.int32, device=ops.device)
-        self._slot_numbers = torch.arange(slots, device=ops.device)
+        self._slot_numbers = torch.arange(config.max_requests, device=ops.device)
         self["finish"].fill_(FREE)
         unused = () if config.max_stop_token_ids else ("min_lengths",)
-        self.state = SlotState(**self.named(name for name in STATE_FIELDS if name not in unused))
+        stages = {stage.name: self.named(own) for stage, own in by_stage.items() if stage.is_opt_in}
+        self.state = SlotState(**self.named(name for name in STATE_FIELDS if name not in unused), stages=stages)
+
+    def _zeros(self, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self._ops.device)
+
+    def _add_settings(self, tables: Mapping[str, Table], offset: int) -> int:
+        """All scalars share one buffer, and all lists another. Returns where the record goes on."""
+        slots = self._config.max_requests
+        scalars = [name for name, table in tables.items() if table.width is None]
+        widths = {name: table.width for name, table in tables.items() if table.width is not None}
+        *starts, total = accumulate(map(_aligned, widths.values()), initial=0)
+        self._scalars, self._lists = self._zeros(len(scalars), _aligned(slots))[:, :slots], self._zeros(slots, total)
+        words = dict(zip(scalars, self._scalars, strict=True))
+        self._offsets |= {name: offset + index for index, name in enumerate(scalars)}
+        for (name, width), start in zip(widths.items(), starts, strict=True):
+            words[name] = self._lists[:, start : start + width]
+            self._offsets[name] = offset + len(scalars) + start
+        self._tables |= {
+            name: table.view(torch.float32) if name in self._floats else table for name, table in words.items()
+        }
+        return offset + len(scalars) + total
+
+    def _add_stage_state(self, tables: Mapping[str, Table], offset: int) -> int:
+        """Each has a spare last row, for the writes of padding. Returns where the record goes on."""
+        self._stage_state = tables
+        for name, (dtype, width) in tables.items():
+            self._tables[name] = self._zeros(self._config.max_requests + 1, *[width] if width else [], dtype=dtype)
+            self._offsets[name] = offset
+            offset += width or 1
+        return offset
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tables[name]
 
     def __contains__(self, name: str) -> bool:
         return name in self._tables
+
+    @property
+    def by_name(self) -> Mapping[str, Tensor]:
+        return self._tables
 
     def get(self, name: str) -> Tensor | None:
         return self._tables.get(name)
@@ -105,25 +127,35 @@ class SlotTables:
         """`[slot]`, on the device."""
         return self._slot_numbers[slot : slot + 1]
 
-    def record(
-        self, prompt: Sequence[int], output: Sequence[int], params: SamplingParams, seed: int, finish: Finish
-    ) -> Tensor:
-        """The record of a request that the config admits, on the device."""
+    def record(self, request: Request, stage_state: Mapping[str, Sequence[int]] | None = None) -> Tensor:
+        """The record of a request that the config admits, on the device. `stage_state` is as `progress` gives it."""
+        config, prompt, output, params = self._config, request.prompt_ids, request.tokens, request.params
+        entries = entries_of(config, len(prompt), params) | {
+            "lengths": len(prompt) + len(output),
+            "finish": int(request.finish),
+            "thinking_opened": CLOSED if params.thinking_budget is None else _thinking_state(config, prompt, output),
+        }
+        for entry in user_entries(config.stages):
+            entries |= entry.first_state(params, prompt)
+
         words = array("i", [-1]) * self._history_offset
-        words[:_SEED_WORDS] = array("i", array("Q", [seed % 2**64]).tobytes())
-        for name, value in _values(self._config, prompt, output, params, finish).items():
+        words[:_SEED_WORDS] = array("i", array("Q", [request.seed % 2**64]).tobytes())
+        for name, value in entries.items():
             if (offset := self._offsets.get(name)) is None:
                 continue
-            entries = [value] if isinstance(value, int | float) else value
-            packed = array("i", array("f" if name in _FLOATS else "i", entries).tobytes())
+            numbers = [value] if isinstance(value, int | float) else value
+            packed = array("i", array("f" if name in self._floats else "i", numbers).tobytes())
             words[offset : offset + len(packed)] = packed
+        for name, kept in (stage_state or {}).items():
+            words[self._offsets[name] : self._offsets[name] + len(kept)] = array("i", kept)
         words.extend(prompt)
         words.extend(output)
         return upload(torch.frombuffer(words, dtype=torch.int32), self._ops.device)
 
     def _parts(self, slot: int) -> tuple[Tensor, ...]:
         seed = self["seeds"][slot : slot + 1].view(torch.int32)
-        return seed, self._scalars[:, slot], self._lists[slot], self["history"][slot]
+        state = (self[name][slot].view(-1).view(torch.int32) for name in self._stage_state)
+        return seed, self._scalars[:, slot], self._lists[slot], *state, self["history"][slot]
 
     def write(self, slot: int, record: Tensor) -> None:
         start = 0
@@ -142,49 +174,44 @@ class SlotTables:
     def free(self, slot: int) -> None:
         self["finish"][slot].fill_(FREE)
 
-    def progress(self, record: Tensor) -> tuple[list[int], Finish]:
-        """The output and the finish reason in a record. This waits for the device."""
+    def progress(self, record: Tensor) -> "Progress":
+        """This waits for the device."""
         host = record.cpu()
         prompt_length, length, finish = (int(host[self._offsets[n]]) for n in ("prompt_lengths", "lengths", "finish"))
-        return host[self._history_offset :][prompt_length:length].tolist(), Finish(finish)
+        state = {
+            name: host[self._offsets[name] :][: table.width or 1].tolist() for name, table in self._stage_state.items()
+        }
+        return Progress(host[self._history_offset :][prompt_length:length].tolist(), Finish(finish), state)
 
 
-def _values(
-    config: Config, prompt: Sequence[int], output: Sequence[int], params: SamplingParams, finish: Finish
-) -> dict[str, Any]:
-    p, bias, allowed = params, params.logit_bias or {}, params.allowed_token_ids or ()
-    stop_ids, stop_sequences = stops_of(p)
+class Progress(NamedTuple):
+    """What the steps have made of a record."""
+
+    tokens: list[int]
+    finish: Finish
+    #: The state of users' stages by table, as 32-bit words.
+    stage_state: dict[str, list[int]]
+
+
+def entries_of(config: Config, prompt_length: int, params: SamplingParams) -> dict[str, Any]:
+    """A request's entries of the tables that no step changes."""
+    stop_ids, stop_sequences = stops_of(params)
     stop_entries = [entry for sequence in stop_sequences for entry in (*sequence, -1)]
-    return {
-        "lengths": len(prompt) + len(output),
-        "finish": int(finish),
-        "prompt_lengths": len(prompt),
-        "max_lengths": POOLING if p.pooling else config.max_length(len(prompt), p),
-        "min_lengths": min(len(prompt) + p.min_tokens, config.max_len),
-        "temperature": p.temperature,
-        "top_k": p.top_k if p.top_k < config.vocab_size else 0,
-        "top_p": p.top_p,
-        "min_p": p.min_p,
-        "repetition": p.repetition_penalty,
-        "frequency": p.frequency_penalty,
-        "presence": p.presence_penalty,
-        "num_bias": len(bias),
-        "bias_ids": list(bias),
-        "bias_values": list(bias.values()),
-        "num_allowed": len(allowed),
-        "allowed_ids": allowed,
+    entries: dict[str, Any] = {
+        "prompt_lengths": prompt_length,
+        "max_lengths": POOLING if params.pooling else config.max_length(prompt_length, params),
+        "temperature": params.temperature,
         "num_stop_ids": len(stop_ids),
         "stop_ids": stop_ids,
         "num_stop_entries": len(stop_entries),
         "stop_sequences": stop_entries,
-        "num_bad_words": len(p.bad_words),
-        "bad_word_ids": list(chain(*p.bad_words)),
-        "bad_word_offsets": list(accumulate(map(len, p.bad_words), initial=0)),
-        "thinking_budgets": -1 if p.thinking_budget is None else min(p.thinking_budget, config.max_len),
-        "thinking_opened": CLOSED if p.thinking_budget is None else _thinking_state(config, prompt, output),
-        "named_ids": p.logprob_token_ids,
-        "wants_raw": int(p.logprobs_mode == "raw"),
+        "thinking_budgets": -1 if params.thinking_budget is None else min(params.thinking_budget, config.max_len),
+        "named_ids": params.logprob_token_ids,
+        "wants_raw": int(params.logprobs_mode == "raw"),
     }
+    for stage in config.stages:
+        entries |= stage.entries(params, prompt_length, config)
+    return entries
 
 
 def _thinking_state(config: Config, prompt: Sequence[int], output: Sequence[int]) -> int:

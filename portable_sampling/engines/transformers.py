@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ..decode import values
+from .. import values
 from ..ops.rows import BANNED
 from ..ops.state import SlotState
 from ..registry.selected import Ops
@@ -57,10 +57,8 @@ class PortableSampling(transformers.LogitsProcessor):  # type: ignore[misc]
             settings["temperature"] = 0.0
 
         seeds = self._row_seeds(len(scores), config.num_return_sequences or 1, bool(config.do_sample))
-        state = SlotState(
-            seeds=torch.tensor(seeds, device=scores.device),
-            **{name: _by_row(name, value, scores) for name, value in ({"temperature": 1.0} | settings).items()},
-        )
+        tables = {name: _by_row(name, value, scores) for name, value in ({"temperature": 1.0} | settings).items()}
+        state = SlotState(seeds=torch.tensor(seeds, device=scores.device), stages=None, **tables)
         draw = _Draw(self._ops or ops_for(scores.device), state, _hidden_tokens(loop, input_ids), later)
         if config.output_scores:
             draw.report = _ScoreReport(normalizes)

@@ -115,8 +115,8 @@ def op(
     any host-side check that the annotations cannot express, from shapes and plain values alone. Given a vocabulary
     size, `example` makes the arguments that `examples.batch` does not have, for `verify` and `warm_up`.
 
-    A backend without an `optional` op still passes `select(strict=True)`, and the op raises when it is called. Every op
-    added after a release must be optional, so that it stops no engine from starting.
+    If an `optional` op is absent or fails verification, `select` still passes, and the op raises when it is called.
+    Every op added after a release must be optional, so that it stops no engine from starting.
     """
 
     def define(reference: Function) -> Function:

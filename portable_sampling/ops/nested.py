@@ -31,6 +31,6 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, tuple):
         for index, item in enumerate(value):
             yield from named_tensors(item, f"{name}[{index}]")
-    elif dataclasses.is_dataclass(value):
-        for field, item in vars(value).items():
+    elif isinstance(value, dict) or dataclasses.is_dataclass(value):
+        for field, item in (value if isinstance(value, dict) else vars(value)).items():
             yield from named_tensors(item, f"{name}.{field}")

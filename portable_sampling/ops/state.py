@@ -1,7 +1,7 @@
 """The per-slot tensors that `sample` reads."""
 
-import dataclasses
 import typing
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -24,6 +24,8 @@ class SlotState:
 
     Each field means what the argument of the same name means in the single ops. The tensors are checked once, here,
     and never copied: build the state once and change its values in place.
+
+    `stages` turns opt-in stages on, by name. Each has a dict of the arguments of its op that are not fields.
     """
 
     temperature: t.SlotFloat
@@ -58,26 +60,44 @@ class SlotState:
     prompt_lengths: t.SlotInt | None = None
     lengths: t.SlotInt | None = None
 
+    stages: Mapping[str, Mapping[str, typing.Any]] | None = None
+
     def __post_init__(self) -> None:
         if not isinstance(self.temperature, Tensor):
             raise TypeError(f"temperature must be a tensor of shape [R], not {type(self.temperature).__name__}")
         sizes: checks.Sizes = {}
         for name, tensor in (self.tensors() | {"seeds": self.seeds}).items():
-            checks.check_tensor(name, tensor, _LAYOUTS[name], sizes, self.temperature.device)
+            checks.check_tensor(name, tensor, STATE_LAYOUTS[name], sizes, self.temperature.device)
             checks.check_writable(name, tensor)
         checks.check_related_sizes(sizes)
         checks.check_together(vars(self), _GROUPS)
         if self.bad_word_ids is not None and self.history is None:
             raise ValueError(f"bad_word_ids also needs {', '.join(HISTORY_FIELDS)}")
+        if self.stages is not None:
+            object.__setattr__(self, "stages", _checked_stages(self.stages) or None)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The fields that are not None, by name."""
-        return {name: tensor for name, tensor in vars(self).items() if tensor is not None}
+        """The tensor fields that are not None, by name."""
+        return {name: tensor for name, tensor in vars(self).items() if tensor is not None and name != "stages"}
 
 
-STATE_FIELDS = tuple(field.name for field in dataclasses.fields(SlotState))
-_LAYOUTS = {
+def _checked_stages(stages: typing.Any) -> dict[str, dict[str, typing.Any]]:
+    """A copy. `sample` knows the stages, and checks the shapes."""
+    if not isinstance(stages, Mapping) or not all(isinstance(tables, Mapping) for tables in stages.values()):
+        raise TypeError("stages must map each stage's name to a dict of its tables")
+    for stage, tables in stages.items():
+        for name, table in tables.items():
+            if isinstance(table, Tensor) and table.dim():
+                checks.check_writable(name, table)
+            elif type(table) is not int and table is not None:
+                raise TypeError(f"stages[{stage!r}][{name!r}] must be a table or an int, not {type(table).__name__}")
+    return {stage: dict(tables) for stage, tables in stages.items()}
+
+
+STATE_LAYOUTS = {
     name: layout
     for name, hint in typing.get_type_hints(SlotState, include_extras=True).items()
     if (layout := checks.layout_of(hint))
 }
+#: The tensor fields. They never grow: a later stage's tables go in `stages`.
+STATE_FIELDS = tuple(STATE_LAYOUTS)

@@ -23,8 +23,14 @@ class Backend:
     #: The highest available priority wins each op. `eager` has 0 and our Triton backends have 50.
     priority: int = 100
 
-    #: The `SlotState` fields that this backend's `sample` honours. A call that uses any other goes to the next backend.
-    #: The default never grows, so a field added by a later release is never silently ignored.
+    #: The stages that this backend's `sample` applies. When a call uses another, those up to that one run as single
+    #: ops on a float32 copy, and `sample` gets the rest. The default never grows, so no later stage is ever skipped.
+    fuses: Collection[str] = (
+        *("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens"),
+        *("min_p", "top_k_top_p"),
+    )
+
+    #: The `SlotState` fields that its `sample` honours. A call that uses any other goes to the next backend.
     state_fields: Collection[str] = (
         *("temperature", "seeds", "top_k", "top_p", "min_p"),
         *("repetition", "frequency", "presence", "seen", "counts"),
@@ -44,6 +50,7 @@ class Backend:
         """Functions by op name, each with its op's signature.
 
         They are called by keyword, with checked arguments: shapes agree, and last dimensions are contiguous.
+        `accepts` marks one that takes only some calls, and `select(device, below=self)` gives the next backend's.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define implementations()")
 

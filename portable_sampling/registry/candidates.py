@@ -1,5 +1,6 @@
 """Which backends can run on a device, in order, and what each offers."""
 
+import contextvars
 import dataclasses
 import difflib
 import operator
@@ -9,10 +10,14 @@ from typing import Any
 import torch
 
 from ..ops import FUSED_OPS, OPS
+from ..stages.table import STAGES_BY_NAME
 from .backend import Backend, Evidence
 from .discovery import discover
 from .errors import BackendError, describe
 from .reference import Reference
+
+#: The backends whose methods this thread is in. If one calls `select`, it must not be asked again.
+starting: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("starting", default=())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,6 +25,7 @@ class Candidate:
     name: str
     priority: int
     state_fields: frozenset[str]
+    fuses: tuple[str, ...]
     functions: Mapping[str, Callable[..., Any]]
     notes: Mapping[str, str]
     evidence: Evidence
@@ -27,9 +33,14 @@ class Candidate:
     traceable: bool
 
 
-def candidates(device: torch.device, wanted: str | Backend | None, origin: str) -> tuple[list[Candidate], list[str]]:
+def candidates(
+    device: torch.device, wanted: str | Backend | None, origin: str, below: Backend | None = None
+) -> tuple[list[Candidate], list[str]]:
     """The usable backends, best first, and a line about each one that was found."""
     found = discover()
+    for name, backend in found.items():
+        if below is not None and isinstance(backend, Backend) and not _ranks_below(backend, below):
+            found[name] = f"it does not rank below {below.name or type(below).__name__!r}"
     if isinstance(wanted, Backend):
         found[wanted.name or type(wanted).__name__] = wanted
         wanted = wanted.name or type(wanted).__name__
@@ -53,11 +64,20 @@ def candidates(device: torch.device, wanted: str | Backend | None, origin: str) 
     return [usable[name] for name in order], lines
 
 
+def _ranks_below(backend: Backend, other: Backend) -> bool:
+    if backend.name in (other.name, "eager", Reference.name):  # Everyone may fall back to the last two.
+        return backend.name != other.name
+    return (backend.priority, backend.name != "cpu") < (other.priority, True)
+
+
 def _examine(name: str, backend: Backend | str, device: torch.device, by_name: bool) -> Candidate | str:
     if isinstance(backend, str):
         return backend
     if isinstance(backend, Reference) and not by_name:
         return "it is the slow definition, used only when asked for by name"
+    if name in starting.get():
+        return "it called select itself"
+    token = starting.set((*starting.get(), name))
     try:
         if reason := backend.unavailable(device):
             return str(reason)
@@ -66,9 +86,13 @@ def _examine(name: str, backend: Backend | str, device: torch.device, by_name: b
         functions = dict(backend.implementations(device))
         notes = {op: str(note) for op, note in backend.notes(device).items()}
         fields, priority = frozenset(backend.state_fields), operator.index(backend.priority)
-        return Candidate(name, priority, fields, functions, notes, evidence, backend.proven(device), backend.traceable)
+        fuses = (backend.fuses,) if isinstance(backend.fuses, str) else tuple(backend.fuses)
+        proven = backend.proven(device)
+        return Candidate(name, priority, fields, fuses, functions, notes, evidence, proven, backend.traceable)
     except (Exception, SystemExit) as error:  # A broken plugin must not stop an engine from starting.
         return f"it failed to start: {describe(error)}"
+    finally:
+        starting.reset(token)
 
 
 def _standing(candidate: Candidate, usable: Mapping[str, Candidate]) -> str:
@@ -79,4 +103,6 @@ def _standing(candidate: Candidate, usable: Mapping[str, Candidate]) -> str:
         text += f"; ties with {', '.join(tied)}, so names decide"
     if unknown := sorted(map(str, candidate.functions.keys() - OPS.keys() - FUSED_OPS.keys())):
         text += f"; offers unknown ops, which are ignored: {', '.join(unknown)}"
+    if unknown := sorted(map(str, set(candidate.fuses) - STAGES_BY_NAME.keys())):
+        text += f"; fuses unknown stages, which are ignored: {', '.join(unknown)}"
     return text

@@ -9,18 +9,23 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..ops import FUSED_OPS, OPS, Op, fused
+from ..ops import FUSED_OPS, OPS, Op
 from ..ops.catalog import Arguments
-from ..ops.pipeline import PIPELINE, composed
 from ..ops.state import STATE_FIELDS
+from ..stages import fused
+from ..stages.pipeline import composed, ops_of
+from ..stages.table import STAGES
 from .candidates import Candidate
 from .capturing import is_capturing
-from .dispatch import Dispatcher, Implementation
+from .dispatch import Dispatcher
 from .errors import BackendError, FallbackWarning
+from .implementation import Implementation
+from .limits import Limited
 from .prepared import Preparable
 from .signatures import SignatureError, missing_keywords
 from .verification import Form, disagreement, examples_for
 
+_STEPS = ops_of(tuple(stage for stage in STAGES if not stage.is_opt_in))
 _ABSENT = "does not implement it"
 _PARTS = "its parts"  # In place of a backend's name, for a fused op that is not fused.
 
@@ -60,11 +65,24 @@ class Chooser:
         for op in sorted(OPS.values(), key=lambda op: op.name == "sample"):  # `sample` may be composed of the others.
             self._choose(op)
         for op in FUSED_OPS.values():
-            if op.name in usable[0].functions and all(part in self._calls for part in fused.PARTS):
+            if op.name in usable[0].functions and all(map(self.serves, fused.PARTS)):
                 self._choose(op)
 
     def is_preparable(self, name: str) -> bool:
-        return name in self.dispatchers and isinstance(self.dispatchers[name].function, Preparable)
+        return self.serves(name) and isinstance(self.choices[name].chain[0].function, Preparable)
+
+    def serves(self, name: str) -> bool:
+        return name in self.choices and bool(self.choices[name].chain)
+
+    def require(self, name: str) -> None:
+        """Raise if no backend serves the op."""
+        if not self.serves(name):
+            raise BackendError(f"{self._why_nothing} for {name}: {self.choices[name].reasons}")
+
+    @property
+    def bounded_tables(self) -> set[str]:
+        """The tables on whose values some implementation has bounds."""
+        return {name for choice in self.choices.values() for each in choice.chain for name in each.bounds}
 
     def unverified(self, op: Op, form: Form) -> Iterator[Implementation]:
         for implementation in self.choices[op.name].chain:
@@ -73,13 +91,13 @@ class Chooser:
                 yield implementation
 
     def verify(self, op: Op, form: Form) -> None:
-        """Demote the op's implementations that are wrong in this form. It raises if none is left."""
+        """Demote the op's implementations that are wrong in this form. It raises if a required op has none left."""
         with self._lock, _disable_current_modes():
             while (implementation := next(self.unverified(op, form), None)) is not None:
                 if fault := self._fault(op, implementation, form):
                     self._lose(op, implementation.backend, fault)
                     self._choose(op)
-        if not (choice := self.choices[op.name]).chain:
+        if not (choice := self.choices[op.name]).chain and not op.optional:
             raise BackendError(self.nothing_left({op.name: choice}))
 
     def settle(self) -> None:
@@ -90,7 +108,11 @@ class Chooser:
 
     def nothing_left(self, choices: Mapping[str, Choice]) -> str:
         unmet = "".join(f"\n  {name}: {choice.reasons}" for name, choice in choices.items())
-        return f"{'strict=True allows no fallback' if self._strict else 'no backend is left'} for:{unmet}"
+        return f"{self._why_nothing} for:{unmet}"
+
+    @property
+    def _why_nothing(self) -> str:
+        return "strict=True allows no fallback" if self._strict else "no backend is left"
 
     def _is_deferred(self, implementation: Implementation) -> bool:
         return (
@@ -101,9 +123,8 @@ class Chooser:
         return self._is_deferred(implementation) and (op.name, implementation.backend) not in self._verified
 
     def _before_new_call(self, op: Op, given: Arguments) -> None:
+        self.require(op.name)
         chain, logits = self.choices[op.name].chain, given.get("logits")
-        if not chain:
-            raise BackendError(self.nothing_left({op.name: self.choices[op.name]}))
         if not any(map(self._is_deferred, chain)):
             return
         form = Form() if logits is None else Form.of(op, logits.dtype, logits.shape[1])
@@ -113,8 +134,12 @@ class Chooser:
             warnings.warn(f"{op.name} is captured unverified: call warm_up first", RuntimeWarning, stacklevel=2)
         else:
             self.verify(op, form)
+            self.require(op.name)
 
     def _fault(self, op: Op, implementation: Implementation, form: Form) -> str | None:
+        if implementation.limits and not examples_for(op, implementation, torch.device("cpu"), form):
+            message = f"{op.name} of backend {implementation.backend!r} is used unverified: it declines every example"
+            warnings.warn(message, RuntimeWarning, stacklevel=5)
         if fault := disagreement(op, implementation, self.device, form):
             return f"failed verification{'' if form.dtype is torch.float32 else f' in {form.dtype}'}: {fault}"
         self._verified.setdefault((op.name, implementation.backend), set()).add(form)
@@ -125,7 +150,7 @@ class Chooser:
 
     def _lose(self, op: Op, backend: str, reason: str, served: bool = False) -> None:
         self._offers[op.name, backend] = reason
-        is_last = not served and op.name in OPS and backend == self._rivals(op)[-1].name
+        is_last = not served and not op.optional and backend == self._rivals(op)[-1].name
         if reason != _ABSENT and not is_last:  # Otherwise there is an error to say so.
             warnings.warn(f"{op.name} of backend {backend!r} is not used: {reason}", FallbackWarning, stacklevel=5)
 
@@ -149,21 +174,20 @@ class Chooser:
                 losers[name] = offer
             else:
                 chain.append(offer)
-        if op.name in FUSED_OPS and (not chain or chain[-1].lacks):
+        if op.name in FUSED_OPS:
             chain.append(Implementation(_PARTS, fused.from_parts(self._calls)))
         self.choices[op.name] = Choice(tuple(chain), losers)
-        if chain or op.name in self.dispatchers:
-            if op.name not in self.dispatchers:
-                self.dispatchers[op.name] = Dispatcher(op, self.device, self._before_new_call)
-                self._calls[op.name] = self.dispatchers[op.name].call
-            fake_impl = self._fake_impl(op, chain)
-            self.dispatchers[op.name].use(chain, fake_impl, self._exported(op, chain, fake_impl))
+        if op.name not in self.dispatchers:
+            self.dispatchers[op.name] = Dispatcher(op, self.device, self._before_new_call, self._calls)
+            self._calls[op.name] = self.dispatchers[op.name].call
+        fake_impl = self._fake_impl(op, chain)
+        self.dispatchers[op.name].use(chain, fake_impl, self._exported(op, chain, fake_impl))
 
     def _exported(self, op: Op, chain: list[Implementation], plain: Callable[..., Any] | None) -> list[Implementation]:
         """The chain with plain torch in place of `cpu`, whose custom op a saved program could not find elsewhere."""
         if plain is None or any(each.backend not in ("cpu", *self._plain(op.name)) for each in chain):
             return []
-        return [Implementation(each.backend, plain) if each.backend == "cpu" else each for each in chain]
+        return [dataclasses.replace(each, function=plain) if each.backend == "cpu" else each for each in chain]
 
     def _plain(self, name: str) -> dict[str, Callable[..., Any]]:
         """The op's traceable implementations. The last resort is the one that takes every call."""
@@ -182,23 +206,28 @@ class Chooser:
         """A backend's implementation of an op, or why it has none."""
         name = candidate.name
         if op.name in candidate.functions:
-            function = candidate.functions[op.name]
+            function, limits = candidate.functions[op.name], None
+            if isinstance(function, Limited):
+                limits, function = function.limits, function.function
+                if problem := limits.problem(op):
+                    return f"refused for its limits: {problem}"
             try:
                 keywords = missing_keywords(op, function)
             except SignatureError as error:
                 return f"refused for its signature: {error}"
             fields = frozenset(STATE_FIELDS if "state" in op.kinds else ()) - candidate.state_fields
-            implementation = Implementation(name, function, keywords, fields, candidate.notes.get(op.name, ""))
+            note = candidate.notes.get(op.name, "")
+            implementation = Implementation(name, function, keywords, fields, note, limits, candidate.fuses)
             if fields:
                 try:
-                    next(examples_for(op, implementation, torch.device("cpu"), Form()))
+                    examples_for(op, implementation, torch.device("cpu"), Form())
                 except (TypeError, ValueError) as error:
                     return f"refused for its state_fields: {error}"
             return implementation
-        if op.name != "sample" or not all(step in self._calls for step in PIPELINE):
+        if op.name != "sample" or not all(map(self.serves, _STEPS)):
             return _ABSENT
         # Another backend's fused `sample` would bypass the single ops that this one has won.
-        if own := [step for step in PIPELINE if self.choices[step].chain[0].backend == name]:
-            steps = "its single ops" if len(own) == len(PIPELINE) else f"the single ops, with its {', '.join(own)}"
+        if own := [step for step in _STEPS if self.choices[step].chain[0].backend == name]:
+            steps = "its single ops" if len(own) == len(_STEPS) else f"the single ops, with its {', '.join(own)}"
             return Implementation(name, composed(self._calls), note=f"composed of {steps}")
         return _ABSENT

@@ -18,9 +18,11 @@ from ..ops import Op
 from ..ops.nested import named_tensors
 from ..ops.state import STATE_FIELDS, SlotState
 from ..ops.tensors import Layout
+from ..stages.table import STAGES
 
 _NAMESPACE = "portable_sampling"
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
+_STAGE_ARGUMENTS = tuple((each.name, *argument) for each in STAGES if each.is_opt_in for argument in each.kinds.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +47,7 @@ def as_custom_op(op: Op, function: Callable[..., Any], fake_impl: Callable[..., 
         flat = []
         for name, kind in op.kinds.items():
             value = given[name] if name in given else op.defaults[name]
-            flat += [getattr(value, field) for field in STATE_FIELDS] if kind is SlotState else [value]
+            flat += _flat_state(value) if kind is SlotState else [value]
         result = node(target.key, *flat)
         if record is None:
             return result
@@ -79,6 +81,7 @@ def _schema(op: Op) -> str:
         optional = "?" if op.defaults.get(name, ...) is None else ""
         if kind is SlotState:
             parameters += [f"Tensor? {name}_{field}" for field in STATE_FIELDS]
+            parameters += [f"{_stage_type(kind)}? {stage}_{table}" for stage, table, kind in _STAGE_ARGUMENTS]
         elif isinstance(kind, Layout):
             parameters.append(f"Tensor{f'(a{position}!)' if name in op.writes else ''}{optional} {name}")
         else:
@@ -103,9 +106,24 @@ def _arguments(op: Op, flat: tuple[Any, ...]) -> dict[str, Any]:
     return {name: _state(values) if kind is SlotState else next(values) for name, kind in op.kinds.items()}
 
 
+def _stage_type(kind: Layout | type) -> str:
+    return "Tensor" if isinstance(kind, Layout) else _SCHEMA_TYPES[kind]
+
+
+def _flat_state(state: SlotState) -> list[Any]:
+    stages = state.stages or {}
+    own = [stages[stage].get(name) if stage in stages else None for stage, name, _ in _STAGE_ARGUMENTS]
+    return [getattr(state, field) for field in STATE_FIELDS] + own
+
+
 def _state(values: typing.Iterator[Any]) -> SlotState:
     state = object.__new__(SlotState)  # These tensors passed the constructor's checks before they entered the graph.
     vars(state).update(zip(STATE_FIELDS, values, strict=False))
+    stages: dict[str, dict[str, Any]] = {}
+    for (stage, name, _), value in zip(_STAGE_ARGUMENTS, values, strict=False):
+        if value is not None:
+            stages.setdefault(stage, {})[name] = value
+    vars(state)["stages"] = stages or None
     return state
 
 

@@ -1,72 +1,24 @@
 """Turning the chosen implementations of one op into the function that engines call."""
 
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..ops import Op
 from ..ops.catalog import Arguments
+from ..stages.base import Implementations, Stages
+from ..stages.pipeline import applied, call_of, remaining
 from .capturing import is_exporting
 from .custom_ops import as_custom_op
 from .errors import BackendError
+from .implementation import Implementation
 from .kinds import REMEMBERED, kind_of
 from .prepared import Preparable
 
 _Repeat = Callable[[tuple[Any, ...], Arguments], Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Implementation:
-    backend: str
-    function: Callable[..., Any]
-    missing_keywords: frozenset[str] = frozenset()
-    missing_fields: frozenset[str] = frozenset()
-    note: str = ""
-
-    @property
-    def lacks(self) -> list[str]:
-        return sorted(self.missing_keywords) + sorted(f"state.{field}" for field in self.missing_fields)
-
-    def needs_more(self, op: Op, given: Arguments) -> bool:
-        """Whether the call uses something that this implementation lacks."""
-        for name in self.missing_keywords:
-            if name in given and (isinstance(given[name], Tensor) or given[name] != op.defaults[name]):
-                return True
-        return any(getattr(given["state"], field) is not None for field in self.missing_fields)
-
-    def supported(self, given: Arguments) -> Arguments:
-        """The arguments without the keywords that this implementation lacks."""
-        return {name: value for name, value in given.items() if name not in self.missing_keywords}
-
-    def example(self, op: Op, given: Arguments) -> Arguments:
-        """The most of an op's example that this implementation takes, still as a valid call."""
-        lacking = set(self.missing_keywords)
-        lacking |= {name for group in op.together if lacking.intersection(group) for name in group}
-        if lacking & {"mask", "mask_rows", "rows"} and "mask" in given:
-            lacking |= {"mask_rows", "rows"}
-            given = given | {"mask": given["mask"][:1].repeat(len(given["logits"]), 1)}
-        if self.missing_fields:
-            given = given | {"state": dataclasses.replace(given["state"], **dict.fromkeys(self.missing_fields))}
-        return {name: value for name, value in given.items() if name not in lacking}
-
-
-def _routed(op: Op, chain: Sequence[Implementation]) -> Callable[..., Any]:
-    if chain and not chain[0].lacks:
-        return chain[0].function
-
-    def route(**given: Any) -> Any:
-        for implementation in chain:
-            if not implementation.needs_more(op, given):
-                return implementation.function(**implementation.supported(given))
-        lacks = ", ".join(chain[-1].lacks)
-        raise BackendError(f"{op.name}: backend {chain[-1].backend!r} lacks {lacks}, and there is no fallback")
-
-    return route
 
 
 class Dispatcher:
@@ -75,9 +27,11 @@ class Dispatcher:
     Serving repeats a few kinds of call, so those that passed untouched are remembered and not checked again.
     """
 
-    def __init__(self, op: Op, device: torch.device, verify: Callable[[Op, Arguments], None]) -> None:
-        """`verify` sees each new kind of call before it runs, and may answer with `use`."""
-        self._op, self._device, self._verify = op, device, verify
+    def __init__(
+        self, op: Op, device: torch.device, verify: Callable[[Op, Arguments], None], others: Implementations
+    ) -> None:
+        """`verify` sees each new kind of call before it runs, and may answer with `use`. `others` holds every op."""
+        self._op, self._device, self._verify, self._others = op, device, verify, others
         self._repeats: dict[Hashable, _Repeat] = {}
         self._custom_op: Callable[..., Any] | None = None
         #: What engines call.
@@ -90,10 +44,10 @@ class Dispatcher:
 
         So does `torch.export`, unless there is an `exported` chain for it to trace instead.
         """
-        self.function = _routed(self._op, chain)
+        self._chain, self._exported = tuple(chain), tuple(exported)
+        self._is_bounded = any(implementation.bounds for implementation in chain)
         if fake_impl is not None and self._custom_op is None:
             self._custom_op = as_custom_op(self._op, self._run_checked, fake_impl)
-        self._exported = _routed(self._op, exported) if exported else None
         self._repeats.clear()
 
     def prepared(self, *args: Any) -> Callable[..., Any]:
@@ -104,7 +58,32 @@ class Dispatcher:
         given = self._op.bind(args, {})
         untouched = self._check(given)
         self._verify(self._op, given)
-        return self.function.prepare(**given) if untouched and isinstance(self.function, Preparable) else self.call
+        function = self._function_for_kind(given)
+        return function.prepare(**given) if untouched and isinstance(function, Preparable) else self.call
+
+    def _function_for(self, chain: Sequence[Implementation], given: Arguments) -> Callable[..., Any]:
+        for implementation in chain:
+            if not implementation.takes(self._op, given):
+                continue
+            if first := implementation.unfused(given):
+                return functools.partial(self._in_two_parts, first)
+            return implementation.run_supported if implementation.missing_keywords else implementation.function
+        if not chain:
+            raise BackendError(f"no backend serves {self._op.name}")
+        lacks = ", ".join(chain[-1].lacks)
+        raise BackendError(f"{self._op.name}: backend {chain[-1].backend!r} lacks {lacks}, and there is no fallback")
+
+    def _function_for_kind(self, given: Arguments) -> Callable[..., Any]:
+        """What is promised about values is no part of a kind, so it is asked at every call."""
+        return self._run if self._is_bounded else self._function_for(self._chain, given)
+
+    def _run(self, **given: Any) -> Any:
+        return self._function_for(self._chain, given)(**given)
+
+    def _in_two_parts(self, first: Stages, **given: Any) -> Any:
+        """Partial fusion: these stages as single ops, then `sample` for what is left."""
+        call = call_of(given)
+        return self.call(*remaining(call, first, applied(self._others, first, call)))
 
     def _entry(self) -> Callable[..., Any]:
         op, device, repeats, is_compiling = self._op, self._device, self._repeats, torch.compiler.is_compiling
@@ -114,9 +93,9 @@ class Dispatcher:
             if is_compiling():
                 given = op.bind(args, kwargs)
                 op.check(given, device)
-                if self._exported is not None and is_exporting():
-                    return self._exported(**given)
-                return (self.function if self._custom_op is None else self._custom_op)(**given)
+                if self._exported and is_exporting():
+                    return self._function_for(self._exported, given)(**given)
+                return (self._run if self._custom_op is None else self._custom_op)(**given)
             kind = kind_of((*args, *kwargs.values()) if kwargs else args)
             key = (kind, *kwargs) if kwargs else kind
             if (repeat := repeats.get(key)) is not None:
@@ -128,7 +107,7 @@ class Dispatcher:
                 if len(repeats) >= REMEMBERED:
                     repeats.clear()
                 repeats[key] = functools.partial(self._second_call, key)
-            return self.function(**given)
+            return self._run(**given)
 
         return call
 
@@ -140,12 +119,13 @@ class Dispatcher:
 
     def _run_checked(self, **given: Any) -> Any:
         self._verify(self._op, given)
-        return self.function(**given)
+        return self._run(**given)
 
     def _second_call(self, key: Hashable, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         """Only a kind that comes again is worth preparing."""
-        function, op = self.function, self._op
+        op = self._op
         given = op.bind(args, kwargs)
+        function = self._function_for_kind(given)
         if isinstance(function, Preparable):
             repeat = _by_position(op, function.prepare(**op.defaults | given), list(given))
         else:

@@ -37,7 +37,10 @@ def kind_of(values: Iterable[Any]) -> tuple[Hashable, ...] | None:
 def _kind_of_state(state: SlotState) -> object:
     """A state's tensors keep their shapes, so they are looked at once."""
     fields = tuple((name, t.dtype, t.shape, t.stride(), t.device) for name, t in state.tensors().items())
-    return _states.setdefault(state, _token(fields))
+    stages = tuple(
+        (stage, *tables, kind_of(tables.values()) or object()) for stage, tables in (state.stages or {}).items()
+    )
+    return _states.setdefault(state, _token((fields, stages)))
 
 
 @functools.lru_cache(REMEMBERED)

@@ -8,13 +8,13 @@ import torch
 
 from ..ops import OPS, Op
 from ..ops.nested import to_device
-from ..ops.state import STATE_FIELDS
+from ..stages.table import STAGES_BY_NAME
 from .backend import Backend
 
 
 class Reference(Backend):
     name = "reference"
-    state_fields = STATE_FIELDS
+    fuses = tuple(STAGES_BY_NAME)  # Its `sample` is the table itself.
 
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
         return {name: _through_host(op, device) for name, op in OPS.items()}

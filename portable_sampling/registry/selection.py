@@ -1,15 +1,13 @@
 """`select`: one implementation of each op, chosen once."""
 
 import os
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from ..ops import OPS
 from .backend import Backend
-from .candidates import candidates
-from .choices import Choice, Chooser
+from .candidates import candidates, starting
+from .choices import Chooser
 from .devices import resolve_device
 from .errors import BackendError
 from .selected import Ops
@@ -23,6 +21,7 @@ def select(
     backend: str | Backend | None = None,
     strict: bool = False,
     verify: bool | None = None,
+    below: Backend | None = None,
 ) -> Ops:
     """Choose the best available implementation of each op for a device.
 
@@ -31,13 +30,16 @@ def select(
     `strict` raises instead of falling back; on an accelerator, getting `eager` unasked is a fallback too.
     `verify` runs each op once against the reference and demotes the wrong ones, with a warning; by default that is done
     for backends with no `device` evidence on this kind of chip. `warm_up` does it again in the dtype that will serve.
+    `below` is for a backend that hands work to the next one: it chooses among those that rank below that backend.
     """
     if not isinstance(backend, str | Backend | None):
         raise TypeError(f"backend must be a name or a Backend instance, not {backend!r}")
+    if not isinstance(below, Backend | None):
+        raise TypeError(f"below must be a Backend instance, not {below!r}")
     device, origin = resolve_device(device), "backend="
-    if backend is None:
+    if backend is None and below is None and not starting.get():  # The variable may name the backend that is calling.
         backend, origin = os.environ.get(BACKEND_VARIABLE, "").strip() or None, BACKEND_VARIABLE
-    usable, found = candidates(device, backend, origin)
+    usable, found = candidates(device, backend, origin, below)
     if not usable:
         raise BackendError(f"no backend can run on {device}. Is portable-sampling installed?\n" + "\n".join(found))
     first = usable[0]
@@ -48,9 +50,8 @@ def select(
     chooser = Chooser(usable, device, strict, verify)
     functions = {name: dispatcher.call for name, dispatcher in chooser.dispatchers.items() if name in OPS}
     choices = chooser.choices
-    refused = [name for name, choice in choices.items() if strict and not choice.chain and OPS[name].optional]
-    functions |= {name: _refusal(name, choices.pop(name)) for name in refused}
-    if unmet := {name: choice for name, choice in choices.items() if not choice.chain}:
+    refused = [name for name in OPS if not chooser.serves(name)]
+    if unmet := {name: choices[name] for name in refused if not OPS[name].optional}:
         raise BackendError(chooser.nothing_left(unmet))
 
     why = "the best available" if backend is None else f"named by {origin}"
@@ -60,16 +61,9 @@ def select(
         f"Device: {device}",
         f"Backend: {first.name} ({why})",
         f"Verified at start-up: {'the ops taken from ' + ', '.join(verified) if verified else 'nothing'}",
-        *([f"Refused under strict=True, for want of an implementation: {', '.join(refused)}"] if refused else []),
+        *([f"Refused when called, for want of an implementation: {', '.join(refused)}"] if refused else []),
         "Found:",
         *(f"  {line}" for line in found),
     )
     identity = {"device": device, "backend": first.name, "evidence": first.evidence}
     return Ops(**identity, **functions, _chooser=chooser, _preamble=preamble)
-
-
-def _refusal(name: str, choice: Choice) -> Callable[..., Any]:
-    def refuse(*args: Any, **kwargs: Any) -> Any:
-        raise BackendError(f"strict=True allows no fallback for {name}: {choice.reasons}")
-
-    return refuse

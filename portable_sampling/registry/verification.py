@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,8 +11,8 @@ from ..ops import Op, examples
 from ..ops.catalog import Arguments
 from ..ops.nested import map_tensors, named_tensors
 from ..ops.rows import clean
-from .dispatch import Implementation
 from .errors import describe
+from .implementation import Implementation
 from .prepared import Preparable
 
 _VOCAB_SIZE = 1040  # Several tiles, the last one partial.
@@ -34,18 +33,21 @@ class Form:
 
 
 @functools.cache
-def _batch(aligned: bool) -> Arguments:
+def _batch(vocab_size: int) -> Arguments:
     with _CPU:
-        return examples.batch(_VOCAB_SIZE if aligned else _VOCAB_SIZE + 1)
+        return examples.batch(vocab_size)
 
 
-def examples_for(op: Op, implementation: Implementation, device: torch.device, form: Form) -> Iterator[Arguments]:
+def examples_for(op: Op, implementation: Implementation, device: torch.device, form: Form) -> list[Arguments]:
     """Fresh copies of everything, so that a wrong implementation cannot spoil the next check."""
-    given = examples.arguments(op, _batch(form.aligned), examples.Variant(form.dtype, form.dtype), device)
+    vocab_size = _VOCAB_SIZE if form.aligned else _VOCAB_SIZE + 1
+    if implementation.limits:
+        vocab_size = implementation.limits.nearest_vocab(vocab_size)
+    given = examples.arguments(op, _batch(vocab_size), examples.Variant(form.dtype, form.dtype), device)
     mixes = [given]
     if "state" in given and isinstance(implementation.function, Preparable):  # A step may give it fewer features.
         mixes = list(examples.feature_mixes(given))
-    return (implementation.example(op, map_tensors(mix, Tensor.clone)) for mix in mixes)
+    return list(filter(None, (implementation.example(op, map_tensors(mix, Tensor.clone)) for mix in mixes)))
 
 
 def disagreement(op: Op, implementation: Implementation, device: torch.device, form: Form) -> str | None:

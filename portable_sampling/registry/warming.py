@@ -14,7 +14,7 @@ from ..ops.catalog import Arguments
 from ..ops.nested import named_tensors
 from ..ops.tensors import LOGIT_DTYPES, MAX_VOCAB
 from .choices import Chooser
-from .dispatch import Implementation
+from .implementation import Implementation
 from .prepared import Preparable
 from .verification import Form
 
@@ -58,8 +58,9 @@ def warm_up(
             mixes = list(examples.feature_mixes(given))
             if "k" in given and most_logprobs:
                 mixes += [given | {"k": min(k, most_logprobs, vocab_size)} for k in (LONG_K, most_logprobs)]
-            for mix, implementation in itertools.product(mixes, chooser.choices[op.name].chain):
-                supported = implementation.example(op, mix)
+            for mix, implementation in itertools.product(mixes, _backends_of(chooser, op)):
+                if (supported := implementation.example(op, mix)) is None:
+                    continue
                 if (key := (implementation.backend, mix.get("k"), _kind_of_call(supported))) not in done:
                     done.add(key)
                     yield implementation, supported
@@ -74,6 +75,12 @@ def warm_up(
             implementation.function(**given)
 
 
+def _backends_of(chooser: Chooser, op: Op) -> tuple[Implementation, ...]:
+    """A fused op's chain ends in its parts, which are warmed as ops of their own."""
+    chain = chooser.choices[op.name].chain
+    return chain[:-1] if op.name in FUSED_OPS else chain
+
+
 def is_aligned(logits: Tensor) -> bool:
     return not (logits.data_ptr() % examples.VECTOR or logits.stride(0) % examples.VECTOR)
 
@@ -85,7 +92,7 @@ def aligned(logits: Tensor) -> Tensor:
 
 def compiles_for_alignment(chooser: Chooser, vocab_size: int) -> bool:
     """Whether `sample` would need other kernels for rows of this size that start at odd addresses."""
-    function = chooser.dispatchers["sample"].function
+    function = chooser.choices["sample"].chain[0].function
     if vocab_size % examples.VECTOR or not isinstance(function, Preparable):
         return False
     with torch.device("cpu"):

@@ -70,7 +70,7 @@ def test_tokens_that_were_never_delivered_still_move():
     ("changes", "settings", "message"),
     [
         ({"format": "other"}, {}, "not an exported request"),
-        ({"version": 2}, {}, "has version 2; this release reads 1"),
+        ({"version": 3}, {}, "has version 3; this release reads 1 to 2"),
         ({"seed": ...}, {}, "lacks 'seed'"),
         ({"seed": 1.5}, {}, "bad 'seed'"),
         ({"finish": "DONE"}, {}, "bad 'finish'"),

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import portable_sampling as ps
-from portable_sampling.decode import values
+from portable_sampling import values
 
 P = ps.SamplingParams
 OPS = ps.select("cpu", backend="eager")

@@ -7,7 +7,7 @@ import torch
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
-from portable_sampling.ops.pipeline import PIPELINE, processed
+from portable_sampling.stages.pipeline import PIPELINE, processed
 from portable_sampling_backends.eager import Eager
 from portable_sampling_conformance.bench import suites
 from portable_sampling_conformance.bench.logits import Pool

@@ -5,9 +5,9 @@ import functools
 from torch import Tensor
 
 import portable_sampling as ps
-from portable_sampling.ops import FUSED_OPS, OPS, fused
-from portable_sampling.ops.state import STATE_FIELDS
+from portable_sampling.ops import FUSED_OPS, OPS
 from portable_sampling.registry.prepared import Preparable
+from portable_sampling.stages import fused
 
 EAGER = ps.select("cpu", backend="eager")
 _RIGHT = {name: getattr(EAGER, name) for name in OPS}
@@ -22,7 +22,6 @@ def described(value):
 
 class Preparing(ps.Backend):
     name = "preparing"
-    state_fields = STATE_FIELDS
 
     def __init__(self, **replaced):
         self._functions = _RIGHT | replaced

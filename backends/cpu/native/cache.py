@@ -11,7 +11,7 @@ import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.registry import cpu_target
 
-import portable_sampling.ops
+import portable_sampling
 
 from .functions import OPTIONS
 
@@ -30,7 +30,8 @@ def _digest(data: bytes) -> str:
 
 @functools.cache
 def _source_digest() -> str:
-    folders = Path(__file__).parents[1], Path(portable_sampling.ops.__file__).parent
+    core = Path(portable_sampling.__file__).parent
+    folders = Path(__file__).parents[1], core / "ops", core / "stages"
     files = (file for folder in folders for file in sorted(folder.rglob("*.py")))
     return _digest(b"".join(file.read_bytes() for file in files))
 

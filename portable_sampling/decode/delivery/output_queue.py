@@ -9,7 +9,7 @@ from typing import Literal
 
 import torch
 
-from .. import values
+from ... import values
 from ..request import Delta, Request
 from ..sampler import Sampler
 from ..step import StepOutput

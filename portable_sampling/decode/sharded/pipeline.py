@@ -7,11 +7,21 @@ from torch import Tensor
 
 from ...ops.rows import BANNED, GREEDY_BELOW, MAX_TEMPERATURE, in_vocabulary
 from ...registry.selected import Ops
+from ...stages.base import Stages
+from ...stages.call import Call
+from ...stages.cuts import MinP, TopKTopP
+from ...stages.pipeline import turned_on
+from ...stages.table import STAGES
+from ...stages.temperature_last import TemperatureLast
 from .cutoff import below_cutoff
 from .draw import draw
+from .edits import IN_WINDOW, Edited
 from .link import Link
 from .sort_keys import RANKED_BITS, id_in, ranked, scores_of, value_in
-from .window import Batch, Window
+from .window import Window
+
+#: What `sample` does itself, with collectives.
+_ACROSS_RANKS = MinP, TopKTopP, TemperatureLast
 
 
 class Drawn(NamedTuple):
@@ -23,14 +33,24 @@ class Drawn(NamedTuple):
     random: Tensor
 
 
-def sample(ops: Ops, link: Link, window: Window, batch: Batch) -> Drawn:
+def check_stages(stages: Stages) -> None:
+    known = *IN_WINDOW, *_ACROSS_RANKS
+    if refused := [stage.name for stage in stages if type(stage) not in known and not stage.is_local]:
+        raise ValueError(
+            f"a VocabShard cannot run {', '.join(refused)}: it needs whole rows, so gather the logits first"
+        )
+
+
+def sample(ops: Ops, link: Link, window: Window, call: Call) -> Drawn:
     """Call it inside the link's guard. Local work comes first, so whatever an op refuses reaches the roll call."""
-    state = batch.state
-    x, firm = window.edited(ops, batch)
-    link.agree(call="sample", **_facts(batch))
+    state, stages = call.state, turned_on(STAGES, call)
+    check_stages(stages)
+    edited = Edited(ops, window, call, tuple(stage for stage in stages if type(stage) not in _ACROSS_RANKS))
+    x, firm = edited.logits, edited.firm[:, None]
+    link.agree(call="sample", **_facts(call))
 
     def setting(table: Tensor | None) -> Tensor | None:
-        return None if table is None else batch.of_rows(table)[:, None]
+        return None if table is None else call.of_rows(table)[:, None]
 
     own_best = ranked(x.amax(1, keepdim=True), window.low + x.argmax(1, keepdim=True))
     leader = link.max(own_best | firm.long() << RANKED_BITS)
@@ -38,33 +58,40 @@ def sample(ops: Ops, link: Link, window: Window, batch: Batch) -> Drawn:
     if state.min_lengths is not None:
         x.masked_fill_(~firm & (leader >> RANKED_BITS > 0), BANNED)
 
-    live = in_vocabulary(batch.slots, len(state.temperature))[:, None]
-    temperature = batch.of_rows(state.temperature)[:, None]
+    live = in_vocabulary(call.slots, len(state.temperature))[:, None]
+    temperature = call.of_rows(state.temperature)[:, None]
     random = live & (temperature >= GREEDY_BELOW)
     temperature = temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0)
     top_k, top_p, min_p = setting(state.top_k), setting(state.top_p), setting(state.min_p)
+    cuts, cut_temperature = random, temperature
+    if call.cut_temperature is not state.temperature:
+        cut_temperature = call.of_rows(call.cut_temperature)[:, None]
+        cuts = random & (cut_temperature >= GREEDY_BELOW)
+        cut_temperature = cut_temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~cuts, 1.0)
     if min_p is not None:
-        threshold = min_p.clamp(max=1).log().masked_fill(~(random & (min_p > 0)), BANNED)
-        x.masked_fill_(scores_of(x, best, temperature) < threshold, BANNED)
+        threshold = min_p.clamp(max=1).log().masked_fill(~(cuts & (min_p > 0)), BANNED)
+        x.masked_fill_(scores_of(x, best, cut_temperature) < threshold, BANNED)
     if top_k is not None:
-        x.masked_fill_(random & (top_k == 1) & (window.ids(x.device) != best_id), BANNED)
+        x.masked_fill_(cuts & (top_k == 1) & (window.ids(x.device) != best_id), BANNED)
     if top_k is not None or top_p is not None:
-        x.masked_fill_(random & below_cutoff(link, x, _exact_dtype(batch), best, temperature, top_k, top_p), BANNED)
+        x.masked_fill_(cuts & below_cutoff(link, x, _exact_dtype(call), best, cut_temperature, top_k, top_p), BANNED)
 
-    seeds, positions = batch.of_rows(state.seeds)[:, None], batch.positions[:, None]
+    seeds, positions = call.of_rows(state.seeds)[:, None], call.positions[:, None]
     tokens = torch.where(random, draw(link, window, scores_of(x, best, temperature), seeds, positions), best_id)
     return Drawn(tokens.masked_fill(~live | (best == BANNED), -1)[:, 0], x, random)
 
 
-def _exact_dtype(batch: Batch) -> torch.dtype:
+def _exact_dtype(call: Call) -> torch.dtype:
     """Without arithmetic on them, 16-bit logits keep their 16-bit keys, which take fewer rounds."""
-    changed = batch.state.repetition is not None or batch.state.bias_ids is not None
-    return torch.float32 if changed else batch.logits.dtype
+    state = call.state
+    has_other_edits = any(stage.is_opt_in and stage.phase == "edit" for stage in turned_on(STAGES, call))
+    changed = state.repetition is not None or state.bias_ids is not None or has_other_edits
+    return torch.float32 if changed else call.logits.dtype
 
 
-def _facts(batch: Batch) -> dict[str, object]:
+def _facts(call: Call) -> dict[str, object]:
     """Everything that shapes the collectives, or that must be the same for the tokens to mean anything."""
-    optional = {name: getattr(batch, name) for name in ("mask", "mask_rows", "drafts", "forced")}
-    tensors = {name: tensor for name, tensor in optional.items() if tensor is not None} | batch.state.tensors()
+    optional = {name: getattr(call, name) for name in ("mask", "mask_rows", "drafts", "forced")}
+    tensors = {name: tensor for name, tensor in optional.items() if tensor is not None} | call.state.tensors()
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
-    return {"rows": len(batch.logits), "dtype": batch.logits.dtype, **shapes}
+    return {"rows": len(call.logits), "dtype": call.logits.dtype, "stages": sorted(call.state.stages or ()), **shapes}

@@ -5,16 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ... import values
 from ...ops import OPS, checks
 from ...ops import tensors as t
-from ...ops.pipeline import SampleResult
 from ...ops.state import SlotState
 from ...registry.selected import Ops
-from .. import values
+from ...stages.call import Call
+from ...stages.pipeline import SampleResult
 from . import pipeline
 from .link import Link
 from .scores import score
-from .window import Batch, Window, check_cover
+from .window import Window, check_cover
 
 _SLICE = t.Layout("N width", *t.LOGIT_DTYPES)
 
@@ -73,9 +74,9 @@ class VocabShard:
         forced: Tensor | None = None,
     ) -> SampleResult:
         """What `ops.sample` gives for the whole rows."""
-        batch = Batch(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced)
+        call = Call(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced)
         with self._link.guard():
-            return SampleResult(self._draw(batch).tokens)
+            return SampleResult(self._draw(call).tokens)
 
     def topk_logprobs(self, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
         """What `ops.topk_logprobs` gives for the whole rows."""
@@ -91,8 +92,8 @@ class VocabShard:
             self._link.agree(call="token_logprobs", token_ids=list(token_ids.shape))
             return score(self.ops, self._link, self._window, given["logits"], named_ids=token_ids).named
 
-    def _draw(self, batch: Batch) -> pipeline.Drawn:
-        return pipeline.sample(self.ops, self._link, self._window, Batch(**self._checked("sample", **batch._asdict())))
+    def _draw(self, call: Call) -> pipeline.Drawn:
+        return pipeline.sample(self.ops, self._link, self._window, Call(**self._checked("sample", **call._asdict())))
 
     def _checked(self, name: str, logits: Tensor, **given: Any) -> dict[str, Any]:
         """The op's own checks, as if the logits were whole."""

@@ -1,25 +1,28 @@
 """The decode step of a `Sampler` that was given a `VocabShard`. Every rank keeps the whole slot tables."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...ops.pipeline import Implementations
 from ...ops.rows import BANNED, pack_bits
 from ...ops.tensors import MAX_VOCAB, words_for
+from ...stages.base import Implementations
+from ...stages.call import Call
+from ...stages.user_run import Write
 from ..config import Config
 from ..step import Step
 from ..tables import SlotTables
-from .pipeline import Drawn
+from .pipeline import Drawn, check_stages
 from .scores import score
 from .shard import VocabShard
-from .window import Batch
 
 
 class ShardedStep(Step):
     def __init__(self, shard: VocabShard, config: Config, tables: SlotTables) -> None:
+        check_stages(config.stages)
         super().__init__(shard.ops, config, tables)
         self._shard, self._link, self._window = shard, shard._link, shard._window
         self.width, self.topk_logprobs = shard._width, shard.topk_logprobs
@@ -49,17 +52,17 @@ class ShardedStep(Step):
 
     def _decide(
         self, calls: Implementations, draw: tuple[Any, ...], draft_logits: Tensor | None
-    ) -> tuple[Tensor, dict[str, Any]]:
+    ) -> tuple[Tensor, dict[str, Any], Sequence[Write]]:
         if draft_logits is not None:
             raise ValueError("a Sampler on a VocabShard verifies token-only drafts, and takes no draft_logits")
-        batch = Batch(*draw)
-        drawn = self._shard._draw(batch)
+        call = Call(*draw)
+        drawn = self._shard._draw(call)
         side = {"sampling_mask": self._sampling_mask(drawn)} if self._config.sampling_mask else {}
         if self._reports_scores:
-            side |= self._sharded_scores(batch, drawn)
-        if batch.drafts is None:
-            return drawn.tokens[:, None], side
-        return self._ops.accept_drafts(drawn.tokens, batch.drafts, batch.row_starts)[0], side
+            side |= self._sharded_scores(call, drawn)
+        if call.drafts is None or call.row_starts is None:
+            return drawn.tokens[:, None], side, ()
+        return self._ops.accept_drafts(drawn.tokens, call.drafts, call.row_starts)[0], side, ()
 
     def _sampling_mask(self, drawn: Drawn) -> Tensor:
         """The ranks' bits are disjoint, so their sum is their union."""
@@ -69,13 +72,13 @@ class ShardedStep(Step):
         margins = window.low // 32, words_for(window.vocab_size) - words_for(window.high)
         return self._link.sum(torch.nn.functional.pad(own, margins))
 
-    def _sharded_scores(self, batch: Batch, drawn: Drawn) -> dict[str, Any]:
-        config, tables, logits = self._config, self._tables, self._window.unpadded(batch.logits)
+    def _sharded_scores(self, call: Call, drawn: Drawn) -> dict[str, Any]:
+        config, tables, logits = self._config, self._tables, self._window.unpadded(call.logits)
         if self._reports_processed:
-            self._ops.apply_temperature(drawn.processed, batch.slots, tables["temperature"])
-            raw = batch.of_rows(tables["wants_raw"])[:, None] > 0
+            self._ops.apply_temperature(drawn.processed, call.slots, tables["temperature"])
+            raw = call.of_rows(tables["wants_raw"])[:, None] > 0
             logits = torch.where(raw, logits, drawn.processed[:, self._window.own])
-        named_ids = batch.of_rows(tables["named_ids"]) if config.max_logprob_token_ids else None
+        named_ids = call.of_rows(tables["named_ids"]) if config.max_logprob_token_ids else None
         k = config.max_logprobs or 0
         scores = score(self._ops, self._link, self._window, logits, drawn.tokens, k, named_ids, config.entropy)
         side = {"entropy": scores.entropy, "named_logprobs": None if named_ids is None else scores.named}

@@ -283,8 +283,9 @@ def post_update(
         if is_penalized:
             runs, ops = (idx_mapping, sampled_tokens, num_sampled), ops_for(total_len.device)
             fit = idx_mapping.shape[0] <= MAX_ROWS
-            for part in [runs] if fit else zip(*(run.split(MAX_ROWS) for run in runs), strict=True):
-                ops.post_update(*part, all_token_ids, total_len.clone(), seen, output_bin_counts)
+            parts = [runs] if fit else zip(*(run.split(MAX_ROWS) for run in runs), strict=True)
+            for slots, tokens, num_tokens in parts:
+                ops.post_update(slots, tokens, num_tokens, all_token_ids, total_len.clone(), seen, output_bin_counts)
         output_bin_counts = None  # vLLM's kernel does the rest: the lengths, and the scheduler's bookkeeping.
     tables = idx_mapping, num_computed_tokens, last_sampled_tokens, output_bin_counts
     outcome = sampled_tokens, num_sampled, num_rejected, query_start_loc

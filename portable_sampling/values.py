@@ -4,17 +4,44 @@ import math
 import numbers
 import operator
 import reprlib
-from collections.abc import Iterable, Mapping
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from ..ops.rows import LARGEST
+from .ops.rows import LARGEST
 
 #: The longest history, and so the longest list of any kind.
 MAX_LEN = 2**24
 _MOST_BITS = 1024  # More than any float. Python refuses to print, or to write as JSON, ints far beyond it.
+
+
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+class FrozenMapping(Mapping[Key, Value]):
+    """A mapping that cannot change and, unlike a mapping proxy, can be hashed, copied and pickled."""
+
+    def __init__(self, entries: dict[Key, Value]) -> None:
+        self._entries = entries
+
+    def __getitem__(self, key: Key) -> Value:
+        return self._entries[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self._entries)
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __hash__(self) -> int:
+        return hash(frozenset(self._entries.items()))
+
+    def __repr__(self) -> str:
+        return repr(self._entries)
 
 
 def _check_size(name: str, value: Any) -> None:
@@ -44,6 +71,19 @@ def real(name: str, value: Any, least: float = -LARGEST, most: float = LARGEST) 
     if not least <= number <= most:  # NaN fails too.
         raise ValueError(f"{name} must be from {least:.3g} to {most:.3g}, not {reprlib.repr(value)}")
     return number
+
+
+def count(name: str, value: Any) -> int:
+    return integer(name, value, 0)
+
+
+def share(name: str, value: Any) -> float:
+    return real(name, value, 0, 1)
+
+
+def as_float32(value: float) -> float:
+    """What a table holds for this value."""
+    return array("f", [value])[0]
 
 
 def flag(name: str, value: Any) -> bool:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from . import tensors as t
-from .bans import mask_rule
-from .catalog import FUSED_OPS, OPS, Arguments, op
-from .logprobs import k_rule
-from .pipeline import Implementations
-from .state import SlotState
+from ..ops import tensors as t
+from ..ops.catalog import FUSED_OPS, OPS, Arguments, op
+from ..ops.logprobs import k_rule
+from ..ops.state import SlotState
+from .base import Implementations
+from .pipeline import sample_rule
 
 PARTS = ("sample", "topk_logprobs", "token_logprobs", "entropy")
 
@@ -35,7 +35,7 @@ def from_parts(ops: Implementations) -> Callable[..., Scored]:
 
 
 def _rule(given: Arguments) -> None:
-    mask_rule("mask_rows")(given)
+    sample_rule(given)
     if "k" in given:
         k_rule(given)
 

@@ -1,0 +1,90 @@
+"""The stages before the cuts, on a rank's window."""
+
+import torch
+from torch import Tensor
+
+from ...ops.rows import BANNED, LARGEST, in_vocabulary
+from ...registry.selected import Ops
+from ...stages.bans import ForcedTokens, Mask, MinTokens
+from ...stages.base import Stages
+from ...stages.bias import LogitBias
+from ...stages.call import Call
+from ...stages.penalties import Penalties
+from ..calls import checked_calls
+from .window import Window
+
+
+class Edited:
+    """The window's clean float32 `logits` after some stages, and which rows are `firm` here.
+
+    The minimum length yields when this rank alone has nothing else. That stands only if no rank is firm.
+    """
+
+    def __init__(self, ops: Ops, window: Window, call: Call, stages: Stages) -> None:
+        self._ops, self._window, self._call = ops, window, call
+        # A stage with no form of its own here needs the true ids. It also edits the columns outside the window, which
+        # are never used.
+        needs_ids = any(type(stage) not in IN_WINDOW for stage in stages)
+        width = window.vocab_size if needs_ids else window.high - window.low
+        buffer = call.logits.new_empty((len(call.slots), width), dtype=torch.float32)
+        self.logits = buffer[:, window.low : window.high] if needs_ids else buffer
+        own = self.logits[:, window.own].copy_(window.unpadded(call.logits))
+        own.nan_to_num_(nan=BANNED, posinf=LARGEST, neginf=BANNED)
+        window.ban_margins(self.logits)
+        self.firm = torch.ones_like(call.slots, dtype=torch.bool)
+        for stage in stages:
+            if type(stage) in IN_WINDOW:
+                IN_WINDOW[type(stage)](self)
+            else:
+                stage.apply(checked_calls(ops), buffer, call)
+
+    def _mask(self) -> None:
+        assert self._call.mask is not None
+        self._ops.bitmask(self.logits, self._call.mask[:, self._window.words], self._call.mask_rows)
+
+    def _bias(self) -> None:
+        s, low = self._call.state, self._window.low
+        bias_ids, allowed_ids = (None if ids is None else ids - low for ids in (s.bias_ids, s.allowed_ids))
+        tables = bias_ids, s.bias_values, s.num_bias, allowed_ids, s.num_allowed
+        self._ops.apply_logit_bias(self.logits, self._call.slots, *tables)
+
+    def _min_tokens(self) -> None:
+        """A row is firm if it has a token left that the minimum length would not ban."""
+        call, s, logits, width = self._call, self._call.state, self.logits, self.logits.shape[1]
+        assert s.min_lengths is not None and s.stop_ids is not None and s.num_stop_ids is not None
+        stop_ids = s.stop_ids - self._window.low
+        self._ops.apply_min_tokens(logits, call.slots, call.positions, s.min_lengths, stop_ids, s.num_stop_ids)
+        ids, count = call.of_rows(stop_ids).long(), call.of_rows(s.num_stop_ids)[:, None]
+        listed = (torch.arange(ids.shape[1], device=logits.device) < count) & in_vocabulary(ids, width)
+        survives = (listed & (logits.gather(1, ids.clamp(0, width - 1)) > BANNED)).any(1)
+        self.firm = (logits.amax(1) > BANNED) & ~(survives & (call.positions < call.of_rows(s.min_lengths)))
+
+    def _penalties(self) -> None:
+        call, window, tables = self._call, self._window, self._call.state.tensors()
+        settings: dict[str, Tensor] = {name: tables[name] for name in ("repetition", "frequency", "presence")}
+        self._ops.apply_penalties(
+            self.logits,
+            call.slots,
+            **settings,
+            seen=tables["seen"][:, window.words],
+            counts=tables["counts"][:, window.low : window.high],
+            drafts=None if call.drafts is None else window.columns(call.drafts),
+            row_starts=call.row_starts,
+        )
+
+    def _forced(self) -> None:
+        forced, window = self._call.forced, self._window
+        assert forced is not None
+        self._ops.apply_forced_tokens(self.logits, window.columns(forced))
+        window.ban_margins(self.logits)
+        self.firm = self.firm | in_vocabulary(forced, window.vocab_size)
+
+
+#: The stages that run on the window as a small vocabulary of its own.
+IN_WINDOW = {
+    Mask: Edited._mask,
+    LogitBias: Edited._bias,
+    MinTokens: Edited._min_tokens,
+    Penalties: Edited._penalties,
+    ForcedTokens: Edited._forced,
+}

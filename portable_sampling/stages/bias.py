@@ -1,0 +1,71 @@
+"""The stage of logit bias and allowed ids."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .. import values
+from ..ops.bias import apply_logit_bias
+from ..ops.rows import BANNED
+from ..ops.state import ALLOWED_FIELDS, BIAS_FIELDS
+from .base import BaseStage, Limits, check_ids, setting
+from .call import Call
+
+
+def _bias(name: str, given: Any) -> Mapping[int, float]:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{name} must map token ids to numbers, not {reprlib.repr(given)}")
+    entries = {}
+    for token, bias in given.items():
+        token = values.integer(f"each id in {name}", token, 0)
+        entries[token] = BANNED if bias == BANNED else values.real(f"{name}[{token}]", bias)
+    return values.FrozenMapping(entries)
+
+
+def _allowed(name: str, given: Any) -> tuple[int, ...]:
+    if not (ids := values.token_set(name, given)):
+        raise ValueError(f"{name} must hold at least one id, or be None, not []")
+    return ids
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitBiasParams:
+    #: Added to the logits, by token id. -inf bans a token.
+    logit_bias: Mapping[int, float] | None = setting(None, _bias)
+    allowed_token_ids: Sequence[int] | None = setting(None, _allowed)
+
+
+class LogitBias(BaseStage[LogitBiasParams]):
+    name = "logit_bias"
+    reference = apply_logit_bias
+    settings = LogitBiasParams
+    fields = BIAS_FIELDS + ALLOWED_FIELDS
+
+    def fields_used(self, params: LogitBiasParams) -> tuple[str, ...]:
+        return (BIAS_FIELDS if params.logit_bias else ()) + (ALLOWED_FIELDS if params.allowed_token_ids else ())
+
+    def check(self, params: LogitBiasParams, limits: Limits) -> None:
+        check_ids("logit_bias", params.logit_bias or (), limits, "max_logit_bias")
+        check_ids("allowed_token_ids", params.allowed_token_ids or (), limits, "max_allowed_token_ids")
+
+    def widths(self, limits: Limits) -> Mapping[str, int | None]:
+        widths: dict[str, int | None] = {}
+        if biased := limits.max_logit_bias:
+            widths |= {"num_bias": None, "bias_ids": biased, "bias_values": biased}
+        if allowed := limits.max_allowed_token_ids:
+            widths |= {"num_allowed": None, "allowed_ids": allowed}
+        return widths
+
+    def entries(self, params: LogitBiasParams, prompt_length: int, limits: Limits) -> Mapping[str, Any]:
+        bias, allowed = params.logit_bias or {}, params.allowed_token_ids or ()
+        return {
+            "num_bias": len(bias),
+            "bias_ids": list(bias),
+            "bias_values": list(bias.values()),
+            "num_allowed": len(allowed),
+            "allowed_ids": allowed,
+        }
+
+    def is_on(self, call: Call) -> bool:
+        return call.state.bias_ids is not None or call.state.allowed_ids is not None

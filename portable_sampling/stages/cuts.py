@@ -1,0 +1,66 @@
+"""The stages of min-p, top-k and top-p."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .. import values
+from ..ops import cuts
+from .base import BaseStage, Limits, Params, setting
+from .call import Call
+
+
+class _Cut(BaseStage[Params]):
+    phase = "cut"
+
+    def check(self, params: Params, limits: Limits) -> None:
+        if not limits.cuts:
+            raise self.refusal(params, "cuts=True")
+
+    def widths(self, limits: Limits) -> Mapping[str, int | None]:
+        return super().widths(limits) if limits.cuts else {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class MinPParams:
+    min_p: float = setting(0.0, values.share)
+
+
+class MinP(_Cut[MinPParams]):
+    name = "min_p"
+    reference = cuts.apply_min_p
+    settings = MinPParams
+    fields = ("min_p",)
+
+
+def _top_p(name: str, given: Any) -> float:
+    if (share := values.share(name, given)) == 0:
+        raise ValueError(f"{name} must be above 0, not {given}")
+    return share
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopKTopPParams:
+    #: 0 and -1 are off.
+    top_k: int = setting(0, functools.partial(values.integer, least=-1))
+    top_p: float = setting(1.0, _top_p)
+
+
+class TopKTopP(_Cut[TopKTopPParams]):
+    name = "top_k_top_p"
+    reference = cuts.apply_top_k_top_p
+    settings = TopKTopPParams
+    fields = ("top_k", "top_p")
+
+    def is_used(self, params: TopKTopPParams) -> bool:
+        return params.top_k > 0 or params.top_p != 1
+
+    def refusal(self, params: TopKTopPParams, needs: str) -> ValueError:
+        return super().refusal(TopKTopPParams(top_k=max(params.top_k, 0), top_p=params.top_p), needs)
+
+    def entries(self, params: TopKTopPParams, prompt_length: int, limits: Limits) -> Mapping[str, Any]:
+        return {"top_k": params.top_k if 0 < params.top_k < limits.vocab_size else 0, "top_p": params.top_p}
+
+    def is_on(self, call: Call) -> bool:
+        return call.state.top_k is not None or call.state.top_p is not None

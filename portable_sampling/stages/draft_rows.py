@@ -1,0 +1,41 @@
+"""A step's rows by request, in plain torch with no host sync, for the stages that users write."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .call import Call
+
+
+class DraftRows(NamedTuple):
+    """Node 0 of a request is its first row, and node j + 1 is the row that follows draft j."""
+
+    #: int64 [B, S+1]: each node's row, or N if it has none.
+    rows: Tensor
+    #: int64 [B, S]: the node that each draft follows.
+    parents: Tensor
+    #: int64 [B, S+1, S]: the drafts that lead to each node, padded with -1.
+    paths: Tensor
+
+    @classmethod
+    def of(cls, call: Call) -> "DraftRows":
+        num_rows, device = call.slots.shape[0], call.slots.device
+        drafts, row_starts = call.drafts, call.row_starts
+        if drafts is None or row_starts is None:
+            drafts, row_starts = call.slots.new_empty((num_rows, 0)), torch.arange(num_rows + 1, device=device)
+        nodes, bounds = torch.arange(drafts.shape[1] + 1, device=device), row_starts.long().clamp(0, num_rows)
+        rows = bounds[:-1, None] + nodes
+        paths = torch.where(nodes[:-1] < nodes[:, None], drafts.long()[:, None], -1)
+        return cls(rows.masked_fill(rows >= bounds[1:, None], num_rows), nodes[:-1].expand_as(drafts), paths)
+
+    def by_row(self, by_node: Tensor, num_rows: int, fill: int) -> Tensor:
+        """[B, S+1, ...] as [N, ...], with `fill` for a row that no request owns."""
+        spread = by_node.new_full((num_rows + 1, *by_node.shape[2:]), fill)
+        spread[self.rows] = by_node
+        return spread[:-1]
+
+    def last_nodes(self, runs: Tensor, live: Tensor) -> Tensor:
+        """int64 [B]: which of the `live` nodes gave the last token of each [B, S+1] run."""
+        accepted = runs[:, :-1].masked_fill(runs[:, 1:] < 0, -1)
+        return ((self.paths == accepted[:, None]).all(2) & live).int().argmax(1)

@@ -1,0 +1,65 @@
+"""The values of a user's stage: checking them against their declaration, and their tables."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import values
+from .base import Table
+
+_INT32 = -(2**31), 2**31 - 1
+
+
+def plain(name: str, given: Any) -> Any:
+    """A flag, a number, or a tuple of numbers."""
+    if hasattr(given, "tolist") and getattr(given, "ndim", 0) == 0 and not isinstance(given, torch.Tensor):
+        given = given.tolist()  # One of NumPy's scalars.
+    if isinstance(given, bool):
+        return given
+    if isinstance(given, int):
+        return values.integer(name, given, *_INT32)
+    if isinstance(given, float):
+        return values.real(name, given)
+    if isinstance(given, str | bytes | Mapping) or not hasattr(given, "__iter__"):
+        raise TypeError(f"{name} must be True, False, a number or a list of numbers, not {reprlib.repr(given)}")
+    entries = values.in_order(name, given, "numbers")
+    if any(isinstance(entry, bool) or hasattr(entry, "__len__") for entry in entries):
+        raise TypeError(f"{name} must be a list of numbers, not {reprlib.repr(given)}")
+    return tuple(plain(f"{name}[{index}]", entry) for index, entry in enumerate(entries))
+
+
+def by_name(name: str, given: Any) -> Mapping[str, Any]:
+    """`SamplingParams.extra`, or a stage's declaration. None stands for the neutral value."""
+    if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
+        raise TypeError(f"{name} must map names to values, not {reprlib.repr(given)}")
+    return values.FrozenMapping({key: plain(f"{name}[{key!r:.80}]", x) for key, x in given.items() if x is not None})
+
+
+def like(name: str, given: Any, declared: Any) -> Any:
+    """A plain value in the type of the declared one. A list is padded with the declared one's end."""
+    if isinstance(declared, bool):
+        return values.flag(name, given)
+    if isinstance(declared, int):
+        return values.integer(name, given, *_INT32)
+    if isinstance(declared, float):
+        return values.real(name, given)
+    entries = given if isinstance(given, Sequence) else (given,)
+    if len(entries) > len(declared):
+        raise ValueError(f"{name} has {len(entries)} entries, but its stage takes at most {len(declared)}")
+    each = 0.0 if dtype_of(declared).is_floating_point else 0
+    return *(like(f"{name}[{index}]", entry, each) for index, entry in enumerate(entries)), *declared[len(entries) :]
+
+
+def dtype_of(declared: Any) -> torch.dtype:
+    if isinstance(declared, bool):
+        return torch.bool
+    entries = declared if isinstance(declared, Sequence) else (declared,)
+    return torch.float32 if any(isinstance(entry, float) for entry in entries) else torch.int32
+
+
+def table_for(declared: Any) -> Table:
+    """A flag is kept as int32, like every other word of a slot."""
+    dtype = torch.float32 if dtype_of(declared).is_floating_point else torch.int32
+    return Table(dtype, len(declared) if isinstance(declared, Sequence) else None)
