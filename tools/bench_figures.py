@@ -170,7 +170,8 @@ def main() -> int:
     before, _, rest = PAGE.read_text().partition(START)
     sections = [section(*pair, with_speeds=pair is shown[0] or rank(pair[0]) < 2) for pair in shown]
     figures = "\n\n".join((START, *map(tokens_per_second, generations), *sections, END))
-    texts = {PAGE: before + figures + rest.partition(END)[2], CHART: chart(shown[0][0])}
+    headline, _ = shown[0]
+    texts = {PAGE: before + figures + rest.partition(END)[2], CHART: chart(headline)}
     stale = [path for path, text in texts.items() if not path.exists() or path.read_text() != text]
     if "--check" in sys.argv:
         print("".join(f"{path.name} is out of date: run tools/bench_figures.py\n" for path in stale), end="")

@@ -19,7 +19,7 @@ import tomllib
 
 ROOT = Path(__file__).resolve().parents[1]
 PACK = ROOT / "build/bench"
-STAND_IN = "portable_sampling_conformance.offline.vendors:cuda"
+EMULATOR_SETUP = "portable_sampling_conformance.offline.vendors:cuda"
 #: Shares of the time limit: the conformance cases', and what is kept back for a phase to start and to end in.
 CHECKS, SLACK = 0.35, 0.08
 #: Prints a result that `bench` was stopped before it could.
@@ -93,7 +93,7 @@ def main() -> int:
             version = sysconfig.get_python_version()
             remedy = f'delete {PACK}/peers.tgz and run `make bench-pack PACK_ARGS="--python {version}"`'
             sys.exit(f"there is no msgspec for Python {version}, here or in the pack: {remedy}")
-        place = ["--device=cpu", f"--setup={STAND_IN}"] if options.rehearse else ["--device=cuda"]
+        place = ["--device=cpu", f"--setup={EMULATOR_SETUP}"] if options.rehearse else ["--device=cuda"]
 
         share = CHECKS * options.seconds
         cases = [ROOT / "tools/bench_gpu_cases.py", *place, f"--json={options.report}", f"--seconds={share}"]

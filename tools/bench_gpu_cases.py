@@ -14,12 +14,13 @@ from fnmatch import fnmatch
 
 from portable_sampling_conformance.errors import UsageError
 from portable_sampling_conformance.execution.runner import Run, too_many_excused
+from portable_sampling_conformance.harness.op_names import known_ops
 from portable_sampling_conformance.harness.settings import Listed, Settings
 from portable_sampling_conformance.reports.report import CaseResult, Report, write_report
 from portable_sampling_conformance.reports.summary import render
 
-STEP_OPS = ("sample", "begin_step", "end_step", "topk_logprobs", "rejection_sample")
-#: The cases that must have run, in order. They show what no stand-in can: graphs, waits, the chip's own arithmetic.
+STEP_OPS = known_ops(("sample", "begin_step", "end_step", "topk_logprobs", "rejection_sample"))
+#: The cases that must have run, in order. They show what no emulator can: graphs, waits, the chip's own arithmetic.
 ESSENTIAL = (
     *(f"{op}/serving/{check}" for op in STEP_OPS for check in ("graph-replay", "no-host-sync")),
     "sample/seeded/*",
@@ -89,7 +90,7 @@ def main() -> int:
     print(render(report))
     if unchecked:
         print(f"The time ran out before these essential cases: {', '.join(unchecked)}")
-    return 0 if report.ok and not (unchecked and report.evidence == "device") else 1  # A stand-in is far slower.
+    return 0 if report.ok and not (unchecked and report.evidence == "device") else 1  # The emulator is far slower.
 
 
 if __name__ == "__main__":

@@ -16,15 +16,16 @@ from portable_sampling.stages.pipeline import PIPELINE, processed
 
 from ..cases import all_cases
 from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs
+from ..harness.op_names import known_ops
 from ..harness.outcomes import Failure
 from .results import STEP
 from .routes import Route
 from .workload import Workload
 
 _REQUESTS = 4
-_DRAWS = ("sample", "gumbel_sample", "rejection_sample")
-_CUTS = ("apply_min_p", "apply_top_k_top_p", "sampling_mask")
-_SLOTS_IN_RESULT = {"begin_step": 0, "gather_inputs": 2}
+_DRAWS = known_ops(("sample", "gumbel_sample", "rejection_sample"))
+_CUTS = known_ops(("apply_min_p", "apply_top_k_top_p", "sampling_mask"))
+_SLOTS_IN_RESULT = known_ops({"begin_step": 0, "gather_inputs": 2})
 # Peers break ties their own way, and some divide by the temperature in 16 bits.
 _PEER_SHARE, _PEER_NATS, _PEER_TOLERANCE = 0.03, 0.3, 0.02
 
@@ -104,7 +105,10 @@ class Examiner:
     def _is_shared(self, name: str) -> bool:
         """Whether an argument belongs to the whole batch, and not part by part to its requests."""
         kind = OPS[self._op].kinds[name]
-        return isinstance(kind, Layout) and kind.dims[0][0] not in ("N", "B", "R", "M")
+        if not isinstance(kind, Layout):
+            return False
+        first_size, _ = kind.dims[0]
+        return first_size not in ("N", "B", "R", "M")
 
     def _renumbered(self, slots: Tensor) -> Tensor:
         return torch.where(slots < 0, slots, torch.searchsorted(torch.tensor(self._requests), slots).to(slots.dtype))

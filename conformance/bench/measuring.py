@@ -9,6 +9,7 @@ from typing import Literal
 from portable_sampling import Ops
 from portable_sampling.ops import OPS
 
+from ..harness.op_names import known_ops
 from ..harness.outcomes import Failure
 from .checking import Examiner
 from .clocks import Clock, Timer
@@ -19,28 +20,24 @@ from .workload import Workload
 
 _FLOOR = "floor"
 _HOST_SAMPLES, _MEMORY_SAMPLES = 50, 3
-_SETTLING_CALLS = 3  # A `Sampler` prepares for a kind of step during its first few.
-_SPARSE = (
-    "bitmask",
-    "apply_logit_bias",
-    "apply_min_tokens",
-    "apply_penalties",
-    "apply_bad_words",
-    "apply_forced_tokens",
+_WARM_UP_CALLS = 3  # A `Sampler` prepares for a kind of step during its first few.
+#: The ops that touch only some logits.
+_SPARSE = known_ops(
+    ("bitmask", "apply_logit_bias", "apply_min_tokens", "apply_penalties", "apply_bad_words", "apply_forced_tokens")
 )
 
 
 @dataclass(frozen=True)
 class Effort:
-    """A route is timed at `most` positions, or at `least` or more once it has used `seconds`.
+    """A route is timed at `most` positions, or at `fewest` or more once it has used `seconds`.
 
     On a CPU those include making its inputs, which can take far longer than the call.
     """
 
-    least: int
+    fewest: int
     most: int
     seconds: float
-    #: A peer's route that takes this many times the quickest peer's decides nothing, and is not held to `least`.
+    #: A peer's route that takes this many times the quickest peer's decides nothing, and is not held to `fewest`.
     outclassed: float = float("inf")
 
 
@@ -138,7 +135,7 @@ def _time(entries: Sequence[_Entry], workload: Workload, clock: Clock, effort: E
     for entry in _passing(entries):
         with entry.guard():
             _prepare(workload, entry.route, 0)
-            for _ in range(_SETTLING_CALLS * entry.route.stateful):
+            for _ in range(_WARM_UP_CALLS * entry.route.stateful):
                 entry.route.call()
             entry.timer = clock.timer(entry.route.call, entry.route.repeatable)
     rivals = [entry for entry in entries[1:] if entry.who != _FLOOR]
@@ -146,9 +143,9 @@ def _time(entries: Sequence[_Entry], workload: Workload, clock: Clock, effort: E
         quickest = min((min(rival.times) for rival in _passing(rivals) if rival.times), default=float("inf"))
         for entry in _passing(entries):
             outclassed = entry in rivals and min(entry.times, default=0) > effort.outclassed * quickest
-            least = 1 if outclassed else effort.least
+            fewest = 1 if outclassed else effort.fewest
             enough = entry.seconds > effort.seconds or (entry.who == _FLOOR and len(entries[0].times) < turn)
-            if entry.timer is not None and (turn <= least or not enough):
+            if entry.timer is not None and (turn <= fewest or not enough):
                 with entry.guard():
                     began = time.perf_counter()
                     _prepare(workload, entry.route, turn)

@@ -16,11 +16,11 @@ MOST_REQUESTS = 2048
 VOCAB_RANGE = (1024, 2**20)
 
 
-def whole_number(least: int, most: int) -> Callable[[str], int]:
+def whole_number(lowest: int, highest: int) -> Callable[[str], int]:
     def parse(text: str) -> int:
         digits = text.replace(",", "").replace("_", "")
-        if not digits.isdecimal() or not least <= int(digits) <= most:
-            raise argparse.ArgumentTypeError(f"must be a whole number from {least:,} to {most:,}, not {text!r}")
+        if not digits.isdecimal() or not lowest <= int(digits) <= highest:
+            raise argparse.ArgumentTypeError(f"must be a whole number from {lowest:,} to {highest:,}, not {text!r}")
         return int(digits)
 
     return parse

@@ -22,9 +22,9 @@ ClockName = Literal["graph", "events", "wall"]
 _MOST = 1e18  # Far beyond any real figure, and far from overflow in a product of two.
 
 
-def _within(name: str, value: float | None, least: float) -> None:
-    if value is not None and not least <= value <= _MOST:
-        raise ValueError(f"{name} must be from {least:g} to {_MOST:g}, not {value}")
+def _within(name: str, value: float | None, lowest: float) -> None:
+    if value is not None and not lowest <= value <= _MOST:
+        raise ValueError(f"{name} must be from {lowest:g} to {_MOST:g}, not {value}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +42,8 @@ class Case:
     threads: int | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("drafts", 0), ("vocab", 1), ("batch", 1), ("threads", 1)):
-            _within(name, getattr(self, name), least)
+        for name, lowest in (("drafts", 0), ("vocab", 1), ("batch", 1), ("threads", 1)):
+            _within(name, getattr(self, name), lowest)
 
     @property
     def title(self) -> str:

@@ -61,7 +61,7 @@ def workloads(device: torch.device, model: Tensor | None) -> Callable[[Case], Wo
 
 @contextlib.contextmanager
 def session(ops: Ops) -> Iterator[Clock | None]:
-    """A clock, unless the backend runs on a stand-in, whose times would mean nothing."""
+    """A clock, unless the backend runs on a simulator, whose times would mean nothing."""
     gc.freeze()  # Each graph capture collects garbage, and would walk every imported module.
     try:
         with torch.no_grad(), clock_for(ops.device) as clock:

@@ -6,6 +6,7 @@ from itertools import product
 
 from portable_sampling.ops import OPS
 
+from ..harness.op_names import known_ops
 from .measuring import Effort
 from .results import STEP, Case, Source
 from .settings import DRAWS, LONG_LISTS, LONG_LOGPROBS
@@ -23,6 +24,9 @@ _SETTINGS = {
     "apply_top_k_top_p": ("cuts", "top-p"),
     "sampling_mask": ("cuts",),
 }
+known_ops(_SETTINGS, also=[STEP])
+#: These come first, in case the time runs out.
+_FIRST = known_ops(("sample", STEP, "topk_logprobs", "rejection_sample"), also=[STEP])
 _USUAL_DRAFTS = 3
 _MOST_ROWS = 1536  # Beyond this the peers' float32 copies and sorts outgrow a GPU.
 
@@ -74,8 +78,7 @@ def build(
     dtype: str | None = None,
 ) -> Suite:
     """`name` is "quick", "standard", "targets" or "full". The last five arguments replace the suite's own choices."""
-    first = ("sample", STEP, "topk_logprobs", "rejection_sample")  # They come first in case the time runs out.
-    chosen = [op for op in dict.fromkeys((*first, *OPS)) if op not in uncovered() and op in (ops or [op])]
+    chosen = [op for op in dict.fromkeys((*_FIRST, *OPS)) if op not in uncovered() and op in (ops or [op])]
     source: Source = "model" if has_model else "normal"
     sizes: Sequence[int] = (1, 8, BATCH) if on_cpu else gpu.BATCHES
     widths: Sequence[int] = (VOCAB,)

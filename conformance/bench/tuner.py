@@ -28,7 +28,7 @@ _LEAST_GAIN = 0.02  # A smaller one may be noise, and the present shape stays.
 @dataclass(frozen=True)
 class Attempt:
     shape: Shape
-    #: The geometric mean over the cases. None on a stand-in, and for a shape with a problem.
+    #: The geometric mean over the cases. None on a simulator, and for a shape with a problem.
     microseconds: float | None = None
     problem: str | None = None
 

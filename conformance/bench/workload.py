@@ -134,7 +134,7 @@ class Workload:
     def _ids(self, seed: int, *shape: int) -> Tensor:
         return _frequent_ids(self.case.vocab, seed, *shape).to(self.device)
 
-    def _words(self, bits: Tensor) -> Tensor:
+    def _bitset(self, bits: Tensor) -> Tensor:
         weights = 1 << torch.arange(32, dtype=_INT, device=self.device)
         return (bits.view(len(bits), -1, 32) * weights).sum(dim=2, dtype=_INT)
 
@@ -208,7 +208,7 @@ class Workload:
     @cached_property
     def mask(self) -> Tensor:
         bits = _uniform(1, _MASKS, words_for(self.case.vocab) * 32).to(self.device) < _ALLOWED_SHARE
-        return self._words(bits)[self._arange(self.num_rows) % _MASKS]
+        return self._bitset(bits)[self._arange(self.num_rows) % _MASKS]
 
     @cached_property
     def tokens(self) -> Tensor:
@@ -259,7 +259,7 @@ class Workload:
     def seen(self) -> Tensor:
         bits = torch.zeros((self.batch, words_for(self.case.vocab) * 32), dtype=torch.bool, device=self.device)
         bits[0].index_fill_(0, self.history[0, LENGTH : self.held[0]].long(), True)
-        return self._words(bits.scatter_(1, self.history[:, :LENGTH].long(), True))
+        return self._bitset(bits.scatter_(1, self.history[:, :LENGTH].long(), True))
 
     @cached_property
     def counts(self) -> Tensor:

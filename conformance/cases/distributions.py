@@ -1,7 +1,7 @@
 """Draws and speculative outputs follow the target distribution, and are independent where they must be.
 
 Each experiment is a statistical case. It is also a hard case: a few of the same draws, compared with the reference's
-token by token, which is all that a slow stand-in can afford.
+token by token, which is all that a slow simulator can afford.
 """
 
 from collections import Counter
@@ -165,7 +165,7 @@ def _test(context: CaseContext, outcomes: Outcomes, draws: int | None = None) ->
     """The run's false alarms are shared equally among all the statistical cases that there are."""
     false_alarm = FALSE_ALARM / sum(each.kind == "statistics" for each in all_cases().values())
     settings, probabilities = context.settings, tuple(outcomes.values())
-    if context.stand_in and not (settings.full_power or settings.draws):
+    if context.is_slow and not (settings.full_power or settings.draws):
         raise Skip(
             f"{context.too_slow('the draws of a useful test')}; hard cases compare such draws with the reference's"
         )

@@ -27,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--junit", metavar="FILE", help="write the report as JUnit XML")
     add("--known-failures", metavar="FILE", help="lines of `pattern: reason` for the cases that are known to fail")
     add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="for one case (default: %(default)g)")
-    add("--full-power", action="store_true", help="run the statistical cases even on a stand-in for the device")
+    add("--full-power", action="store_true", help="run the statistical cases even on a simulator or interpreter")
     add("--setup", help=argparse.SUPPRESS)
 
 

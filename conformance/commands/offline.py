@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--full-power", action="store_true", help="run the statistical cases too")
     add("--compile-only", action="store_true", help="run nothing")
     add("--json", metavar="FILE", help="write the report")
-    add("--script", metavar="FILE", help="instead, run a Python file on the stand-in and compile what it launches")
+    add("--script", metavar="FILE", help="instead, run a Python file on the mock driver and compile what it launches")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -76,7 +76,7 @@ def _run_script(path: str, toolchain: "MockDriver") -> None:
     try:
         runpy.run_path(path, run_name="__main__")
     except Unsupported as error:
-        print(f"The stand-in cannot run `{error}`, so this script is only compiled.")
+        print(f"The simulator cannot run `{error}`, so this script is only compiled.")
         toolchain.executes = False
         toolchain.launched.clear()
         runpy.run_path(path, run_name="__main__")

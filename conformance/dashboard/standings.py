@@ -8,7 +8,7 @@ from .collect import Records, moment
 
 @dataclass(frozen=True)
 class Column:
-    #: The chip that it ran on; for a stand-in, those that it was compiled for, if any.
+    #: The chip that it ran on; for a simulator, those that it was compiled for, if any.
     device: str
     evidence: str
     newest: Report
@@ -19,8 +19,8 @@ class Column:
 
     @property
     def place(self) -> str:
-        """Where it ran. A stand-in's CPU is not the backend's device, so it is not named as one."""
-        return self.device or "CPU stand-in"
+        """Where it ran. A simulator's CPU is not the backend's device, so it is not named as one."""
+        return self.device or "CPU simulator"
 
     @property
     def score(self) -> str:

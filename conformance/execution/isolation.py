@@ -37,7 +37,7 @@ class Worker:
         try:
             answer = self._ask(json.dumps(encode(settings)), max(settings.timeout, DEFAULT_TIMEOUT))
             if answer is None:
-                raise UsageError(f"the backend's process did not start: {self._ending()}\n{self._last_words()}")
+                raise UsageError(f"the backend's process did not start: {self._ending()}\n{self._end_of_log()}")
             if "error" in answer:
                 raise UsageError(answer["error"])
         except BaseException:
@@ -55,7 +55,7 @@ class Worker:
         outcome: Outcome = "timeout" if seconds >= self._timeout else "crashed"
         cause = f"no answer after {self._timeout:g} s" if outcome == "timeout" else self._ending()
         return CaseResult(
-            id=case_id, outcome=outcome, message=f"{cause}\n{self._last_words()}".strip(), seconds=seconds
+            id=case_id, outcome=outcome, message=f"{cause}\n{self._end_of_log()}".strip(), seconds=seconds
         )
 
     def stop(self, patient: bool = True) -> None:
@@ -92,7 +92,7 @@ class Worker:
             return f"the process was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"the process exited with status {status}"
 
-    def _last_words(self) -> str:
+    def _end_of_log(self) -> str:
         """The end of the output, or the innermost frames of a stack dump and what came just before."""
         self._log.seek(max(self._log.seek(0, 2) - 2**16, 0))
         lines = [line[:300] for line in self._log.read().decode(errors="replace").splitlines() if line.strip()]

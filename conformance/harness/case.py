@@ -11,6 +11,7 @@ from portable_sampling import Ops
 
 from ..reports.report import CaseResult, Outcome
 from .context import ALIGNMENT, CaseContext
+from .op_names import known_ops
 from .outcomes import Failure, Fallback, Skip
 from .settings import Settings
 
@@ -36,6 +37,7 @@ CASES: dict[str, Case] = {}
 
 def case(op: str, kind: Kind, name: str, *, quick: bool = False) -> Callable[[Check], Check]:
     """Add a case for an op. `quick` also puts it in the quick level, which has seconds for each op."""
+    known_ops([op])
 
     def add(check: Check) -> Check:
         added = Case(op, kind, name, check, quick)

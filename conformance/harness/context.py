@@ -38,12 +38,12 @@ class CaseContext:
         self.aligned = self.has_aligned_form = False
 
     @property
-    def stand_in(self) -> bool:
+    def is_slow(self) -> bool:
         """Whether each row costs so much that a case can afford only a few."""
         return self.ops.evidence != "device" or self.ops.backend == "reference"
 
-    def scaled(self, on_device: int, on_stand_in: int) -> int:
-        return on_stand_in if self.stand_in else on_device
+    def scaled(self, on_device: int, if_slow: int) -> int:
+        return if_slow if self.is_slow else on_device
 
     def vocab(self, size: int) -> int:
         """A vocabulary of about this size. If it is not aligned, the case runs again with the next one that is.

@@ -47,21 +47,21 @@ class Row:
 
     def may_keep(self, keep: Tensor) -> bool:
         """Whether this set lies within the margins, with nothing dropped that equals or beats anything kept."""
-        least, most, values = self.kept(-1), self.kept(1), clean(self.logits)
-        if (least & ~keep).any() or (keep & ~most).any():
+        surely_kept, maybe_kept, values = self.kept(-1), self.kept(1), clean(self.logits)
+        if (surely_kept & ~keep).any() or (keep & ~maybe_kept).any():
             return False
-        return not (most & ~keep).any() or bool(values[most & ~keep].max() < values[keep].min())
+        return not (maybe_kept & ~keep).any() or bool(values[maybe_kept & ~keep].max() < values[keep].min())
 
     def may_draw(self, token: int, seed: int, position: int, stream: int = DRAW_STREAM) -> bool:
         """Whether the reference draws this token for some cutoff within the margins, with its score raised."""
         if not 0 <= token < len(self.logits):
             return False
-        values, least, most = clean(self.logits), self.kept(-1), self.kept(1)
+        values, surely_kept, maybe_kept = clean(self.logits), self.kept(-1), self.kept(1)
         row_scores = scores(self.logits, self.temperature)
-        cutoffs = values[most & ~least].unique()[:_MOST_CUTOFFS]
+        cutoffs = values[maybe_kept & ~surely_kept].unique()[:_MOST_CUTOFFS]
         return any(
             draw(row_scores.masked_fill(~keep, BANNED) + favour, seed, position, stream) == token
-            for keep in (least, *(most & (values >= cutoff) for cutoff in cutoffs))
+            for keep in (surely_kept, *(maybe_kept & (values >= cutoff) for cutoff in cutoffs))
             for favour in _favours(token, len(values))
         )
 

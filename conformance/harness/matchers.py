@@ -14,6 +14,7 @@ from portable_sampling.stages.pipeline import PIPELINE, processed
 
 from .margins import Row, may_emit
 from .matching import Comparison, Matcher, for_each_row, outputs
+from .op_names import known_ops
 
 #: Given a call's arguments, a row and the tokens that the backend kept there: whether rounding can explain them.
 MayKeep = Callable[[Arguments, int, Tensor], bool]
@@ -92,8 +93,8 @@ def draw(comparison: Comparison) -> None:
 def _before_the_cuts(given: Arguments) -> Tensor:
     """The logits of a call to `sample` after every step but the cuts that `Row` applies itself."""
     steps = {step: OPS[step].reference for step in PIPELINE}
-    for step in ("apply_min_p", "apply_top_k_top_p"):
-        steps[OPS[step].name] = lambda *_: None
+    for step in known_ops(("apply_min_p", "apply_top_k_top_p")):
+        steps[step] = lambda *_: None
     return processed(steps, **given)
 
 

@@ -13,6 +13,7 @@ from portable_sampling.ops.nested import named_tensors
 from portable_sampling.ops.rows import LARGEST, clean, request_rows
 
 from ..inputs.exact import bits
+from .op_names import known_ops
 from .outcomes import Failure
 
 
@@ -128,7 +129,7 @@ def allow(
     padding, whose logits must keep their bits. `matcher` replaces the comparison element by element; `matchers.py` has
     some. `by_request` says that the result has an entry for each request, not for each row.
     """
-    _check_known(op)
+    known_ops([op])
     if op in _RULES:
         raise ValueError(f"{op} has its rules for matching already")
     _RULES[op] = Rules(tolerance, left_alone, matcher, by_request)
@@ -136,15 +137,10 @@ def allow(
 
 def rules_of(op: str) -> Rules:
     """The cases' modules state the rules, so call `cases.all_cases` first."""
-    _check_known(op)
+    known_ops([op])
     if not _RULES:
         raise RuntimeError("no op has rules for matching yet: call all_cases() first")
     return _RULES.get(op, Rules())
-
-
-def _check_known(op: str) -> None:
-    if op not in OPS:
-        raise ValueError(f"there is no op {op!r}; the ops are {', '.join(sorted(OPS))}")
 
 
 def show(value: Tensor) -> str:

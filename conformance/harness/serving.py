@@ -41,7 +41,7 @@ def _shape(context: CaseContext, few_rows: int) -> Shape:
 
 
 def no_host_sync(make: Make, context: CaseContext) -> None:
-    """The result is judged too: a backend may take another path here than it usually does on a CPU."""
+    """The result is checked too: a backend may take another path here than it usually does on a CPU."""
     shape = _shape(context, 1 if context.settings.quick else 2)
     call = getattr(context.ops, context.op)
     for optional in (True,) if context.settings.quick else (True, False):
@@ -66,7 +66,7 @@ def graph_replay(make: Make, context: CaseContext) -> None:
     first = make(shape, "capture")
     placed = context.place(context.op, first)
     call = functools.partial(getattr(context.ops, context.op), **placed.arguments)
-    with watching_launches(lambda launch: None) if context.stand_in else contextlib.nullcontext():
+    with watching_launches(lambda launch: None) if context.is_slow else contextlib.nullcontext():
         call()
     placed.refill(first)
     result, replay, means = capture(call, context.device)
@@ -161,7 +161,7 @@ def _news(variant: dict[str, str], known: list[dict[str, str]] | None) -> str:
 
 @contextlib.contextmanager
 def _variants(ops: Ops) -> Iterator[Variants]:
-    """A stand-in's kernels are noted and not run: with no host sync, their results cannot change what is launched."""
+    """Simulated kernels are noted and not run: with no host sync, their results cannot change what is launched."""
     found: Variants = {}
 
     def note(name: str, variant: dict[str, str]) -> None:

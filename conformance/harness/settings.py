@@ -18,7 +18,7 @@ class Settings:
     #: Seconds for one case. The first call of a kernel compiles it, and `warm_up` compiles them all.
     timeout: float = DEFAULT_TIMEOUT
     known_failures: str | None = None
-    #: Run the statistical cases as on a device, whatever the evidence label: for a stand-in that is fast enough.
+    #: Run the statistical cases as on a device, whatever the evidence label: for a simulator that is fast enough.
     full_power: bool = False
     #: "module:function", called in the worker before torch is imported. It may return the `Backend` to test.
     setup: str | None = None
@@ -28,11 +28,11 @@ class Settings:
 
     def repeat(self, case_id: str, backend: str, device: str) -> str:
         """A shell command that runs just this case again."""
-        words = ["portable-sampling", "check", "--backend", backend, "--device", device, "--case", case_id]
-        words += ["--quick"] * self.quick + ["--full-power"] * self.full_power
-        words += ["--setup", self.setup] if self.setup else []
-        words += ["--timeout", f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else []
-        return "TRITON_INTERPRET=1 " * (os.environ.get("TRITON_INTERPRET") == "1") + shlex.join(words)
+        command = ["portable-sampling", "check", "--backend", backend, "--device", device, "--case", case_id]
+        command += ["--quick"] * self.quick + ["--full-power"] * self.full_power
+        command += ["--setup", self.setup] if self.setup else []
+        command += ["--timeout", f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else []
+        return "TRITON_INTERPRET=1 " * (os.environ.get("TRITON_INTERPRET") == "1") + shlex.join(command)
 
 
 @dataclass(frozen=True)

@@ -123,12 +123,10 @@ class SmallVocab:
 
 def drawn(got: Got) -> Tensor:
     """The first token of each row or request."""
-    tokens: Tensor
     if isinstance(got.result, tuple):
-        runs = got.result[0]
-        tokens = runs[:, 0]
-    else:
-        tokens = getattr(got.result, "tokens", got.result)
+        runs: Tensor = got.result[0]
+        return runs[:, 0]
+    tokens: Tensor = getattr(got.result, "tokens", got.result)
     return tokens
 
 

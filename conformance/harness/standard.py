@@ -27,7 +27,7 @@ F16, BF16, I32 = torch.float16, torch.bfloat16, torch.int32
 @dataclass(frozen=True)
 class Plan:
     shape: Shape
-    #: The rows on a stand-in, where each costs about a tenth of a second.
+    #: The rows on a simulator, where each costs about a tenth of a second.
     few_rows: int
     placement: Placement = DENSE
     quick: bool = False

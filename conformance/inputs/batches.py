@@ -118,7 +118,7 @@ class Batch:
         return torch.cat([torch.tensor([0, vocab - 1, 31, 127, 128]), self.random("favourites").words(2)]) % vocab
 
     @cached_property
-    def leaders(self) -> Tensor:
+    def best_tokens(self) -> Tensor:
         """A likely token for each row."""
         return self.random("leaders").choice(self.favourites, self.shape.rows)
 
@@ -128,10 +128,10 @@ class Batch:
         logits = self.random("logits").bell(shape.rows, shape.vocab)
         for turn, style in enumerate(shape.styles):
             rows = slice(turn, None, len(shape.styles))
-            logits[rows] = self._rows(style, logits[rows], self.leaders[rows, None])
+            logits[rows] = self._rows(style, logits[rows], self.best_tokens[rows, None])
         return logits.to(shape.dtype)
 
-    def _rows(self, style: str, noise: Tensor, leaders: Tensor) -> Tensor:
+    def _rows(self, style: str, noise: Tensor, best_tokens: Tensor) -> Tensor:
         random = self.random(style)
         if style == "flat":
             return noise / 64
@@ -141,7 +141,7 @@ class Batch:
             return noise * 2
         rows = noise * 2 - 12
         rows[:, self.favourites.unique()] += 12
-        rows.scatter_(1, leaders, 5.0)
+        rows.scatter_(1, best_tokens, 5.0)
         if style == "shifted":  # exp overflows or underflows unless the maximum is subtracted.
             return rows + random.deal([-300.0, 300.0], len(rows))[:, None]
         if style == "holes":
@@ -183,7 +183,7 @@ class Batch:
         """Often right. Some runs end before their rows do, and some have more drafts than rows."""
         random, size = self.random("drafts"), (self.num_requests, self.shape.drafts)
         right = random.chance(1 - 0.6 / max(self.shape.drafts, 1), *size)
-        drafts = torch.where(right, self.leaders[self._draft_rows()], self.ids("wrong drafts", *size))
+        drafts = torch.where(right, self.best_tokens[self._draft_rows()], self.ids("wrong drafts", *size))
         count = self._sizes - 1 + random.deal([0, 0, 0, -1, 1], self.num_requests)
         drafts[torch.arange(self.shape.drafts) == count[:, None]] = -1
         return self.spoiled_ids("drafts", drafts, self.shape.vocab)
@@ -218,7 +218,7 @@ class Batch:
 
     @cached_property
     def sampled(self) -> Tensor:
-        return self.spoiled_ids("sampled", self.leaders.masked_fill(self.slots < 0, -1), 2**20)
+        return self.spoiled_ids("sampled", self.best_tokens.masked_fill(self.slots < 0, -1), 2**20)
 
     @cached_property
     def tokens(self) -> Tensor:

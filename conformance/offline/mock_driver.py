@@ -23,7 +23,7 @@ class MemoryFault(RuntimeError):
 
 
 class Unsupported(NotImplementedError):
-    """A kernel has an instruction that the stand-in has not been taught."""
+    """A kernel has an instruction that the simulator has not been taught."""
 
 
 @dataclasses.dataclass(eq=False)

@@ -30,7 +30,7 @@ def _module_of(vendor: str) -> ModuleType:
 
 
 def toolchains_of(vendor: str, chips: Collection[str] = ()) -> "list[MockDriver]":
-    """The stand-ins for a vendor's chips, or for some of them."""
+    """The mock drivers for a vendor's chips, or for some of them."""
     toolchains: list[MockDriver] = _module_of(vendor).toolchains()
     known = [chip for toolchain in toolchains for chip in toolchain.chips]
     if unknown := [chip for chip in chips if chip not in known]:

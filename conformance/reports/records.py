@@ -35,8 +35,10 @@ def decode(kind: type[Record], value: Any) -> Record:
     require("msgspec")
     import msgspec  # Not at the top: `info` and `--help` work without the conformance extra.
 
+    annotation: Any = kind  # mypy does not know that a type is hashable.
+    respelled = _respelled(value, _type_info(annotation), "the value")
     try:
-        return msgspec.convert(_respelled(value, _type_info(kind), "the value"), kind)
+        return msgspec.convert(respelled, kind)
     except msgspec.ValidationError as error:
         cause, _, place = str(error).partition(" - at `$")
         place = place.strip(".`")

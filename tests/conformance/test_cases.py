@@ -50,10 +50,10 @@ def test_the_reference_gives_the_answers_that_the_hard_cases_state():
 
 
 def test_seeded_cases_are_the_same_at_every_label_and_level():
-    stand_in = ps.select("cpu", backend=Altered("entropy", None, "interpreted"), verify=False)
+    interpreted = ps.select("cpu", backend=Altered("entropy", None, "interpreted"), verify=False)
     for case in all_cases().values():
         if case.kind == "seeded":
-            one, other = run_case(case, eager(), Settings()), run_case(case, stand_in, Settings(quick=True))
+            one, other = run_case(case, eager(), Settings()), run_case(case, interpreted, Settings(quick=True))
             assert one.tokens and (one.inputs, one.tokens) == (other.inputs, other.tokens)
 
 
@@ -73,7 +73,7 @@ def test_a_call_that_goes_to_another_backend_is_no_pass():
     ]
 
 
-def judged(op, change, **values):
+def outcome_of(op, change, **values):
     """The result of one call, on a backend that changes its arguments first."""
     case = Case(op, "hard", "margin", lambda context: context.check(op, **arguments(context, op, values)), False)
     result = run_case(case, ps.select("cpu", backend=Altered(op, change), verify=False), Settings())
@@ -89,21 +89,21 @@ class TestATokenIsExcusedOnlyWithinTheMargin:
         logits = torch.full((1, 129), -math.inf)
         logits[0, 0], logits[0, rival] = 0, noise[0] - noise[1] - gap
         nudge = (torch.arange(129) == rival) * 2 * gap
-        assert judged(op, lambda right, a: right(logits=a.logits + nudge), logits=logits, seeds=[5]) == verdict
+        assert outcome_of(op, lambda right, a: right(logits=a.logits + nudge), logits=logits, seeds=[5]) == verdict
 
     def test_acceptance(self, gap, verdict):
         p = float(uniform(5, 7, ACCEPT_STREAM, torch.tensor(0))) * (1 + gap)
         values = {"logits": torch.tensor([[p, 1 - p], [1, 0]]).log(), "draft_logits": torch.tensor([[[1.0, 0]]]).log()}
         values |= {"slots": [0, 0], "seeds": [5], "drafts": [[0]], "row_starts": [0, 2]}
         nudge = torch.tensor([0, 2 * gap / (1 - p)])
-        assert judged("rejection_sample", lambda right, a: right(logits=a.logits + nudge), **values) == verdict
+        assert outcome_of("rejection_sample", lambda right, a: right(logits=a.logits + nudge), **values) == verdict
 
 
 @pytest.mark.parametrize("op", ["apply_top_k_top_p", "sampling_mask"])
 @pytest.mark.parametrize(("gap", "outcome"), [(MASS_MARGIN / 3, "passed"), (MASS_MARGIN * 2, "failed")])
 def test_a_cutoff_is_excused_only_within_the_margin(op, gap, outcome):
     values = {"logits": torch.tensor([[0.5, 0.3, 0.2]]).log(), "top_p": [0.5 + gap]}
-    assert judged(op, lambda right, a: right(top_p=a.top_p - 2 * gap), **values)[0] == outcome
+    assert outcome_of(op, lambda right, a: right(top_p=a.top_p - 2 * gap), **values)[0] == outcome
 
 
 @pytest.mark.slow

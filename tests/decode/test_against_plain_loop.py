@@ -31,6 +31,6 @@ def test_reference():
 
 
 @pytest.mark.slow
-def test_triton_kernels():
+def test_the_cuda_backend_in_tritons_interpreter():
     met = json.loads(in_interpreter(decode_machine.__file__, "cuda", 3, 12))
     assert met["STOP"] + met["LENGTH"] and met["forced inside a run"]

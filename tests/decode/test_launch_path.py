@@ -69,7 +69,7 @@ class Engine:
 
 @ROUTES
 @pytest.mark.parametrize("device", DEVICES)
-def test_nothing_waits_for_the_device(device, route):
+def test_no_torch_call_is_one_that_syncs(device, route):
     ops = ps.select(device, backend="eager" if device == "cpu" else None)
     engine = Engine(ops, 2, route)
     outputs = ps.OutputQueue(engine.sampler)
@@ -137,7 +137,7 @@ def test_at_default_limits_eager_takes_64_rows_at_a_time():
 
 @ROUTES
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_captured_step_serves_requests_added_later(device, route):
+def test_a_step_replayed_from_a_tape_or_a_gpus_graph_serves_requests_added_later(device, route):
     """A CUDA graph, captured and replayed under sync detection; on a CPU, a tape that behaves like one."""
     ops = ps.select(device, backend="eager" if device == "cpu" else None)
     captured, plain = Engine(ops, 2, route), Engine(ops, 2, route)
@@ -164,7 +164,7 @@ def test_a_captured_step_serves_requests_added_later(device, route):
             assert entry.top | entry.named == pytest.approx(other.top | other.named, abs=1e-5)
 
 
-def test_on_the_triton_kernels():
+def test_interpreted_triton_kernels_need_no_sync_and_few_launches():
     report = json.loads(in_interpreter(__file__))
     assert report["syncs"] == []
     assert report["lines"][0] == report["lines"][1]

@@ -126,7 +126,7 @@ def test_the_readers_exception_frees_a_blocked_producer():
         assert isinstance(producer.exception(30).__cause__, BrokenPipeError)
 
 
-def test_a_device_error_surfaces_on_both_sides_and_no_later_token_hides_the_gap():
+def test_a_failed_download_surfaces_on_both_sides_and_no_later_token_hides_the_gap():
     engine = Engine()
     engine.make(1)
     engine.make(2)
@@ -225,8 +225,8 @@ def test_ranks(rank, ranks, wanted):
     assert engine.request.tokens == wanted
 
 
-def test_the_copy_runs_on_a_side_stream_and_only_the_reader_waits(monkeypatch):
-    """A stand-in for a device's streams checks the order of calls. `test_launch_path` has the test for a real one."""
+def test_the_copy_runs_on_a_mock_side_stream_and_only_the_reader_waits(monkeypatch):
+    """A mock of a device's streams checks the order of calls. `test_launch_path` has the test for a real one."""
     streams = mock.Mock()
 
     @contextlib.contextmanager
@@ -250,7 +250,7 @@ def test_the_copy_runs_on_a_side_stream_and_only_the_reader_waits(monkeypatch):
     assert streams.mock_calls[-1] == call.Event().synchronize()
 
 
-def test_a_waiting_reader_is_exempt_from_other_threads_captures(monkeypatch):
+def test_a_waiting_reader_asks_a_fake_runtime_to_exempt_it_from_captures(monkeypatch):
     """The runtime's function swaps the calling thread's capture mode with its argument. 0 is global, and 1 is local."""
     engine, modes, while_waiting = Engine(), {}, []
 

@@ -131,7 +131,7 @@ def test_a_step_recorded_after_quick_ones_serves_requests_added_later(record):
         assert step().tokens.equal(plain.step(LOGITS, SLOTS).tokens)
 
 
-def test_a_device_capture_gets_the_whole_state_and_refuses_a_list(monkeypatch):
+def test_a_step_told_of_a_capture_gets_the_whole_state_and_refuses_a_list(monkeypatch):
     sampler = sampler_on(backend := Preparing())
     sampler.add([1])
     for _ in range(4):
@@ -222,7 +222,7 @@ def test_warm_up_reaches_what_the_sampler_calls_and_changes_nothing(options):
 
 
 @pytest.mark.parametrize("of_the_sampler", [True, False])
-def test_warm_up_reaches_the_kernels_for_a_long_list_of_best_tokens(of_the_sampler):
+def test_warm_up_makes_the_calls_for_a_long_list_of_best_tokens(of_the_sampler):
     ops = ps.select("cpu", backend=(backend := Preparing()), verify=False)
     if of_the_sampler:
         ps.Sampler(ops, 160, 1, 8, max_logprobs=150).warm_up(torch.float32)
@@ -248,7 +248,7 @@ def test_a_fused_op_that_fails_verification_gives_way_to_its_parts():
 
 
 @pytest.mark.parametrize("has_two_variants", [True, False])
-def test_after_warm_up_odd_rows_need_no_other_kernel(has_two_variants):
+def test_after_warm_up_odd_rows_need_no_other_alignment(has_two_variants):
     def alignments():
         found = {given["logits"].data_ptr() % 16 for name, _, given in backend.calls if name == "sample"}
         backend.calls.clear()

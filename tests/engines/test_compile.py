@@ -90,7 +90,7 @@ def test_absent_arguments_compile(reference):
 
 
 @pytest.mark.slow
-def test_triton_kernels_compile():
+def test_torch_compile_takes_the_interpreted_triton_kernels():
     """In a process of its own: Triton reads the variable when it is imported."""
     in_interpreter(__file__)
 

@@ -64,7 +64,7 @@ def test_priority_decides_and_then_the_name(install):
     assert ps.select("cpu", backend="a_low").providers["entropy"] == "a_low"
 
 
-def test_a_stand_in_is_used_only_by_name(install):
+def test_an_interpreted_backend_is_used_only_by_name(install):
     install("toy", "def evidence(self, device): return 'interpreted'")
     assert ps.select("cpu").backend == "eager"
     assert ps.select("cpu", backend="toy").evidence == "interpreted"

@@ -98,7 +98,7 @@ def test_under_strict_a_late_failure_raises_and_the_op_serves_no_more():
             call()
 
 
-def test_by_default_our_own_kernels_are_verified_before_their_first_call():
+def test_by_default_a_preparing_backends_ops_are_verified_before_their_first_call():
     backend = Preparing(bitmask=deaf_to_bfloat16)
     ops = ps.select("cpu", backend=backend)
     assert backend.calls == []
@@ -114,7 +114,7 @@ def test_providers_never_name_an_unverified_op(ask):
         assert ops.providers["entropy"] == "eager"
 
 
-def test_a_capture_is_warned_and_not_broken_by_verification(monkeypatch):
+def test_a_fake_capture_is_warned_and_not_broken_by_verification(monkeypatch):
     backend = Preparing()
     ops = ps.select("cpu", backend=backend)
     monkeypatch.setattr(choices, "is_capturing", lambda device: True)

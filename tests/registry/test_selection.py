@@ -122,7 +122,7 @@ def test_strict_refuses_an_absent_optional_op_only_when_it_is_called():
         ops.suffix_drafts(**example("suffix_drafts"))
 
 
-def test_strict_refuses_eager_on_an_accelerator_unless_it_is_named():
+def test_strict_refuses_eager_off_the_cpu_unless_it_is_named():
     with pytest.raises(ps.BackendError, match=r"(?s)only the fallback 'eager'.*cuda: not used"):
         ps.select("meta", strict=True)
     assert ps.select("meta", strict=True, backend="eager").backend == "eager"

@@ -26,7 +26,7 @@ thread = threading.local()
 
 
 def install(vendor):
-    """A stand-in that notes each launch in its thread, whose stream is `thread.stream`."""
+    """A mock driver that notes each launch in its thread, whose stream is `thread.stream`."""
     driver = toolchains_of(vendor)[0]
     driver.takes_addresses = True
     driver.launcher_cls = lambda source, metadata: lambda *args: thread.launches.append(args)

@@ -1,4 +1,4 @@
-"""One of four real processes: `sharded_rank.py RANK FOLDER`. It saves what it saw, and test_processes.py judges it."""
+"""One of four real processes: `sharded_rank.py RANK FOLDER`. It saves what it saw, and test_processes.py checks it."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Ranks as threads, with an in-process stand-in for `torch.distributed`."""
+"""Ranks as threads, with an in-process fake of `torch.distributed`."""
 
 import contextlib
 import threading
@@ -48,7 +48,7 @@ def _all_gather(outputs, tensor, group):
         output.copy_(posted)
 
 
-_STAND_IN = SimpleNamespace(
+_FAKE_DIST = SimpleNamespace(
     is_available=lambda: True,
     is_initialized=lambda: True,
     ProcessGroup=Group,
@@ -85,7 +85,7 @@ def on_ranks(size, work):
 
     on_host = {name: _unwatched(getattr(link.Link, name)) for name in ("_roll_call", "gather_on_host")}
     with (
-        mock.patch.object(link, "dist", _STAND_IN),
+        mock.patch.object(link, "dist", _FAKE_DIST),
         mock.patch.multiple(link.Link, **on_host),
         ThreadPoolExecutor(size) as pool,
     ):

@@ -63,7 +63,7 @@ def plant(folder, *replacements):
 
 
 def selection(vendor, **env):
-    """What a default `select` warns of on the stand-in, followed by its explanation."""
+    """What a default `select` warns of on the mock driver, followed by its explanation."""
     code = (
         f"from portable_sampling_conformance.offline import vendors; vendors.{vendor}()\n"
         f"import portable_sampling as ps; print(ps.select('cpu', backend={vendor!r}).explain())"

@@ -38,7 +38,7 @@ ENGINE_MODULES = (
 
 
 def mend_interpreter():
-    """Three things that compiled Triton has and its interpreter lacks. Returns a stand-in for `libdevice`."""
+    """Three things that compiled Triton has and its interpreter lacks. Returns a fake of `libdevice`."""
     import numpy
     from triton import language as tl
     from triton.runtime import interpreter
@@ -59,7 +59,7 @@ def mend_interpreter():
 
 
 def install():
-    """Import the kernels' files from an unpacked wheel, with stand-ins for the engine around them."""
+    """Import the kernels' files from an unpacked wheel, with fakes of the engine around them."""
     import triton
 
     libdevice = mend_interpreter()

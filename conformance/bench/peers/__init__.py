@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ...harness.op_names import known_ops
 from ..results import STEP
 from ..routes import Route
 from ..settings import DRAWS
@@ -26,13 +27,20 @@ NAMES = tuple(_PEERS)
 
 
 class Peer:
-    """A method that has an op's name yields the routes for that op; `step` is for the whole step."""
+    """A method that has an op's name yields the routes for that op; `step` is for the whole step.
+
+    Any other method must be private: a name that no op has is refused.
+    """
 
     name: str
     #: For one that is not a Python distribution.
     version: str | None = None
     #: False if torch does not see what it allocates, so that its memory cannot be measured.
     allocates_with_torch = True
+
+    def __init_subclass__(cls) -> None:
+        methods = [name for name, member in vars(cls).items() if callable(member) and not name.startswith("_")]
+        known_ops(methods, also=("step", "routes"))
 
     def routes(self, workload: Workload) -> list[Route]:
         op = workload.case.op

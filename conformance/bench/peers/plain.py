@@ -226,8 +226,8 @@ class Plain(Peer):
 
     def apply_min_p(self, w: Workload) -> Iterator[Route]:
         def cut() -> None:
-            least = w.logits.amax(dim=1) + w.temperature * w.min_p.log()
-            w.logits.masked_fill_(w.logits < least[:, None], BANNED)
+            threshold = w.logits.amax(dim=1) + w.temperature * w.min_p.log()
+            w.logits.masked_fill_(w.logits < threshold[:, None], BANNED)
 
         return _in_place("amax", cut)
 

@@ -137,7 +137,7 @@ def verdicts(result: Benchmark) -> list[Verdict]:
     found = list(result.measurements)
     by_case = {m.case: m for m in found}
 
-    def judged(target: _Target) -> Verdict:
+    def verdict_on(target: _Target) -> Verdict:
         needed = [by_case[case] for case in target.cases if case in by_case]
         if len(needed) < len(target.cases):
             reading: Reading = None, NOT_RUN
@@ -149,7 +149,7 @@ def verdicts(result: Benchmark) -> list[Verdict]:
 
     starts = ("cold", 30, result.start_up_cold), ("from the cache", 1.5, result.start_up_cached)
     return [
-        *map(judged, (*_draw_targets(), *_other_targets(found), *_scaling_targets())),
+        *map(verdict_on, (*_draw_targets(), *_other_targets(found), *_scaling_targets())),
         *scratch(found),
         *(Verdict("seconds to a first step", name, most, False, s.seconds if s else None) for name, most, s in starts),
     ]

@@ -51,7 +51,7 @@ def verdicts(result: Benchmark) -> list[Verdict]:
 
 
 def _speed(found: list[Measurement], absent: list[str]) -> Iterator[Verdict]:
-    group, tails = "times faster than the best peer", []
+    group, percentiles = "times faster than the best peer", []
     wanted = {(*key, batch): bound for key, row in SPEEDUPS.items() for batch, bound in zip(BATCHES, row, strict=True)}
     for m in found:
         key = m.case.op, m.case.setting, m.case.source, m.case.batch
@@ -73,12 +73,12 @@ def _speed(found: list[Measurement], absent: list[str]) -> Iterator[Verdict]:
             remark = f"{ours.mean:.1f} us; {peer.who} {peer.time.mean:.1f} us"
             remark += "".join(f"; not run: {p.who} ({p.route})" for p in m.peers if p.who in PEERS and not p.time)
             yield Verdict(group, subject(m.case), bound, True, m.speedup(among), remark)
-            tails.append(
+            percentiles.append(
                 Verdict("99th percentile over the peer's", subject(m.case), 1, False, ratio(ours.p99, peer.time.p99))
             )
     for (op, setting, source, batch), bound in wanted.items():
         yield Verdict(group, f"{op}: {setting}, {source} logits, bfloat16, batch {batch}", bound, True, None, NOT_RUN)
-    yield from tails
+    yield from percentiles
 
 
 def _host_time(found: list[Measurement]) -> Iterator[Verdict]:

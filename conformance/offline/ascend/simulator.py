@@ -155,7 +155,7 @@ def _touch(label: str, memref: str, kind: str, mode: int) -> Iterator[str]:
     *shape, element = kind.removeprefix("memref<").split(",")[0].rstrip(">").replace("index", "i64").split("x")
     rank, width = len(shape), max(int(element.lstrip("bfi")) // 8, 1)
     if rank > _RANK:
-        raise ToolError(f"the stand-in checks accesses of up to {_RANK} dimensions, not {kind}")
+        raise ToolError(f"the simulator checks accesses of up to {_RANK} dimensions, not {kind}")
     results = ", ".join([f"memref<{element}>", *["index"] * (1 + 2 * rank)])
     yield f"{label}:{2 + 2 * rank} = memref.extract_strided_metadata {memref} : {kind} -> {results}"
     yield f"{label}_at = memref.extract_aligned_pointer_as_index {memref} : {kind} -> index"

@@ -27,7 +27,7 @@ class DeviceLogits(torch.Tensor):
 
 
 def check(pack: str) -> None:
-    """vLLM itself would not do: the pack has a small stand-in for its engine."""
+    """vLLM itself would not do: the pack has a small fake of its engine."""
     package = Path(pack, "vllm")
     if not (package / "__init__.py").is_file() or (package / "engine").exists():
         raise UsageError(f"{pack} holds no pack of vLLM's kernels: tools/pack_peers.py makes one")

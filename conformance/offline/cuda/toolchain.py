@@ -27,7 +27,7 @@ class Toolchain(MockDriver):
 
     def __init__(self, chip: str = "sm_90") -> None:
         super().__init__()
-        self.chips = (chip,)  # Triton's own stages depend on the chip, so one stand-in serves one.
+        self.chips = (chip,)  # Triton's own stages depend on the chip, so one mock driver serves one.
         self.target = GPUTarget(*_TARGETS[chip])
         self.properties = {"max_shared_mem": _SHARED_BYTES[chip], "multiprocessor_count": 132}
 

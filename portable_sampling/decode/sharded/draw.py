@@ -69,7 +69,7 @@ def _as_tiles(scores: Tensor) -> Tensor:
     num_tiles = _divide_up(scores.shape[1], TILE)
     if spare := num_tiles * TILE - scores.shape[1]:
         scores = torch.nn.functional.pad(scores, (0, spare), value=BANNED)
-    return scores.unflatten(1, (num_tiles, TILE))
+    return torch.unflatten(scores, 1, (num_tiles, TILE))
 
 
 def _winning_tile(masses: Tensor, noise: Tensor) -> Tensor:

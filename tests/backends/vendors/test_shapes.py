@@ -62,7 +62,7 @@ def test_xpu_shapes_stay_within_the_devices_limits(limits):
     assert min(chip.block_tiles, chip.row_tiles, chip.summary_chunk // 128) >= 1
 
 
-def test_a_real_xpu_is_planned_from_its_own_properties(monkeypatch, tmp_path):
+def test_a_mock_xpu_is_planned_from_its_own_properties(monkeypatch, tmp_path):
     machine = Machine(monkeypatch, tmp_path)
     machine.xpu(sub_group_sizes=[8, 16, 32], max_work_group_size=256)
     machine.triton("intel")
@@ -73,7 +73,7 @@ def test_a_real_xpu_is_planned_from_its_own_properties(monkeypatch, tmp_path):
     assert "sample" in Xpu().implementations(device)
 
 
-def test_a_real_npu_is_planned_from_its_driver(monkeypatch, tmp_path):
+def test_a_mock_npu_is_planned_from_its_driver(monkeypatch, tmp_path):
     machine = Machine(monkeypatch, tmp_path)
     machine.npu("Ascend910_9391")
     machine.triton("ascend")

@@ -1,3 +1,5 @@
+"""The device clock, on a fake device that keeps time by arithmetic."""
+
 import contextlib
 
 import pytest
@@ -87,7 +89,7 @@ def device():
 
 
 @pytest.mark.parametrize(("cost", "repeatable", "calls"), [(4, True, 20), (50, True, 4), (900, True, 1), (4, False, 1)])
-def test_a_replay_gives_the_time_of_one_call(device, cost, repeatable, calls):
+def test_a_fake_graphs_replay_gives_the_time_of_one_call(device, cost, repeatable, calls):
     done = []
     timer = DeviceClock(device, device.Graph).timer(lambda: device.launch(lambda: done.append(1) or cost), repeatable)
     done.clear()
@@ -99,7 +101,7 @@ def test_a_call_that_waits_is_never_captured(device):
     assert (timer.clock, timer.run(), device.mode) == ("events", pytest.approx(30), 0)
 
 
-def test_a_device_without_graphs_is_timed_by_events(device):
+def test_a_fake_device_without_graphs_is_timed_by_events(device):
     timer = DeviceClock(device, None).timer(lambda: device.launch(lambda: 30), True)
     assert (timer.clock, timer.run()) == ("events", pytest.approx(30))
 

@@ -210,7 +210,7 @@ def test_an_op_that_writes_never_sees_its_own_output():
         assert measure(ops, workload(each), (), HostClock(), BRIEF).ours.outcome == "passed"
 
 
-def test_a_stand_in_is_checked_and_never_timed():
+def test_a_backend_without_device_evidence_is_checked_and_never_timed():
     result = runner.run(Altered("interpreted").ops(), suites.Suite(name="quick", cases=(case(),), effort=BRIEF))
     (m,) = result.measurements
     assert result.ok and (m.ours.time, m.floor, m.peers, result.bandwidth) == (None, None, (), None)
@@ -237,7 +237,7 @@ def test_a_case_without_room_for_its_inputs_fails_alone(eager, monkeypatch):
     assert [m.ours.outcome for m in result.measurements] == ["raised", "passed"] and not result.ok
 
 
-def test_workloads_and_torch_routes_keep_to_their_device():
+def test_workloads_and_torch_routes_keep_to_the_meta_device():
     """The meta device refuses what a GPU graph would: tensors left on the host, and reads of values."""
     device, (plain,) = torch.device("meta"), peers.load(CPU, ["torch"])[0]
     for source, each in zip(itertools.cycle(("model", "normal")), small_cases(on_cpu=False), strict=False):

@@ -47,7 +47,7 @@ def test_the_share_of_bandwidth():
 def test_a_report_gets_no_ratio_from_another_device(tmp_path):
     write_benchmark(tmp_path / "timed.json", timed_run(0, device_name="Chip B"))
     write_report(tmp_path / "checked.json", report({"sample": "passed"}))
-    write_report(tmp_path / "stand-in.json", report({"sample": "passed"}, device_name="Chip B", evidence="simulated"))
+    write_report(tmp_path / "simulated.json", report({"sample": "passed"}, device_name="Chip B", evidence="simulated"))
     assert build(tmp_path) == 0
     assert "\u00d7" not in (tmp_path / "site/index.html").read_text().partition('id="matrix"')[2]
 

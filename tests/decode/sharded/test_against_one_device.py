@@ -181,7 +181,7 @@ def test_no_rows_or_no_slots(rows, num_slots):
     assert tokens.tolist() == [-1] * rows and ids.shape == (rows, 3)
 
 
-def test_no_call_waits_for_the_device_needs_float64_or_changes_the_logits():
+def test_no_torch_call_syncs_needs_float64_or_changes_the_logits():
     given = arguments("sample", batch(3, 700, dtype=torch.bfloat16))
     expected, logits = REFERENCE.sample(**given).tokens, given.pop("logits")
     before = logits.clone()

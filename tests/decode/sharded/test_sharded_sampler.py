@@ -65,7 +65,7 @@ def test_prompt_logprobs():
     torch.testing.assert_close(on_shards(EAGER, VOCAB, SLICES, score), score(REFERENCE, None))
 
 
-def test_a_step_never_waits_for_the_device():
+def test_a_step_makes_no_torch_call_that_syncs():
     def step(ops, cut):
         options = {"max_logprobs": 2, "max_logprob_token_ids": 2, "entropy": True, "sampling_mask": True}
         sampler = ps.Sampler(ops, VOCAB, 2, 8, seed=1, logprobs_mode="processed", **options)

@@ -1,4 +1,4 @@
-"""The local work in Triton kernels, which see a window of each table: offset, strided, perhaps one column wide."""
+"""The local work in interpreted Triton kernels, which see a window of each table: offset, strided or one column."""
 
 import os
 import subprocess
