@@ -62,8 +62,8 @@ def chips_table(reports: list[Report]) -> str:
                 for figure in ("buffer_bytes", "buffer_limit", "registers", "spills")
             )
             figures = len(own), sum(result.outcome != "passed" for result in own), used, limit, registers, spills
-            count, failed, *rest = ("" if n is None else f"{n:,}" for n in figures)
-            rows.append([chip, triton, count, failed, f"{rest[0]} of {rest[1]}", *rest[2:]])
+            count, failed, used, limit, registers, spills = ("" if n is None else f"{n:,}" for n in figures)
+            rows.append([chip, triton, count, failed, f"{used} of {limit}", registers, spills])
     return markdown(rows)
 
 

@@ -149,7 +149,8 @@ class Examiner:
 
     def _check_draws(self, result: Any) -> None:
         tokens, counts = result if isinstance(result, tuple) else (result[:, None], torch.ones(len(result)))
-        may, length = self._bounds[1], self._workload.run_length
+        _, may = self._bounds
+        length = self._workload.run_length
         for request, (run, count) in enumerate(zip(tokens.tolist(), counts.int().tolist(), strict=True)):
             if not 1 <= count <= length:
                 raise Failure(f"it gave a request {count} tokens")

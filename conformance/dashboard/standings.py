@@ -1,6 +1,7 @@
 """What the newest reports show: a column of the op matrix for each device that a backend ran on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..reports.report import FAULTS, CaseResult, Report, Standing
 from .collect import Records, moment
@@ -72,16 +73,22 @@ def _column(device: str, evidence: str, reports: list[Report]) -> Column:
     return Column(device, evidence, reports[-1], sources, standings)
 
 
+class _Fault(NamedTuple):
+    case: CaseResult
+    report: Report
+
+
 def _unresolved(reports: list[Report]) -> list[tuple[CaseResult, Report]]:
     """The faults that no later run has answered, newest first. A quicker or narrower run may not have looked."""
-    faults: dict[str, tuple[CaseResult, Report]] = {}
+    faults: dict[str, _Fault] = {}
     for report in reports:
         if _is_thorough(report):
             ops = {case.op for case in report.cases}
-            faults = {name: fault for name, fault in faults.items() if fault[0].op not in ops}
+            faults = {name: fault for name, fault in faults.items() if fault.case.op not in ops}
         for case in report.cases:
+            earlier = faults.get(case.id)
             if case.outcome in FAULTS:
-                faults[case.id] = case, report
-            elif case.outcome == "passed" and case.id in faults and report.level in ("full", faults[case.id][1].level):
+                faults[case.id] = _Fault(case, report)
+            elif case.outcome == "passed" and earlier and report.level in ("full", earlier.report.level):
                 del faults[case.id]
-    return sorted(faults.values(), key=lambda fault: moment(fault[1].created), reverse=True)
+    return sorted(faults.values(), key=lambda fault: moment(fault.report.created), reverse=True)

@@ -58,7 +58,8 @@ def _pinned(value: Any) -> Any:
 
 
 def _repeat(func: Any, inputs: Any, outputs: Any) -> None:
-    fresh = func(*inputs[0], **inputs[1])
+    args, kwargs = inputs
+    fresh = func(*args, **kwargs)
     for old, new in zip(tree_leaves(outputs), tree_leaves(fresh), strict=True):
         if isinstance(old, Tensor) and old.data_ptr() != new.data_ptr():
             old.copy_(new)
