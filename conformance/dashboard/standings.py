@@ -91,4 +91,5 @@ def _unresolved(reports: list[Report]) -> list[tuple[CaseResult, Report]]:
                 faults[case.id] = _Fault(case, report)
             elif case.outcome == "passed" and earlier and report.level in ("full", earlier.report.level):
                 del faults[case.id]
-    return sorted(faults.values(), key=lambda fault: moment(fault.report.created), reverse=True)
+    newest_first = sorted(faults.values(), key=lambda fault: moment(fault.report.created), reverse=True)
+    return [(case, report) for case, report in newest_first]
