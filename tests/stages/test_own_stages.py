@@ -1,0 +1,234 @@
+"""Users' own stages give a plain loop's tokens, however the requests are served."""
+
+import json
+import math
+
+import pytest
+import torch
+from own_stages import TABLE, VOCAB, Mirostat, NoEcho, decode, decode_with_drafts, sampler_with
+from sharded_threads import on_ranks
+from transformers import NoRepeatNGramLogitsProcessor, TopPLogitsWarper
+
+import portable_sampling as ps
+from portable_sampling.ops.draw import draw
+from portable_sampling.ops.rows import pack_bits
+from portable_sampling_conformance.probes.graphs import capture
+from portable_sampling_conformance.probes.syncs import watching_syncs
+
+P = ps.SamplingParams
+EAGER = ps.select("cpu", backend="eager")
+PROMPT, STEPS = [1, 2], 20
+REQUESTS = [
+    P(seed=1, temperature=0.8, extra={"mirostat_tau": 2.5, "mirostat_eta": 0.5}),
+    P(seed=2, top_k=9, extra={"mirostat_tau": 2, "no_echo": 3, "never": [7, 8]}),
+    P(seed=3),
+    P(temperature=0, extra={"mirostat_tau": 0.1, "no_echo": 4}),
+]
+
+
+def by_hand(params):
+    extra, tokens = dict(params.extra or {}), list(PROMPT)
+    tau, mu = extra.get("mirostat_tau", 0), 2 * extra.get("mirostat_tau", 0)
+    for _ in range(STEPS):
+        row = TABLE[tokens[-1]].double()
+        row[[*tokens[::-1][: extra.get("no_echo", 0)], *extra.get("never", ())]] = -math.inf
+        if params.temperature == 0:
+            tokens.append(int(row.argmax()))
+            continue
+        row /= params.temperature
+        if params.top_k:
+            row[row < row.topk(params.top_k).values[-1]] = -math.inf
+        if tau:
+            row[(-row.softmax(0).log2() > mu) & (row < row.max())] = -math.inf
+        tokens.append(draw(row - row.max(), params.seed, len(tokens), 0))
+        mu -= extra.get("mirostat_eta", 0.1) * (-math.log2(row.softmax(0)[tokens[-1]]) - tau)
+    return tokens[len(PROMPT) :]
+
+
+WANTED = [by_hand(params) for params in REQUESTS]
+
+
+def filled(ops=EAGER, **options):
+    sampler = sampler_with(ops, Mirostat(), NoEcho(), **options)
+    return sampler, [sampler.add(PROMPT, params) for params in REQUESTS]
+
+
+@pytest.mark.parametrize("backend", ["reference", "eager", "cpu"])
+def test_a_plain_loop_gives_the_same_tokens(backend):
+    assert decode(*filled(ps.select("cpu", backend=backend)), STEPS) == WANTED
+    assert WANTED[0] != by_hand(P(seed=1, temperature=0.8))
+
+
+@pytest.mark.parametrize("options", [{}, {"max_logprobs": 2, "logprobs_mode": "processed", "sampling_mask": True}])
+def test_drafts_change_no_token(options):
+    made, steps = decode_with_drafts(*filled(max_drafts=3, **options), WANTED)
+    assert made == WANTED and steps < STEPS * 0.75
+
+
+def test_state_follows_preemption_and_export():
+    sampler, slots = filled()
+    first = decode(sampler, slots, 6)
+    parked = [sampler.preempt(slot) for slot in slots]
+    slots = [sampler.resume(request) for request in reversed(parked)][::-1]
+    second = decode(sampler, slots, 6)
+    other = sampler_with(EAGER, NoEcho(), Mirostat())
+    exports = [json.loads(json.dumps(sampler.export_request(slot), allow_nan=False)) for slot in slots]
+    third = decode(other, [other.import_request(data) for data in exports], STEPS - 12)
+    assert [a + b + c for a, b, c in zip(first, second, third, strict=True)] == WANTED
+    assert [data["version"] for data in exports] == [2, 2, 1, 2]
+
+
+def test_an_import_needs_the_stage_and_its_state():
+    class Always(ps.Stage):
+        state = {"count": [0, 0]}  # noqa: RUF012
+
+        def apply(self, logits, rows):
+            pass
+
+    source = sampler_with(EAGER, Always())
+    data = source.export_request(source.add(PROMPT))
+    with pytest.raises(ValueError, match="the stage 'Always', which this Sampler would not run"):
+        sampler_with(EAGER).import_request(data)
+    for state, message in (({"count": [0] * 3}, "'count' as 3 of torch.int32"), ({"other": 0}, r"keeps \['other'\]")):
+        Always.state = state
+        with pytest.raises(ValueError, match=message):
+            sampler_with(EAGER, Always()).import_request(data)
+
+
+def test_steps_in_flight_are_delivered():
+    sampler, slots = filled()
+    requests = [sampler.request(slot) for slot in slots]
+    with ps.OutputQueue(sampler, capacity=STEPS) as queue:
+        for _ in range(STEPS):
+            queue.put(sampler.step(TABLE[sampler.next_inputs(slots)[0]], slots), requests)
+    assert [request.tokens for request in requests] == WANTED
+
+
+@pytest.mark.parametrize("width", [0, 2])
+def test_a_captured_step_waits_for_nothing_and_serves_requests_added_later(width):
+    sampler, slots = sampler_with(EAGER, Mirostat(), NoEcho(), max_drafts=2), torch.arange(4)
+    given = {"drafts": torch.full((4, width), -1), "row_starts": torch.arange(5)} if width else {}
+
+    def step():
+        return sampler.step(TABLE[sampler.next_inputs(slots, **given)[0]], slots, **given)
+
+    step(), step()
+    with watching_syncs(torch.device("cpu")) as syncs:
+        step()
+    out, replay, _ = capture(step, torch.device("cpu"))
+    assert syncs == [] and [sampler.add(PROMPT, params) for params in REQUESTS] == slots.tolist()
+    for position in range(8):
+        replay()
+        assert out.tokens[:, 0].tolist() == [tokens[position] for tokens in WANTED]
+
+
+def test_a_step_compiles_into_one_graph():
+    sampler, slots = filled()
+    step = torch.compile(lambda *given: sampler.step(*given).tokens, backend="eager", fullgraph=True)
+    for position in range(4):
+        tokens = step(TABLE[sampler.next_inputs(slots)[0]], torch.tensor(slots))
+        assert tokens[:, 0].tolist() == [tokens[position] for tokens in WANTED]
+
+
+def test_a_cut_runs_after_the_grammar_and_raw_logprobs_before_both():
+    sampler, logits = sampler_with(EAGER, Mirostat(), max_logprobs=0), TABLE[:1]
+    slot, worst = sampler.add(PROMPT, P(logprobs=0, extra={"mirostat_tau": 0.01})), int(logits.argmin())
+    out = sampler.step(logits, [slot], mask=pack_bits(torch.arange(VOCAB)[None] == worst))
+    assert out.tokens.item() == worst
+    assert out.logprobs.item() == pytest.approx(logits.log_softmax(1).min().item(), abs=1e-5)
+
+
+def test_a_stage_is_skipped_while_unused_and_harms_no_other_row():
+    calls = []
+
+    class Wrecker(ps.Stage):
+        params = {"wreck": False}  # noqa: RUF012
+
+        def apply(self, logits, rows):
+            calls.append(rows.values["wreck"].tolist())
+            logits.fill_(math.nan)
+
+    sampler = sampler_with(EAGER, Wrecker())
+    slot = sampler.add(PROMPT, REQUESTS[2])
+    assert decode(sampler, [slot], 3) == [WANTED[2][:3]] and len(calls) == 1, "only the first step runs everything"
+    wrecked = sampler.add(PROMPT, P(extra={"wreck": True}))
+    out = sampler.step(TABLE[sampler.next_inputs([slot, wrecked])[0]], [slot, wrecked])
+    assert out.tokens[:, 0].tolist() == [WANTED[2][3], -1] and out.finish[1] == ps.Finish.ERROR
+    assert calls[-1] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("method", "result", "message"),
+    [
+        ("apply", torch.zeros(3), "apply must return None, or logits of shape"),
+        ("advance", None, "must return the new state as a dict"),
+        ("advance", {"nu": torch.zeros(4)}, "gave 'nu', which is not in its state"),
+        ("advance", {"mu": torch.zeros(4, 1)}, r"'mu' as a tensor of shape \[4\]"),
+    ],
+)
+def test_a_faulty_stage_is_named_and_changes_nothing(monkeypatch, method, result, message):
+    sampler, slots = filled()
+    with monkeypatch.context() as patch, pytest.raises((TypeError, ValueError), match=message):
+        patch.setattr(Mirostat, method, lambda *_: result)
+        decode(sampler, slots, 1)
+    assert decode(sampler, slots, STEPS) == WANTED
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        ({"mirostat_tao": 1.0}, "extra has 'mirostat_tao'.*Did you mean 'mirostat_tau'"),
+        ({"no_echo": 5}, "no_echo is at most 4"),
+        ({"no_echo": 1.5}, r"extra\['no_echo'\] must be"),
+        ({"mirostat_tau": [1.0]}, r"extra\['mirostat_tau'\] must be a number"),
+        ({"mirostat_tau": math.nan}, "mirostat_tau"),
+        ({"never": [1, 2, 3, 4]}, "has 4 entries, but its stage takes at most 3"),
+        ({"never": "a"}, "a number or a list of numbers"),
+        ({3: 1}, "extra must map names to values"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(extra, message):
+    sampler = sampler_with(EAGER, Mirostat(), NoEcho())
+    with pytest.raises((TypeError, ValueError), match=message):
+        sampler.add(PROMPT, P(extra=extra))
+    assert sampler.num_free_slots == 4
+
+
+@pytest.mark.parametrize(
+    ("stages", "message"),
+    [
+        (["temperature-last"], "Did you mean 'temperature_last'"),
+        ([Mirostat], "instances of portable_sampling.Stage"),
+        ([Mirostat(), Mirostat()], "two stages have the name 'Mirostat'"),
+        ([NoEcho(), type("Other", (NoEcho,), {})()], "two stages have the parameter 'no_echo'"),
+        ([ps.Stage()], "does not define apply"),
+        ([type("Late", (NoEcho,), {"phase": "after"})()], "Late's phase must be 'edit' or 'cut'"),
+    ],
+)
+def test_bad_stages_are_refused(stages, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        sampler_with(EAGER, *stages)
+
+
+def test_no_path_skips_a_stage_that_it_does_not_know():
+    with pytest.raises(ValueError, match=r"temperature_last is True, which needs .*stages=\['temperature_last'\]"):
+        sampler_with(EAGER).add(PROMPT, P(temperature_last=True))
+    with pytest.raises(ValueError, match=r"state\.stages names 'NoEcho'"):
+        EAGER.sample(TABLE[:1], torch.tensor([0]), torch.tensor([2]), sampler_with(EAGER, NoEcho()).state)
+    with pytest.raises(ValueError, match="a VocabShard cannot run NoEcho"):
+        on_ranks(1, lambda group: sampler_with(ps.VocabShard(EAGER, VOCAB, 0, VOCAB, group=group), NoEcho()))
+
+
+def test_logits_processors_see_each_rows_tokens_and_tempered_scores():
+    def made(stages, params):
+        sampler = sampler_with(EAGER, *stages, max_drafts=3)
+        return sampler, [sampler.add(PROMPT, params), sampler.add(PROMPT, REQUESTS[2])]
+
+    nucleus = ps.LogitsProcessorStage(TopPLogitsWarper(0.6), switch="nucleus", phase="cut")
+    built_in = decode(*made([], P(seed=4, temperature=2, top_p=0.6)), STEPS)
+    assert decode(*made([nucleus], P(seed=4, temperature=2, extra={"nucleus": True})), STEPS) == built_in
+
+    unique = [ps.LogitsProcessorStage(NoRepeatNGramLogitsProcessor(1))]
+    plain = decode(*made(unique, P(temperature=0)), STEPS)
+    assert all(len({*PROMPT, *tokens}) == len(PROMPT) + STEPS for tokens in plain)
+    assert decode_with_drafts(*made(unique, P(temperature=0)), plain)[0] == plain
