@@ -50,9 +50,9 @@ def release(version: str) -> tuple[int, ...]:
 
 
 def mock_driver(*targets: str) -> Any:
-    """The active Triton driver, if it is an offline stand-in for one of these targets, such as "npu". Else None.
+    """The active Triton driver, if it is a mock driver for one of these targets, such as "npu". Else None.
 
-    A stand-in's class has `evidence` and `stands_for`. Asking imports nothing and starts no real driver.
+    Its class has `evidence` and `stands_for`. Asking imports nothing and starts no real driver.
     """
     drivers = getattr(sys.modules.get("triton.runtime"), "driver", None)
     held = vars(drivers).values() if drivers else ()

@@ -45,7 +45,7 @@ def chip_of(device: torch.device) -> Chip:
     """The budget gives the longest blocks, so only shorter ones are worth trying."""
     if interpreting():
         return chip_for("interpreter", _INTERPRETED_CORES)
-    driver = triton.runtime.driver.active  # The offline stand-in answers the same questions.
+    driver = triton.runtime.driver.active  # The mock driver answers the same questions.
     cores = driver.utils.get_device_properties(device.index)["num_vectorcore"]
     chip = chip_for(driver.get_current_target().arch, cores)
     choices = {name: (getattr(chip, name) // 2, getattr(chip, name)) for name in _LENGTHS}

@@ -39,7 +39,7 @@ def run(*command, cwd):
 def checkout(tmp_path):
     """A copy, so that building leaves nothing in the real one."""
     copy = tmp_path / "checkout"
-    for folder in (*PACKAGES, ".ci"):
+    for folder in (*PACKAGES, "tools"):
         shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / file, copy)

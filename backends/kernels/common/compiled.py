@@ -33,7 +33,7 @@ def is_watched() -> bool:
 
 
 def can_launch_directly() -> bool:
-    """An offline stand-in may need tensors, to check a kernel's accesses against their bounds."""
+    """A simulator may need tensors, to check a kernel's accesses against their bounds."""
     active = driver.active
     takes_addresses = getattr(active, "takes_addresses", not hasattr(active, "stands_for"))
     return bool(takes_addresses) and _RELEASE in _TESTED.get(active.get_current_target().backend, ())

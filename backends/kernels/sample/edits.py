@@ -12,7 +12,7 @@ from ..common.scalars import BANNED, clean, row_of
 
 
 class Edits(NamedTuple):
-    """The edits as kernel arguments. An absent feature has stand-in tensors, which are never read."""
+    """The edits as kernel arguments. An absent feature has dummy tensors, which are never read."""
 
     mask: Tensor
     mask_stride: int
