@@ -12,7 +12,7 @@ from ..collect import implements
 from .drafts import draft_runs, owners
 from .history import post_update
 from .paths import idle
-from .suffix_matching import advance, completes_sequence, next_of_end, window
+from .suffix_matching import Markers, completes_sequence, next_of_end, thinking_states, window
 from .tables import arange, leading, pick, rows_of, scatter_max
 
 
@@ -87,6 +87,7 @@ def begin_step(
     thinking_opened: Tensor | None = None,
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
+    think_close: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     forced = _filled(slots, -1)
     if history.shape[0] == 0:
@@ -96,11 +97,11 @@ def begin_step(
     position = (own.length + step) * live
     if thinking_budgets is not None and thinking_opened is not None:
         assert think_start is not None and think_end is not None
-        budget, reach = thinking_budgets[own.slots, None], max(len(think_start), len(think_end))
+        budget, markers = thinking_budgets[own.slots, None], Markers(think_start, think_end, think_close)
         if not idle(limited := live & (budget >= 0)):
-            tokens = window(history, own.slots, own.length, run, reach)
-            opened = advance(thinking_opened[own.slots, None].long(), tokens, own.length, step, think_start, think_end)
-            tail = pick(tokens, reach + step - len(think_end) + arange(len(think_end), step))
+            tokens = window(history, own.slots, own.length, run, markers.reach)
+            opened = pick(thinking_states(thinking_opened[own.slots, None].long(), tokens, own.length, markers), step)
+            tail = pick(tokens, markers.reach + step - len(think_end) + arange(len(think_end), step))
             spent = limited & (opened >= 0) & (position - opened >= budget)
             forced = next_of_end(tail, position - opened, think_end).masked_fill(~spent[:, 0], -1)
     return own.slots.masked_fill(~live[:, 0], -1), position[:, 0], forced
@@ -133,6 +134,8 @@ def end_step(
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
     pooled: bool = False,
+    think_close: Tensor | None = None,
+    stops_while_thinking: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if history.shape[0] == 0:
         nothing = history.new_zeros(tokens.shape[0])
@@ -152,11 +155,18 @@ def end_step(
         stops = ((run[:, :, None] == stop_ids[own.slots, None]) & in_use[:, None]).any(2)
     if stop_sequences is not None and num_stop_entries is not None:
         assert prompt_lengths is not None and min_lengths is not None
-        if not idle(in_use := arange(stop_sequences.shape[1], run) < num_stop_entries[own.slots, None]):
-            recent = window(history, own.slots, own.length, run, stop_sequences.shape[1])
-            entries, floor = stop_sequences[own.slots], prompt_lengths[own.slots, None]
-            matches = completes_sequence(recent, own.length, entries, in_use, floor)
+        if not idle((used := num_stop_entries[own.slots]) > 0):
+            floor = prompt_lengths[own.slots, None]
+            matches = completes_sequence(history, own.slots, own.length, run, stop_sequences, used, floor)
             stops = stops | (matches & (own.length + step >= min_lengths[own.slots, None]))
+    states = None
+    if thinking_opened is not None and think_start is not None and think_end is not None:
+        markers = Markers(think_start, think_end, think_close)
+        recent = window(history, own.slots, own.length, run, markers.reach)
+        states = thinking_states(thinking_opened[own.slots, None].long(), recent, own.length, markers)
+        if stops_while_thinking is not None:
+            inside = (states[:, 1:] >= 0) & (states[:, 1:] <= own.length + step)
+            stops = stops & ~(inside & (stops_while_thinking[own.slots, None] == 0))
     stops = stops & valid
     emitted = valid & (stops.cumsum(1) == stops)
     count = emitted.sum(1, keepdim=True, dtype=torch.int32)
@@ -166,10 +176,8 @@ def end_step(
     reason.masked_fill_(stops.any(1, keepdim=True), Finish.STOP.value)
     reason.masked_fill_(max_lengths[own.slots, None] == POOLING, (Finish.STOP if pooled else Finish.ERROR).value)
     running = own.finish == Finish.NONE.value
-    if thinking_opened is not None and think_start is not None and think_end is not None:
-        recent = window(history, own.slots, own.length, run, max(len(think_start), len(think_end)))
-        opened = advance(thinking_opened[own.slots, None].long(), recent, own.length, count, think_start, think_end)
-        _assign(thinking_opened, own.slots, opened, running)
+    if thinking_opened is not None and states is not None:
+        _assign(thinking_opened, own.slots, pick(states, count), running)
     # Not a sum, which would make a reason that does not exist out of a slot that is named twice by mistake.
     scatter_max(finish, own.slots, torch.where(running, reason, finish[own.slots, None])[:, 0])
     post_update(slots, run, count[:, 0], history, lengths, seen, counts)

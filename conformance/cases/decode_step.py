@@ -21,7 +21,7 @@ from ..harness.standard import cover
 from ..inputs.batches import Batch, Shape
 
 
-def _build(batch: Batch, alphabet: int = 3) -> Arguments:
+def build(batch: Batch, alphabet: int = 3) -> Arguments:
     """Tokens come from so few ids that stop sequences and markers match often, across the history's end too."""
     shape, slots = batch.shape, batch.num_slots
 
@@ -67,15 +67,15 @@ def _dense(context: CaseContext) -> None:
         batch = Batch(
             Shape(vocab=vocab, rows=context.scaled(240, 18), drafts=5, runs=(6, 3), listed=9), f"dense {vocab}"
         )
-        context.check(context.op, **batch.arguments(context.op, **_build(batch, alphabet=2)))
+        context.check(context.op, **batch.arguments(context.op, **build(batch, alphabet=2)))
 
 
 for _op in ("gather_inputs", "begin_step", "end_step"):
-    cover(_op, _build)
+    cover(_op, build)
     case(_op, "differential", "dense-matches")(_dense)
 
 
-class _Scene:
+class Scene:
     """Hard cases are written with the ids 0 to 15, which this spreads `gap` apart."""
 
     def __init__(self, context: CaseContext, gap: int) -> None:
@@ -122,21 +122,21 @@ class _Scene:
         return logits.to(self.context.device)
 
 
-_ID_ARGUMENTS = ("history", "tokens", "drafts", "stop_ids", "stop_sequences", "think_start", "think_end")
+_ID_ARGUMENTS = ("history", "tokens", "drafts", "stop_ids", "stop_sequences", "think_start", "think_end", "think_close")
 _E, _OPEN, _CLOSE = 10, 11, 12
 _greedy = partial(SamplingParams, temperature=0)
 
 
-def _hard(op: str, name: str, quick: bool = False) -> Callable[[Callable[[_Scene], None]], None]:
-    def add(check: Callable[[_Scene], None]) -> None:
-        case(op, "hard", name)(lambda context: check(_Scene(context, 1)))
-        case(op, "hard", f"{name}-spread", quick=quick)(lambda context: check(_Scene(context, 67)))
+def hard(op: str, name: str, quick: bool = False) -> Callable[[Callable[[Scene], None]], None]:
+    def add(check: Callable[[Scene], None]) -> None:
+        case(op, "hard", name)(lambda context: check(Scene(context, 1)))
+        case(op, "hard", f"{name}-spread", quick=quick)(lambda context: check(Scene(context, 67)))
 
     return add
 
 
-@_hard("end_step", "stop-inside-a-run", quick=True)
-def _(scene: _Scene) -> None:
+@hard("end_step", "stop-inside-a-run", quick=True)
+def _(scene: Scene) -> None:
     runs = [[4, 5, _E, 6, 7, 8], [4, 5, 6, 7, 8, _E], [4, 5, 6, 7, _E, 8]]
     stops = {"stop_ids": [[_E]] * 3, "num_stop_ids": [1] * 3}
     got = scene.check("end_step", [[1]] * 3, tokens=runs, max_lengths=[6] * 3, **stops)
@@ -144,23 +144,23 @@ def _(scene: _Scene) -> None:
     scene.expect_end(got, emitted, [Finish.STOP, Finish.LENGTH, Finish.STOP])
 
 
-@_hard("end_step", "stop-table", quick=True)
-def _(scene: _Scene) -> None:
+@hard("end_step", "stop-table", quick=True)
+def _(scene: Scene) -> None:
     sequences = {"stop_sequences": [[8, 9], [8, 9]], "num_stop_entries": [0, 2]}
     got = scene.check("end_step", [[3, 8], [3, 8]], tokens=[[9, 1], [9, 1]], **sequences)
     scene.expect_end(got, [[9, 1], [9, -1]], [Finish.NONE, Finish.STOP])
 
 
-@_hard("end_step", "stop-sequence-in-the-prompt-or-too-early")
-def _(scene: _Scene) -> None:
+@hard("end_step", "stop-sequence-in-the-prompt-or-too-early")
+def _(scene: Scene) -> None:
     sequences = {"stop_sequences": [[2, 2, -1, 8, 9]] * 3, "num_stop_entries": [5] * 3}
     limits = {"prompt_lengths": [2, 1, 1], "min_lengths": [0, 3, 2]}
     got = scene.check("end_step", [[3, 8]] * 3, tokens=[[9, 8, 9, 1]] * 3, **sequences, **limits)
     scene.expect_end(got, [[9, 8, 9, -1], [9, 8, 9, -1], [9, -1, -1, -1]], [Finish.STOP] * 3)
 
 
-@_hard("end_step", "full-history")
-def _(scene: _Scene) -> None:
+@hard("end_step", "full-history")
+def _(scene: Scene) -> None:
     histories = [[0, 1, 2, 3, 4], [0, 1, 2, 3, 4, 7, 9], [5]]
     got = scene.check("end_step", histories, 8, slots=[0, 1], tokens=[[7, 9], [1, 2]], max_lengths=[99] * 3)
     scene.expect_end(got, [[7, 9], [1, -1]], [Finish.NONE, Finish.LENGTH])
@@ -168,8 +168,8 @@ def _(scene: _Scene) -> None:
     scene.expect_ids("history", got.arguments["history"], wanted)
 
 
-@_hard("end_step", "finished-free-dead-and-pooling", quick=True)
-def _(scene: _Scene) -> None:
+@hard("end_step", "finished-free-dead-and-pooling", quick=True)
+def _(scene: Scene) -> None:
     state = {"finish": [Finish.LENGTH, FREE, 0, 0, 0], "max_lengths": [9, 9, 9, POOLING, 9]}
     got = scene.check("end_step", [[1]] * 5, tokens=[[4], [4], [-1], [4], [4]], pooled=True, **state)
     reasons = [Finish.LENGTH, Finish.NONE, Finish.ERROR, Finish.STOP, Finish.NONE]
@@ -180,13 +180,13 @@ def _(scene: _Scene) -> None:
 @case("end_step", "hard", "bit-31-twice-in-a-run")
 def _(context: CaseContext) -> None:
     tables = {"seen": [[0, 2]], "counts": [[0] * 40], "vocab_size": 40}
-    got = _Scene(context, 1).check("end_step", [[33]], tokens=[[31, 33, 31, 0, 40, 5]], **tables)
+    got = Scene(context, 1).check("end_step", [[33]], tokens=[[31, 33, 31, 0, 40, 5]], **tables)
     context.expect("seen", got.arguments["seen"], [[1 - 2**31, 2]])
     context.expect("counts", got.arguments["counts"][0, [0, 5, 31, 33]], [1, 0, 2, 1])
 
 
-@_hard("begin_step", "budget-spent-inside-a-run", quick=True)
-def _(scene: _Scene) -> None:
+@hard("begin_step", "budget-spent-inside-a-run", quick=True)
+def _(scene: Scene) -> None:
     thinking = {"thinking_budgets": [1], "thinking_opened": [-1], "think_start": [_OPEN], "think_end": [_CLOSE, 13]}
     run = {"slots": [0] * 6, "drafts": [[_OPEN, 4, _CLOSE, 13, 5]], "row_starts": [0, 6]}
     scene.expect_ids(
@@ -194,8 +194,8 @@ def _(scene: _Scene) -> None:
     )
 
 
-@_hard("begin_step", "end-sequence-that-repeats-itself")
-def _(scene: _Scene) -> None:
+@hard("begin_step", "end-sequence-that-repeats-itself")
+def _(scene: Scene) -> None:
     """The block's own last token may begin the end sequence, and the start marker's may not."""
     markers = {"think_start": [3], "think_end": [3, 3, _CLOSE]}
     state = {"thinking_budgets": [0, 0, 0, 3], "thinking_opened": [1] * 4}
@@ -203,15 +203,15 @@ def _(scene: _Scene) -> None:
     scene.expect_ids("forced", got.result[2], [3, 3, _CLOSE, _CLOSE])
 
 
-@_hard("begin_step", "draft-past-the-limit")
-def _(scene: _Scene) -> None:
+@hard("begin_step", "draft-past-the-limit")
+def _(scene: Scene) -> None:
     got = scene.check("begin_step", [[1, 2, 3, 4, 1, 2]], 8, slots=[0] * 5, drafts=[[3, 4, 1, 2]], row_starts=[0, 5])
     scene.context.expect("slots", got.result[0], [0, 0, -1, -1, -1])
     scene.context.expect("positions", got.result[1], [6, 7, 0, 0, 0])
 
 
-@_hard("gather_inputs", "placeholder-ids", quick=True)
-def _(scene: _Scene) -> None:
+@hard("gather_inputs", "placeholder-ids", quick=True)
+def _(scene: Scene) -> None:
     """No id that an embedding would fail on is passed to the model."""
     rows = {"slots": [0, 0, 0, 1, 1, 2, 3], "drafts": [[5, -1], [16, 2], [1, 1], [1, 1]], "row_starts": [0, 3, 5, 6, 7]}
     got = scene.check("gather_inputs", [[1, 2], [3], [2, -1], []], **rows)
@@ -220,16 +220,16 @@ def _(scene: _Scene) -> None:
     scene.context.expect("slots", got.result[2], [0, 0, -1, 1, -1, -1, -1])
 
 
-@_hard("end_step", "second-thinking-block")
-def _(scene: _Scene) -> None:
+@hard("end_step", "second-thinking-block")
+def _(scene: Scene) -> None:
     sampler = scene.sampler(think_start=[_OPEN * scene.gap], think_end=[_CLOSE * scene.gap])
     slot = sampler.add([0], _greedy(thinking_budget=2))
     made = [sampler.step(scene.logits([liked]), [slot]).tokens[0, 0] for liked in (_OPEN, 1, _CLOSE, _OPEN, 2, 3, 4, 5)]
     scene.expect_ids("tokens", torch.stack(made), [_OPEN, 1, _CLOSE, _OPEN, 2, 3, _CLOSE, 5])
 
 
-@_hard("end_step", "grammar-against-minimum")
-def _(scene: _Scene) -> None:
+@hard("end_step", "grammar-against-minimum")
+def _(scene: Scene) -> None:
     sampler, stop = scene.sampler(), _E * scene.gap
     slot = sampler.add([0], _greedy(min_tokens=5, stop_token_ids=[stop]))
     scene.expect_ids("the first token", sampler.step(scene.logits([_E, 1]), [slot]).tokens, [[1]])
@@ -240,8 +240,8 @@ def _(scene: _Scene) -> None:
     scene.context.expect("finish", out.finish, [Finish.STOP])
 
 
-@_hard("begin_step", "reused-slot")
-def _(scene: _Scene) -> None:
+@hard("begin_step", "reused-slot")
+def _(scene: Scene) -> None:
     sampler, gap = scene.sampler(think_start=[_OPEN * scene.gap], think_end=[_CLOSE * scene.gap]), scene.gap
     penalized = partial(_greedy, repetition_penalty=9.0, presence_penalty=9.0, logit_bias={gap: -50.0})
     slot = sampler.add([gap, _OPEN * gap], penalized(thinking_budget=1, stop_token_ids=[gap]))
@@ -256,7 +256,7 @@ def _(scene: _Scene) -> None:
 
 @case("end_step", "hard", "chunked-prefill-under-overlap")
 def _(context: CaseContext) -> None:
-    scene = _Scene(context, 67)
+    scene = Scene(context, 67)
     sampler = scene.sampler()
     a, b = (sampler.request(sampler.add([0] * length, _greedy())) for length in (1, 28))
     with OutputQueue(sampler, capacity=8, ranks="all") as outputs:
@@ -268,8 +268,8 @@ def _(context: CaseContext) -> None:
         raise Failure(f"the deltas (is it A?, tokens) are {got}, but must be A's one token and then B's")
 
 
-@_hard("token_logprobs", "mixed-requests-in-a-sampler")
-def _(scene: _Scene) -> None:
+@hard("token_logprobs", "mixed-requests-in-a-sampler")
+def _(scene: Scene) -> None:
     sampler, gap = scene.sampler(max_logprobs=2, max_logprob_token_ids=1), scene.gap
     wishes = _greedy(logprobs=2), _greedy(logprob_token_ids=[9 * gap])
     top, named = (sampler.request(sampler.add([0], params)) for params in wishes)

@@ -221,7 +221,7 @@ def _thinking_state(config: Config, prompt: Sequence[int], output: Sequence[int]
     for token in chain(prompt, output):
         made.append(token)
         if token in (start[-1], end[-1]):
-            opened = advance(opened, made, start, end)
+            opened = advance(opened, made, start, [end])
             if opened >= 0 and len(made) <= len(prompt) and ends_with(made, start):
                 opened = len(made)
     return opened

@@ -13,11 +13,12 @@ from .catalog import Arguments, op
 from .history import post_update
 from .rows import listed, request_rows, run_of
 from .tensors import Layout
-from .thinking import MAX_MARKER_TOKENS, advance, ends_with, forced_token
+from .thinking import MAX_CLOSE_ENTRIES, MAX_MARKER_TOKENS, advance, ends_with, forced_token, is_inside
 
 StopSequences = Annotated[Tensor, Layout("R sequence_entries", torch.int32)]
 ThinkStart = Annotated[Tensor, Layout("start_tokens", torch.int32)]
 ThinkEnd = Annotated[Tensor, Layout("end_tokens", torch.int32)]
+ThinkClose = Annotated[Tensor, Layout("close_entries", torch.int32)]
 Runs = Annotated[Tensor, Layout("B S+1", *t.INDEX_DTYPES)]
 
 FREE = -1  # In `finish`: no request holds the slot.
@@ -44,6 +45,11 @@ def _rule(given: Arguments) -> None:
     for name in ("think_start", "think_end"):
         if (marker := given.get(name)) is not None and not 1 <= marker.shape[0] <= MAX_MARKER_TOKENS:
             raise ValueError(f"{name} has {marker.shape[0]} tokens; the limit is 1 to {MAX_MARKER_TOKENS}")
+    for name in ("think_close", "stops_while_thinking"):
+        if given.get(name) is not None and given.get("think_end") is None:
+            raise ValueError(f"{name} also needs think_start and think_end")
+    if (close := given.get("think_close")) is not None and close.shape[0] > MAX_CLOSE_ENTRIES:
+        raise ValueError(f"think_close has {close.shape[0]} entries; the limit is {MAX_CLOSE_ENTRIES}")
 
 
 def _end_rule(given: Arguments) -> None:
@@ -73,6 +79,8 @@ def _example(vocab_size: int) -> Arguments:
         "thinking_opened": ints(-1, -1, 2, 5),
         "think_start": ids(2, 1),
         "think_end": ids(3, 5),
+        "think_close": torch.cat([ids(7, 7), ints(-1), ids(4)]),
+        "stops_while_thinking": ints(1, 1, 1, 0),
     }
 
 
@@ -150,6 +158,7 @@ def begin_step(
     thinking_opened: t.SlotInt | None = None,
     think_start: ThinkStart | None = None,
     think_end: ThinkEnd | None = None,
+    think_close: ThinkClose | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The `slots`, `positions` and `forced` that `sample` takes, each int64 [N].
 
@@ -159,6 +168,7 @@ def begin_step(
 
     `thinking_opened` is the position of the first token inside the open block, or -1; a budget below 0 is off. A row
     whose block holds `budget` tokens or more, drafts before it included, is forced to `think_end`'s next token.
+    `think_close` holds sequences separated by -1, which close a block too and are never forced.
     """
     live, positions, forced = (torch.full((len(slots),), value) for value in (-1, 0, -1))
     for row, slot, before in _rows_in_use(slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts):
@@ -167,13 +177,17 @@ def begin_step(
             continue
         opened = int(thinking_opened[slot])
         for length in range(int(lengths[slot]), len(before)):
-            opened = advance(opened, before[: length + 1], think_start.tolist(), think_end.tolist())
+            opened = advance(opened, before[: length + 1], think_start.tolist(), _closers(think_end, think_close))
         forced[row] = forced_token(opened, int(thinking_budgets[slot]), before, think_end.tolist())
     return live, positions, forced
 
 
 def _split(entries: Tensor) -> list[list[int]]:
     return [list(ids) for is_id, ids in groupby(entries.tolist(), key=lambda entry: entry >= 0) if is_id]
+
+
+def _closers(think_end: Tensor, think_close: Tensor | None) -> list[list[int]]:
+    return [think_end.tolist(), *([] if think_close is None else _split(think_close))]
 
 
 @op(
@@ -208,6 +222,8 @@ def end_step(
     think_start: ThinkStart | None = None,
     think_end: ThinkEnd | None = None,
     pooled: bool = False,
+    think_close: ThinkClose | None = None,
+    stops_while_thinking: t.SlotInt | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Cut each run at its first stop or at `max_length`, append it as `post_update` does, and set `finish`, in place.
 
@@ -219,6 +235,9 @@ def end_step(
     A run ends at the first id outside the vocabulary, and an empty one is an `ERROR`. A stop is emitted, and wins over
     the length limit on the same token. The first `num_stop_entries` of `stop_sequences` are sequences separated by -1.
     One matches within the output only, and only if its last token's position is at least `min_length`.
+
+    `think_close` is as in `begin_step`. Where `stops_while_thinking` is 0, a stop does not count if a block is open
+    both before its last token and after it.
 
     A slot whose `max_length` is 0 is a pooling request: it ends with `STOP` if `pooled`, and else with `ERROR`.
     """
@@ -234,8 +253,11 @@ def end_step(
             made.append(token)
             emitted[request, step] = token
             if thinking_opened is not None and think_start is not None and think_end is not None:
-                markers = think_start.tolist(), think_end.tolist()
+                markers = think_start.tolist(), _closers(think_end, think_close)
                 thinking_opened[slot] = advance(int(thinking_opened[slot]), made, *markers)
+                may_stop = stops_while_thinking is None or stops_while_thinking[slot] != 0
+                if not may_stop and is_inside(int(thinking_opened[slot]), len(made)):
+                    continue
             if stop_ids is not None and num_stop_ids is not None:
                 stopped = token in listed(stop_ids, num_stop_ids, slot)
             if stop_sequences is not None and num_stop_entries is not None:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 
 CLOSED = -1
 MAX_MARKER_TOKENS = 32
+MAX_CLOSE_MARKERS = 8
+MAX_CLOSE_ENTRIES = MAX_CLOSE_MARKERS * (MAX_MARKER_TOKENS + 1)
 
 
 def ends_with(tokens: Sequence[int], pattern: Sequence[int], floor: int = 0) -> bool:
@@ -15,11 +17,16 @@ def ends_with(tokens: Sequence[int], pattern: Sequence[int], floor: int = 0) -> 
     return start >= max(floor, 0) and list(tokens[start:]) == list(pattern)
 
 
-def advance(opened: int, tokens: Sequence[int], start: Sequence[int], end: Sequence[int]) -> int:
+def advance(opened: int, tokens: Sequence[int], start: Sequence[int], closers: Sequence[Sequence[int]]) -> int:
     """The state once the last of `tokens` is made. A start marker inside a block does not renew its budget."""
     if opened >= 0:
-        return CLOSED if ends_with(tokens, end, opened) else opened
+        return CLOSED if any(ends_with(tokens, marker, opened) for marker in closers) else opened
     return len(tokens) if ends_with(tokens, start) else opened
+
+
+def is_inside(opened: int, length: int) -> bool:
+    """Whether the last of `length` tokens, which left this state, neither opened its block nor closed it."""
+    return 0 <= opened < length
 
 
 def forced_token(opened: int, budget: int, tokens: Sequence[int], end: Sequence[int]) -> int:

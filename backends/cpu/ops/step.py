@@ -66,10 +66,22 @@ def gather_inputs(
 
 
 @native
-def _advance_thinking(opened: int, made: Ints, drafts: Indices, start: Ints, end: Ints) -> int:
+def _ends_with_any(made: Ints, drafts: Indices, entries: Ints, floor: int) -> bool:
+    """`entries` are sequences, with negative numbers between them."""
+    start = 0
+    for end in range(len(entries) + 1):
+        if end == len(entries) or entries[end] < 0:
+            if start < end and ends_with(made, drafts, entries[start:end], floor):
+                return True
+            start = end + 1
+    return False
+
+
+@native
+def _advance_thinking(opened: int, made: Ints, drafts: Indices, start: Ints, end: Ints, close: Ints) -> int:
     """`thinking.advance`, for the text's last token."""
     if opened >= 0:
-        return CLOSED if ends_with(made, drafts, end, opened) else opened
+        return CLOSED if ends_with(made, drafts, end, opened) or _ends_with_any(made, drafts, close, opened) else opened
     return len(made) + len(drafts) if ends_with(made, drafts, start, 0) else opened
 
 
@@ -97,6 +109,7 @@ def begin_step(
     thinking_opened: Ints,
     think_start: Ints,
     think_end: Ints,
+    think_close: Ints,
     live: Longs,
     positions: Longs,
     forced: Longs,
@@ -112,22 +125,10 @@ def begin_step(
         opened, budget = (thinking_opened[slot], thinking_budgets[slot]) if think_end.given else (CLOSED, NONE)
         for step in range(min(num_rows, len(run) + 1, _room(lengths[slot], max_lengths[slot], history.width))):
             if step and budget >= 0:
-                opened = _advance_thinking(opened, made, run[:step], think_start, think_end)
+                opened = _advance_thinking(opened, made, run[:step], think_start, think_end, think_close)
             if slots[start + step] == slot:
                 live[start + step], positions[start + step] = slot, len(made) + step
                 forced[start + step] = _forced_token(opened, budget, made, run[:step], think_end)
-
-
-@native
-def _ends_with_any(output: Ints, no_drafts: Indices, entries: Ints) -> bool:
-    """`entries` are sequences, with negative numbers between them."""
-    start = 0
-    for end in range(len(entries) + 1):
-        if end == len(entries) or entries[end] < 0:
-            if start < end and ends_with(output, no_drafts, entries[start:end], 0):
-                return True
-            start = end + 1
-    return False
 
 
 def _end_plan(given: Arguments) -> Plan:
@@ -158,6 +159,8 @@ def end_step(
     think_start: Ints,
     think_end: Ints,
     pooled: bool,
+    think_close: Ints,
+    stops_while_thinking: Ints,
     emitted: LongMatrix,
     num_emitted: Ints,
     reasons: Ints,
@@ -173,12 +176,16 @@ def end_step(
                 append(slot, token, history, lengths, seen, counts)
                 made = history[slot][: lengths[slot]]
                 if thinking_opened.given:
-                    opened = thinking_opened[slot]
-                    thinking_opened[slot] = _advance_thinking(opened, made, run[:0], think_start, think_end)
+                    opened = _advance_thinking(
+                        thinking_opened[slot], made, run[:0], think_start, think_end, think_close
+                    )
+                    thinking_opened[slot] = opened
+                    if stops_while_thinking.given and stops_while_thinking[slot] == 0 and 0 <= opened < len(made):
+                        continue
                 stopped = stop_ids.given and is_listed(stop_ids[slot][: num_stop_ids[slot]], token)
                 if stop_sequences.given and len(made) > min_lengths[slot]:
                     entries = stop_sequences[slot][: num_stop_entries[slot]]
-                    stopped |= _ends_with_any(made[prompt_lengths[slot] :], run[:0], entries)
+                    stopped |= _ends_with_any(made, run[:0], entries, prompt_lengths[slot])
             if max_lengths[slot] == POOLING:
                 finish[slot] = _STOP if pooled else _ERROR
             elif stopped:

@@ -11,8 +11,8 @@ from portable_sampling.ops import step
 from ...collect import implements
 from ..common.drafts import request_rows
 from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index, optional_matrix
-from ..common.scalars import list_length, read_below, row_of
-from .suffix_matching import LANES, advance, markers, room_of, run_length, sequence_start
+from ..common.scalars import MAX_INT, list_length, read_below, row_of
+from .suffix_matching import LANES, advance_lanes, markers, room_of, run_length, sequence_start
 
 _POOLING = constexpr(step.POOLING)
 _NONE = constexpr(step.Finish.NONE.value)
@@ -44,6 +44,8 @@ def end_step(
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
     pooled: bool = False,
+    think_close: Tensor | None = None,
+    stops_while_thinking: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def table(given: Tensor | None) -> Tensor:
         """An absent feature has a width of 0, and its pointers are never read."""
@@ -55,7 +57,7 @@ def end_step(
     plan.launch(
         _end_runs,
         requests,
-        markers(think_start, think_end, lengths),
+        markers(think_start, think_end, think_close, lengths),
         slots=index(slots),
         num_rows=slots.shape[0],
         starts=optional_index(row_starts, lengths),
@@ -76,6 +78,8 @@ def end_step(
         counts=table(counts),
         counts_stride=0 if counts is None else counts.stride(0),
         opened_at=table(thinking_opened),
+        stops_inside=table(stops_while_thinking),
+        has_stops_inside=int(stops_while_thinking is not None),
         pooling_reason=(_STOP if pooled else _ERROR).value,
         emitted=emitted,
         num_emitted=num_emitted,
@@ -137,10 +141,14 @@ def _end_runs(
     counts: tensor,
     counts_stride: tensor,
     opened_at: tensor,
+    stops_inside: tensor,
+    has_stops_inside: tensor,
     start: tensor,
     start_size: tensor,
     end: tensor,
     end_size: tensor,
+    close: tensor,
+    close_size: tensor,
     pooling_reason: tensor,
     emitted: tensor,
     num_emitted: tensor,
@@ -161,7 +169,7 @@ def _end_runs(
             max_length = tl.load(max_lengths + slot)
             room = room_of(length, max_length, max_len)
             count = tl.minimum(run_length(run, run_step, width, vocab), room)
-            first_stop, used = count, list_length(num_entries, slot, max_entries)
+            first_stop, opened, used = count, 0, list_length(num_entries, slot, max_entries)
             num_stop_ids = list_length(num_stops, slot, max_stops)
             for done in range(0, count, LANES):
                 lane = tl.minimum(done + tl.arange(0, LANES), count - 1)
@@ -173,15 +181,23 @@ def _end_runs(
                     stops = tl.where(in_output & (last >= tl.load(min_lengths + slot)), 1, 0)
                 for at in range(num_stop_ids):
                     stops = tl.where(token == tl.load(row_of(stop_ids, stop_stride, slot) + at), 1, stops)
+                if (end_size > 0) & (first_stop == count):
+                    if done == 0:
+                        opened = tl.load(opened_at + slot)
+                    opened, states = advance_lanes(
+                        past, length, run, run_step, count, done, opened,
+                        start, start_size, end, end_size, close, close_size,
+                    )  # fmt: skip
+                    ignores = (has_stops_inside != 0) & (tl.load(stops_inside + slot) == 0)
+                    inside = tl.where((states >= 0) & (states <= length + lane), 1, 0)
+                    stops = tl.where(inside * tl.where(ignores, 1, 0) != 0, 0, stops)
+                    final = tl.min(tl.where(stops != 0, lane, tl.minimum(done + LANES, count) - 1))
+                    tl.store(opened_at + slot, tl.min(tl.where(lane == final, states, MAX_INT)))
                 first_stop = tl.minimum(first_stop, tl.min(tl.where(stops != 0, lane, count)))
             stopped = first_stop < count
             count = tl.where(stopped, first_stop + 1, count)
             reason = tl.where(stopped, _STOP, tl.where(count == room, _LENGTH, tl.where(count > 0, _NONE, _ERROR)))
             reason = tl.where(max_length == _POOLING, pooling_reason, reason)
-            if end_size > 0:
-                opened = tl.load(opened_at + slot)
-                opened = advance(past, length, run, run_step, count, opened, start, start_size, end, end_size)
-                tl.store(opened_at + slot, opened)
             own_seen, own_counts = row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot)
             _append(run, run_step, count, past + length, own_seen, own_counts, seen_words)
             tl.store(lengths + slot, length + count)

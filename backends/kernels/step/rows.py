@@ -29,7 +29,7 @@ def gather_inputs(
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    thinking = {"budgets": lengths, "opened_at": lengths, **markers(None, None, lengths)}
+    thinking = {"budgets": lengths, "opened_at": lengths, **markers(None, None, None, lengths)}
     live, positions, input_ids = _describe_rows(
         plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, thinking, inputs=True
     )
@@ -51,9 +51,10 @@ def begin_step(
     thinking_opened: Tensor | None = None,
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
+    think_close: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     budgets, opened = (lengths, lengths) if thinking_budgets is None else (thinking_budgets, thinking_opened)
-    thinking = {"budgets": budgets, "opened_at": opened, **markers(think_start, think_end, lengths)}
+    thinking = {"budgets": budgets, "opened_at": opened, **markers(think_start, think_end, think_close, lengths)}
     return _describe_rows(
         plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, thinking, inputs=False
     )
@@ -134,6 +135,8 @@ def _describe(
     start_size: tensor,
     end: tensor,
     end_size: tensor,
+    close: tensor,
+    close_size: tensor,
     live_slots: tensor,
     positions: tensor,
     tokens: tensor,
@@ -165,8 +168,9 @@ def _describe(
                     budget, opened = tl.load(budgets + slot), tl.load(opened_at + slot)
                     if (budget >= 0) & (before > 0):
                         opened = advance(
-                            past, length, run, draft_step, before, opened, start, start_size, end, end_size
-                        )
+                            past, length, run, draft_step, before, opened,
+                            start, start_size, end, end_size, close, close_size,
+                        )  # fmt: skip
                     if ((budget >= 0) & (opened >= 0)) & (position - opened >= budget):
                         token = next_of_end(past, length, run, draft_step, before, position - opened, end, end_size)
         if INPUTS:

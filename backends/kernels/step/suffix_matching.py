@@ -18,11 +18,13 @@ _CLOSED = constexpr(thinking.CLOSED)
 _MARKER = constexpr(thinking.MAX_MARKER_TOKENS)
 
 
-def markers(start: Tensor | None, end: Tensor | None, dummy: Tensor) -> dict[str, Tensor | int]:
+def markers(start: Tensor | None, end: Tensor | None, close: Tensor | None, dummy: Tensor) -> dict[str, Tensor | int]:
     """Each marker and its size, which is 0 when there is none."""
-    if start is None or end is None:
-        return {"start": dummy, "start_size": 0, "end": dummy, "end_size": 0}
-    return {"start": start, "start_size": start.shape[0], "end": end, "end_size": end.shape[0]}
+    arguments: dict[str, Tensor | int] = {}
+    for name, marker in (("start", start), ("end", end), ("close", close)):
+        size = 0 if marker is None else marker.shape[0]
+        arguments |= {name: dummy if marker is None or size == 0 else marker, f"{name}_size": size}
+    return arguments
 
 
 @triton.jit
@@ -78,6 +80,42 @@ def sequence_start(
 
 
 @triton.jit
+def advance_lanes(
+    past: tensor,
+    length: tensor,
+    run: tensor,
+    step: tensor,
+    count: tensor,
+    first: tensor,
+    opened: tensor,
+    start: tensor,
+    start_size: tensor,
+    end: tensor,
+    end_size: tensor,
+    close: tensor,
+    close_size: tensor,
+) -> tuple[tensor, tensor]:
+    """The thinking state after LANES more of the run's `count` tokens, from `first` on; and the state after each."""
+    lane = tl.arange(0, LANES)
+    last = length + first + lane
+    opens = _ends_with(past, length, run, step, count, last, start, start_size)
+    ends = _ends_with(past, length, run, step, count, last, end, end_size)
+    closes_from = tl.maximum(
+        tl.where(ends != 0, last + 1 - end_size, -1),
+        sequence_start(past, length, run, step, count, last, close, close_size),
+    )
+    # Bit 0: a start marker ends here. Above it: one more than the position where a closing marker starts, or 0.
+    events = tl.where(first + lane < count, opens + 2 * (closes_from + 1), 0)
+    states = tl.zeros((LANES,), tl.int32) + opened
+    for at in range(tl.max(tl.where(events > 0, lane + 1, 0))):
+        event = tl.max(tl.where(lane == at, events, 0))
+        inside = tl.where((event >> 1) > opened, _CLOSED, opened)
+        opened = tl.where(opened >= 0, inside, tl.where((event & 1) != 0, length + first + at + 1, opened))
+        states = tl.where(lane >= at, opened, states)
+    return opened, states
+
+
+@triton.jit
 def advance(
     past: tensor,
     length: tensor,
@@ -89,17 +127,14 @@ def advance(
     start_size: tensor,
     end: tensor,
     end_size: tensor,
+    close: tensor,
+    close_size: tensor,
 ) -> tensor:
     """The thinking state after `count` tokens of the run."""
-    lane = tl.arange(0, LANES)
     for first in range(0, count, LANES):
-        opens = _ends_with(past, length, run, step, count, length + first + lane, start, start_size)
-        closes = _ends_with(past, length, run, step, count, length + first + lane, end, end_size)
-        events = tl.where(first + lane < count, opens + 2 * closes, 0)
-        for at in range(tl.max(tl.where(events > 0, lane + 1, 0))):
-            event, after = tl.max(tl.where(lane == at, events, 0)), length + first + at + 1
-            inside = tl.where((event >= 2) & (after - end_size >= opened), _CLOSED, opened)
-            opened = tl.where(opened >= 0, inside, tl.where((event & 1) != 0, after, opened))
+        opened, _ = advance_lanes(
+            past, length, run, step, count, first, opened, start, start_size, end, end_size, close, close_size
+        )
     return opened
 
 
