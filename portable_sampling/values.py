@@ -1,4 +1,8 @@
-"""Checks of the plain values that users pass. Each error names the field and the value."""
+"""Checks of the plain values that users pass.
+
+Each takes every ordinary spelling that has one meaning, and returns the plain form. Each error names the field and the
+value.
+"""
 
 import math
 import numbers
@@ -6,6 +10,7 @@ import operator
 import reprlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -16,7 +21,7 @@ from .ops.rows import LARGEST
 #: The longest history, and so the longest list of any kind.
 MAX_LEN = 2**24
 _MOST_BITS = 1024  # More than any float. Python refuses to print, or to write as JSON, ints far beyond it.
-
+INT32 = -(2**31), 2**31 - 1
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -49,10 +54,43 @@ def _check_size(name: str, value: Any) -> None:
         raise ValueError(f"{name} is too large: it has {value.bit_length()} bits")
 
 
+def _check_on_host(name: str, value: Any) -> None:
+    if isinstance(value, torch.Tensor) and not value.is_cpu:
+        raise TypeError(f"{name} must be on the host, not on {value.device}: reading it would wait for the device")
+
+
+def scalar(name: str, value: Any) -> Any:
+    """Python's own form of a NumPy scalar, or of an array or tensor without dimensions. Anything else stays."""
+    if getattr(value, "ndim", None) != 0 or not hasattr(value, "item"):
+        return value
+    _check_on_host(name, value)
+    return value.item()
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool)
+
+
+def _as_float(number: Any) -> float:
+    try:
+        return float(number)
+    except (OverflowError, ValueError):  # A huge fraction, or a signalling NaN.
+        return math.nan
+
+
+def _whole(name: str, value: Any) -> int:
+    if _is_number(number := scalar(name, value)):
+        if isinstance(number, numbers.Integral):
+            return int(number)
+        if _as_float(number).is_integer() and number == int(number):
+            if value + 1 == value or value - 1 == value:
+                raise ValueError(f"{name} must be an int: {reprlib.repr(value)} is a float that may have lost digits")
+            return int(number)
+    raise TypeError(f"{name} must be an int, not {reprlib.repr(value)}")
+
+
 def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(f"{name} must be an int, not {reprlib.repr(value)}")
-    _check_size(name, number := int(value))
+    _check_size(name, number := value if type(value) is int else _whole(name, value))
     if number < least or (most is not None and number > most):
         bounds = f"at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name} must be {bounds}, not {number}")
@@ -61,20 +99,26 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
 
 def real(name: str, value: Any, least: float = -LARGEST, most: float = LARGEST) -> float:
     """A number that float32 can hold."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+    if not _is_number(number := scalar(name, value)):
         raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}")
-    _check_size(name, value)
-    try:
-        number = float(value)  # A narrow NumPy type would round the bounds to its own range.
-    except OverflowError:
-        number = math.nan
-    if not least <= number <= most:  # NaN fails too.
+    _check_size(name, number)
+    if not least <= (result := _as_float(number)) <= most:  # NaN fails too.
         raise ValueError(f"{name} must be from {least:.3g} to {most:.3g}, not {reprlib.repr(value)}")
-    return number
+    return result
+
+
+def is_one_of(name: str, value: Any, *options: float) -> bool:
+    """Whether it is one of these numbers, however it is spelt."""
+    return _is_number(number := scalar(name, value)) and _as_float(number) in options
 
 
 def count(name: str, value: Any) -> int:
     return integer(name, value, 0)
+
+
+def limit(name: str, value: Any) -> int | None:
+    """A count, or None for -1 and infinity, which are no limit."""
+    return None if is_one_of(name, value, -1, math.inf) else integer(name, value, -1)
 
 
 def share(name: str, value: Any) -> float:
@@ -87,13 +131,13 @@ def as_float32(value: float) -> float:
 
 
 def flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(scalar(name, value), bool) and not is_one_of(name, value, 0, 1):
         raise TypeError(f"{name} must be True or False, not {reprlib.repr(value)}")
-    return value
+    return bool(value)
 
 
 def one_of(name: str, value: Any, options: tuple[str, ...]) -> None:
-    if value not in options:
+    if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, not {reprlib.repr(value)}")
 
 
@@ -102,15 +146,25 @@ def seed(name: str, value: Any) -> int:
     return integer(name, value, -(2**63), 2**64 - 1)
 
 
+def _known_size(values: Any) -> int:
+    """How many numbers or entries it holds, found without reading them. 0 for an iterator, which cannot tell."""
+    if isinstance(shape := getattr(values, "shape", None), tuple):
+        return math.prod(max(size, 1) for size in shape)
+    try:
+        return len(values) if hasattr(values, "__len__") else 0
+    except OverflowError:
+        return 2**63
+
+
 def items(name: str, values: Any, kind: str) -> tuple[Any, ...]:
-    if isinstance(values, torch.Tensor) and not values.is_cpu:
-        raise TypeError(f"{name} must be on the host, not on {values.device}: reading it would wait for the device")
-    plain = values.tolist() if hasattr(values, "tolist") else values
-    if isinstance(plain, str | bytes | Mapping) or not isinstance(plain, Iterable):
+    _check_on_host(name, values)
+    if isinstance(values, str | bytes | Mapping) or not isinstance(scalar(name, values), Iterable):
         raise TypeError(f"{name} must be a list of {kind}, not {reprlib.repr(values)}")
-    if len(entries := tuple(islice(plain, MAX_LEN + 1))) > MAX_LEN:
-        raise ValueError(f"{name} has more than {MAX_LEN} entries")
-    return entries
+    if _known_size(values) <= MAX_LEN:
+        plain = values.tolist() if hasattr(values, "tolist") else values
+        if len(entries := tuple(islice(plain, MAX_LEN + 1))) <= MAX_LEN:
+            return entries
+    raise ValueError(f"{name} has more than {MAX_LEN} entries")
 
 
 def in_order(name: str, values: Any, kind: str) -> tuple[Any, ...]:
@@ -119,28 +173,54 @@ def in_order(name: str, values: Any, kind: str) -> tuple[Any, ...]:
     return items(name, values, kind)
 
 
+def _listed(name: str, values: Any) -> Any:
+    """One id stands for a list of it."""
+    return [values] if _is_number(scalar(name, values)) else values
+
+
+def _integers(name: str, entries: tuple[Any, ...], least: int, most: int | None = None) -> tuple[int, ...]:
+    is_plain = set(map(type, entries)) <= {int}  # Then a long list takes no Python loop.
+    if is_plain and min(entries, default=least) >= least and (most is None or max(entries, default=most) <= most):
+        return entries
+    return tuple(integer(f"{name}[{index}]", entry, least, most) for index, entry in enumerate(entries))
+
+
 def token_ids(name: str, values: Any) -> tuple[int, ...]:
     """Ids whose order matters."""
-    return token_set(name, in_order(name, values, "token ids"))
+    return _integers(name, in_order(name, _listed(name, values), "token ids"), 0)
 
 
 def token_set(name: str, values: Any) -> tuple[int, ...]:
-    ids = items(name, values, "token ids")
-    if set(map(type, ids)) <= {int} and min(ids, default=0) >= 0:  # A long prompt takes no Python loop.
-        return ids
-    return tuple(integer(f"{name}[{index}]", token, 0) for index, token in enumerate(ids))
+    return _integers(name, items(name, _listed(name, values), "token ids"), 0)
+
+
+def prompt_ids(name: str, values: Any, max_len: int) -> tuple[int, ...]:
+    """Any int32 ids: those outside the vocabulary are placeholders. A prompt that is too long is not even read."""
+    if not isinstance(values, str | bytes) and (size := _known_size(values)) > max_len:
+        raise ValueError(f"{name} has {size} tokens, but max_len = {max_len} allows {max_len} at most")
+    return _integers(name, in_order(name, values, "token ids"), *INT32)
 
 
 def token_sequences(name: str, values: Any) -> tuple[tuple[int, ...], ...]:
-    lists = items(name, values, "lists of token ids")
-    sequences = tuple(token_ids(f"{name}[{index}]", sequence) for index, sequence in enumerate(lists))
-    if () in sequences:
-        raise ValueError(f"{name}[{sequences.index(())}] must hold at least one token, not []")
-    return sequences
+    lists = items(name, _listed(name, values), "lists of token ids")
+    if len(lists) > 1 and all(_is_number(scalar(name, entry)) for entry in lists):
+        raise TypeError(
+            f"{name} could be one sequence, as in [[1, 2]], or several, as in [[1], [2]]: "
+            f"{name}[0] must be a list of token ids, not {reprlib.repr(lists[0])}"
+        )
+    sequences, total = [], 0
+    for index, entry in enumerate(lists):
+        if not (sequence := token_ids(f"{name}[{index}]", entry)):
+            raise ValueError(f"{name}[{index}] must hold at least one token, not []")
+        if (total := total + len(sequence)) > MAX_LEN:
+            raise ValueError(f"{name} has more than {MAX_LEN} tokens")
+        sequences.append(sequence)
+    return tuple(sequences)
 
 
 def check_vocabulary(name: str, ids: Iterable[int], vocab_size: int) -> None:
     if (largest := max(ids, default=0)) >= vocab_size:
+        _check_size(f"an id in {name}", largest)
         raise ValueError(f"{name} holds the id {largest}, outside the vocabulary of {vocab_size} tokens")
 
 

@@ -61,7 +61,7 @@ class Config:
             self.max_logprobs = 0
         values.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         for name in ("entropy", "sampling_mask", "routing", "penalties", "cuts"):
-            values.flag(name, getattr(self, name))
+            setattr(self, name, values.flag(name, getattr(self, name)))
         for name in ("think_start", "think_end"):
             setattr(self, name, marker := values.token_ids(name, getattr(self, name)))
             values.check_vocabulary(name, marker, self.vocab_size)
@@ -72,14 +72,13 @@ class Config:
 
     def max_length(self, prompt_length: int, params: SamplingParams) -> int:
         """How long the request's history may grow."""
-        return min(prompt_length + (params.max_tokens or self.max_len), self.max_len)
+        return self.max_len if params.max_tokens is None else min(prompt_length + params.max_tokens, self.max_len)
 
     def check_request(self, prompt: Sequence[int], params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
-        if len(prompt) > (longest := self.max_len - (not params.pooling)):
+        if len(prompt) > (longest := self.max_len - (not params.pooling and params.max_tokens != 0)):
             raise ValueError(f"prompt_ids has {len(prompt)} tokens, but max_len = {self.max_len} allows {longest}")
-        values.check_vocabulary("prompt_ids", prompt, self.vocab_size)
         self._check_lists(params)
         self._check_features(params)
         check_params(self.stages, params, self)

@@ -37,7 +37,7 @@ _WHOLE_NUMBERS = re.compile("bool|u?int(8|16|32|64)")
 def encode(request: Request, progress: Progress, config: Config) -> dict[str, Any]:
     """`progress` comes from the device; side outputs are those that have reached the request."""
     params, stages = _encode_params(request.params), _encode_stages(request.params, progress, config)
-    is_version_1 = len(params) == len(_VERSION_1_PARAMS) and not stages
+    is_version_1 = len(params) == len(_VERSION_1_PARAMS) and not stages and _has_version_1_values(request, config)
     routing = torch.cat(request._routing) if request._routing else request.routing
     return {
         "format": FORMAT,
@@ -73,13 +73,14 @@ def decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request,
             raise ValueError(f"the exported request has a bad {name!r}: {error}") from None
 
     params = field("params", _decode_params)
-    prompt, tokens = (field(name, lambda ids: values.token_ids("it", ids)) for name in ("prompt_ids", "tokens"))
+    prompt = field("prompt_ids", lambda ids: values.prompt_ids("it", ids, config.max_len))
+    tokens = field("tokens", lambda ids: values.token_ids("it", values.in_order("it", ids, "token ids")))
     finish = field("finish", lambda name: Finish[name])
     config.check_request(prompt, params)
     values.check_vocabulary("tokens", tokens, config.vocab_size)
     if not _same_model(field("model", dict), model := _model(params, config), params):
         raise ValueError(f"the request was exported from a Sampler with {reprlib.repr(data['model'])}, not {model}")
-    most = 0 if params.pooling else config.max_length(len(prompt), params) - len(prompt) - (not finish)
+    most = 0 if params.pooling else max(config.max_length(len(prompt), params) - len(prompt) - (not finish), 0)
     if len(tokens) > most:
         raise ValueError(f"tokens has {len(tokens)} ids, but max_tokens and max_len = {config.max_len} allow {most}")
 
@@ -108,6 +109,12 @@ def decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request,
     fill(whole, [routing] if config.routing and rows else ())
     stages = {} if data["version"] == 1 else field("stages", lambda given: _decode_stages(given, params, config))
     return request, stages
+
+
+def _has_version_1_values(request: Request, config: Config) -> bool:
+    """Its readers refuse placeholders, and a `top_p` or `max_tokens` of 0."""
+    prompt, params = request.prompt_ids or (0,), request.params
+    return 0 <= min(prompt) <= max(prompt) < config.vocab_size and 0 not in (params.top_p, params.max_tokens)
 
 
 def _model(params: SamplingParams, config: Config) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -19,6 +20,17 @@ def _mode(name: str, given: Any) -> Any:
     return given
 
 
+def _max_tokens(name: str, given: Any) -> int | None:
+    """-1 is refused: it is as often what remains of a context that is too short."""
+    return None if values.is_one_of(name, given, math.inf) else values.count(name, given)
+
+
+def _logprobs(name: str, given: Any) -> int | None:
+    if (plain := values.scalar(name, given)) is True:
+        raise TypeError(f"{name} must count the best tokens to report, or be 0 for only the emitted one, not True")
+    return None if plain is False else values.count(name, given)
+
+
 def _extra(name: str, given: Any) -> Mapping[str, Any] | None:
     return user_values.by_name(name, given) or None
 
@@ -27,22 +39,23 @@ def _extra(name: str, given: Any) -> Mapping[str, Any] | None:
 class SamplingParams(StageParams):
     """One request's settings: those below, and each stage's, such as `top_p`. Frozen and hashable: lists become tuples.
 
-    Values are checked here, and `Sampler.add` checks them against the vocabulary and the sampler's limits.
+    None stands for any default. Values are checked here, and `Sampler.add` checks them against the vocabulary and the
+    sampler's limits.
     """
 
     #: Below 1e-5 is greedy.
     temperature: float = setting(1.0, functools.partial(values.real, least=0))
     #: Any 64-bit int. None takes one from the sampler's seed and a counter.
     seed: int | None = setting(None, values.seed)
-    #: None is no limit but the sampler's `max_len`.
-    max_tokens: int | None = setting(None, functools.partial(values.integer, least=1))
+    #: None is no limit but the sampler's `max_len`. With 0 the request only has its prompt scored.
+    max_tokens: int | None = setting(None, _max_tokens)
     #: The sampler knows no end-of-text token: list it here.
     stop_token_ids: Sequence[int] = setting((), values.token_set)
     stop_sequences: Sequence[Sequence[int]] = setting((), values.token_sequences)
-    #: How many tokens each thinking block may hold before the end sequence is forced.
-    thinking_budget: int | None = setting(None, values.count)
+    #: How many tokens each thinking block may hold before the end sequence is forced. -1 is no limit.
+    thinking_budget: int | None = setting(None, values.limit)
     #: How many of the best tokens to report beside each emitted one; 0 reports only that one.
-    logprobs: int | None = setting(None, values.count)
+    logprobs: int | None = setting(None, _logprobs)
     #: Ids whose log-probabilities are reported at every step.
     logprob_token_ids: Sequence[int] = setting((), values.token_set)
     #: None is the sampler's mode.
@@ -54,11 +67,8 @@ class SamplingParams(StageParams):
 
     def __post_init__(self) -> None:
         for name, neutral, check in _SETTINGS:  # Not the fields that a subclass adds.
-            value = getattr(self, name)
-            if value is None and isinstance(neutral, tuple):
-                object.__setattr__(self, name, ())
-            elif value is not neutral:
-                object.__setattr__(self, name, check(name, value))
+            if (value := getattr(self, name)) is not neutral:
+                object.__setattr__(self, name, neutral if value is None else check(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens must be at most max_tokens = {self.max_tokens}, not {self.min_tokens}")
 

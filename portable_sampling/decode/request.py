@@ -18,7 +18,7 @@ class TokenLogprobs:
     logprob: float
     #: How many tokens are at least as likely, so the best has rank 1.
     rank: int
-    #: The request's `logprobs` best tokens by id, the best first.
+    #: The request's `logprobs` best tokens by id, the best first. Banned ones are left out.
     top: dict[int, float]
     #: Its `logprob_token_ids`.
     named: dict[int, float]

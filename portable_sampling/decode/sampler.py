@@ -160,7 +160,7 @@ class Sampler:
 
     def add(self, prompt_ids: Sequence[int], params: SamplingParams = _DEFAULT_PARAMS) -> int:
         """Give a request the lowest free slot, and return it. A refused request changes nothing."""
-        prompt = values.token_ids("prompt_ids", prompt_ids)
+        prompt = values.prompt_ids("prompt_ids", prompt_ids, self._config.max_len)
         self._config.check_request(prompt, params)
         seed = _derived_seed(self.seed, self._seeds_given) if params.seed is None else params.seed
         request = Request(prompt, params, seed, self._in_flight)

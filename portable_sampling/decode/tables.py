@@ -21,11 +21,19 @@ from .params import SamplingParams
 from .request import Request
 
 _SEED_WORDS = 2
+_NO_ROOM = -1  # In `max_lengths`, for an empty prompt with `max_tokens=0`: a 0 there means pooling.
 _ALIGNMENT = 16  # In words. Every table starts on such a boundary.
 
 
 def _aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def _for_the_device(prompt: Sequence[int], vocab_size: int) -> Sequence[int]:
+    """There every placeholder is negative, since the drafter and users' stages do not know the vocabulary."""
+    if max(prompt, default=0) < vocab_size:
+        return prompt
+    return [token if token < vocab_size else -1 for token in prompt]
 
 
 def _step_tables(config: Config) -> dict[str, Table]:
@@ -148,7 +156,7 @@ class SlotTables:
             words[offset : offset + len(packed)] = packed
         for name, kept in (stage_state or {}).items():
             words[self._offsets[name] : self._offsets[name] + len(kept)] = array("i", kept)
-        words.extend(prompt)
+        words.extend(_for_the_device(prompt, config.vocab_size))
         words.extend(output)
         return upload(torch.frombuffer(words, dtype=torch.int32), self._ops.device)
 
@@ -199,7 +207,7 @@ def entries_of(config: Config, prompt_length: int, params: SamplingParams) -> di
     stop_entries = [entry for sequence in stop_sequences for entry in (*sequence, -1)]
     entries: dict[str, Any] = {
         "prompt_lengths": prompt_length,
-        "max_lengths": POOLING if params.pooling else config.max_length(prompt_length, params),
+        "max_lengths": POOLING if params.pooling else config.max_length(prompt_length, params) or _NO_ROOM,
         "temperature": params.temperature,
         "num_stop_ids": len(stop_ids),
         "stop_ids": stop_ids,

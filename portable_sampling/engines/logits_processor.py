@@ -15,6 +15,7 @@ class LogitsProcessorStage(Stage):
 
     That costs a wait for the device in every step, and a Python call for each row. The step cannot be captured.
     A processor that remembers its earlier calls needs `Stage.state` instead: here all requests share it.
+    A prompt's placeholders are left out of `input_ids`, which processors use as indices.
 
     Args:
         switch: the key of `SamplingParams.extra` with which a request turns it on. Without one, it serves them all.
@@ -45,7 +46,8 @@ class LogitsProcessorStage(Stage):
         for row, (on, slot, length, num_drafts) in enumerate(facts):
             if not on:
                 continue
-            input_ids = torch.cat((rows.history[slot, :length].long(), rows.drafts[row, :num_drafts]))[None]
+            tokens = torch.cat((rows.history[slot, :length].long(), rows.drafts[row, :num_drafts]))
+            input_ids = tokens[tokens >= 0][None]
             if self.phase == "edit":
                 logits[row] = self._processor(input_ids, logits[row, None])[0]
             else:

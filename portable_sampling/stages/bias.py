@@ -1,7 +1,8 @@
 """The stage of logit bias and allowed ids."""
 
+import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,14 +13,25 @@ from ..ops.state import ALLOWED_FIELDS, BIAS_FIELDS
 from .base import BaseStage, Limits, check_ids, setting
 from .call import Call
 
+_DIGITS = re.compile("[0-9]{1,18}")  # The keys of a JSON object are strings.
+
+
+def _pairs(name: str, given: Any) -> Iterable[Sequence[Any]]:
+    if isinstance(given, Mapping):
+        return given.items()
+    if isinstance(given, list | tuple) and all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in given):
+        return given
+    raise TypeError(f"{name} must map token ids to numbers, not {reprlib.repr(given)}")
+
 
 def _bias(name: str, given: Any) -> Mapping[int, float]:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"{name} must map token ids to numbers, not {reprlib.repr(given)}")
-    entries = {}
-    for token, bias in given.items():
-        token = values.integer(f"each id in {name}", token, 0)
-        entries[token] = BANNED if bias == BANNED else values.real(f"{name}[{token}]", bias)
+    entries: dict[int, float] = {}
+    for key, value in _pairs(name, given):
+        token = values.count(f"each id in {name}", int(key) if isinstance(key, str) and _DIGITS.fullmatch(key) else key)
+        where = f"{name}[{token}]"
+        bias = BANNED if values.is_one_of(where, value, BANNED) else values.real(where, value)
+        if entries.setdefault(token, bias) != bias:
+            raise ValueError(f"{name} names the id {token} twice, with {entries[token]} and with {bias}")
     return values.FrozenMapping(entries)
 
 

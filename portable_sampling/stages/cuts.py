@@ -34,17 +34,12 @@ class MinP(_Cut[MinPParams]):
     fields = ("min_p",)
 
 
-def _top_p(name: str, given: Any) -> float:
-    if (share := values.share(name, given)) == 0:
-        raise ValueError(f"{name} must be above 0, not {given}")
-    return share
-
-
 @dataclass(frozen=True, kw_only=True)
 class TopKTopPParams:
     #: 0 and -1 are off.
     top_k: int = setting(0, functools.partial(values.integer, least=-1))
-    top_p: float = setting(1.0, _top_p)
+    #: 0 is the best token, as with `top_k=1`.
+    top_p: float = setting(1.0, values.share)
 
 
 class TopKTopP(_Cut[TopKTopPParams]):
@@ -60,6 +55,8 @@ class TopKTopP(_Cut[TopKTopPParams]):
         return super().refusal(TopKTopPParams(top_k=max(params.top_k, 0), top_p=params.top_p), needs)
 
     def entries(self, params: TopKTopPParams, prompt_length: int, limits: Limits) -> Mapping[str, Any]:
+        if params.top_p == 0:  # The op's top-p would keep every token that ties with the best.
+            return {"top_k": 1, "top_p": 1.0}
         return {"top_k": params.top_k if 0 < params.top_k < limits.vocab_size else 0, "top_p": params.top_p}
 
     def is_on(self, call: Call) -> bool:

@@ -29,7 +29,7 @@ class StageRows:
     state: Mapping[str, Tensor]
     #: int64 [rows, S]: the drafts that come before the row, padded with -1.
     drafts: Tensor
-    #: int32 [slots, max_len]: each slot's prompt and output, without drafts.
+    #: int32 [slots, max_len]: each slot's prompt and output, without drafts. A prompt's placeholders are negative.
     history: Tensor
     #: int32: how much of its slot's history is the prompt.
     prompt_lengths: Tensor

@@ -1,7 +1,9 @@
 """The values of a user's stage: checking them against their declaration, and their tables."""
 
+import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import torch
@@ -9,22 +11,19 @@ import torch
 from .. import values
 from .base import Table
 
-_INT32 = -(2**31), 2**31 - 1
-
 
 def plain(name: str, given: Any) -> Any:
     """A flag, a number, or a tuple of numbers."""
-    if hasattr(given, "tolist") and getattr(given, "ndim", 0) == 0 and not isinstance(given, torch.Tensor):
-        given = given.tolist()  # One of NumPy's scalars.
+    given = values.scalar(name, given)
     if isinstance(given, bool):
         return given
     if isinstance(given, int):
-        return values.integer(name, given, *_INT32)
-    if isinstance(given, float):
+        return values.integer(name, given, *values.INT32)
+    if isinstance(given, numbers.Real | Decimal):
         return values.real(name, given)
     if isinstance(given, str | bytes | Mapping) or not hasattr(given, "__iter__"):
         raise TypeError(f"{name} must be True, False, a number or a list of numbers, not {reprlib.repr(given)}")
-    entries = values.in_order(name, given, "numbers")
+    entries = [values.scalar(name, entry) for entry in values.in_order(name, given, "numbers")]
     if any(isinstance(entry, bool) or hasattr(entry, "__len__") for entry in entries):
         raise TypeError(f"{name} must be a list of numbers, not {reprlib.repr(given)}")
     return tuple(plain(f"{name}[{index}]", entry) for index, entry in enumerate(entries))
@@ -42,7 +41,7 @@ def like(name: str, given: Any, declared: Any) -> Any:
     if isinstance(declared, bool):
         return values.flag(name, given)
     if isinstance(declared, int):
-        return values.integer(name, given, *_INT32)
+        return values.integer(name, given, *values.INT32)
     if isinstance(declared, float):
         return values.real(name, given)
     entries = given if isinstance(given, Sequence) else (given,)

@@ -268,7 +268,8 @@ class Traffic(RuleBasedStateMachine):
         wants_logprobs = params.logprobs is not None or bool(params.logprob_token_ids)
         assert len(request.logprobs) == job.made * wants_logprobs
         for entry, token, row in zip(request.logprobs, request.tokens, rows, strict=False):
-            best = row.argsort(descending=True, stable=True)[: params.logprobs or 0].tolist()
+            ranked = row.argsort(descending=True, stable=True)[: params.logprobs or 0]
+            best = ranked[row[ranked].isfinite()].tolist()
             assert (entry.logprob, entry.rank) == (
                 pytest.approx(float(row[token]), abs=1e-4),
                 (row >= row[token]).sum(),

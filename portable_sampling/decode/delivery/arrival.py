@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.rows import BANNED
 from ...ops.step import Finish
 from ..request import Delta, Request, TokenLogprobs, fill
 from .reader_thread import beside_captures
@@ -106,6 +107,7 @@ def _row_form(rows: Tensor) -> tuple[object, ...]:
 
 def _logprobs(request: Request, got: Mapping[str, Any], row: int) -> TokenLogprobs:
     best, named_ids = slice(1, 1 + (request.params.logprobs or 0)), request.params.logprob_token_ids
-    top = dict(zip(got["logprob_ids"][row][best], got["logprobs"][row][best], strict=True))
+    ranked = zip(got["logprob_ids"][row][best], got["logprobs"][row][best], strict=True)
+    top = {token: logprob for token, logprob in ranked if logprob > BANNED}
     named = dict(zip(named_ids, got["named_logprobs"][row], strict=False)) if named_ids else {}
     return TokenLogprobs(got["logprobs"][row][0], got["ranks"][row], top, named)
