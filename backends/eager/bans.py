@@ -77,8 +77,9 @@ def apply_bad_words(
     lengths: Tensor,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> None:
-    earlier = earlier_drafts(logits, drafts, row_starts)
+    earlier = earlier_drafts(logits, drafts, row_starts, parents)
     ban_words(logits, slots, bad_word_ids, bad_word_offsets, num_bad_words, history, prompt_lengths, lengths, earlier)
 
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from portable_sampling.ops.rows import in_vocabulary
+from portable_sampling.ops.trees import Tree
 
 from .tables import arange, leading, rows_of
 
@@ -23,10 +24,22 @@ def owners(row_starts: Tensor, num_rows: int) -> tuple[Tensor, Tensor, Tensor]:
     return request, step.masked_fill((step < 0) | (following < 0), -1), following
 
 
-def earlier_drafts(logits: Tensor, drafts: Tensor | None, row_starts: Tensor | None) -> Tensor:
+def ancestors(drafts: Tensor, parents: Tensor, vocab_size: int, request: Tensor, step: Tensor) -> Tensor:
+    """For rows as `owners` gives them: the drafts that lead to each, as [N, S]. A dead or spare row has only -1."""
+    tree, nodes = Tree.of(parents), drafts.shape[1] + 1
+    paths = tree.paths(drafts, tree.reached(in_vocabulary(drafts, vocab_size)))
+    spare = (step < 0) | (step >= nodes)
+    return rows_of(paths.flatten(0, 1), request * nodes + step).masked_fill(spare[:, None], -1)
+
+
+def earlier_drafts(
+    logits: Tensor, drafts: Tensor | None, row_starts: Tensor | None, parents: Tensor | None = None
+) -> Tensor:
     """The drafts before each row, as [N, S] padded with -1."""
     if drafts is None or row_starts is None:
         return logits.new_empty((logits.shape[0], 0), dtype=torch.int64)
     request, step, _ = owners(row_starts, logits.shape[0])
+    if parents is not None:
+        return ancestors(drafts, parents, logits.shape[1], request, step)
     runs = rows_of(draft_runs(drafts, logits.shape[1]), request)
     return runs.masked_fill(arange(drafts.shape[1], drafts) >= step[:, None], -1)

@@ -24,8 +24,9 @@ def apply_penalties(
     counts: Tensor,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> None:
-    earlier = earlier_drafts(logits, drafts, row_starts)
+    earlier = earlier_drafts(logits, drafts, row_starts, parents)
     for part in [slice(None)] if row_by_row(logits) else chunks(logits, logits.shape[1]):
         penalize(logits[part], slots[part], repetition, frequency, presence, seen, counts, earlier[part])
 

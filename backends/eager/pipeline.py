@@ -26,8 +26,9 @@ def sample(
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
     forced: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> SampleResult:
-    edits = _edits(slots, positions, state, earlier_drafts(logits, drafts, row_starts))
+    edits = _edits(slots, positions, state, earlier_drafts(logits, drafts, row_starts, parents))
     if mask is not None:
         index = mask_of_each_row(logits, mask, mask_rows)
         edits.insert(0, Edit(lambda x, part: apply_mask(x, mask, index[part]), lambda row, _: int(index[row]) >= 0))

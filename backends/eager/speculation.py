@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from portable_sampling.ops.rows import BANNED, clean, in_vocabulary
+from portable_sampling.ops.speculation import over_target
 from portable_sampling.ops.stream import ACCEPT_STREAM, RESIDUAL_STREAM
 from portable_sampling.ops.tensors import MAX_VOCAB
+from portable_sampling.ops.trees import Tree, packed_left
 
 from ..collect import implements
 from .drafts import draft_runs, owners
@@ -39,16 +41,28 @@ def accept_drafts(sampled: Tensor, drafts: Tensor, row_starts: Tensor) -> tuple[
     return _runs(tokens, tokens[:, :-1] == drafts)
 
 
+@implements
+def accept_tree(sampled: Tensor, drafts: Tensor, row_starts: Tensor, parents: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    tree, nodes = Tree.of(parents), drafts.shape[1] + 1
+    drawn = _by_request(sampled, row_starts, nodes, -1).long()
+    made = in_vocabulary(drawn, MAX_VOCAB)
+    chosen = (drafts == drawn.gather(1, tree.parents)) & in_vocabulary(drafts, MAX_VOCAB)
+    emitted = tree.reached(chosen & tree.first_among_siblings(drafts)) & made
+    rows = row_starts[:-1, None].long().clamp(0, sampled.shape[0]) + arange(nodes, drawn)
+    return packed_left(drawn, emitted), emitted.sum(1, dtype=torch.int32), packed_left(rows, emitted)
+
+
 def _softmax(logits: Tensor, temperature: Tensor | None, token: Tensor) -> tuple[Tensor, Tensor]:
     """Probabilities, and the token's log-probability, which does not underflow."""
     scores = scores_of(clean(logits), temperature)
     weights = weights_of(scores)
     total = row_sums(weights).clamp(min=1)
-    return weights.div_(total), (pick(scores, token) - total.log()).masked_fill(token >= logits.shape[1], BANNED)
+    log_probability = (pick(scores, token) - total.log()).masked_fill(~in_vocabulary(token, logits.shape[1]), BANNED)
+    return weights.div_(total), log_probability
 
 
 def _draw_residual(p: Tensor, q: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    residual = (p - torch.nn.functional.pad(q, (0, p.shape[1] - q.shape[1]))).clamp_(min=0)
+    residual = (p - q).clamp_(min=0)
     residual = torch.where(residual.amax(1, keepdim=True) > 0, residual, p)
     return draw(scores_of(residual.log()), seeds, positions, RESIDUAL_STREAM)
 
@@ -64,6 +78,7 @@ def rejection_sample(
     row_starts: Tensor,
     draft_logits: Tensor | None = None,
     scaled: bool = False,
+    draft_columns: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     tokens = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)
     if draft_logits is None or draft_logits.numel() == 0:
@@ -78,13 +93,15 @@ def rejection_sample(
     tested, seeds = has_draft & random[:, 0], rows_of(seeds, slots)
     slot, step = slots.long().clamp(0, draft_logits.shape[0] - 1), step.clamp(0, most - 1)
     log_uniform = uniforms(seeds, positions, ACCEPT_STREAM, 1).log()
+    column = draft if draft_columns is None else rows_of(draft_columns, draft)
     for part in chunks(logits, logits.shape[1]):
         if idle(tested[part]):
             continue
         p, log_p = _softmax(logits[part], None if scaled else row_temperature[part], draft[part, None])
-        q, log_q = _softmax(draft_logits[slot[part], step[part]], row_temperature[part], draft[part, None])
+        q, log_q = _softmax(draft_logits[slot[part], step[part]], row_temperature[part], column[part, None])
         passed, token = ((log_p > _IMPOSSIBLE) & (log_uniform[part] < log_p - log_q))[:, 0], draft[part]
         if not idle(tested[part] & ~passed):
+            q = over_target(q, draft_columns, logits.shape[1])
             token = torch.where(passed, token, _draw_residual(p, q, seeds[part], positions[part]))
         tokens[part] = torch.where(tested[part], token, tokens[part])
         accepted[part] = torch.where(tested[part], passed, accepted[part])

@@ -9,7 +9,7 @@ from portable_sampling.ops.rows import in_vocabulary
 from portable_sampling.ops.step import FREE, POOLING, Finish
 
 from ..collect import implements
-from .drafts import draft_runs, owners
+from .drafts import ancestors, draft_runs, owners
 from .history import post_update
 from .paths import idle
 from .suffix_matching import Markers, completes_sequence, next_of_end, thinking_states, window
@@ -38,14 +38,23 @@ def _first_slots(slots: Tensor, row_starts: Tensor) -> Tensor:
 
 
 def _rows_in_use(
-    slots: Tensor, room: Tensor, vocab_size: int, drafts: Tensor | None, row_starts: Tensor | None
+    slots: Tensor,
+    room: Tensor,
+    vocab_size: int,
+    drafts: Tensor | None,
+    row_starts: Tensor | None,
+    parents: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: whether it can yield a token, how many drafts come before it, and its request's drafts."""
+    """For each row: whether it can yield a token, how many drafts come before it, and drafts that begin with those."""
     if drafts is None or row_starts is None:
         return room > 0, torch.zeros_like(room), room[:, :0]
     request, step, _ = owners(row_starts, slots.shape[0])
-    run, step = rows_of(draft_runs(drafts, vocab_size), request), step[:, None]
     own = (rows_of(_first_slots(slots, row_starts), request) == slots)[:, None]
+    if parents is not None:
+        path = ancestors(drafts, parents, vocab_size, request, step)
+        depth = (path >= 0).sum(1, keepdim=True)
+        return own & ((step[:, None] == 0) | (depth > 0)) & (depth < room), depth, path
+    run, step = rows_of(draft_runs(drafts, vocab_size), request), step[:, None]
     return own & (step >= 0) & (step < room) & (step <= (run >= 0).sum(1, keepdim=True)), step.clamp(min=0), run
 
 
@@ -63,11 +72,12 @@ def gather_inputs(
     vocab_size: int,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if history.shape[0] == 0:
         return _filled(slots, 0), _filled(slots, 0), _filled(slots, -1)
     own = _standing(slots, history, lengths, max_lengths, finish)
-    live, step, run = _rows_in_use(slots, own.room, vocab_size, drafts, row_starts)
+    live, step, run = _rows_in_use(slots, own.room, vocab_size, drafts, row_starts, parents)
     token, position = pick(window(history, own.slots, own.length, run, 1), step), own.length + step - 1
     live = live & (position >= 0) & in_vocabulary(token, vocab_size)
     return (token * live)[:, 0], (position * live)[:, 0], own.slots.masked_fill(~live[:, 0], -1)
@@ -88,12 +98,13 @@ def begin_step(
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
     think_close: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     forced = _filled(slots, -1)
     if history.shape[0] == 0:
         return _filled(slots, -1), _filled(slots, 0), forced
     own = _standing(slots, history, lengths, max_lengths, finish)
-    live, step, run = _rows_in_use(slots, own.room, vocab_size, drafts, row_starts)
+    live, step, run = _rows_in_use(slots, own.room, vocab_size, drafts, row_starts, parents)
     position = (own.length + step) * live
     if thinking_budgets is not None and thinking_opened is not None:
         assert think_start is not None and think_end is not None

@@ -17,7 +17,7 @@ from ..inputs.batches import Batch, Shape
 for _op in (
     *("bitmask", "apply_logit_bias", "apply_min_tokens", "apply_penalties", "apply_bad_words", "apply_forced_tokens"),
     *("apply_temperature", "apply_min_p", "apply_top_k_top_p", "sampling_mask"),
-    *("gumbel_sample", "sample", "accept_drafts", "rejection_sample"),
+    *("gumbel_sample", "sample", "accept_drafts", "accept_tree", "rejection_sample"),
     *("token_logprobs", "topk_logprobs", "entropy", "post_update"),
 ):
     cover(_op)

@@ -12,6 +12,7 @@ from portable_sampling.ops.cuts import surviving
 from portable_sampling.ops.draw import draw
 from portable_sampling.ops.logprobs import log_softmax
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, request_rows, run_of, scores
+from portable_sampling.ops.speculation import over_target
 from portable_sampling.ops.stream import ACCEPT_STREAM, DRAW_STREAM, RESIDUAL_STREAM, TILE, uniform
 
 #: Nats. A float32 score of a few hundred, after a fast exp and log, is good to about a third of this.
@@ -94,7 +95,7 @@ def may_emit(given: Arguments, request: int, emitted: list[int]) -> bool:
         else:
             p = log_softmax(target.logits, target.temperature).exp()
             q = log_softmax(draft_logits[slot, step], settings.temperature).exp()
-            q = torch.nn.functional.pad(q, (0, len(p) - len(q)))
+            q = over_target(q, given.get("draft_columns"), len(p))
             needed = uniform(seed, position, ACCEPT_STREAM, torch.tensor(0)) * q[drafts[step]]
             goes_on = token == drafts[step] and bool(needed < p[drafts[step]] * (1 + SCORE_MARGIN))
             may_refuse = bool(needed >= p[drafts[step]] * (1 - SCORE_MARGIN))

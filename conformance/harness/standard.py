@@ -10,6 +10,7 @@ import torch
 
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.examples import rare_arguments
 from portable_sampling.ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 
 from ..inputs.batches import Batch, Shape
@@ -69,6 +70,18 @@ PLANS = {
     "most-rows": _plan(130, MAX_ROWS, 0, sparse=128, runs=(1,)),
 }
 
+_TREE: dict[str, Any] = {"rare": True, "drafts": 5, "runs": (6, 3, 7, 1), "styles": ("peaked",)}
+
+# For an op that takes `parents` or `draft_columns`, which the plans above leave out.
+_RARE_PLANS = {
+    "v304": _plan(304, 68, 9, quick=True, **_TREE),
+    "garbage-int64": _plan(421, 170, 17, _ODD, garbage=True, **_TREE),
+    "garbage-int32": _plan(421, 170, 9, garbage=True, index_dtype=I32, dtype=BF16, **_TREE),
+    "no-drafts": _plan(300, 6, 2, rare=True, drafts=0),
+    "most-drafts": _plan(300, 134, 0, rare=True, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
+}
+_RARE_NAMES = {"parents": "tree", "draft_columns": "draft-columns"}
+
 # The plans whose point is neither their vocabulary's size nor their place in memory.
 _ALSO_ALIGNED = ("no-optional-arguments", "not-finite", "garbage-int32", "long-lists", "no-drafts", "most-drafts")
 
@@ -92,6 +105,21 @@ def cover(op: str, build: Build = lambda batch: {}) -> None:
     case(op, "serving", "graph-replay")(partial(_serving, serving.graph_replay, make))
     case(op, "serving", "no-late-compile")(partial(_serving, serving.no_late_compile, make))
     case(op, "serving", "results-outlive-the-next-call")(partial(_serving, serving.results_outlive, make))
+    for argument in rare_arguments(OPS[op]):
+        _cover_rare(op, _RARE_NAMES[argument], make)
+
+
+def _cover_rare(op: str, prefix: str, make: serving.Make) -> None:
+    """These cases are apart, so that a backend without the argument still passes the others."""
+
+    def make_rare(shape: Shape, label: str) -> Arguments:
+        return make(dataclasses.replace(shape, rare=True), label)
+
+    for name, plan in _RARE_PLANS.items():
+        named = f"{prefix}-{name}"
+        case(op, "differential", named, quick=plan.quick)(partial(_differential, make, named, plan))
+    for check in (serving.no_host_sync, serving.graph_replay, serving.no_late_compile):
+        case(op, "serving", f"{prefix}-{check.__name__.replace('_', '-')}")(partial(_serving, check, make_rare))
 
 
 def _differential(make: serving.Make, name: str, plan: Plan, context: CaseContext) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from portable_sampling import SlotState
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.examples import RARE
 from portable_sampling.ops.rows import BANNED, in_vocabulary
 from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.ops.tensors import INDEX_DTYPES, Layout, words_for
@@ -44,6 +45,8 @@ class Shape:
     listed: int = _LISTED
     #: The rows of each request, in turn.
     runs: tuple[int, ...] = _ROWS_PER_REQUEST
+    #: Whether the optional `parents` and `draft_columns` are given too.
+    rare: bool = False
 
 
 class Batch:
@@ -72,6 +75,8 @@ class Batch:
         for name, kind in OPS[op].kinds.items():
             source = _RENAMED.get(f"{name} {getattr(kind, 'shape', '')}", _RENAMED.get(name, name))
             if name in OPS[op].defaults and not (self.shape.optional and (name in own or hasattr(Batch, source))):
+                continue
+            if name in OPS[op].defaults and name in RARE and not self.shape.rare and name not in own:
                 continue
             value = own[name] if name in own else getattr(self, source)
             if isinstance(kind, Layout) and kind.dtypes == INDEX_DTYPES and value is not None:
@@ -187,6 +192,29 @@ class Batch:
         count = self._sizes - 1 + random.deal([0, 0, 0, -1, 1], self.num_requests)
         drafts[torch.arange(self.shape.drafts) == count[:, None]] = -1
         return self.spoiled_ids("drafts", drafts, self.shape.vocab)
+
+    @cached_property
+    def parents(self) -> Tensor:
+        """Mostly one of the three drafts before, so that trees are deep and have siblings."""
+        own = torch.arange(self.shape.drafts).expand(self.num_requests, -1)
+        parents = (own - self.random("parents").choice([1, 1, 1, 2, 3], *own.shape)).clamp(min=-1)
+        if not self.shape.garbage:
+            return parents
+        parents = torch.where(self.random("loops").chance(0.06, *own.shape), own + own % 2, parents)
+        parents = self.spoiled("parents", parents, -2, self.shape.drafts, 2**31 - 1, -(2**31), share=0.06)
+        if self.shape.index_dtype == torch.int32:
+            return parents
+        return parents + self.spoiled("high parents", torch.zeros_like(parents), 2**32, -(2**32), share=0.06)
+
+    @cached_property
+    def draft_columns(self) -> Tensor:
+        """Most favourites keep their columns, so that drafts are still accepted. A third of the others have none."""
+        vocab, random = self.shape.vocab, self.random("draft columns")
+        columns = random.permutation(vocab)
+        columns[random.chance(0.3, vocab) | torch.isin(columns, self.favourites)] = -1
+        columns[self.favourites] = self.favourites
+        columns[self.favourites[2:4]] = self.favourites[2:4].flip(0)
+        return self.spoiled_ids("draft columns", columns.int(), vocab, share=0.1)
 
     @cached_property
     def draft_logits(self) -> Tensor:

@@ -66,6 +66,7 @@ def apply_bad_words(
     lengths: t.SlotInt,
     drafts: t.Drafts | None = None,
     row_starts: t.RowStarts | None = None,
+    parents: t.Parents | None = None,
 ) -> None:
     """Ban the last token of each bad word whose other tokens end the output so far, in place.
 
@@ -73,7 +74,7 @@ def apply_bad_words(
     followed by the drafts before this row; the prompt never matches. A word that is empty or leaves the table is
     ignored.
     """
-    earlier = earlier_drafts(logits, drafts, row_starts)
+    earlier = earlier_drafts(logits, drafts, row_starts, parents)
     for row, slot in live_rows(slots, num_bad_words):
         output = listed(history, lengths, slot)[max(int(prompt_lengths[slot]), 0) :].tolist() + earlier[row]
         offsets = bad_word_offsets[slot, : max(int(num_bad_words[slot]), 0) + 1].tolist()

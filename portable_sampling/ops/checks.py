@@ -20,6 +20,9 @@ _LIMITS = {
     "S": (0, MAX_DRAFTS, "drafts per request"),
 }
 
+# Optional arguments that mean nothing without another, in whichever op takes them.
+_NEEDS = {"parents": "drafts", "draft_columns": "draft_logits"}
+
 
 def layout_of(hint: Any) -> Layout | None:
     """The layout in an annotation such as `Drafts` or `Drafts | None`."""
@@ -89,6 +92,9 @@ def check_writable(name: str, tensor: Tensor) -> None:
 
 def check_together(values: Mapping[str, object], groups: Iterable[tuple[str, ...]]) -> None:
     """Each group's arguments are all given, or all None."""
+    for name, needed in _NEEDS.items():
+        if values.get(name) is not None and values.get(needed) is None:
+            raise ValueError(f"{name} also needs {needed}")
     for group in groups:
         missing = [name for name in group if values.get(name) is None]
         if 0 < len(missing) < len(group):

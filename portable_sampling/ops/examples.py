@@ -15,6 +15,8 @@ from .stream import gumbel
 from .tensors import LOGIT_DTYPES, Layout, words_for
 
 VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of this.
+#: Optional arguments that few calls have, and that take kernels of their own.
+RARE = ("parents", "draft_columns")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,12 @@ class Variant:
     index_dtype: torch.dtype = torch.int64
     aligned: bool = True
     optional: bool = True
+    #: Whether the `RARE` arguments are given too.
+    rare: bool = False
+
+
+def rare_arguments(op: Op) -> set[str]:
+    return op.defaults.keys() & RARE
 
 
 def variants(op: Op, dtypes: Iterable[torch.dtype], draft_dtypes: Iterable[torch.dtype]) -> Iterator[Variant]:
@@ -33,9 +41,10 @@ def variants(op: Op, dtypes: Iterable[torch.dtype], draft_dtypes: Iterable[torch
     own = dict.fromkeys(dtypes) if "logits" in op.kinds else [torch.float32]
     drafts = dict.fromkeys(draft_dtypes) if "draft_logits" in op.kinds else [torch.float32]
     optional = (True, False) if op.defaults else (True,)
-    return itertools.starmap(
-        Variant, itertools.product(own, drafts, (torch.int64, torch.int32), (True, False), optional)
-    )
+    for fields in itertools.product(own, drafts, (torch.int64, torch.int32), (True, False), optional):
+        yield (variant := Variant(*fields))
+        if variant.optional and rare_arguments(op):
+            yield dataclasses.replace(variant, rare=True)
 
 
 def batch(vocab_size: int) -> Arguments:
@@ -61,8 +70,10 @@ def batch(vocab_size: int) -> Arguments:
         "slots [B]": torch.tensor([2, 0, -1, 3, 1]),
         "positions": torch.tensor([4, 5, 6, 3, 4, 0, 5, 2]),
         "drafts": torch.cat([ids([[3, 5], [2, 2]]), ints(*[[-1, -1]] * 3)]).long(),
+        "parents": torch.tensor([[-1, -1], *[[-1, 0]] * 4]),
         "row_starts": torch.tensor([0, 3, 5, 6, 7, 8]),
         "draft_logits": logits.view(4, 2, vocab_size).flip(0) * 0.75,
+        "draft_columns": torch.arange(vocab_size, dtype=torch.int32).flip(0) - 1,
         "mask": mask,
         "rows": torch.tensor([3, 0]),
         "mask_rows": torch.tensor([3, 0]),
@@ -110,7 +121,7 @@ def arguments(op: Op, values: Arguments, variant: Variant, device: torch.device)
         with torch.device("cpu"):
             values = values | op.example(values["logits"].shape[1])
     for name, kind in op.kinds.items():
-        if name in op.defaults and not variant.optional:
+        if name in op.defaults and not (variant.rare if name in RARE else variant.optional):
             continue
         if isinstance(kind, Layout):
             key = f"{name} {kind.shape}"

@@ -18,6 +18,7 @@ def apply_penalties(
     counts: t.Counts,
     drafts: t.Drafts | None = None,
     row_starts: t.RowStarts | None = None,
+    parents: t.Parents | None = None,
 ) -> None:
     """Penalize the tokens that a request has seen, in place.
 
@@ -28,7 +29,7 @@ def apply_penalties(
     So that ties fall the same way everywhere, every operation rounds to float32: the division is a multiplication by
     the float32 reciprocal, and no multiply and add are fused. A banned token stays banned.
     """
-    earlier = earlier_drafts(logits, drafts, row_starts)
+    earlier = earlier_drafts(logits, drafts, row_starts, parents)
     for row, slot in live_rows(slots, repetition):
         was_seen = unpack_bits(seen[slot], logits.shape[1])
         count = counts[slot] * was_seen

@@ -52,14 +52,26 @@ def request_rows(row_starts: Tensor, num_rows: int) -> list[range]:
     return [range(starts[request], starts[request + 1]) for request in range(len(starts) - 1)]
 
 
-def earlier_drafts(logits: Tensor, drafts: Tensor | None, row_starts: Tensor | None) -> list[list[int]]:
-    """For each row of logits, the drafts that come before it."""
+def paths_of(drafts: Tensor, parents: Tensor | None, vocab_size: int) -> dict[int, list[int]]:
+    """For one request: the drafts that lead to each of its rows, by the row's place. A dead draft's row is left out."""
+    links = range(-1, len(drafts) - 1) if parents is None else parents.tolist()
+    paths: dict[int, list[int]] = {0: []}
+    for index, (draft, parent) in enumerate(zip(drafts.tolist(), links, strict=True)):
+        if 0 <= draft < vocab_size and parent + 1 in paths:
+            paths[index + 1] = [*paths[parent + 1], draft]
+    return paths
+
+
+def earlier_drafts(
+    logits: Tensor, drafts: Tensor | None, row_starts: Tensor | None, parents: Tensor | None = None
+) -> list[list[int]]:
+    """For each row of logits, the drafts that come before it. In a tree, a dead or spare row has none."""
     earlier: list[list[int]] = [[] for _ in logits]
     if drafts is not None and row_starts is not None:
         for request, rows in enumerate(request_rows(row_starts, len(logits))):
-            run = run_of(drafts[request], logits.shape[1])
+            paths = paths_of(drafts[request], None if parents is None else parents[request], logits.shape[1])
             for step, row in enumerate(rows):
-                earlier[row] = run[:step]
+                earlier[row] = list(paths.get(step, paths[max(paths)] if parents is None else []))
     return earlier
 
 

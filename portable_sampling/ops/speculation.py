@@ -7,7 +7,7 @@ from . import tensors as t
 from .catalog import op
 from .draw import draw, gumbel_sample
 from .logprobs import log_softmax
-from .rows import is_greedy, request_rows, run_of
+from .rows import in_vocabulary, is_greedy, request_rows, run_of
 from .stream import ACCEPT_STREAM, RESIDUAL_STREAM, uniform
 
 
@@ -29,6 +29,35 @@ def accept_drafts(sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts
     return tokens, (tokens >= 0).sum(dim=1, dtype=torch.int32)
 
 
+@op(optional=True)
+def accept_tree(
+    sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts, parents: t.Parents
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`accept_drafts` for a [tree](#trees-of-drafts). Also returns each token's row, int64 [B, S+1] padded with -1.
+
+    A request emits its first row's draw, and moves to the row of the first child whose draft equals that draw, for as
+    long as there is one.
+    """
+    tokens, accepted_rows = (torch.full((len(drafts), drafts.shape[1] + 1), -1) for _ in range(2))
+    for request, rows in enumerate(request_rows(row_starts, len(sampled))):
+        links = list(zip(parents[request].tolist(), drafts[request].tolist(), strict=True))
+        node = depth = 0
+        while node < len(rows) and 0 <= (token := int(sampled[rows[node]])) < t.MAX_VOCAB:
+            tokens[request, depth], accepted_rows[request, depth] = token, rows[node]
+            if (node - 1, token) not in links[node:]:
+                break
+            node, depth = links.index((node - 1, token), node) + 1, depth + 1
+    return tokens, (tokens >= 0).sum(dim=1, dtype=torch.int32), accepted_rows
+
+
+def over_target(q: Tensor, draft_columns: Tensor | None, vocab_size: int) -> Tensor:
+    """A drafter's probabilities, [..., V'], by the target's ids."""
+    if draft_columns is None:
+        return torch.nn.functional.pad(q, (0, vocab_size - q.shape[-1]))
+    drafted = q.index_select(-1, draft_columns.long().clamp(0, q.shape[-1] - 1))
+    return drafted.masked_fill(~in_vocabulary(draft_columns, q.shape[-1]), 0)
+
+
 def verify(p: Tensor, q: Tensor, draft: int, seed: int, position: int) -> tuple[int, bool]:
     """The token for one draft, given target and draft probabilities, and whether the draft was accepted."""
     if uniform(seed, position, ACCEPT_STREAM, torch.tensor(0)) * q[draft] < p[draft]:
@@ -48,6 +77,7 @@ def rejection_sample(
     row_starts: t.RowStarts,
     draft_logits: t.DraftLogits | None = None,
     scaled: bool = False,
+    draft_columns: t.DraftColumns | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Verify drafts against processed logits. Returns tokens, int64 [B, S+1] padded with -1, and counts, int32 [B].
 
@@ -61,6 +91,9 @@ def rejection_sample(
     `softmax(draft_logits / temperature)`, draft d is accepted while `u * q(d) < p(d)`. The first refusal draws from
     `max(p - q, 0)`, or from p if rounding leaves that empty. The row after the last draft draws as usual. `scaled`
     is about `logits` only. Submit every draft, even a banned one: withholding drafts by value biases the output.
+
+    For a drafter with a [reduced vocabulary](draft-models.md#a-reduced-vocabulary), `draft_columns` has each token's
+    column of `draft_logits`; one outside them, such as -1, has probability 0. `drafts` still holds the target's ids.
     """
     sampled = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)
     if draft_logits is None:
@@ -74,7 +107,7 @@ def rejection_sample(
             if token >= 0 and step < len(run) and not is_greedy(row_temperature := float(temperature[slot])):
                 p = log_softmax(logits[row], 1.0 if scaled else row_temperature).exp()
                 q = log_softmax(draft_logits[slot, step], row_temperature).exp()
-                q = torch.nn.functional.pad(q, (0, len(p) - len(q)))
+                q = over_target(q, draft_columns, len(p))
                 token, accepted = verify(p, q, run[step], int(seeds[slot]), int(positions[row]))
             tokens[request, step] = token
             if not accepted:

@@ -11,7 +11,7 @@ from torch import Tensor
 from . import tensors as t
 from .catalog import Arguments, op
 from .history import post_update
-from .rows import listed, request_rows, run_of
+from .rows import listed, paths_of, request_rows, run_of
 from .tensors import Layout
 from .thinking import MAX_CLOSE_ENTRIES, MAX_MARKER_TOKENS, advance, ends_with, forced_token, is_inside
 
@@ -112,13 +112,16 @@ def _rows_in_use(
     vocab_size: int,
     drafts: Tensor | None,
     row_starts: Tensor | None,
+    parents: Tensor | None,
 ) -> Iterator[tuple[int, int, list[int]]]:
     """(row, slot, the history and drafts before it) for each row that can yield a token."""
     for request, rows, slot in _requests(slots, row_starts, finish):
-        run = [] if drafts is None else run_of(drafts[request], vocab_size)
-        for step, row in enumerate(rows[: min(len(run) + 1, _room(slot, history, lengths, max_lengths))]):
-            if finish[slot] == Finish.NONE and slots[row] == slot:
-                yield row, slot, listed(history, lengths, slot).tolist() + run[:step]
+        own = slots[:0] if drafts is None else drafts[request]
+        paths = paths_of(own, None if parents is None else parents[request], vocab_size)
+        room = _room(slot, history, lengths, max_lengths) if finish[slot] == Finish.NONE else 0
+        for step, row in enumerate(rows):
+            if step in paths and len(paths[step]) < room and slots[row] == slot:
+                yield row, slot, listed(history, lengths, slot).tolist() + paths[step]
 
 
 @op(together=(_DRAFTS,), rule=_rule, example=_example)
@@ -131,6 +134,7 @@ def gather_inputs(
     vocab_size: int,
     drafts: t.Drafts | None = None,
     row_starts: t.RowStarts | None = None,
+    parents: t.Parents | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """What the model reads next. Returns input ids, their positions from 0, and slots, each int64 [N].
 
@@ -138,7 +142,8 @@ def gather_inputs(
     `begin_step` would make padding, or that has no token of the vocabulary to read, gets id 0, position 0 and slot -1.
     """
     input_ids, positions, live = (torch.full((len(slots),), value) for value in (0, 0, -1))
-    for row, slot, before in _rows_in_use(slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts):
+    in_use = _rows_in_use(slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents)
+    for row, slot, before in in_use:
         if before and 0 <= before[-1] < vocab_size:
             input_ids[row], positions[row], live[row] = before[-1], len(before) - 1, slot
     return input_ids, positions, live
@@ -159,19 +164,21 @@ def begin_step(
     think_start: ThinkStart | None = None,
     think_end: ThinkEnd | None = None,
     think_close: ThinkClose | None = None,
+    parents: t.Parents | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The `slots`, `positions` and `forced` that `sample` takes, each int64 [N].
 
     A row becomes padding (slot -1, position 0, forced -1) if its token could not be emitted: its slot's `finish` is
-    not `NONE`, it lies past its request's drafts or past `max_length`, no request owns it, or its slot is not that of
-    its request's first row. `row_starts` must not decrease.
+    not `NONE`, it lies past its request's drafts or past `max_length`, its draft is dead, no request owns it, or its
+    slot is not that of its request's first row. `row_starts` must not decrease.
 
     `thinking_opened` is the position of the first token inside the open block, or -1; a budget below 0 is off. A row
     whose block holds `budget` tokens or more, drafts before it included, is forced to `think_end`'s next token.
     `think_close` holds sequences separated by -1, which close a block too and are never forced.
     """
     live, positions, forced = (torch.full((len(slots),), value) for value in (-1, 0, -1))
-    for row, slot, before in _rows_in_use(slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts):
+    in_use = _rows_in_use(slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents)
+    for row, slot, before in in_use:
         live[row], positions[row] = slot, len(before)
         if thinking_budgets is None or thinking_opened is None or think_start is None or think_end is None:
             continue

@@ -124,10 +124,10 @@ class Chooser:
 
     def _before_new_call(self, op: Op, given: Arguments) -> None:
         self.require(op.name)
-        chain, logits = self.choices[op.name].chain, given.get("logits")
+        chain = self.choices[op.name].chain
         if not any(map(self._is_deferred, chain)):
             return
-        form = Form() if logits is None else Form.of(op, logits.dtype, logits.shape[1])
+        form = Form.of_call(op, given)
         if not any(self.unverified(op, form)):
             return
         if is_capturing(self.device):  # Reading a result back would end the capture.
@@ -142,7 +142,9 @@ class Chooser:
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         if fault := disagreement(op, implementation, self.device, form):
             return f"failed verification{'' if form.dtype is torch.float32 else f' in {form.dtype}'}: {fault}"
-        self._verified.setdefault((op.name, implementation.backend), set()).add(form)
+        self._verified.setdefault((op.name, implementation.backend), set()).update(
+            {form, dataclasses.replace(form, rare=False)}
+        )
         return None
 
     def _rivals(self, op: Op) -> list[Candidate]:

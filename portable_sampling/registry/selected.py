@@ -86,4 +86,5 @@ class Ops(TypedOps):
 
         The backends that `select` verifies are verified in this dtype too.
         """
-        warm_up(self._chooser, vocab_size, dtype, self._chooser.choices, self._chooser.choices, most_logprobs=LONG_K)
+        every = self._chooser.choices
+        warm_up(self._chooser, vocab_size, dtype, every, every, most_logprobs=LONG_K, rare=True)

@@ -23,6 +23,7 @@ class TypedOps(StageOps):
     gumbel_sample = staticmethod(draw.gumbel_sample)
 
     accept_drafts = staticmethod(speculation.accept_drafts)
+    accept_tree = staticmethod(speculation.accept_tree)
     rejection_sample = staticmethod(speculation.rejection_sample)
     store_outputs = staticmethod(suffix_store.store_outputs)
     suffix_drafts = staticmethod(suffix_drafts.suffix_drafts)

@@ -26,10 +26,18 @@ class Form:
 
     dtype: torch.dtype = torch.float32
     aligned: bool = True
+    #: Whether the call has arguments of `examples.RARE`.
+    rare: bool = False
 
     @classmethod
     def of(cls, op: Op, dtype: torch.dtype, vocab_size: int) -> "Form":
         return cls(dtype, vocab_size % examples.VECTOR == 0) if "logits" in op.kinds else cls()
+
+    @classmethod
+    def of_call(cls, op: Op, given: Arguments) -> "Form":
+        logits = given.get("logits")
+        form = cls() if logits is None else cls.of(op, logits.dtype, logits.shape[1])
+        return dataclasses.replace(form, rare=any(given.get(name) is not None for name in examples.rare_arguments(op)))
 
 
 @functools.cache
@@ -47,6 +55,11 @@ def examples_for(op: Op, implementation: Implementation, device: torch.device, f
     mixes = [given]
     if "state" in given and isinstance(implementation.function, Preparable):  # A step may give it fewer features.
         mixes = list(examples.feature_mixes(given))
+    # Our own kernels for rare arguments are compiled only for those who use them.
+    wants_rare = form.rare or not isinstance(implementation.function, Preparable)
+    if wants_rare and examples.rare_arguments(op) - implementation.missing_keywords:
+        variant = examples.Variant(form.dtype, form.dtype, rare=True)
+        mixes.append(examples.arguments(op, _batch(vocab_size), variant, device))
     return list(filter(None, (implementation.example(op, map_tensors(mix, Tensor.clone)) for mix in mixes)))
 
 

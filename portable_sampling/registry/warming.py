@@ -1,6 +1,7 @@
 """Compiling, verifying and running ops before serving starts."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 from collections.abc import Callable, Collection, Hashable, Iterator
@@ -31,11 +32,12 @@ def warm_up(
     on_copies: Collection[str] = (),
     always_aligned: Collection[str] = (),
     most_logprobs: int = 0,
+    rare: bool = False,
 ) -> None:
     """Warm the ops that are given logits of this dtype or none at all, and those that are given float32 copies.
 
     The caller passes the logits of the ops in `always_aligned` through `aligned`, and asks for at most `most_logprobs`
-    best tokens.
+    best tokens. With `rare` it may pass the arguments of `examples.RARE`.
     """
     if not isinstance(vocab_size, int) or isinstance(vocab_size, bool) or not 1 <= vocab_size <= MAX_VOCAB:
         raise ValueError(f"vocab_size must be an int from 1 to {MAX_VOCAB}, not {vocab_size!r}")
@@ -52,6 +54,8 @@ def warm_up(
     def calls(op: Op, dtypes: list[torch.dtype]) -> Iterator[tuple[Implementation, Arguments]]:
         done = set()
         for variant in examples.variants(op, dtypes, (dtype, torch.float32)):
+            if variant.rare and not rare:
+                continue
             given = examples.arguments(op, values, variant, chooser.device)
             if op.name in always_aligned:
                 given["logits"] = aligned(given["logits"])
@@ -70,7 +74,8 @@ def warm_up(
     )
     for op, dtypes in wanted:
         for each in dtypes:
-            chooser.verify(op, Form.of(op, each, vocab_size))
+            form = Form.of(op, each, vocab_size)
+            chooser.verify(op, dataclasses.replace(form, rare=rare and bool(examples.rare_arguments(op))))
         for implementation, given in calls(op, dtypes):
             implementation.function(**given)
 

@@ -22,6 +22,7 @@ class Call(NamedTuple):
     drafts: Tensor | None = None
     row_starts: Tensor | None = None
     forced: Tensor | None = None
+    parents: Tensor | None = None
 
     @property
     def cut_temperature(self) -> Tensor:
@@ -40,4 +41,4 @@ class Call(NamedTuple):
 
 
 #: The arguments that say which drafts come before each row.
-DRAFT_ARGUMENTS = ("drafts", "row_starts")
+DRAFT_ARGUMENTS = ("drafts", "row_starts", "parents")

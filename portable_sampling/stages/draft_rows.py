@@ -5,18 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..ops.rows import in_vocabulary
+from ..ops.trees import Tree
 from .call import Call
 
 
 class DraftRows(NamedTuple):
     """Node 0 of a request is its first row, and node j + 1 is the row that follows draft j."""
 
-    #: int64 [B, S+1]: each node's row, or N if it has none.
+    #: int64 [B, S+1]: each node's row, or N if it has none or is dead.
     rows: Tensor
     #: int64 [B, S]: the node that each draft follows.
     parents: Tensor
     #: int64 [B, S+1, S]: the drafts that lead to each node, padded with -1.
     paths: Tensor
+    #: bool [B, S+1], for a tree: false at and below a draft that loses to an equal sibling.
+    reachable: Tensor | None = None
 
     @classmethod
     def of(cls, call: Call) -> "DraftRows":
@@ -26,8 +30,14 @@ class DraftRows(NamedTuple):
             drafts, row_starts = call.slots.new_empty((num_rows, 0)), torch.arange(num_rows + 1, device=device)
         nodes, bounds = torch.arange(drafts.shape[1] + 1, device=device), row_starts.long().clamp(0, num_rows)
         rows = bounds[:-1, None] + nodes
-        paths = torch.where(nodes[:-1] < nodes[:, None], drafts.long()[:, None], -1)
-        return cls(rows.masked_fill(rows >= bounds[1:, None], num_rows), nodes[:-1].expand_as(drafts), paths)
+        rows = rows.masked_fill(rows >= bounds[1:, None], num_rows)
+        if call.parents is None:
+            paths = torch.where(nodes[:-1] < nodes[:, None], drafts.long()[:, None], -1)
+            return cls(rows, nodes[:-1].expand_as(drafts), paths)
+        tree = Tree.of(call.parents)
+        alive = tree.reached(in_vocabulary(drafts, call.logits.shape[1]))
+        reachable = tree.reached(tree.first_among_siblings(drafts))
+        return cls(rows.masked_fill(~alive, num_rows), tree.parents, tree.paths(drafts, alive), reachable)
 
     def by_row(self, by_node: Tensor, num_rows: int, fill: int) -> Tensor:
         """[B, S+1, ...] as [N, ...], with `fill` for a row that no request owns."""
@@ -38,4 +48,6 @@ class DraftRows(NamedTuple):
     def last_nodes(self, runs: Tensor, live: Tensor) -> Tensor:
         """int64 [B]: which of the `live` nodes gave the last token of each [B, S+1] run."""
         accepted = runs[:, :-1].masked_fill(runs[:, 1:] < 0, -1)
+        if self.reachable is not None:
+            live = live & self.reachable
         return ((self.paths == accepted[:, None]).all(2) & live).int().argmax(1)

@@ -56,6 +56,7 @@ def sample_and_score(
     drafts: t.Drafts | None = None,
     row_starts: t.RowStarts | None = None,
     forced: t.RowIndex | None = None,
+    parents: t.Parents | None = None,
     token_ids: t.RowTokens | None = None,
     k: int = 0,
     entropy: bool = False,
@@ -78,4 +79,5 @@ def sample_and_score(
         drafts=drafts,
         row_starts=row_starts,
         forced=forced,
+        parents=parents,
     )

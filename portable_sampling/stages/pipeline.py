@@ -121,7 +121,7 @@ def sample_rule(given: Arguments) -> None:
         STAGES_BY_NAME[name].check_tables(call_of(given))
 
 
-@op(together=(DRAFT_ARGUMENTS,), rule=sample_rule)
+@op(together=(("drafts", "row_starts"),), rule=sample_rule)
 def sample(
     logits: t.Logits,
     slots: t.RowIndex,
@@ -132,13 +132,14 @@ def sample(
     drafts: t.Drafts | None = None,
     row_starts: t.RowStarts | None = None,
     forced: t.RowIndex | None = None,
+    parents: t.Parents | None = None,
 ) -> SampleResult:
     """The whole pipeline in one op, leaving the logits untouched. `result.tokens` is int64 [N].
 
     It equals the ops of the [stages](#the-stages) that the call turns on, in their order on a float32 copy, and then
     `gumbel_sample`. With `drafts`, each row is drawn as if the drafts before it had been accepted; `accept_drafts`
-    turns the result into runs.
+    turns the result into runs. With `parents` they are a [tree](#trees-of-drafts), for `accept_tree`.
     """
     from_references = composed({name: OPS[name].reference for name in PIPELINE})
-    call = Call(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced)
+    call = Call(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
     return from_references(**call._asdict())

@@ -35,11 +35,12 @@ class _Model(models.PrimitiveModel):  # type: ignore[misc]
 
 
 FLOATS, INTS, LOGIT_ROW = View(1, FLOAT32), View(1, INT32), View(1, FLOAT32, BFLOAT16, FLOAT16)
+INDICES = View(1, INT32, INT64)
 
 Floats = Annotated[Any, FLOATS]
 Ints = Annotated[Any, INTS]
 Longs = Annotated[Any, View(1, INT64)]
-Indices = Annotated[Any, View(1, INT32, INT64)]
+Indices = Annotated[Any, INDICES]
 LogitRow = Annotated[Any, LOGIT_ROW]
 FloatMatrix = Annotated[Any, View(2, FLOAT32)]
 IntMatrix = Annotated[Any, View(2, INT32)]
@@ -196,6 +197,11 @@ def as_floats(builder: Any, logits: Any) -> Any:
 @primitive(LOGIT_ROW, FLOATS)
 def as_logits(builder: Any, floats: Any) -> Any:
     return floats
+
+
+@primitive(INDICES, INTS)
+def as_indices(builder: Any, words: Any) -> Any:
+    return words
 
 
 @primitive(FLOATS, INTS)

@@ -12,7 +12,7 @@ from ..native.vectors import LANES, load, prefetch_ahead, store
 from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits, with_code
 from ..rows.bitsets import ban_unset, fill, set_listed
 from ..rows.penalties import PENDING, are_neutral, new_penalties, penalize
-from ..rows.requests import NONE, earlier_drafts, find_owners, slot_of
+from ..rows.requests import NONE, PATH, earlier_drafts, find_owners, slot_of
 from ..rows.values import clean, clean_lanes, is_greedy
 from .plans import by_row_without_scratch
 
@@ -52,7 +52,7 @@ def apply_logit_bias(
 
 def _penalties_plan(given: Arguments) -> Plan:
     rows, vocab_size = given["logits"].shape
-    return Plan(scratch=PENDING + rows, jobs=rows, work=vocab_size)
+    return Plan(scratch=PENDING + PATH + rows, jobs=rows, work=vocab_size)
 
 
 @kernel(_penalties_plan)
@@ -67,9 +67,11 @@ def apply_penalties(
     counts: IntMatrix,
     drafts: IndexMatrix,
     row_starts: Indices,
+    parents: IndexMatrix,
     scratch: Ints,
 ) -> None:
     penalties = new_penalties()
+    path, scratch = scratch[:PATH], scratch[PATH:]
     penalties.pending, owners = scratch[:PENDING], scratch[PENDING : PENDING + len(logits)]
     find_owners(owners, row_starts)
     for at in jobs:
@@ -78,7 +80,7 @@ def apply_penalties(
             penalties.repetition = repetition[slot]
             penalties.frequency, penalties.presence = frequency[slot], presence[slot]
             penalties.seen, penalties.counts = seen[slot], counts[slot]
-            penalties.drafts = earlier_drafts(drafts, row_starts, owners, at, logits.width)
+            penalties.drafts = earlier_drafts(drafts, row_starts, parents, owners, at, logits.width, path)
             if not are_neutral(penalties):
                 penalize(penalties, logits[at], 0)
 

@@ -6,7 +6,7 @@ from ..native.kernels import Plan, kernel
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
 from ..rows.bitsets import ban_unset
 from ..rows.edits import leaves_another
-from ..rows.requests import NONE, completes_bad_word, earlier_drafts, find_owners, slot_of
+from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_owners, slot_of
 from ..rows.row import begin, new_row, set_up
 from ..rows.values import BANNED, ban_all
 from .plans import by_row
@@ -48,7 +48,7 @@ def apply_min_tokens(
                     _ban(logits[at], ids[entry])
 
 
-@kernel(lambda given: Plan(scratch=given["logits"].shape[0]))
+@kernel(lambda given: Plan(scratch=PATH + given["logits"].shape[0]))
 def apply_bad_words(
     logits: Logits,
     slots: Indices,
@@ -60,16 +60,17 @@ def apply_bad_words(
     lengths: Ints,
     drafts: IndexMatrix,
     row_starts: Indices,
+    parents: IndexMatrix,
     scratch: Ints,
 ) -> None:
-    owners = scratch[: len(logits)]
+    path, owners = scratch[:PATH], scratch[PATH : PATH + len(logits)]
     find_owners(owners, row_starts)
     for at in range(len(logits)):
         slot = slot_of(slots, at, len(num_bad_words))
         if slot != NONE:
             offsets = bad_word_offsets[slot][: num_bad_words[slot] + 1]
             output = history[slot][prompt_lengths[slot] : lengths[slot]]
-            earlier = earlier_drafts(drafts, row_starts, owners, at, logits.width)
+            earlier = earlier_drafts(drafts, row_starts, parents, owners, at, logits.width, path)
             for word in range(len(offsets) - 1):
                 _ban(logits[at], completes_bad_word(bad_word_ids[slot], offsets, word, output, earlier))
 

@@ -17,7 +17,7 @@ from ..rows.draw import bound_tiles, draw_bounded
 from ..rows.edits import add_biases, allow_listed, allow_only, ban, leaves_another
 from ..rows.nucleus import draw_from_nucleus
 from ..rows.penalties import PENDING, are_neutral, new_penalties
-from ..rows.requests import NONE, completes_bad_word, earlier_drafts, find_owners, slot_of
+from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_owners, slot_of
 from ..rows.row import Row, begin, new_row, set_up
 from ..rows.summary import first_best, summarize
 from ..rows.values import LOWEST, is_greedy
@@ -143,7 +143,7 @@ def _find_masks(masks: Ints, mask: IntMatrix, mask_rows: Indices) -> None:
 def _plan(given: Arguments) -> Plan:
     rows, bias_ids = given["logits"].shape[0], given["state"].bias_ids
     biases = 0 if bias_ids is None else bias_ids.shape[1]
-    return by_row(given, PENDING + 2 * rows + biases, tokens=(torch.int64, (rows,)))
+    return by_row(given, PENDING + PATH + 2 * rows + biases, tokens=(torch.int64, (rows,)))
 
 
 @kernel(_plan, SampleResult)
@@ -158,6 +158,7 @@ def sample(
     drafts: IndexMatrix,
     row_starts: Indices,
     forced: Indices,
+    parents: IndexMatrix,
     tokens: Longs,
     scratch: Ints,
 ) -> None:
@@ -165,6 +166,7 @@ def sample(
     row.penalties = new_penalties()
     scratch = set_up(row, scratch, vocab_size)
     row.penalties.pending, scratch = scratch[:PENDING], scratch[PENDING:]
+    path, scratch = scratch[:PATH], scratch[PATH:]
     masks, owners, row.next_bias = scratch[:num_rows], scratch[num_rows : 2 * num_rows], scratch[2 * num_rows :]
     _find_masks(masks, mask, mask_rows)
     find_owners(owners, row_starts)
@@ -176,6 +178,7 @@ def sample(
             begin(row, logits[at], state.temperature[slot])
             if masks[at] != NONE:
                 allow_only(row, mask[masks[at]])
-            _add_edits(row, state, slot, positions[at], earlier_drafts(drafts, row_starts, owners, at, vocab_size))
+            earlier = earlier_drafts(drafts, row_starts, parents, owners, at, vocab_size, path)
+            _add_edits(row, state, slot, positions[at], earlier)
             token = _cut_and_draw(row, state, slot, positions[at]) if summarize(row) else NONE
         tokens[at] = token

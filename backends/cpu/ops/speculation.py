@@ -11,7 +11,7 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 from ..native.entry import Jobs
 from ..native.functions import Float32, native
 from ..native.kernels import Plan, kernel
-from ..native.vectors import LANES, LOWEST_POWER, load, store, total, vector, where
+from ..native.vectors import LANES, LOWEST_POWER, exp2, load, store, total, vector, where
 from ..native.views import DraftLogits, Floats, IndexMatrix, Indices, Ints, Logits, LongMatrix, Longs
 from ..rows.cutoff import mass_from
 from ..rows.draw import bound_tiles, draw_bounded, pick_token
@@ -45,6 +45,35 @@ def accept_drafts(sampled: Indices, drafts: IndexMatrix, row_starts: Indices, to
         counts[request] = pad_run(tokens[request], count)
 
 
+def _tree_plan(given: Arguments) -> Plan:
+    runs = _runs(given)
+    return Plan(results=runs | {"rows": runs["tokens"]})
+
+
+@kernel(_tree_plan)
+def accept_tree(
+    sampled: Indices,
+    drafts: IndexMatrix,
+    row_starts: Indices,
+    parents: IndexMatrix,
+    tokens: LongMatrix,
+    counts: Ints,
+    rows: LongMatrix,
+) -> None:
+    for request in range(len(drafts)):
+        start, num_rows = rows_of(row_starts, request, len(sampled))
+        count, last, token = 0, NONE, NONE
+        # A child comes after its parent, so one pass finds the whole path.
+        for step in range(min(num_rows, tokens.width)):
+            if step == 0 or (parents[request][step - 1] + 1 == last and drafts[request][step - 1] == token):
+                last, token = step, sampled[start + step]
+                if not 0 <= token < MAX_VOCAB:
+                    break
+                tokens[request][count], rows[request][count], count = token, start + step, count + 1
+        counts[request] = pad_run(tokens[request], count)
+        pad_run(rows[request], count)
+
+
 @native
 def _probability(row: Row, mass: float, token: int) -> float:
     logit = clean(row.logits[token]) if 0 <= token < len(row.logits) else BANNED
@@ -52,11 +81,25 @@ def _probability(row: Row, mass: float, token: int) -> float:
 
 
 @native
-def _weigh_residual(target: Row, drafter: Row, ratio: Float32, tile: int) -> float:
+def _weigh_columns(drafter: Row, columns: Ints) -> None:
+    """As `weigh_tile`, for the columns that stand for one tile of the target."""
+    logits, weights = drafter.logits, drafter.weights
+    for at in range(TILE):
+        column = columns[at] if at < len(columns) else NONE
+        weights[at] = clean(logits[column]) if 0 <= column < len(logits) else BANNED
+    for at in range(0, TILE, LANES):
+        x = load(weights, at)
+        store(weights, at, where(x >= LOWEST, exp2((x - drafter.best) * drafter.scale), 0.0))
+
+
+@native
+def _weigh_residual(target: Row, drafter: Row, columns: Ints, ratio: Float32, tile: int) -> float:
     """As `weigh_tile`, for what is left of the target's weights after `ratio` times the drafter's."""
     weigh_tile(target, tile, LOWEST)
-    is_drafted = tile * TILE < len(drafter.logits) and drafter.maxima[tile] > BANNED
-    if is_drafted:
+    is_drafted = columns.given or (tile * TILE < len(drafter.logits) and drafter.maxima[tile] > BANNED)
+    if columns.given:
+        _weigh_columns(drafter, columns[tile * TILE :])
+    elif is_drafted:
         weigh_tile(drafter, tile, LOWEST)
     left = vector(0.0)
     for at in range(0, TILE, LANES):
@@ -68,32 +111,33 @@ def _weigh_residual(target: Row, drafter: Row, ratio: Float32, tile: int) -> flo
 
 
 @native
-def _draw_residual(target: Row, drafter: Row, ratio: Float32, seed: int, position: int) -> int:
+def _draw_residual(target: Row, drafter: Row, columns: Ints, ratio: Float32, seed: int, position: int) -> int:
     bound_tiles(target, LOWEST, seed, position, RESIDUAL_STREAM)
     winner, lead = NONE, 0.0
     for tile in range(target.tiles):
         if target.tile_bounds[tile] > lead:
-            score = _weigh_residual(target, drafter, ratio, tile) / exponential(target.tile_noise[tile])
+            score = _weigh_residual(target, drafter, columns, ratio, tile) / exponential(target.tile_noise[tile])
             if score > lead:
                 winner, lead = tile, score
     if winner == NONE:
         return draw_bounded(target, LOWEST, seed, position, RESIDUAL_STREAM)
-    _weigh_residual(target, drafter, ratio, winner)
+    _weigh_residual(target, drafter, columns, ratio, winner)
     return pick_token(target, winner, seed, position, RESIDUAL_STREAM)
 
 
 @native
-def _verify(target: Row, drafter: Row, draft: int, seed: int, position: int) -> tuple[int, bool]:
+def _verify(target: Row, drafter: Row, columns: Ints, draft: int, seed: int, position: int) -> tuple[int, bool]:
     """The row's token, and whether the draft was accepted."""
     if not summarize(target):
         return NONE, False
     target_mass = mass_from(target, LOWEST)
     draft_mass = mass_from(drafter, LOWEST) if summarize(drafter) else 1.0
     random_words(target.token_noise, 0, seed, position, ACCEPT_STREAM, 0)
-    needed = uniform(target.token_noise[0]) * _probability(drafter, draft_mass, draft)
+    column = columns[draft] if columns.given else draft
+    needed = uniform(target.token_noise[0]) * _probability(drafter, draft_mass, column)
     if needed < _probability(target, target_mass, draft):
         return draft, True
-    return _draw_residual(target, drafter, target_mass / draft_mass, seed, position), False
+    return _draw_residual(target, drafter, columns, target_mass / draft_mass, seed, position), False
 
 
 def _rejection_plan(given: Arguments) -> Plan:
@@ -114,6 +158,7 @@ def rejection_sample(
     row_starts: Indices,
     draft_logits: DraftLogits,
     scaled: bool,
+    draft_columns: Ints,
     tokens: LongMatrix,
     counts: Ints,
     scratch: Ints,
@@ -132,7 +177,7 @@ def rejection_sample(
             if draft != NONE and draft_logits.given and not is_greedy(temperature[slot]):
                 begin(target, logits[at], 1.0 if scaled else temperature[slot])
                 begin(drafter, draft_logits[slot][step], temperature[slot])
-                token, accepted = _verify(target, drafter, draft, seed, positions[at])
+                token, accepted = _verify(target, drafter, draft_columns, draft, seed, positions[at])
             else:
                 token = draw_uncut(target, logits[at], temperature[slot], scaled, seed, positions[at], DRAW_STREAM)
                 accepted = token == draft

@@ -9,7 +9,7 @@ from portable_sampling.ops.thinking import CLOSED
 from ..native.functions import native
 from ..native.kernels import Plan, kernel
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, LongMatrix, Longs
-from ..rows.requests import NONE, ends_with, is_listed, pad_run, rows_of, run_of, slot_of
+from ..rows.requests import NONE, PATH, ends_with, is_listed, pad_run, path_to, rows_of, run_of, slot_of
 from .history import append
 
 _RUNNING, _STOP, _LENGTH, _ERROR = map(int, (Finish.NONE, Finish.STOP, Finish.LENGTH, Finish.ERROR))
@@ -29,12 +29,17 @@ def _room(length: int, max_length: int, capacity: int) -> int:
 
 
 @native
-def _drafts_of(drafts: IndexMatrix, row_starts: Indices, request: int, vocab_size: int) -> Indices:
-    return run_of(drafts[request], vocab_size) if drafts.given else row_starts[:0]
+def _drafts_of(
+    drafts: IndexMatrix, row_starts: Indices, parents: IndexMatrix, request: int, vocab_size: int
+) -> Indices:
+    """A request's drafts, up to the end of a chain."""
+    if not drafts.given:
+        return row_starts[:0]
+    return drafts[request] if parents.given else run_of(drafts[request], vocab_size)
 
 
 def _by_row(given: Arguments, *names: str) -> Plan:
-    return Plan(results=dict.fromkeys(names, (torch.int64, given["slots"].shape)))
+    return Plan(results=dict.fromkeys(names, (torch.int64, given["slots"].shape)), scratch=PATH)
 
 
 @kernel(lambda given: _by_row(given, "input_ids", "positions", "live"))
@@ -47,9 +52,11 @@ def gather_inputs(
     vocab_size: int,
     drafts: IndexMatrix,
     row_starts: Indices,
+    parents: IndexMatrix,
     input_ids: Longs,
     positions: Longs,
     live: Longs,
+    scratch: Ints,
 ) -> None:
     for at in range(len(slots)):
         input_ids[at], positions[at], live[at] = 0, 0, NONE
@@ -58,11 +65,15 @@ def gather_inputs(
         if slot == NONE or finish[slot] != _RUNNING:
             continue
         start, num_rows = rows_of(row_starts, request, len(slots))
-        made, run = history[slot][: lengths[slot]], _drafts_of(drafts, row_starts, request, vocab_size)
-        for step in range(min(num_rows, len(run) + 1, _room(lengths[slot], max_lengths[slot], history.width))):
+        made, run = history[slot][: lengths[slot]], _drafts_of(drafts, row_starts, parents, request, vocab_size)
+        room = _room(lengths[slot], max_lengths[slot], history.width)
+        for step in range(min(num_rows, len(run) + 1)):
+            before = path_to(run, parents[request], step, vocab_size, scratch) if parents.given else run[:step]
+            if len(before) >= room or (step and not len(before)):
+                continue
             at, token = start + step, run[step - 1] if step else made[len(made) - 1] if len(made) else NONE
             if slots[at] == slot and 0 <= token < vocab_size:
-                input_ids[at], positions[at], live[at] = token, len(made) + step - 1, slot
+                input_ids[at], positions[at], live[at] = token, len(made) + len(before) - 1, slot
 
 
 @native
@@ -110,9 +121,11 @@ def begin_step(
     think_start: Ints,
     think_end: Ints,
     think_close: Ints,
+    parents: IndexMatrix,
     live: Longs,
     positions: Longs,
     forced: Longs,
+    scratch: Ints,
 ) -> None:
     for at in range(len(slots)):
         live[at], positions[at], forced[at] = NONE, 0, NONE
@@ -121,14 +134,22 @@ def begin_step(
         if slot == NONE or finish[slot] != _RUNNING:
             continue
         start, num_rows = rows_of(row_starts, request, len(slots))
-        made, run = history[slot][: lengths[slot]], _drafts_of(drafts, row_starts, request, vocab_size)
+        made, run = history[slot][: lengths[slot]], _drafts_of(drafts, row_starts, parents, request, vocab_size)
         opened, budget = (thinking_opened[slot], thinking_budgets[slot]) if think_end.given else (CLOSED, NONE)
-        for step in range(min(num_rows, len(run) + 1, _room(lengths[slot], max_lengths[slot], history.width))):
+        room, at_root = _room(lengths[slot], max_lengths[slot], history.width), opened
+        for step in range(min(num_rows, len(run) + 1)):
+            before = path_to(run, parents[request], step, vocab_size, scratch) if parents.given else run[:step]
+            if len(before) >= room or (step and not len(before)):
+                continue
             if step and budget >= 0:
                 opened = _advance_thinking(opened, made, run[:step], think_start, think_end, think_close)
+                # A chain goes on from the row before, and a tree begins again at its root.
+                opened, known = (at_root, 0) if parents.given else (opened, step - 1)
+                for depth in range(known, len(before)):
+                    opened = _advance_thinking(opened, made, before[: depth + 1], think_start, think_end)
             if slots[start + step] == slot:
-                live[start + step], positions[start + step] = slot, len(made) + step
-                forced[start + step] = _forced_token(opened, budget, made, run[:step], think_end)
+                live[start + step], positions[start + step] = slot, len(made) + len(before)
+                forced[start + step] = _forced_token(opened, budget, made, before, think_end)
 
 
 def _end_plan(given: Arguments) -> Plan:

@@ -1,10 +1,14 @@
 """A request's rows and tokens. Its text is two views: the history, and then the drafts that follow it."""
 
+from portable_sampling.ops.tensors import MAX_DRAFTS
+
 from ..native.functions import native
-from ..native.views import IndexMatrix, Indices, Ints, Longs
+from ..native.views import IndexMatrix, Indices, Ints, Longs, as_indices
 from .bitsets import fill
 
 NONE = -1
+#: The scratch words that `path_to` needs.
+PATH = MAX_DRAFTS
 
 
 @native
@@ -41,11 +45,29 @@ def find_owners(owners: Ints, row_starts: Indices) -> None:
 
 
 @native
-def earlier_drafts(drafts: IndexMatrix, row_starts: Indices, owners: Ints, row: int, vocab_size: int) -> Indices:
+def path_to(drafts: Indices, parents: Indices, step: int, vocab_size: int, path: Ints) -> Indices:
+    """The drafts that lead to a request's row in a tree, written to `path`. A dead or spare row has none."""
+    start, at = len(path), step - 1 if step <= len(drafts) else NONE
+    while at >= 0:
+        if not (0 <= drafts[at] < vocab_size and -1 <= parents[at] < at):
+            return as_indices(path[:0])
+        start -= 1
+        path[start], at = drafts[at], parents[at]
+    return as_indices(path[start:])
+
+
+@native
+def earlier_drafts(
+    drafts: IndexMatrix, row_starts: Indices, parents: IndexMatrix, owners: Ints, row: int, vocab_size: int, path: Ints
+) -> Indices:
+    """`path` is PATH words of scratch, which hold a tree's result until the next call."""
     request = owners[row]
     if request == NONE:
         return row_starts[:0]
-    return run_of(drafts[request], vocab_size)[: row - max(row_starts[request], 0)]
+    step = row - max(row_starts[request], 0)
+    if parents.given:
+        return path_to(drafts[request], parents[request], step, vocab_size, path)
+    return run_of(drafts[request], vocab_size)[:step]
 
 
 @native

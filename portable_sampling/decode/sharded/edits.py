@@ -70,6 +70,7 @@ class Edited:
             counts=tables["counts"][:, window.low : window.high],
             drafts=None if call.drafts is None else window.columns(call.drafts),
             row_starts=call.row_starts,
+            parents=call.parents,
         )
 
     def _forced(self) -> None:

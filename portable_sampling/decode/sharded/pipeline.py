@@ -91,7 +91,7 @@ def _exact_dtype(call: Call) -> torch.dtype:
 
 def _facts(call: Call) -> dict[str, object]:
     """Everything that shapes the collectives, or that must be the same for the tokens to mean anything."""
-    optional = {name: getattr(call, name) for name in ("mask", "mask_rows", "drafts", "forced")}
+    optional = {name: getattr(call, name) for name in ("mask", "mask_rows", "drafts", "forced", "parents")}
     tensors = {name: tensor for name, tensor in optional.items() if tensor is not None} | call.state.tensors()
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}
     return {"rows": len(call.logits), "dtype": call.logits.dtype, "stages": sorted(call.state.stages or ()), **shapes}

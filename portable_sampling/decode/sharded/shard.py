@@ -72,9 +72,10 @@ class VocabShard:
         drafts: Tensor | None = None,
         row_starts: Tensor | None = None,
         forced: Tensor | None = None,
+        parents: Tensor | None = None,
     ) -> SampleResult:
         """What `ops.sample` gives for the whole rows."""
-        call = Call(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced)
+        call = Call(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
         with self._link.guard():
             return SampleResult(self._draw(call).tokens)
 
