@@ -4,6 +4,7 @@ The names exported here are the public interface. So is `engines.transformers.Po
 """
 
 from .decode.delivery.output_queue import OutputQueue
+from .decode.draft_vocabulary import DraftVocabulary
 from .decode.params import SamplingParams
 from .decode.request import Delta, Request, TokenLogprobs
 from .decode.sampler import Sampler
@@ -28,6 +29,7 @@ __all__ = [
     "Backend",
     "BackendError",
     "Delta",
+    "DraftVocabulary",
     "FallbackWarning",
     "Finish",
     "LogitsProcessorStage",

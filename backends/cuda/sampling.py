@@ -28,8 +28,10 @@ def sample(
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
     forced: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> SampleResult:
-    return SampleResult(_sample(plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced))
+    tokens = _sample(plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
+    return SampleResult(tokens)
 
 
 @implements
@@ -44,12 +46,15 @@ def sample_and_score(
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
     forced: Tensor | None = None,
+    parents: Tensor | None = None,
     token_ids: Tensor | None = None,
     k: int = 0,
     entropy: bool = False,
 ) -> tuple[Tensor, ...]:
     moments = moments_for(plan, logits, k)
-    tokens = _sample(plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, moments)
+    tokens = _sample(
+        plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents, moments
+    )
     return tokens, *scores(plan, logits, tokens, moments, k, token_ids, entropy)
 
 
@@ -64,9 +69,10 @@ def _sample(
     drafts: Tensor | None,
     row_starts: Tensor | None,
     forced: Tensor | None,
+    parents: Tensor | None,
     moments: Moments | None = None,
 ) -> Tensor:
-    edits = slot_edits(plan, logits, state, drafts, row_starts)
+    edits = slot_edits(plan, logits, state, drafts, row_starts, parents)
     edits = with_tables(plan, logits, slots, positions, state, mask, mask_rows, edits)
     rows, active = Rows.of(logits, slots, state.temperature), edits if edits.active else None
     draws = Draws.of(state.seeds, positions, DRAW_STREAM, forced)

@@ -142,11 +142,10 @@ def begin_step(
             if len(before) >= room or (step and not len(before)):
                 continue
             if step and budget >= 0:
-                opened = _advance_thinking(opened, made, run[:step], think_start, think_end, think_close)
                 # A chain goes on from the row before, and a tree begins again at its root.
                 opened, known = (at_root, 0) if parents.given else (opened, step - 1)
                 for depth in range(known, len(before)):
-                    opened = _advance_thinking(opened, made, before[: depth + 1], think_start, think_end)
+                    opened = _advance_thinking(opened, made, before[: depth + 1], think_start, think_end, think_close)
             if slots[start + step] == slot:
                 live[start + step], positions[start + step] = slot, len(made) + len(before)
                 forced[start + step] = _forced_token(opened, budget, made, before, think_end)

@@ -7,9 +7,9 @@ from torch import Tensor
 from triton.language import tensor
 
 from ...collect import implements
-from ..common.drafts import RUN, load_run, request_rows
+from ..common.drafts import RUN, links, load_run, read_parent, request_rows
 from ..common.launch import Plan, index, index_matrix, kernel
-from ..common.scalars import MAX_VOCAB, read_below
+from ..common.scalars import MAX_VOCAB, read_below, row_of
 
 
 @implements
@@ -26,6 +26,27 @@ def accept_drafts(plan: Plan, sampled: Tensor, drafts: Tensor, row_starts: Tenso
         num_tokens=num_tokens,
     )
     return tokens, num_tokens
+
+
+@implements
+def accept_tree(
+    plan: Plan, sampled: Tensor, drafts: Tensor, row_starts: Tensor, parents: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    tokens, num_tokens = empty_runs(plan, drafts)
+    rows = plan.empty(torch.int64, *tokens.shape)
+    plan.launch(
+        _follow_draws,
+        drafts.shape[0],
+        links(parents),
+        sampled=index(sampled),
+        num_rows=sampled.shape[0],
+        drafts=index_matrix(drafts),
+        starts=index(row_starts),
+        tokens=tokens,
+        num_tokens=num_tokens,
+        rows=rows,
+    )
+    return tokens, num_tokens, rows
 
 
 def empty_runs(plan: Plan, drafts: Tensor) -> tuple[Tensor, Tensor]:
@@ -68,3 +89,47 @@ def _accept_equal(
             accepted = tl.min(tl.where((run >= 0) & (run == drawn), owned - 1, tl.minimum(lane, owned - 1)))
             last = tl.max(tl.where(lane == accepted, drawn, -1))
         store_run(tokens, num_tokens, request, max_drafts, run, accepted, last)
+
+
+@kernel()
+def _follow_draws(
+    jobs: tensor,
+    sampled: tensor,
+    sampled_step: tensor,
+    num_rows: tensor,
+    drafts: tensor,
+    draft_step: tensor,
+    draft_stride: tensor,
+    max_drafts: tensor,
+    parents: tensor,
+    parent_step: tensor,
+    parent_stride: tensor,
+    starts: tensor,
+    start_step: tensor,
+    tokens: tensor,
+    num_tokens: tensor,
+    rows: tensor,
+) -> None:
+    for request in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        start, owned = request_rows(starts, start_step, request, num_rows)
+        lane = tl.arange(0, RUN)
+        ids, above = tl.full((RUN,), -1, tl.int32), tl.full((RUN,), -2, tl.int32)
+        if max_drafts > 0:
+            at = tl.minimum(lane, max_drafts - 1)
+            ids = read_below(row_of(drafts, draft_stride * draft_step, request), draft_step, at, MAX_VOCAB)
+            above = read_parent(row_of(parents, parent_stride * parent_step, request), parent_step, at)
+        # The draft's own lane, or RUN if it cannot be accepted.
+        usable = tl.where((lane < tl.minimum(owned - 1, max_drafts)) & (ids >= 0), lane, RUN)
+
+        run, path = tl.full((RUN,), -1, tl.int32), tl.full((RUN,), -1, tl.int32)
+        count, node = 0, tl.where(owned > 0, 0, RUN)
+        while node < RUN:
+            token = read_below(sampled, sampled_step, start + node, MAX_VOCAB)
+            run = tl.where(lane == count, token, run)
+            path = tl.where(lane == count, tl.where(token >= 0, start + node, -1), path)
+            count += tl.where(token >= 0, 1, 0)
+            node = tl.min(tl.where((above == node - 1) & (ids == token), usable, RUN)) + 1
+        first = request * (max_drafts + 1)
+        tl.store(tokens + first + lane, run.to(tl.int64), mask=lane <= max_drafts)
+        tl.store(rows + first + lane, path.to(tl.int64), mask=lane <= max_drafts)
+        tl.store(num_tokens + request, count)

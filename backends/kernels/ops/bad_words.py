@@ -31,9 +31,10 @@ def apply_bad_words(
     lengths: Tensor,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> None:
     words = WordTables.of(bad_word_ids, bad_word_offsets, num_bad_words, history, prompt_lengths, lengths)
-    earlier = earlier_drafts(plan, logits, drafts, row_starts, history)
+    earlier = earlier_drafts(plan, logits, drafts, row_starts, parents, history)
     plan.launch(
         _ban_words,
         logits.shape[0],

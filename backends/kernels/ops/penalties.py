@@ -25,12 +25,13 @@ def apply_penalties(
     counts: Tensor,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> None:
     plan.launch_blocks(
         _penalize,
         *logits.shape,
         SlotRows.of(logits, slots, seen),
-        earlier_drafts(plan, logits, drafts, row_starts, seen),
+        earlier_drafts(plan, logits, drafts, row_starts, parents, seen),
         repetition=repetition,
         frequency=frequency,
         presence=presence,

@@ -17,7 +17,7 @@ from ..common.blocks import by_tile, job_block, load_logits, open_tile
 from ..common.drafts import RUN, load_run, request_rows
 from ..common.launch import Plan, as_words, index, kernel, matrix
 from ..common.noise import read_key, uniform
-from ..common.scalars import BANNED, LARGEST, TILE, clean, read_below, read_temperature, row_of, weight
+from ..common.scalars import BANNED, LARGEST, TILE, clamp, clean, read_below, read_temperature, row_of, weight
 from ..sample.picks import Draws, leading_tile, pick_in_tile
 from ..sample.summary import Rows, best_tile, mass_of_tiles, store_summary, summary_length, summary_of, tiles_in
 from .acceptance import accept_drafts, empty_runs, store_run
@@ -45,6 +45,7 @@ def rejection_sample(
     row_starts: Tensor,
     draft_logits: Tensor | None = None,
     scaled: bool = False,
+    draft_columns: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     rows, draws = Rows.of(logits, slots, temperature, scaled), Draws.of(seeds, positions, stream.DRAW_STREAM)
     sampled, summary = plan.draw(plan, rows, None, None, draws)
@@ -75,11 +76,16 @@ def rejection_sample(
     plan.launch_blocks(
         _summarize_drafter, drafts.numel(), draft_vocab, settings, drafter, runs, summaries=draft_summary
     )
-    plan.launch_rows(_judge, drafts.numel(), rows, drafter, runs, usual, judged, draft_summaries=draft_summary)
-    plan.launch_blocks(_summarize_residual, requests, rows.vocab, target, drafter, judged, residuals=residuals)
+    mapped = draft_columns is not None
+    drafter["columns"] = draft_columns if mapped else verdicts  # Any int32 tensor will do, since it is not read.
     plan.launch_rows(
-        _emit, requests, target, drafter, runs, usual, judged, residuals=residuals, tokens=tokens, num_tokens=num_tokens
+        _judge, drafts.numel(), rows, drafter, runs, usual, judged, draft_summaries=draft_summary, MAPPED=mapped
     )
+    plan.launch_blocks(
+        _summarize_residual, requests, rows.vocab, target, drafter, judged, residuals=residuals, MAPPED=mapped
+    )
+    results = {"tokens": tokens, "num_tokens": num_tokens}
+    plan.launch_rows(_emit, requests, target, drafter, runs, usual, judged, results, residuals=residuals, MAPPED=mapped)
     return tokens, num_tokens
 
 
@@ -119,6 +125,13 @@ def _first_stop(verdicts: tensor, request: tensor, max_drafts: tensor) -> tuple[
 @triton.jit
 def _probability(x: tensor, scales: tensor) -> tensor:
     return weight(x, tl.load(scales), tl.load(scales + 1)) * tl.load(scales + 2)
+
+
+@triton.jit
+def _logits_at(source: tensor, width: tensor, column: tensor) -> tensor:
+    """Clean logits of a drafter's row, and -inf for a column outside it."""
+    x = clean(tl.load(source + clamp(column, width - 1)))
+    return tl.where((column >= 0) & (column < width), x, BANNED)
 
 
 @triton.jit
@@ -203,6 +216,8 @@ def _judge(
     draft_summaries: tensor,
     verdicts: tensor,
     scales: tensor,
+    columns: tensor,
+    MAPPED: constexpr,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
@@ -224,8 +239,11 @@ def _judge(
                 draft_summary = summary_of(draft_summaries, draft_vocab, entry)
                 draft_best, draft_share = _normalize(draft_summary, draft_vocab, row_temperature, stored + 3, CHUNK)
                 source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
-                drafted = clean(tl.load(source + tl.minimum(draft, draft_vocab - 1)))
-                drafted = tl.where(draft < draft_vocab, drafted, BANNED)
+                if MAPPED:
+                    drafted = _logits_at(source, draft_vocab, tl.load(columns + draft))
+                else:
+                    drafted = clean(tl.load(source + tl.minimum(draft, draft_vocab - 1)))
+                    drafted = tl.where(draft < draft_vocab, drafted, BANNED)
 
                 key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
                 u = uniform(key_low, key_high, position, _ACCEPT_STREAM, 0, TILE, UNSIGNED, JOIN)
@@ -255,6 +273,8 @@ def _summarize_residual(
     verdicts: tensor,
     scales: tensor,
     residuals: tensor,
+    columns: tensor,
+    MAPPED: constexpr,
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
@@ -270,7 +290,13 @@ def _summarize_residual(
             p = _probability(
                 load_logits(row_of(logits, stride, start + step), vocab, first, TILES, GROUP, SIMT), stored
             )
-            q = _probability(load_logits(source, draft_vocab, first, TILES, GROUP, SIMT), stored + 3)
+            if MAPPED:
+                token = first + tl.arange(0, TILES * TILE)
+                column = tl.load(columns + token, mask=token < vocab, other=-1)
+                drafted = tl.reshape(_logits_at(source, draft_vocab, column), p.shape)
+            else:
+                drafted = load_logits(source, draft_vocab, first, TILES, GROUP, SIMT)
+            q = _probability(drafted, stored + 3)
             mass = tl.sum(by_tile(tl.maximum(p - q, 0.0)), axis=1)
             # As a summary whose live tiles all have the maximum 0.
             summary, tile = summary_of(residuals, vocab, request), first // TILE + tl.arange(0, TILES)
@@ -307,6 +333,8 @@ def _emit(
     residuals: tensor,
     tokens: tensor,
     num_tokens: tensor,
+    columns: tensor,
+    MAPPED: constexpr,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
@@ -330,7 +358,12 @@ def _emit(
                 )  # fmt: skip
             source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
             p = _probability(open_tile(row_of(logits, stride, row), vocab, tile), stored)
-            residual = tl.maximum(p - _probability(open_tile(source, draft_vocab, tile), stored + 3), 0.0)
+            if MAPPED:
+                token = tile * TILE + tl.arange(0, TILE)
+                drafted = _logits_at(source, draft_vocab, tl.load(columns + token, mask=token < vocab, other=-1))
+            else:
+                drafted = open_tile(source, draft_vocab, tile)
+            residual = tl.maximum(p - _probability(drafted, stored + 3), 0.0)
             weights = tl.where(tl.max(residual) > 0, residual, p)
             last = pick_in_tile(weights, tile, key_low, key_high, position, _RESIDUAL_STREAM, UNSIGNED, JOIN)
         elif owned > 0:

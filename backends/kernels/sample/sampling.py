@@ -43,8 +43,9 @@ def sample(
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
     forced: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> SampleResult:
-    edits = slot_edits(plan, logits, state, drafts, row_starts)
+    edits = slot_edits(plan, logits, state, drafts, row_starts, parents)
     edits = with_bans(plan, logits, slots, positions, state, mask, mask_rows, edits)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
     return SampleResult(plan.draw(plan, rows, edits if edits.active else None, slot_cuts(rows, state), draws)[0])
@@ -54,11 +55,13 @@ def slot_cuts(rows: Rows, s: SlotState) -> Cuts | None:
     return None if s.top_k is None and s.top_p is None and s.min_p is None else Cuts.of(rows, s.top_k, s.top_p, s.min_p)
 
 
-def slot_edits(plan: Plan, logits: Tensor, s: SlotState, drafts: Tensor | None, row_starts: Tensor | None) -> Edits:
+def slot_edits(
+    plan: Plan, logits: Tensor, s: SlotState, drafts: Tensor | None, row_starts: Tensor | None, parents: Tensor | None
+) -> Edits:
     """The edits, but for the mask."""
     edits = Edits.none(plan.empty(torch.float32, 1), plan.empty(torch.int32, 1))
     if s.seen is not None or s.bad_word_ids is not None:
-        edits = edits._replace(**earlier_drafts(plan, logits, drafts, row_starts, edits.earlier)._asdict())
+        edits = edits._replace(**earlier_drafts(plan, logits, drafts, row_starts, parents, edits.earlier)._asdict())
     if s.seen is not None and s.counts is not None:
         tables = {name: getattr(s, name) for name in ("repetition", "frequency", "presence", "seen", "counts")}
         edits = edits._replace(**tables, seen_stride=s.seen.stride(0), counts_stride=s.counts.stride(0), penalties=1)

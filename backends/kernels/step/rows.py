@@ -9,7 +9,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ...collect import implements
-from ..common.drafts import request_rows
+from ..common.drafts import list_paths, request_rows
 from ..common.launch import IndexMatrix, Plan, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import read_below, read_index, row_of
 from .suffix_matching import advance, markers, next_of_end, room_of, run_length, token_at
@@ -28,10 +28,11 @@ def gather_inputs(
     vocab_size: int,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     thinking = {"budgets": lengths, "opened_at": lengths, **markers(None, None, None, lengths)}
     live, positions, input_ids = _describe_rows(
-        plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, thinking, inputs=True
+        plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents, thinking, True
     )
     return input_ids, positions, live
 
@@ -52,11 +53,12 @@ def begin_step(
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
     think_close: Tensor | None = None,
+    parents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     budgets, opened = (lengths, lengths) if thinking_budgets is None else (thinking_budgets, thinking_opened)
     thinking = {"budgets": budgets, "opened_at": opened, **markers(think_start, think_end, think_close, lengths)}
     return _describe_rows(
-        plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, thinking, inputs=False
+        plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents, thinking, False
     )
 
 
@@ -70,11 +72,16 @@ def _describe_rows(
     vocab_size: int,
     drafts: Tensor | None,
     row_starts: Tensor | None,
+    parents: Tensor | None,
     thinking: Mapping[str, object],
     inputs: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = slots.shape[0]
     live_slots, positions, tokens = (plan.empty(torch.int64, rows) for _ in range(3))
+    requests, is_tree = 0 if drafts is None else drafts.shape[0], False
+    if parents is not None and parents.numel():
+        assert drafts is not None and row_starts is not None
+        drafts, is_tree = list_paths(plan, rows, vocab_size, drafts, row_starts, parents), True
     plan.launch(
         _describe,
         rows,
@@ -82,7 +89,7 @@ def _describe_rows(
         slots=index(slots),
         drafts=IndexMatrix(lengths, 0, 0, 0) if drafts is None or drafts.numel() == 0 else index_matrix(drafts),
         starts=optional_index(row_starts, lengths),
-        requests=0 if drafts is None else drafts.shape[0],
+        requests=requests,
         num_slots=history.shape[0],
         history=matrix(history),
         lengths=lengths,
@@ -93,6 +100,7 @@ def _describe_rows(
         positions=positions,
         tokens=tokens,
         INPUTS=inputs,
+        TREE=is_tree,
     )
     return live_slots, positions, tokens
 
@@ -141,17 +149,24 @@ def _describe(
     positions: tensor,
     tokens: tensor,
     INPUTS: constexpr,
+    TREE: constexpr,
 ) -> None:
+    """With TREE, `drafts` has a run for each row and not for each request: the drafts that lead to it."""
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         slot, request, before = read_below(slots, slot_step, row, num_slots), 0, 0
         if start_step != 0:
             owner, usable = _owner(starts, start_step, requests, row), 0
             if owner >= 0:
                 first, owned = request_rows(starts, start_step, owner, jobs)
-                drafted = run_length(row_of(drafts, draft_stride * draft_step, owner), draft_step, max_drafts, vocab)
+                request = owner
+                if TREE:
+                    request = row
+                drafted = run_length(row_of(drafts, draft_stride * draft_step, request), draft_step, max_drafts, vocab)
                 usable = tl.minimum(drafted + 1, owned)
                 usable = tl.where(read_index(slots, slot_step, tl.minimum(first, row)) == slot, usable, 0)
-                request, before = owner, row - first
+                before = row - first
+                if TREE:  # A dead row has no drafts, so it is past them.
+                    before = tl.where(drafted > 0, drafted, before)
             slot = tl.where((before >= 0) & (before < usable), slot, -1)
 
         live, position, token = -1, 0, -1
