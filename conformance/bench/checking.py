@@ -57,7 +57,10 @@ class Examiner:
         assert_matches(Comparison(self._op, self._given, self._got(drawn), self._wanted, Tally()))
         if drawn is not result:
             runs = self._few(drawn.tokens)
-            if "drafts" in self._given:
+            if "parents" in self._given:
+                tree = {name: self._given[name] for name in ("drafts", "row_starts", "parents")}
+                runs, _, _ = OPS["accept_tree"].reference(runs, **tree)
+            elif "drafts" in self._given:
                 runs, _ = OPS["accept_drafts"].reference(runs, self._given["drafts"], self._given["row_starts"])
             if not torch.equal(self._few(result.tokens).flatten(), runs.flatten()):
                 raise Failure(f"the step gave {self._few(result.tokens).tolist()}, but `sample` gives {runs.tolist()}")
@@ -117,6 +120,9 @@ class Examiner:
         result = map_tensors(result, self._few)
         if (place := _SLOTS_IN_RESULT.get(self._op)) is not None:
             result = tuple(self._renumbered(part) if at == place else part for at, part in enumerate(result))
+        if self._op == "accept_tree":  # Its rows are numbered within the whole batch.
+            tokens, counts, rows = result
+            result = tokens, counts, torch.where(rows < 0, rows, torch.searchsorted(torch.tensor(self._rows), rows))
         return Got(result, self._few_arguments() if OPS[self._op].writes else self._given)
 
     @cached_property

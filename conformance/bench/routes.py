@@ -39,7 +39,8 @@ def our_route(ops: Ops, workload: Workload) -> Route:
     requests = workload.history.cpu(), workload.held, workload.params, workload.seeds.tolist()
     for tokens, length, params, seed in zip(*requests, strict=True):
         sampler.add(tokens[:length].tolist(), replace(params, seed=seed))
-    optional = {name: getattr(workload, name) for name in ("mask", "drafts", "row_starts") if name in workload.uses}
+    names = ("mask", "drafts", "row_starts", "parents")
+    optional = {name: getattr(workload, name) for name in names if name in workload.uses}
     return Route("", partial(sampler.step, workload.logits, workload.slots, **optional), stateful=True)
 
 

@@ -104,6 +104,9 @@ SETTINGS = {
     "cuts": Setting((replace(_TRUNCATED, temperature=1.0),)),
     "token-drafts": Setting((SamplingParams(),)),
     "draft-logits": Setting((SamplingParams(),), ("draft_logits",)),
+    # The same requests, with their drafts as a chain and as a tree.
+    "chain": Setting((_PENALIZED,)),
+    "tree": Setting((_PENALIZED,), ("parents",)),
     "typical": Setting(
         (
             replace(

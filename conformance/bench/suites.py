@@ -16,7 +16,7 @@ from .workload import lacking
 
 _SETTINGS = {
     "sample": (*DRAWS, *LONG_LISTS),
-    STEP: tuple(DRAWS),
+    STEP: (*DRAWS, "chain", "tree"),
     "topk_logprobs": ("typical", *LONG_LOGPROBS),
     "rejection_sample": ("token-drafts", "draft-logits"),
     "gumbel_sample": ("temperature",),
@@ -28,6 +28,7 @@ known_ops(_SETTINGS, also=[STEP])
 #: These come first, in case the time runs out.
 _FIRST = known_ops(("sample", STEP, "topk_logprobs", "rejection_sample"), also=[STEP])
 _USUAL_DRAFTS = 3
+_TREE_DRAFTS = 6  # Two levels of two children each.
 _MOST_ROWS = 1536  # Beyond this the peers' float32 copies and sorts outgrow a GPU.
 
 
@@ -58,6 +59,8 @@ def _scenarios(ops: Iterable[str], drafts: Sequence[int]) -> Iterator[tuple[str,
         needs_drafts = op != STEP and "drafts" in OPS[op].kinds.keys() - OPS[op].defaults.keys()
         for setting in _SETTINGS.get(op, ("typical",)):
             counts = drafts if needs_drafts else (0, *drafts) if (op, setting) == (STEP, "top-k-top-p") else (0,)
+            if setting in ("chain", "tree"):
+                counts = (_TREE_DRAFTS,)
             yield from ((op, setting, count) for count in dict.fromkeys(counts))
 
 

@@ -169,7 +169,8 @@ class Workload:
 
     @cached_property
     def _first_positions(self) -> Tensor:
-        return self.steps + torch.tensor(self.held, device=self.device)[self.slots]
+        depths = (self.steps + 1).float().log2().long() if "parents" in self.uses else self.steps
+        return depths + torch.tensor(self.held, device=self.device)[self.slots]
 
     @cached_property
     def positions(self) -> Tensor:
@@ -194,6 +195,11 @@ class Workload:
     @cached_property
     def drafts(self) -> Tensor:
         return self._pool.drafts[self._draft_rows()]
+
+    @cached_property
+    def parents(self) -> Tensor:
+        """Each node has two children. The drafts are a chain's, so only a request's first is likely."""
+        return (self._arange(self.case.drafts) // 2 - 1).repeat(self.batch, 1)
 
     @cached_property
     def draft_logits(self) -> Tensor:

@@ -144,6 +144,27 @@ class Speculation:
         ]
 
 
+def _reduced(target: list[float], lab: Lab, first: int, count: int) -> Tensor:
+    """The drafter has two columns, for the target's last two tokens, and likes them equally."""
+    values = _requests(first, count, 2) | {"logits": lab.rows(target, 2 * count)}
+    columns = torch.full(values["logits"].shape[1:], -1, dtype=torch.int32)
+    columns[lab.ids[2:]] = torch.arange(2, dtype=torch.int32)
+    values |= {"drafts": lab.context.random.choice(lab.ids[2:], count, 1), "row_starts": 2 * torch.arange(count + 1)}
+    got = lab.run("rejection_sample", **values, draft_logits=torch.zeros(count, 1, 2), draft_columns=columns)
+    return lab.indices(got.result[0][:, :1])
+
+
+def _tree(root: list[float], children: list[list[float]], lab: Lab, first: int, count: int) -> Tensor:
+    """Tokens 0 and 1 are both drafted under the root, and each has a target of its own after it."""
+    values = _requests(first, count, 3)
+    values["positions"][2::3] -= 1
+    logits = torch.cat([lab.rows(target, 1) for target in (root, *children)]).repeat(count, 1)
+    sampled = drawn(lab.run("gumbel_sample", **values, logits=logits))
+    tree = {"drafts": lab.ids[:2].repeat(count, 1), "parents": torch.full((count, 2), -1)}
+    got = lab.run("accept_tree", sampled=sampled, row_starts=3 * torch.arange(count + 1), **tree)
+    return lab.indices(got.result[0][:, :2])
+
+
 def _single(probabilities: list[float]) -> Outcomes:
     return {(token,): p / sum(probabilities) for token, p in enumerate(probabilities) if p}
 
@@ -248,6 +269,15 @@ for _name, _experiment, _outcomes in (
     ),
 ):
     _add("rejection_sample", _name, _experiment, _outcomes, quick=_name == "shared-noise")
+
+_MOSTLY_UNDRAFTED, _AFTER = [0.4, 0.4, 0.1, 0.1], [[0.7, 0.3, 0], [0.2, 0.8, 0]]
+_add("rejection_sample", "reduced-draft-vocabulary", partial(_reduced, _MOSTLY_UNDRAFTED), _single(_MOSTLY_UNDRAFTED))
+_add(
+    "accept_tree",
+    "follows-the-target",
+    partial(_tree, _THREE, _AFTER),
+    {(2, -1): _THREE[2]} | {(a, b): _THREE[a] * _AFTER[a][b] for a, b in product(range(2), repeat=2)},
+)
 
 
 @case("gumbel_sample", "statistics", "thin-tail")

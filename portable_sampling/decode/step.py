@@ -37,7 +37,7 @@ class StepOutput:
     """What one step made, on the device. Valid until the next step.
 
     Side outputs are None unless the sampler was built with them. They have one entry per row of logits: token j of
-    request b is described by row `row_starts[b] + j`, which without drafts is row b. Other rows mean nothing.
+    request b is described by row `accepted_rows[b, j]`, which without drafts is row b. Other rows mean nothing.
     """
 
     #: int64 [B, S+1], padded with -1. S is the width of the step's `drafts`, or 0.
@@ -65,6 +65,27 @@ class StepOutput:
     #: [B, ...], as given to the step.
     pooled: Tensor | None = None
 
+    @property
+    def accepted_rows(self) -> Tensor:
+        """int64 [B, S+1], padded with -1: the row of logits that gave each token. It is computed at each read."""
+        return self._rows().masked_fill(self.tokens < 0, -1)
+
+    def _rows(self) -> Tensor:
+        (requests, width), device = self.tokens.shape, self.tokens.device
+        first = torch.arange(requests, device=device) if self.row_starts is None else self.row_starts[:-1].clamp(min=0)
+        return first[:, None] + torch.arange(width, device=device)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class TreeOutput(StepOutput):
+    """A chain's rows follow from `row_starts`, so only a tree's output carries them."""
+
+    #: `accepted_rows`, before any stop cut the runs.
+    tree_rows: Tensor
+
+    def _rows(self) -> Tensor:
+        return self.tree_rows
+
 
 class Step:
     """Runs steps on one sampler's tables. `end_step` comes last, so a call that any op refuses changes nothing."""
@@ -88,7 +109,7 @@ class Step:
 
         self.input_tables: dict[str, Any] = tables.named(OPS["gather_inputs"].kinds) | {"vocab_size": config.vocab_size}
         self._progress = arguments(["history", "lengths", "max_lengths", "finish", "vocab_size"])
-        self._thinking = arguments(["thinking_budgets", "thinking_opened", "think_start", "think_end"])
+        self._thinking = arguments(["thinking_budgets", "thinking_opened", "think_start", "think_end", "think_close"])
         sequences = arguments(["stop_sequences", "num_stop_entries", "prompt_lengths", "min_lengths"])
         self._endings = (
             *arguments(["stop_ids", "num_stop_ids"]),
@@ -120,7 +141,7 @@ class Step:
             on_copies += [*ops_of(config.stages), *["rejection_sample"] * bool(config.max_drafts)]
             on_copies += ["sampling_mask"] * config.sampling_mask
             on_copies += ["apply_temperature", *scores] * self._reports_processed
-        names += ["bincount"] * config.penalties + ["accept_drafts"] * bool(config.max_drafts)
+        names += ["bincount"] * config.penalties + ["accept_drafts", "accept_tree"] * bool(config.max_drafts)
         if not self._copies:
             names.append("sample_and_score" if self._is_fused else "sample")
         if not self._is_fused or config.max_drafts or splits:
@@ -130,7 +151,8 @@ class Step:
         # Rows at odd addresses are rare and would double the compiling, so they are copied instead.
         aligns = self._is_own and compiles_for_alignment(self._ops._chooser, config.vocab_size)
         draws = ("sample", "sample_and_score") if aligns else ()
-        warm_up(self._ops._chooser, config.vocab_size, dtype, names, on_copies, draws, config.max_logprobs or 0)
+        k, rare = config.max_logprobs or 0, bool(config.max_drafts)
+        warm_up(self._ops._chooser, config.vocab_size, dtype, names, on_copies, draws, k, rare)
         self._aligns = aligns
         self._warm_dtypes.add(dtype)
         was_fused = self._is_fused
@@ -156,7 +178,7 @@ class Step:
         """A step whose arguments the sampler has checked."""
         if torch.compiler.is_compiling():
             return self._run(self._checked, self._tables.state, *given)
-        logits, *_, draft_logits, _, _ = given
+        logits, draft_logits = given[0], given[6]
         if self._aligns and type(logits) is Tensor:
             given = aligned(logits), *given[1:]
         # Without `warm_up`, the first step compiles what a capture will need.
@@ -187,18 +209,21 @@ class Step:
         draft_logits: Tensor | None,
         routing: Tensor | None,
         pooled: Tensor | None,
+        parents: Tensor | None = None,
+        draft_columns: Tensor | None = None,
     ) -> StepOutput:
         progress = self._progress
-        live, positions, forced = calls["begin_step"](slots, *progress, drafts, row_starts, *self._thinking)
+        live, positions, forced = calls["begin_step"](slots, *progress, drafts, row_starts, *self._thinking, parents)
         forced = forced if self._config.think_start else None
-        draw = logits, live, positions, state, mask, mask_rows, drafts, row_starts, forced
-        runs, side, writes = self._decide(calls, draw, draft_logits)
+        draw = logits, live, positions, state, mask, mask_rows, drafts, row_starts, forced, parents
+        runs, side, writes = self._decide(calls, draw, draft_logits, draft_columns)
         tokens, num_tokens, finish = calls["end_step"](
             slots, runs, *progress, row_starts, *self._endings, pooled is not None
         )
         for table, written, values in writes:
             table[written] = values
-        return StepOutput(tokens, num_tokens, finish, row_starts, routing=routing, pooled=pooled, **side)
+        output = StepOutput if parents is None else TreeOutput
+        return output(tokens, num_tokens, finish, row_starts, routing=routing, pooled=pooled, **side)
 
     def guard(self) -> AbstractContextManager[None]:
         """Entered around a step and its checks."""
@@ -208,13 +233,13 @@ class Step:
         """Inside `guard`, once a call has passed its checks: every rank must be making the same one."""
 
     def _decide(
-        self, calls: Implementations, draw: tuple[Any, ...], draft_logits: Tensor | None
+        self, calls: Implementations, draw: tuple[Any, ...], draft_logits: Tensor | None, draft_columns: Tensor | None
     ) -> tuple[Tensor, dict[str, Any], Sequence[Write]]:
         """Each request's run of tokens before any stop, the side outputs, and the users' state. It changes nothing.
 
         `draw` holds the arguments of `sample`.
         """
-        logits, live, positions, state, _, _, drafts, row_starts, _ = draw
+        logits, live, positions, state, _, _, drafts, row_starts, _, parents = draw
         side: dict[str, Any] = {}
         copy = runs = sampled = None
         advances: Sequence[Advance] = ()
@@ -225,7 +250,7 @@ class Step:
                 sampled = self._ops.gumbel_sample(*on_copy)
             else:
                 assert drafts is not None and row_starts is not None
-                runs, _ = self._ops.rejection_sample(*on_copy, drafts, row_starts, draft_logits)
+                runs, _ = self._ops.rejection_sample(*on_copy, drafts, row_starts, draft_logits, False, draft_columns)
                 sampled = None if self._config.max_logprobs is None else _by_row(runs, row_starts, len(logits))
         elif self._user_stages and turned_on(self._user_stages, call := Call(*draw)):
             first = before_fusion(self._config.stages, call, [name for name in self._fuses if name in STAGES_BY_NAME])
@@ -235,7 +260,10 @@ class Step:
             sampled, side = self._sample_and_score(calls, draw)
         else:
             sampled = calls["sample"](*draw).tokens
-        if runs is None:
+        tree_rows = None
+        if parents is not None:
+            runs, _, tree_rows = calls["accept_tree"](sampled, drafts, row_starts, parents)
+        elif runs is None:
             assert sampled is not None
             runs = sampled.unsqueeze(1) if drafts is None else calls["accept_drafts"](sampled, drafts, row_starts)[0]
 
@@ -244,6 +272,8 @@ class Step:
             side["sampling_mask"] = self._ops.sampling_mask(copy, live, state.temperature)
         if self._reports_scores and (copy is not None or not side):
             side |= self._scores(logits, copy, live, sampled)
+        if tree_rows is not None:
+            side["tree_rows"] = tree_rows
         return runs, side, [write for advance in advances for write in advance(runs)] if advances else ()
 
     def _staged(self, stages: Stages, call: Call) -> tuple[Tensor, list[Advance]]:

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
+from portable_sampling.ops.examples import rare_arguments
 from portable_sampling.ops.nested import map_tensors, named_tensors
 from portable_sampling.ops.state import STATE_FIELDS
 
@@ -108,6 +109,8 @@ def batch(seed, vocab, rows=12, dtype=torch.float32, num_slots=7, requests=5, mo
         "prompt_lengths": ints(-1, 5, num_slots),
         "lengths": ints(-1, 11, num_slots),
     }
+    values["parents"] = (torch.arange(most_drafts) - ints(0, 4, requests, most_drafts)).to(index)
+    values |= {"draft_columns": ints(-2, draft_width + 2, vocab), "rare": seed % 4 == 1}
     return values | {"state": ps.SlotState(**{name: values[name] for name in STATE_FIELDS if name in values})}
 
 
@@ -116,6 +119,8 @@ def arguments(name, values):
     kinds = OPS[name].kinds
     given = {key: values.get(f"{key} {getattr(kind, 'shape', '')}", values.get(key)) for key, kind in kinds.items()}
     given = {key: value for key, value in given.items() if value is not None}
+    if not values.get("rare"):
+        given = {key: value for key, value in given.items() if key not in rare_arguments(OPS[name])}
     return map_tensors(given, lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype).copy_(x))
 
 

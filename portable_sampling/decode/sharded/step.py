@@ -51,7 +51,7 @@ class ShardedStep(Step):
             self._ops.warm_up(min(size, MAX_VOCAB), dtype)
 
     def _decide(
-        self, calls: Implementations, draw: tuple[Any, ...], draft_logits: Tensor | None
+        self, calls: Implementations, draw: tuple[Any, ...], draft_logits: Tensor | None, draft_columns: Tensor | None
     ) -> tuple[Tensor, dict[str, Any], Sequence[Write]]:
         if draft_logits is not None:
             raise ValueError("a Sampler on a VocabShard verifies token-only drafts, and takes no draft_logits")
@@ -62,6 +62,9 @@ class ShardedStep(Step):
             side |= self._sharded_scores(call, drawn)
         if call.drafts is None or call.row_starts is None:
             return drawn.tokens[:, None], side, ()
+        if call.parents is not None:
+            runs, _, side["tree_rows"] = self._ops.accept_tree(drawn.tokens, call.drafts, call.row_starts, call.parents)
+            return runs, side, ()
         return self._ops.accept_drafts(drawn.tokens, call.drafts, call.row_starts)[0], side, ()
 
     def _sampling_mask(self, drawn: Drawn) -> Tensor:
