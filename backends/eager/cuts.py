@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from portable_sampling.ops.cuts import overflow_shift
 from portable_sampling.ops.rows import BANNED, clean
 from portable_sampling.ops.tensors import words_for
 
@@ -79,7 +80,11 @@ def apply_temperature(logits: Tensor, slots: Tensor, temperature: Tensor) -> Non
     active = row_temperature != 1
     for part in chunks(logits, logits.shape[1]):
         if not idle(active[part]):
-            divided = clean(logits[part]).div_(row_temperature[part]).to(logits.dtype)
+            values = clean(logits[part])
+            shift = overflow_shift(values.amax(1, keepdim=True), row_temperature[part], logits.dtype)
+            if not idle(shift):
+                values -= shift
+            divided = values.div_(row_temperature[part]).to(logits.dtype)
             logits[part] = divided if idle(~active[part]) else torch.where(active[part], divided, logits[part])
 
 

@@ -8,14 +8,6 @@ from portable_sampling.ops.catalog import Arguments
 from ..harness import matchers
 from ..harness.matching import LOGPROBS, Tolerance, allow, for_each_row
 
-_DIVISION = {
-    torch.float32: Tolerance(
-        1e-37, 2**-21, "a reciprocal and a product, or a fast division: 4 units in the last place"
-    ),
-    torch.float16: Tolerance(2**-24, 2**-10, "one unit in the last place"),
-    torch.bfloat16: Tolerance(1e-37, 2**-7, "one unit in the last place"),
-}
-
 
 def _rows_without_a_mask(given: Arguments) -> Tensor:
     every_row = torch.arange(len(given["logits"]))
@@ -34,14 +26,9 @@ def _rows_long_enough(given: Arguments) -> Tensor:
     return positions >= for_each_row(given, "min_lengths")
 
 
-def _rows_not_divided(given: Arguments) -> Tensor:
-    return matchers.greedy_rows(given) | (for_each_row(given, "temperature") == 1)
-
-
 allow("bitmask", left_alone=_rows_without_a_mask)
 allow("apply_forced_tokens", left_alone=_rows_not_forced)
 allow("apply_min_tokens", left_alone=_rows_long_enough)
-allow("apply_temperature", left_alone=_rows_not_divided, tolerance=_DIVISION)
 
 allow("apply_min_p", left_alone=matchers.greedy_rows, matcher=matchers.cut(matchers.within_margins))
 allow("apply_top_k_top_p", left_alone=matchers.greedy_rows, matcher=matchers.cut(matchers.within_margins))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import tensors as t
 from .catalog import op
-from .rows import BANNED, MAX_TEMPERATURE, clean, is_greedy, live_rows, pack_bits, scores
+from .rows import BANNED, LARGEST, MAX_TEMPERATURE, clean, is_greedy, live_rows, pack_bits, scores
 
 
 def surviving(logits: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
@@ -36,13 +36,29 @@ def _settings(slot: int, top_k: Tensor | None, top_p: Tensor | None, min_p: Tens
     )
 
 
+def largest_quotient(dtype: torch.dtype) -> float:
+    """The dtype's largest value, less room for a division that is a few units of float32 off."""
+    return min(torch.finfo(dtype).max, LARGEST - 16 * 2.0**104)
+
+
+def overflow_shift(best: Tensor, temperature: Tensor, dtype: torch.dtype) -> Tensor:
+    """What to subtract from rows with these best logits before dividing them. All are float32, so backends agree."""
+    overflows = (best.abs() > temperature * largest_quotient(dtype)) & (best > BANNED)
+    return best.masked_fill(~overflows, 0)
+
+
 @op(writes=("logits",))
 def apply_temperature(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat) -> None:
-    """Divide each row by its temperature, in place. Greedy rows and rows at temperature 1 are left alone."""
+    """Divide each row by its temperature, in place. Greedy rows and rows at temperature 1 are left alone.
+
+    If a row's best logit would leave the dtype's range, at either end, it is first subtracted from the whole row. So
+    give it whole rows, not slices of a vocabulary.
+    """
     for row, slot in live_rows(slots, temperature):
-        row_temperature = float(temperature[slot])
-        if not is_greedy(row_temperature) and row_temperature != 1:
-            logits[row] = (clean(logits[row]).double() / min(row_temperature, MAX_TEMPERATURE)).float()
+        if not is_greedy(float(temperature[slot])) and temperature[slot] != 1:
+            values, row_temperature = clean(logits[row]), temperature[slot].clamp(max=MAX_TEMPERATURE)
+            shift = overflow_shift(values.max(), row_temperature, logits.dtype)
+            logits[row] = ((values.double() - shift) / row_temperature).float()
 
 
 @op(writes=("logits",))

@@ -1,20 +1,15 @@
-"""Logit bias, penalties and temperature, in place."""
+"""Logit bias and penalties, in place."""
 
 from portable_sampling.ops.catalog import Arguments
-from portable_sampling.ops.rows import MAX_TEMPERATURE
 from portable_sampling.ops.tensors import words_for
 
 from ..native.entry import Jobs
-from ..native.formats import FLOAT32_CODE
-from ..native.functions import Float32, float32, inlined
 from ..native.kernels import Plan, kernel
-from ..native.vectors import LANES, load, prefetch_ahead, store
-from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits, with_code
+from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, Logits
 from ..rows.bitsets import ban_unset, fill, set_listed
 from ..rows.penalties import PENDING, are_neutral, new_penalties, penalize
 from ..rows.requests import NONE, PATH, earlier_drafts, find_owners, slot_of
-from ..rows.values import clean, clean_lanes, is_greedy
-from .plans import by_row_without_scratch
+from ..rows.values import clean
 
 
 def _bias_plan(given: Arguments) -> Plan:
@@ -83,25 +78,3 @@ def apply_penalties(
             penalties.drafts = earlier_drafts(drafts, row_starts, parents, owners, at, logits.width, path)
             if not are_neutral(penalties):
                 penalize(penalties, logits[at], 0)
-
-
-@inlined
-def _multiply(logits: LogitRow, factor: Float32) -> None:
-    whole = len(logits) // LANES * LANES
-    for at in range(0, whole, LANES):
-        prefetch_ahead(logits, at)
-        store(logits, at, clean_lanes(load(logits, at)) * factor)
-    for at in range(whole, len(logits)):
-        logits[at] = clean(logits[at]) * factor
-
-
-@kernel(by_row_without_scratch)
-def apply_temperature(jobs: Jobs, logits: Logits, slots: Indices, temperature: Floats) -> None:
-    for at in jobs:
-        slot = slot_of(slots, at, len(temperature))
-        if slot != NONE and not is_greedy(temperature[slot]) and temperature[slot] != 1:
-            factor = float32(1 / min(temperature[slot], MAX_TEMPERATURE))
-            if logits.code == FLOAT32_CODE:  # With no branch in its loop, this one is bound by memory.
-                _multiply(with_code(logits[at], FLOAT32_CODE), factor)
-            else:
-                _multiply(logits[at], factor)

@@ -1,4 +1,4 @@
-"""Temperature, and the ops that apply or report the cuts."""
+"""The ops that apply or report the cuts."""
 
 import torch
 import triton
@@ -11,15 +11,9 @@ from portable_sampling.ops.tensors import words_for
 from ...collect import implements
 from ..common.blocks import groups_from, job_block, load_block, load_logits, store_bits, store_block, tokens_of
 from ..common.launch import Plan, kernel, matrix
-from ..common.scalars import BANNED, banned_like, clean, read_below, read_temperature, rounded, row_of
+from ..common.scalars import BANNED, banned_like, clean, row_of
 from ..sample.cutoff import BY_THRESHOLD, UNCUT, Cuts
 from ..sample.summary import Rows
-
-
-@implements
-def apply_temperature(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor) -> None:
-    rows = Rows.of(logits, slots, temperature)
-    plan.launch_blocks(_divide, rows.size, rows.vocab, rows)
 
 
 @implements
@@ -66,33 +60,6 @@ def _apply(plan: Plan, rows: Rows, cuts: Cuts) -> None:
     plan.launch_blocks(
         _ban_dropped, rows.size, rows.vocab, logits=matrix(rows.logits), thresholds=thresholds, only_tokens=only
     )
-
-
-@kernel("logits", "stride", "vocab")
-def _divide(
-    jobs: tensor,
-    logits: tensor,
-    stride: tensor,
-    vocab: tensor,
-    slots: tensor,
-    slot_step: tensor,
-    num_slots: tensor,
-    temperature: tensor,
-    scaled: tensor,
-    TILES: constexpr,
-    GROUP: constexpr,
-    SIMT: constexpr,
-) -> None:
-    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        row, first = job_block(job, vocab, TILES)
-        slot = read_below(slots, slot_step, row, num_slots)
-        if slot >= 0:
-            row_temperature, _ = read_temperature(temperature, slot, scaled)
-            if row_temperature != 1:
-                source = row_of(logits, stride, row)
-                x = load_logits(source, vocab, first, TILES, GROUP, SIMT) / row_temperature
-                group = groups_from(first, TILES, GROUP)
-                store_block(source, vocab, first, group, True, rounded(x, logits.dtype.element_ty), GROUP, SIMT)
 
 
 @triton.jit
