@@ -78,7 +78,7 @@ def _far_apart(dtype: torch.dtype, context: CaseContext) -> None:
 
 
 for _name in ("float32", "float16", "bfloat16"):
-    case("apply_temperature", "hard", f"overflow-in-a-long-row-{_name}", quick=True)(
+    case("apply_temperature", "hard", f"overflow-in-a-long-row-{_name}", quick=_name == "float16")(
         partial(_far_apart, getattr(torch, _name))
     )
 
