@@ -4,7 +4,7 @@ import math
 import re
 import reprlib
 from array import array
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -15,10 +15,12 @@ from .. import values
 from ..ops.rows import BANNED
 from ..ops.step import Finish
 from ..ops.tensors import words_for
+from ..ops.thinking import ends_with
 from ..stages.choosing import user_entries
 from .config import Config
+from .delivery.change import Change, joined_routing, matched_stop
 from .params import SamplingParams
-from .request import Delta, Placeholders, Request, TokenLogprobs, fill
+from .request import Placeholders, Request, StopReason, TokenLogprobs, wants_logprobs
 from .tables import Progress
 
 FORMAT = "portable-sampling-request"
@@ -31,45 +33,90 @@ _VERSION_1_PARAMS = (
     *("bad_words", "thinking_budget", "logprobs", "logprob_token_ids", "logprobs_mode", "pooling"),
 )
 
+_VERSION_1_MODEL = {"vocab_size", "think_start", "think_end", "logprobs_mode"}
+_VERSION_1_MODES = (None, "raw", "processed")
+
+#: What reading damaged data may raise. `RecursionError` is a `RuntimeError`.
+_DAMAGE = (TypeError, ValueError, LookupError, AttributeError, RuntimeError, OverflowError)
+_LONGEST_MESSAGE = 400
 _WHOLE_NUMBERS = re.compile("bool|u?int(8|16|32|64)")
 
 
 def encode(request: Request, progress: Progress, config: Config) -> dict[str, Any]:
     """`progress` comes from the device; side outputs are those that have reached the request."""
     params, stages = _encode_params(request.params), _encode_stages(request.params, progress, config)
-    is_version_1 = len(params) == len(_VERSION_1_PARAMS) and not stages and _has_version_1_values(request, config)
-    routing = torch.cat(request._routing) if request._routing else request.routing
+    model, routing, count = _model(request.params, config), joined_routing(request), len(progress.tokens)
+    stop_reason = usual_reason = _usual_stop_reason(request.params, progress.tokens, progress.finish)
+    if request._ended and request.tokens == progress.tokens:
+        stop_reason = request.stop_reason
+    # Every step brings routing, so if tokens have arrived without any, `append` gave them all.
+    all_appended = config.routing and routing is None and len(request.tokens) == count > 0
+    is_version_1 = (
+        len(params) == len(_VERSION_1_PARAMS)
+        and _has_version_1_values(request, model, count)
+        and stop_reason == usual_reason
+        and not stages
+        and not all_appended
+    )
+    later = {"stages": stages, "stop_reason": _listed(stop_reason), "all_appended": all_appended}
     return {
         "format": FORMAT,
         "version": 1 if is_version_1 else VERSION,
-        "model": _model(request.params, config),
+        "model": model,
         "params": params,
         "seed": request.seed,
         "prompt_ids": list(request.prompt_ids),
         "tokens": progress.tokens,
         "finish": progress.finish.name,
-        "logprobs": [entry and _encode_logprobs(entry) for entry in request.logprobs],
-        "entropy": list(request.entropy),
-        "sampling_mask": [None if mask is None else mask.tolist() for mask in request.sampling_mask],
-        "routing": _encode_tensor(routing),
+        "logprobs": [entry and _encode_logprobs(entry) for entry in request.logprobs[:count]],
+        "entropy": request.entropy[:count],
+        "sampling_mask": [None if mask is None else mask.tolist() for mask in request.sampling_mask[:count]],
+        "routing": _encode_tensor(None if routing is None else routing[:count]),
         "pooled": _encode_tensor(request.pooled),
-        **({} if is_version_1 else {"stages": stages}),
+        **({} if is_version_1 else later),
     }
+
+
+def _has_version_1_values(request: Request, model: Mapping[str, Any], num_tokens: int) -> bool:
+    """Whether a reader of version 1 takes them all, and with the same meaning."""
+    params, prompt = request.params, request.prompt_ids or (0,)
+    return (
+        params.top_p > 0
+        and (params.max_tokens is None or params.max_tokens >= max(num_tokens, 1))
+        and 0 <= min(prompt) <= max(prompt) < model["vocab_size"]
+        and params.logprobs_mode in _VERSION_1_MODES
+        and model.get("logprobs_mode") in _VERSION_1_MODES
+        and model.keys() <= _VERSION_1_MODEL
+        and (wants_logprobs(params) or not any(request.logprobs))
+    )
+
+
+def _usual_stop_reason(params: SamplingParams, tokens: Sequence[int], finish: Finish) -> StopReason:
+    """That of a request which the host never changed."""
+    return matched_stop(params, tokens) if finish == Finish.STOP else None
 
 
 def decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request, dict[str, list[int]]]:
     """The request and its stages' state, checked against the sampler that is to take them."""
+    try:
+        return _decode(data, config, in_flight)
+    except _DAMAGE as error:
+        message = str(error)
+    raise ValueError(message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]}...")
+
+
+def _decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request, dict[str, list[int]]]:
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise ValueError(f"data is not an exported request: it must be a dict whose 'format' is {FORMAT!r}")
-    if data.get("version") not in range(1, VERSION + 1):
-        raise ValueError(f"the exported request has version {data.get('version')!r}; this release reads 1 to {VERSION}")
+    if (version := data.get("version")) not in range(1, VERSION + 1):
+        raise ValueError(f"the exported request has version {reprlib.repr(version)}; this release reads 1 to {VERSION}")
 
     def field(name: str, read: Callable[[Any], Any]) -> Any:
         if name not in data:
             raise ValueError(f"the exported request lacks {name!r}")
         try:
             return read(data[name])
-        except (TypeError, ValueError, KeyError, RuntimeError, OverflowError) as error:
+        except _DAMAGE as error:
             raise ValueError(f"the exported request has a bad {name!r}: {error}") from None
 
     params = field("params", _decode_params)
@@ -80,15 +127,16 @@ def decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request,
     values.check_vocabulary("tokens", tokens, config.vocab_size)
     if not _same_model(field("model", dict), model := _model(params, config), params):
         raise ValueError(f"the request was exported from a Sampler with {reprlib.repr(data['model'])}, not {model}")
-    most = 0 if params.pooling else max(config.max_length(len(prompt), params) - len(prompt) - (not finish), 0)
+    longest = config.max_len if finish and version > 1 else config.max_length(len(prompt), params)  # After `update`.
+    most = 0 if params.pooling else max(longest - len(prompt) - (not finish), 0)
     if len(tokens) > most:
         raise ValueError(f"tokens has {len(tokens)} ids, but max_tokens and max_len = {config.max_len} allow {most}")
 
-    def by_token(name: str, on: bool, read: Callable[[Any], Any]) -> tuple[Any, ...]:
+    def by_token(name: str, on: bool, read: Callable[[Any], Any]) -> tuple[Any, ...] | None:
         entries = field(name, lambda given: [x if x is None else read(x) for x in values.items("it", given, "entries")])
         if len(entries) > len(tokens):
             raise ValueError(f"the exported request has {len(entries)} entries of {name} for {len(tokens)} tokens")
-        return (*entries, *[None] * len(tokens))[: len(tokens)] if on else ()
+        return (*entries, *[None] * len(tokens))[: len(tokens)] if on else None
 
     def read_mask(words: Any) -> Tensor:
         return torch.frombuffer(array("i", list(words)), dtype=torch.int32).view(words_for(config.vocab_size))
@@ -96,25 +144,28 @@ def decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request,
     request = Request(prompt, params, field("seed", lambda seed: values.seed("it", seed)), in_flight)
     request.pooled, routing = field("pooled", _decode_tensor), field("routing", _decode_tensor)
     rows = 0 if routing is None or routing.dim() == 0 else len(routing)
-    if config.routing and rows != len(tokens):
+    stop_reason, all_appended = _usual_stop_reason(params, tokens, finish), False
+    if version > 1:
+        stop_reason = field("stop_reason", lambda given: _decode_stop_reason(given, tokens))
+        all_appended = field("all_appended", lambda given: values.flag("it", given))
+    if config.routing and rows != len(tokens) and not (all_appended and routing is None):
         raise ValueError(f"the exported request has routing for {rows} of its {len(tokens)} tokens")
-    whole = Delta(
+    whole = Change(
         request,
+        0,
         tokens,
         finish,
-        logprobs=by_token("logprobs", _wants_logprobs(params), _decode_logprobs),
+        stop_reason,
+        logprobs=by_token(
+            "logprobs", wants_logprobs(params) or (version > 1 and bool(data.get("logprobs"))), _decode_logprobs
+        ),
         entropy=by_token("entropy", config.entropy, lambda entry: values.real("an entry", entry)),
         sampling_mask=by_token("sampling_mask", config.sampling_mask, read_mask),
+        routing={0: routing} if config.routing and rows else None,
     )
-    fill(whole, [routing] if config.routing and rows else ())
-    stages = {} if data["version"] == 1 else field("stages", lambda given: _decode_stages(given, params, config))
+    whole.apply()
+    stages = {} if version == 1 else field("stages", lambda given: _decode_stages(given, params, config))
     return request, stages
-
-
-def _has_version_1_values(request: Request, config: Config) -> bool:
-    """Its readers refuse placeholders, and a `top_p` or `max_tokens` of 0."""
-    prompt, params = request.prompt_ids or (0,), request.params
-    return 0 <= min(prompt) <= max(prompt) < config.vocab_size and 0 not in (params.top_p, params.max_tokens)
 
 
 def _model(params: SamplingParams, config: Config) -> dict[str, Any]:
@@ -122,20 +173,16 @@ def _model(params: SamplingParams, config: Config) -> dict[str, Any]:
     model: dict[str, Any] = {"vocab_size": config.vocab_size}
     if params.thinking_budget is not None:
         model |= {"think_start": list(config.think_start), "think_end": list(config.think_end)}
-    if _wants_logprobs(params) or config.entropy:
+    if wants_logprobs(params) or config.entropy:
         model["logprobs_mode"] = params.logprobs_mode or config.logprobs_mode
     return model
 
 
 def _same_model(theirs: dict[str, Any], ours: dict[str, Any], params: SamplingParams) -> bool:
     """For entropy alone, the mode matters only if both samplers report it."""
-    if _wants_logprobs(params) or ("logprobs_mode" in theirs and "logprobs_mode" in ours):
+    if wants_logprobs(params) or ("logprobs_mode" in theirs and "logprobs_mode" in ours):
         return theirs == ours
     return theirs | {"logprobs_mode": None} == ours | {"logprobs_mode": None}
-
-
-def _wants_logprobs(params: SamplingParams) -> bool:
-    return params.logprobs is not None or bool(params.logprob_token_ids)
 
 
 def _listed(value: Any) -> Any:
@@ -197,7 +244,7 @@ def _decode_stages(given: Any, params: SamplingParams, config: Config) -> dict[s
             dtype, width = entry.state_tables()[name]
             if tensor is None or (tensor.dtype, tensor.shape) != (dtype, (width or 1,)):
                 raise ValueError(f"{stage} keeps {key!r} as {width or 1} of {dtype} here")
-            words[name] = tensor.view(torch.int32).tolist()
+            words[name] = list(array("i", bytes.fromhex(encoded["hex"])))
     return words
 
 
@@ -205,7 +252,20 @@ def _decode_params(given: Any) -> SamplingParams:
     params = dict(given)
     if params.get("logit_bias") is not None:
         params["logit_bias"] = _unpair(params["logit_bias"])
-    return SamplingParams(**params)
+    decoded = SamplingParams(**params)
+    for name in _VERSION_1_PARAMS:  # Every version writes these, and None only where that is their value.
+        if name not in params or (params[name] is None and getattr(decoded, name) is not None):
+            raise ValueError(f"it lacks {name!r}")
+    return decoded
+
+
+def _decode_stop_reason(given: Any, tokens: Sequence[int]) -> StopReason:
+    if given is None:
+        return None
+    ids = values.token_ids("it", [given] if isinstance(given, int) else given)
+    if not ids or not ends_with(tokens, ids):
+        raise ValueError(f"the tokens do not end with {reprlib.repr(given)}")
+    return ids[0] if isinstance(given, int) else ids
 
 
 def _encode_logprobs(entry: TokenLogprobs) -> dict[str, Any]:
@@ -226,7 +286,8 @@ def _encode_tensor(tensor: Tensor | None) -> dict[str, Any] | None:
     """As bytes, which keeps every dtype and NaN exact."""
     if tensor is None:
         return None
-    data = bytes(tensor.flatten().view(torch.uint8).tolist())
+    if data := bytearray(tensor.numel() * tensor.element_size()):
+        torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
     return {"dtype": str(tensor.dtype).removeprefix("torch."), "shape": list(tensor.shape), "hex": data.hex()}
 
 
@@ -237,5 +298,6 @@ def _decode_tensor(given: Any) -> Tensor | None:
         raise ValueError(f"torch has no dtype {reprlib.repr(given['dtype'])}")
     if not (dtype.is_floating_point or dtype.is_complex or _WHOLE_NUMBERS.fullmatch(given["dtype"])):
         raise ValueError(f"{dtype} does not hold plain numbers")
-    data = torch.tensor(list(bytes.fromhex(given["hex"])), dtype=torch.uint8, device="cpu")
-    return data.view(dtype).view(tuple(given["shape"]))
+    data = bytearray.fromhex(given["hex"])
+    flat = torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype, device="cpu")
+    return flat.view([values.count("a size", size) for size in given["shape"]])

@@ -1,7 +1,7 @@
 """What the seated requests use. A step that is not being recorded skips the rest."""
 
 import collections
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..ops.state import HISTORY_FIELDS, SlotState
@@ -34,13 +34,19 @@ class Features:
 
     def __init__(self, whole: SlotState, config: Config, bounded_tables: Collection[str]) -> None:
         self._whole, self._config, self._bounded_tables = whole, config, bounded_tables
+        self._states: dict[tuple[frozenset[Any], ...], tuple[SlotState, SlotState]] = {}
+        self.recount(())
+
+    def recount(self, requests: Iterable[Request]) -> None:
+        """Start again from these requests, whatever an interrupt left of the counts."""
         self._uses: dict[Request, _Use] = {}
         self._fields = collections.Counter(("temperature", "seeds"))
         self._stages = collections.Counter[str]()
         self._sizes = collections.Counter[_Size]()
         self._entries = collections.Counter[tuple[str, int]]()
-        self._states: dict[tuple[frozenset[Any], ...], tuple[SlotState, SlotState]] = {}
         self._refresh()
+        for request in requests:
+            self.add(request, self.use_of(request))
 
     def use_of(self, request: Request) -> _Use:
         """It changes nothing, and may raise if a user's stage does."""

@@ -1,12 +1,11 @@
 """The `Sampler`: request slots, and the decode step over them."""
 
 import collections
-import hashlib
-import heapq
 import secrets
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from itertools import pairwise
 from numbers import Integral
 from typing import Any
 
@@ -17,29 +16,26 @@ from .. import values
 from ..ops import checks
 from ..ops import tensors as t
 from ..ops.state import SlotState
-from ..registry.capturing import is_capturing
+from ..registry.capturing import is_capturing, may_be_recorded
 from ..registry.selected import Ops
 from ..stages.choosing import chosen_stages
 from ..stages.user import Stage
-from . import export
 from .config import Config
-from .delivery.arrival import InFlight
 from .delivery.transfer import upload
-from .params import LogprobsMode, SamplingParams
+from .lifecycle import Lifecycle
+from .params import LogprobsMode
 from .prompt_logprobs import chunked_logprobs
-from .request import Request
 from .sharded.shard import VocabShard
 from .sharded.step import ShardedStep
-from .step import Step, StepOutput
+from .step import Given, Step, StepOutput
 from .suffix_drafter import SuffixDrafter
 from .tables import SlotTables
 
 _LOGITS = t.Layout("N V", *t.LOGIT_DTYPES)
 _SLOTS = t.Layout("N", *t.INDEX_DTYPES)
-_DEFAULT_PARAMS = SamplingParams()
 
 
-class Sampler:
+class Sampler(Lifecycle):
     """Everything between a batch's logits and its next input, on the device of `ops`.
 
     The constructor fixes every shape and limit, and `add` refuses a request beyond them. A limit of 0 turns its feature
@@ -95,7 +91,7 @@ class Sampler:
         if not isinstance(ops, Ops):
             raise TypeError(f"ops must be what portable_sampling.select returns, not {type(ops).__name__}")
         with nullcontext() if shard is None else shard._link.guard():
-            self._config = config = Config(
+            config = Config(
                 vocab_size=vocab_size,
                 max_requests=max_requests,
                 max_len=max_len,
@@ -126,28 +122,19 @@ class Sampler:
                 if drafter.ops.device != ops.device:
                     raise ValueError(f"drafter is on {drafter.ops.device}, but must be on {ops.device}")
                 config.max_drafts = max(config.max_drafts, drafter.max_drafts)
-            self.ops, self._drafter = ops, drafter
-            #: The seed that unseeded requests' seeds come from.
-            self.seed = secrets.randbits(64) if seed is None else values.seed("seed", seed)
+            own_seed = secrets.randbits(64) if seed is None else values.seed("seed", seed)
             with torch.inference_mode(False):  # Inference tensors could not be changed outside that mode.
-                self._tables = SlotTables(ops, config)
-            self._step = Step(ops, config, self._tables) if shard is None else ShardedStep(shard, config, self._tables)
+                tables = SlotTables(ops, config)
+            self._step = Step(ops, config, tables) if shard is None else ShardedStep(shard, config, tables)
             if isinstance(self._step, ShardedStep):
-                self.seed = self._step.shared_seed(self.seed, given=seed is not None)
-        self._requests: dict[int, Request] = {}
-        self._free = list(range(config.max_requests))  # A heap: every rank gives a request the same slot.
-        self._seeds_given = 0
-        self._in_flight = InFlight(ops.device)
-        self._on_preempt: Callable[[Request], None] | None = None
+                own_seed = self._step.shared_seed(own_seed, given=seed is not None)
+        self._step.journal = None
+        super().__init__(ops, config, tables, self._step.features, drafter, own_seed)
 
     @property
     def state(self) -> SlotState:
         """The per-slot tensors, to read: a draft model draws with these temperatures and seeds."""
         return self._tables.state
-
-    @property
-    def num_free_slots(self) -> int:
-        return len(self._free)
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compile all that this sampler can launch on logits of this dtype, so that no request waits for it.
@@ -157,30 +144,6 @@ class Sampler:
         self._step.warm_up(dtype)
         if self._drafter is not None:
             self._drafter._warm_up(self._config.vocab_size)
-
-    def add(self, prompt_ids: Sequence[int], params: SamplingParams = _DEFAULT_PARAMS) -> int:
-        """Give a request the lowest free slot, and return it. A refused request changes nothing."""
-        prompt = values.prompt_ids("prompt_ids", prompt_ids, self._config.max_len)
-        self._config.check_request(prompt, params)
-        seed = _derived_seed(self.seed, self._seeds_given) if params.seed is None else params.seed
-        request = Request(prompt, params, seed, self._in_flight)
-        slot = self._seat(request, self._tables.record(request))
-        self._seeds_given += params.seed is None
-        return slot
-
-    def remove(self, slot: int) -> None:
-        """Free a slot, whether or not its request has finished. Until it is given out again it counts as padding."""
-        request = self.request(slot)
-        if self._drafter is not None:
-            output = self._tables.named(("history", "prompt_lengths", "lengths"))
-            self._drafter.remember(self._tables.slot_tensor(slot), **output)
-        self._unseat(request)
-
-    def request(self, slot: int) -> Request:
-        """The request that holds a slot."""
-        if (request := self._requests.get(values.slot_number(slot))) is None:
-            raise ValueError(f"slot {slot} holds no request")
-        return request
 
     def step(
         self,
@@ -206,14 +169,25 @@ class Sampler:
         that only pools passes None for `logits`.
         """
         optional = mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled
-        if not torch.compiler.is_compiling() and self._step.repeats:
-            if type(slots) is not Tensor:
-                slots = self._on_device(slots, distinct=row_starts is None)
-            if (output := self._step.repeat((logits, slots, *optional))) is not None:
-                return output
+        if torch.compiler.is_compiling():
+            return self._checked_step(logits, slots, optional)
+        step = self._step
+        earlier = step.journal
+        try:
+            if step.repeats:
+                if type(slots) is not Tensor:
+                    slots = self._on_device(slots, distinct=True, row_starts=row_starts)
+                if (output := step.repeat((logits, slots, *optional))) is not None:
+                    return output
+            return self._checked_step(logits, slots, optional)
+        except BaseException:
+            step.journal = earlier
+            raise
 
+    def _checked_step(self, logits: Tensor | None, slots: Tensor | Sequence[int], optional: Given) -> StepOutput:
+        mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled = optional
         with self._step.guard():
-            slots = self._on_device(slots, distinct=row_starts is None)
+            slots = self._on_device(slots, distinct=True, row_starts=row_starts)
             if logits is None:
                 if pooled is None or any(
                     x is not None for x in (mask, mask_rows, drafts, row_starts, draft_logits, routing)
@@ -288,66 +262,7 @@ class Sampler:
             self._step.agree(call="prompt_logprobs", start=start, rows=len(tokens), k=k, chunk_rows=chunk_rows)
         return chunked_logprobs(self._step, hidden, head, tokens, k, chunk_rows)
 
-    def preempt(self, slot: int) -> Request:
-        """Free a slot but keep its request, to `resume` later. Steps in flight still reach it."""
-        request = self.request(slot)
-        request._parked = self._tables.read(slot)
-        self._unseat(request)
-        if self._on_preempt is not None:
-            self._on_preempt(request)
-        return request
-
-    def resume(self, request: Request) -> int:
-        """Give a preempted request a slot again, and return it. It goes on as if nothing had happened."""
-        slot = self._seat(request, self._parked(request))
-        request._parked = None
-        return slot
-
-    def export_request(self, request: int | Request) -> dict[str, Any]:
-        """A slot's request, or a preempted one, as versioned plain data for `import_request`. It stays where it is.
-
-        This waits for the device, and for the steps that were put in the `OutputQueue`.
-        """
-        if not isinstance(request, Request):
-            request = self.request(request)
-        seated = request.slot is not None and self._requests.get(request.slot) is request
-        record = self._tables.read(request.slot or 0) if seated else self._parked(request)
-        self._in_flight.settle()
-        return export.encode(request, self._tables.progress(record), self._config)
-
-    def import_request(self, data: Mapping[str, Any]) -> int:
-        """Take over an exported request, and return its slot. Refused data changes nothing."""
-        request, stage_state = export.decode(data, self._config, self._in_flight)
-        return self._seat(request, self._tables.record(request, stage_state))
-
-    def _seat(self, request: Request, record: Tensor) -> int:
-        if not self._free:
-            raise ValueError(f"there is no free slot: all max_requests = {self._config.max_requests} are in use")
-        use = self._step.features.use_of(request)
-        self._tables.write(self._free[0], record)
-        request.slot = slot = heapq.heappop(self._free)
-        self._requests[slot] = request
-        self._step.features.add(request, use)
-        return slot
-
-    def _unseat(self, request: Request) -> None:
-        assert request.slot is not None
-        self._tables.free(request.slot)
-        heapq.heappush(self._free, request.slot)
-        del self._requests[request.slot]
-        self._step.features.remove(request)
-        request.slot = None
-
-    def _parked(self, request: Request) -> Tensor:
-        if not isinstance(request, Request):
-            raise TypeError(f"request must be what preempt returned, not {type(request).__name__}")
-        if request._in_flight is not self._in_flight:
-            raise ValueError(f"{request} belongs to another Sampler: move it with export_request and import_request")
-        if request._parked is None:
-            raise ValueError(f"{request} is not preempted")
-        return request._parked
-
-    def _on_device(self, slots: Tensor | Sequence[int], distinct: bool = False) -> Tensor:
+    def _on_device(self, slots: Tensor | Sequence[int], distinct: bool = False, row_starts: Any = None) -> Tensor:
         if isinstance(slots, Tensor):
             return slots
         if is_capturing(self.ops.device):
@@ -361,16 +276,22 @@ class Sampler:
         if numbers and (max(numbers) >= 2**63 or min(numbers) <= -(2**63)):
             raise ValueError("slots holds a number that does not fit in 64 bits")
         if distinct and len(set(numbers)) < len(numbers):
-            self._check_distinct(numbers)
+            self._check_distinct(numbers, row_starts)
         if not numbers or torch.compiler.is_compiling():
             return upload(torch.tensor(numbers, dtype=torch.int64, device="cpu"), self.ops.device)
         on_host = torch.frombuffer(array("q", numbers), dtype=torch.int64)  # Several times quicker than `torch.tensor`.
         return on_host if self.ops.device.type == "cpu" else upload(on_host, self.ops.device)
 
-    def _check_distinct(self, numbers: Sequence[int]) -> None:
+    def _check_distinct(self, numbers: Sequence[int], row_starts: Any) -> None:
+        rule = "without drafts, only a request's last row names it"
+        if row_starts is not None:
+            if not _can_read(row_starts):
+                return
+            bounds = row_starts.clamp(0, len(numbers)).tolist()
+            numbers = [numbers[first] for first, end in pairwise(bounds) if first < end]
+            rule = "row_starts gives it to several requests"
         if len(held := list(filter(self._requests.__contains__, numbers))) > len(set(held)):
-            twice = collections.Counter(held).most_common(1)[0][0]
-            raise ValueError(f"slots holds {twice} more than once: without drafts, only a request's last row names it")
+            raise ValueError(f"slots holds {collections.Counter(held).most_common(1)[0][0]} more than once: {rule}")
 
     def _check_drafts(self, drafts: Tensor | None) -> None:
         if drafts is None:
@@ -389,11 +310,12 @@ class Sampler:
             raise ValueError(f"{name} is on {tensor.device}, but must be on {self.ops.device}")
 
 
+def _can_read(row_starts: Any) -> bool:
+    """Without a wait. One of the wrong kind is refused later."""
+    if torch.compiler.is_compiling() or may_be_recorded("cpu") or not isinstance(row_starts, Tensor):
+        return False
+    return row_starts.is_cpu and row_starts.dim() == 1 and row_starts.dtype in t.INDEX_DTYPES
+
+
 def _described(value: object) -> str:
     return f"one of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
-
-
-def _derived_seed(seed: int, count: int) -> int:
-    """Hashed, so that samplers with neighbouring seeds share no request seeds."""
-    message = (seed % 2**64).to_bytes(8, "little") + count.to_bytes(8, "little")
-    return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")

@@ -135,13 +135,15 @@ class SlotTables:
         """`[slot]`, on the device."""
         return self._slot_numbers[slot : slot + 1]
 
-    def record(self, request: Request, stage_state: Mapping[str, Sequence[int]] | None = None) -> Tensor:
+    def record(
+        self, request: Request, stage_state: Mapping[str, Sequence[int]] | None = None, with_history: bool = True
+    ) -> Tensor:
         """The record of a request that the config admits, on the device. `stage_state` is as `progress` gives it."""
         config, prompt, output, params = self._config, request.prompt_ids, request.tokens, request.params
         entries = entries_of(config, len(prompt), params) | {
             "lengths": len(prompt) + len(output),
             "finish": int(request.finish),
-            "thinking_opened": CLOSED if params.thinking_budget is None else _thinking_state(config, prompt, output),
+            "thinking_opened": _thinking_state(config, prompt, output) if config.think_start else CLOSED,
         }
         for entry in user_entries(config.stages):
             entries |= entry.first_state(params, prompt)
@@ -156,9 +158,14 @@ class SlotTables:
             words[offset : offset + len(packed)] = packed
         for name, kept in (stage_state or {}).items():
             words[self._offsets[name] : self._offsets[name] + len(kept)] = array("i", kept)
-        words.extend(_for_the_device(prompt, config.vocab_size))
-        words.extend(output)
+        if with_history:
+            words.extend(_for_the_device(prompt, config.vocab_size))
+            words.extend(output)
         return upload(torch.frombuffer(words, dtype=torch.int32), self._ops.device)
+
+    def words(self, record: Tensor, name: str) -> Tensor:
+        """A view of a record's entry of a table."""
+        return record[self._offsets[name] :][: self[name].shape[1:].numel()]
 
     def _parts(self, slot: int) -> tuple[Tensor, ...]:
         seed = self["seeds"][slot : slot + 1].view(torch.int32)
@@ -171,6 +178,18 @@ class SlotTables:
             piece = record[start : start + len(part)]  # A new request's history is shorter than the table.
             part[: len(piece)].copy_(piece)
             start += len(part)
+        self._recount(slot)
+
+    def rewind(self, slot: int, length: int) -> None:
+        """Make the slot a running request of this length. This waits for the device."""
+        self["lengths"][slot], self["finish"][slot] = length, Finish.NONE.value
+        if self._config.think_start:
+            history, prompt_length = self["history"][slot, :length].tolist(), int(self["prompt_lengths"][slot])
+            opened = _thinking_state(self._config, history[:prompt_length], history[prompt_length:])
+            self["thinking_opened"][slot] = opened
+        self._recount(slot)
+
+    def _recount(self, slot: int) -> None:
         if self._config.penalties:
             tables = self.named(("history", "prompt_lengths", "lengths", "seen", "counts"))
             self._ops.bincount(self.slot_tensor(slot), **tables)

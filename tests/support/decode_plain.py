@@ -31,6 +31,23 @@ class TinyModel:
         return torch.tensor([len(prompt), sum(prompt), 0.5], dtype=torch.bfloat16)
 
 
+class Echo(ps.Stage):
+    """Favours a token that depends on every token since the stage started, and on its position."""
+
+    params = {"echo": 0.0}  # noqa: RUF012
+    state = {"total": 0}  # noqa: RUF012
+
+    def start(self, values, prompt_ids):
+        return {"total": len(prompt_ids)}
+
+    def apply(self, logits, rows):
+        favoured = rows.state["total"].long() % logits.shape[1]
+        logits.scatter_add_(1, favoured[:, None], rows.values["echo"][:, None])
+
+    def advance(self, tokens, logits, rows):
+        return {"total": rows.state["total"] + tokens + rows.positions}
+
+
 @dataclass
 class Plain:
     tokens: list = field(default_factory=list)

@@ -1,0 +1,74 @@
+"""Changing a request's slot on the device, in stream order. The host does not know how long the request is."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..ops import OPS
+from ..ops.step import Finish
+from ..ops.tensors import MAX_DRAFTS
+from ..registry.selected import Ops
+from ..stages.call import Call
+from ..stages.choosing import user_entries
+from ..stages.user_run import UserRun
+from .config import Config
+from .delivery.transfer import upload
+from .params import SamplingParams
+from .request import Request
+from .tables import SlotTables
+
+#: The tables of a record that steps change, besides the history and the users' state.
+_PROGRESS = ("lengths", "finish", "thinking_opened")
+_STOP_COUNTS = ("num_stop_ids", "num_stop_entries")
+
+
+class SlotEditor:
+    def __init__(self, ops: Ops, config: Config, tables: SlotTables) -> None:
+        self._ops, self._config, self._tables = ops, config, tables
+        self._stateful = [entry for entry in user_entries(config.stages) if entry.state]
+        self._end_tables = tables.named(OPS["end_step"].kinds)
+        if "stop_sequences" not in tables:
+            del self._end_tables["prompt_lengths"], self._end_tables["min_lengths"]
+        # Empty lists of stops, and not None, so that `append` launches the kernel that steps have compiled.
+        self._end_tables |= {name: torch.zeros_like(table) for name, table in tables.named(_STOP_COUNTS).items()}
+
+    def with_settings(self, record: Tensor, old: SamplingParams, wanted: Request) -> Tensor:
+        """A record's progress under the params and seed of `wanted`, which has no output."""
+        tables, params = self._tables, wanted.params
+        settings = tables.record(wanted, with_history=False)
+        changed = torch.cat((settings, record[len(settings) :]))
+        staying = [entry for entry in self._stateful if entry.is_used(old) and entry.is_used(params)]
+        for name in (*tables.named(_PROGRESS), *(name for entry in staying for name in entry.state_tables())):
+            tables.words(changed, name).copy_(tables.words(record, name))
+        if not params.pooling:
+            finish, length = tables.words(changed, "finish"), tables.words(changed, "lengths")
+            is_full = length >= self._config.max_length(len(wanted.prompt_ids), params)
+            finish.masked_fill_(is_full & (finish == Finish.NONE.value), Finish.LENGTH.value)
+        return changed
+
+    def append(self, slot: int, params: SamplingParams, token_ids: Sequence[int]) -> None:
+        slots, length = self._tables.slot_tensor(slot), self._tables["lengths"][slot : slot + 1]
+        tokens = upload(torch.tensor(list(token_ids), dtype=torch.int64), self._ops.device)
+        stages = [entry for entry in self._stateful if entry.is_used(params)]
+        first = length.long() if stages else length
+        for run in tokens.split(MAX_DRAFTS + 1):
+            self._ops.end_step(slots, run[None], vocab_size=self._config.vocab_size, **self._end_tables)
+        if not stages:
+            return
+        positions, only_row = first + torch.arange(len(tokens), device=slots.device), torch.zeros_like(slots)
+        live, no_logits = torch.where(positions < length, slots, -1), torch.empty((1, 0), device=slots.device)
+        for token, own, position in zip(tokens.split(1), live.split(1), positions.split(1), strict=True):
+            for entry in stages:
+                stage = UserRun(entry, self._tables.by_name, Call(no_logits, own, position, self._tables.state))
+                for table, written, values in stage.writes(token, None, stage.rows(only_row)):
+                    table[written] = values
+
+    def finish(self, slot: int, kept_length: int | None) -> None:
+        """As in a step, a stop on the last token wins over the length limit."""
+        finish, length = (self._tables[name][slot : slot + 1] for name in ("finish", "lengths"))
+        stops = finish == Finish.NONE.value
+        if kept_length is not None:
+            stops |= length >= kept_length
+            length.clamp_(max=kept_length)
+        finish.masked_fill_(stops, Finish.STOP.value)
