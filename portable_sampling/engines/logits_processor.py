@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..ops.cuts import overflow_shift
 from ..registry.capturing import is_capturing
 from ..stages.user import Stage, StageRows
 
@@ -51,7 +52,9 @@ class LogitsProcessorStage(Stage):
             if self.phase == "edit":
                 logits[row] = self._processor(input_ids, logits[row, None])[0]
             else:
-                tempered = logits[row] / rows.temperature[row]
+                temperature = rows.temperature[row]
+                shift = overflow_shift(logits[row].max(), temperature, logits.dtype)
+                tempered = (logits[row] - shift) / temperature
                 result = self._processor(input_ids, tempered[None].clone())[0]
                 # Dividing and multiplying back would round the logits that it left alone.
-                logits[row] = torch.where(result == tempered, logits[row], result * rows.temperature[row])
+                logits[row] = torch.where(result == tempered, logits[row], result * temperature + shift)

@@ -7,7 +7,8 @@ from sglang.srt.layers import sampler as stock
 from torch import Tensor
 
 from ..decode.delivery.transfer import upload
-from ..ops.rows import LARGEST, unpack_bits
+from ..ops.cuts import overflow_shift
+from ..ops.rows import LARGEST, clean, unpack_bits
 from ..ops.state import SlotState
 from ..registry.selected import Ops
 from .devices import ops_for
@@ -39,19 +40,25 @@ class PortableSampler(stock.Sampler):  # type: ignore[misc]
         if return_logprob:
             scores = logits if logprob_logits is None else logprob_logits
             if not (sampling_info.facts.all_greedy or stock.SGLANG_RETURN_ORIGINAL_LOGPROB):
-                scores = scores / sampling_info.temperatures
+                scores = _divided(scores, sampling_info.temperatures)
             _write_top_logprobs(ops, logits_output, scores, tokens, top_logprobs_nums)
             _write_named_logprobs(ops, logits_output, scores, token_ids_logprobs)
         if (asking := sampling_info.sampling_mask_batch_indices) is not None:
             asked = logits[asking]
             kept = ops.sampling_mask(asked, asking, state.temperature, state.top_k, state.top_p, state.min_p)
-            weights = (asked / sampling_info.temperatures[asking]).softmax(1) * unpack_bits(kept, asked.shape[1])
+            weights = _divided(asked, sampling_info.temperatures[asking]).softmax(1) * unpack_bits(kept, asked.shape[1])
             logits_output.sampling_mask_output = self._build_sampling_mask_output(
                 tokens,
                 stock._SamplingMaskCapture(weights=weights, token_ids=None, selected_weight=None, batch_rows=asking),
                 sampling_info.sampling_support_logprobs_capture_indices,
             )
         return tokens
+
+
+def _divided(logits: Tensor, temperatures: Tensor) -> Tensor:
+    """Not `apply_temperature`: SGLang also divides by a temperature that we count as greedy."""
+    shift = overflow_shift(clean(logits.amax(1, keepdim=True)), temperatures, torch.float32)
+    return (logits - shift).div_(temperatures)
 
 
 def _state(info: Any) -> SlotState:

@@ -90,7 +90,10 @@ def test_every_16_bit_value_is_read_ranked_and_rounded_as_torch_does(dtype):
     for width in (8, 256):  # One at a time, and in vectors.
         for temperature in (0.125, 2.0, 4096.0):  # Their reciprocals are exact, so only the result is rounded.
             logits, slots = values.view(-1, width).clone(), torch.zeros(2**16 // width, dtype=torch.int64)
-            wanted = (logits.float().nan_to_num(nan=-math.inf, neginf=-math.inf) / temperature).to(dtype)
+            wide = logits.float().nan_to_num(nan=-math.inf, neginf=-math.inf)
+            best = wide.amax(1, keepdim=True)
+            fits = ((best / temperature).abs() <= torch.finfo(dtype).max) | (best == -math.inf)
+            wanted = ((wide - best.masked_fill(fits, 0)) / temperature).to(dtype)
             OPS_ON_CPU.apply_temperature(logits, slots, torch.tensor([temperature]))
             assert torch.equal(logits, wanted)
 

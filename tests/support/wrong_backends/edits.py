@@ -119,6 +119,17 @@ def temperature_in_half_precision(right, a):
     right(temperature=a.temperature.half().float())
 
 
+@wrong("apply_temperature/hard/overflow-in-float16", r"logits\[0, 0\] is inf, but the reference has -20480")
+def rows_are_divided_without_a_shift(right, a):
+    a.logits.copy_(a.logits.float() / a.temperature[a.slots, None])
+
+
+@wrong("apply_temperature/hard/overflow-in-a-long-row-float16", r"logits\[0, 0\] is")
+def each_block_is_shifted_by_its_own_maximum(right, a):
+    for block in a.logits.split(4096, dim=1):
+        right(logits=block)
+
+
 @wrong("apply_temperature/hard/32-bit-offsets-logits", r"logits\[3, 0\]")
 def rows_past_32_bits_are_missed(right, a):
     offsets = (torch.arange(len(a.logits)) * a.logits.stride(0)).int()

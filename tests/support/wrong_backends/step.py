@@ -28,3 +28,19 @@ def a_stop_inside_a_run_is_missed(right, a):
 @wrong("end_step/hard/stop-table", r"result\[0\]\[1, 1\] is 1, but the reference has -1")
 def stop_sequences_are_read_from_the_first_slot(right, a):
     return right(num_stop_entries=a.num_stop_entries[:1].repeat(len(a.num_stop_entries)))
+
+
+@wrong("begin_step/hard/closed-by-another-marker", r"result\[2\]\[2\] is \d+, but the reference has -1")
+def a_draft_closes_a_block_only_with_the_forced_marker(right, a):
+    return right(think_close=None)
+
+
+@wrong("end_step/hard/closed-by-another-marker", r"thinking_opened\[0\] is 1, but the reference has -1")
+def only_the_first_closing_marker_is_read(right, a):
+    return right(think_close=a.think_close[:1])
+
+
+@wrong("end_step/hard/stop-inside-thinking", r"result\[0\]\[1, 5\] is \d+, but the reference has -1")
+def stops_are_ignored_for_a_whole_run_that_began_in_a_block(right, a):
+    counts = (a.stops_while_thinking != 0) | (a.thinking_opened < 0)
+    return right(num_stop_ids=a.num_stop_ids * counts, num_stop_entries=a.num_stop_entries * counts)
