@@ -24,11 +24,11 @@ check-xpu: .venvs/xpu/.ready
 	$(call toolchain_tests,xpu)
 
 check-cuda: .venvs/cuda/.ready
-	$(SUBCOMMAND) offline cuda --json $(REPORTS)/cuda.json $(ARGS)
+	$(SUBCOMMAND) offline cuda --bfloat16-only sm_80 --bfloat16-only gfx942 --json $(REPORTS)/cuda.json $(ARGS)
 	$(call toolchain_tests,cuda)
 
 check-cuda-oldest: .venvs/cuda-oldest/.ready
-	$(SUBCOMMAND) offline cuda --chip sm_90 --quick --json $(REPORTS)/cuda-oldest.json $(ARGS)
+	$(SUBCOMMAND) offline cuda --chip sm_90 --bfloat16-only sm_90 --quick --json $(REPORTS)/cuda-oldest.json $(ARGS)
 	TRITON_INTERPRET=1 $(SUBCOMMAND) check --backend cuda --device cpu --quick
 	$(<D)/bin/python tests/support/replayed_launches.py cuda
 

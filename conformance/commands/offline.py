@@ -10,6 +10,10 @@ import dataclasses
 import runpy
 from typing import TYPE_CHECKING
 
+import torch
+
+from portable_sampling.ops.tensors import LOGIT_DTYPES
+
 from ..errors import UsageError
 from ..execution.runner import run_suite
 from ..harness.settings import Settings
@@ -28,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("vendor", choices=vendors.VENDORS)
     add("--op", action="append", default=[], help="only this op; may be repeated")
     add("--chip", action="append", default=[], help="compile only for this chip; may be repeated")
+    add("--bfloat16-only", action="append", default=[], metavar="CHIP", help="leave out its other dtypes of logits")
     add("--quick", action="store_true", help="a few cases for each op")
     add("--full-power", action="store_true", help="run the statistical cases too")
     add("--compile-only", action="store_true", help="run nothing")
@@ -43,6 +48,7 @@ def run(options: argparse.Namespace) -> int:
     if options.script and (options.json or options.op):
         raise UsageError("--script takes neither --json nor --op")
     toolchains, compiled = vendors.toolchains_of(options.vendor, options.chip), []
+    vendors.toolchains_of(options.vendor, options.bfloat16_only)  # Refuses a chip that does not exist.
     for toolchain in toolchains:
         toolchain.install()
         if options.script:
@@ -51,7 +57,8 @@ def run(options: argparse.Namespace) -> int:
             _run_script(options.script, toolchain)
             compiled += compiling.compile_variants(toolchain, dict.fromkeys(toolchain.launched, ()))
         else:
-            compiled += compiling.compile_backend(toolchain, options.vendor, options.op)
+            dtypes = (torch.bfloat16,) if {*toolchain.chips} <= {*options.bfloat16_only} else LOGIT_DTYPES
+            compiled += compiling.compile_backend(toolchain, options.vendor, options.op, dtypes)
     print(compiling.table(compiled), flush=True)
     if options.script:
         return 0 if compiled and all(result.outcome == "passed" for result in compiled) else 1

@@ -10,6 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 from typing import Any
 
+import torch
+
 import portable_sampling as ps
 from portable_sampling.ops import FUSED_OPS, OPS
 from portable_sampling.ops.tensors import LOGIT_DTYPES
@@ -25,8 +27,10 @@ _VOCAB_SIZE = 4096  # Sizes are run-time arguments of every kernel, so any align
 _NOISE = re.compile(r"have no location|see current operation|^ ?#\d+ 0x|Program arguments|Stack dump|///---|\[INFO\]")
 
 
-def compile_backend(toolchain: MockDriver, name: str, only: Collection[str] = ()) -> list[CompileResult]:
-    """Compile what `warm_up` launches, for every dtype. `only` limits it to some ops."""
+def compile_backend(
+    toolchain: MockDriver, name: str, only: Collection[str] = (), dtypes: Collection[torch.dtype] = LOGIT_DTYPES
+) -> list[CompileResult]:
+    """Compile what `warm_up` launches for logits of these dtypes. `only` limits it to some ops."""
     users: dict[Variant, set[str]] = defaultdict(set)
     refusals: dict[tuple[str, str], None] = {}
 
@@ -56,7 +60,7 @@ def compile_backend(toolchain: MockDriver, name: str, only: Collection[str] = ()
     }
     ops = ps.select("cpu", backend=recorder, verify=False)
     toolchain.executes = False
-    for dtype in LOGIT_DTYPES:
+    for dtype in dtypes:
         ops.warm_up(_VOCAB_SIZE, dtype)
     refused = [
         CompileResult(kernel=op, variant="", chip=chip, outcome="failed", ops=(op,), message=message)
