@@ -4,15 +4,18 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from .. import values
 from ..stages import user_values
 from ..stages.base import setting
 from ..stages.table import StageParams
+from .formats import generation_config, openai
 
 LogprobsMode = Literal["raw", "processed"]
 LOGPROBS_MODES = ("raw", "processed")
+
+_Self = TypeVar("_Self", bound="SamplingParams")
 
 
 def _mode(name: str, given: Any) -> Any:
@@ -71,6 +74,24 @@ class SamplingParams(StageParams):
                 object.__setattr__(self, name, neutral if value is None else check(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens must be at most max_tokens = {self.max_tokens}, not {self.min_tokens}")
+
+    @classmethod
+    def from_openai(cls: type[_Self], body: Mapping[str, Any], /, **overrides: Any) -> _Self:
+        """The settings in the parsed JSON of a chat or completions request. There, a seed of -1 is no seed.
+
+        It ignores what is not about sampling, and refuses by name what it cannot honour, such as `stop` strings. An
+        override is one of these fields or of the body's: `stop=None` says that the caller sees to those strings.
+        """
+        return cls(**openai.settings_of(body, overrides, dataclasses.fields(cls)))
+
+    @classmethod
+    def from_generation_config(cls: type[_Self], config: Any, /, **overrides: Any) -> _Self:
+        """The settings in transformers' `GenerationConfig`, or in its dict.
+
+        The defaults are those of `generate`: greedy, 20 tokens, and with `do_sample` a `top_k` of 50. What cannot be
+        honoured, such as `num_beams`, is refused by name. An override is one of these fields or of the config's.
+        """
+        return cls(**generation_config.settings_of(config, overrides, dataclasses.fields(cls)))
 
 
 _SETTINGS = [(field.name, field.default, field.metadata["check"]) for field in dataclasses.fields(SamplingParams)]

@@ -1,0 +1,122 @@
+"""`SamplingParams.from_generation_config`, against what transformers' `generate` does with the same config."""
+
+import math
+
+import pytest
+import torch
+import transformers
+
+import portable_sampling as ps
+
+P = ps.SamplingParams
+GREEDY = {"temperature": 0, "max_tokens": 20}
+VOCAB, PROMPT = 64, [3, 9, 4]
+
+
+@pytest.fixture(scope="module")
+def model():
+    sizes = {"vocab_size": VOCAB, "n_positions": 32, "n_embd": 16, "n_layer": 1, "n_head": 2, "initializer_range": 0.3}
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        config = transformers.GPT2Config(**sizes, bos_token_id=None, eos_token_id=None, tie_word_embeddings=False)
+        return transformers.GPT2LMHeadModel(config).eval().requires_grad_(False)
+
+
+def generate(model, settings, **options):
+    config = transformers.GenerationConfig(**settings, **options, pad_token_id=0)
+    return model.generate(torch.tensor([PROMPT]), attention_mask=torch.ones(1, 3), generation_config=config)
+
+
+def steps(model, params):
+    sampler = ps.Sampler(ps.select("cpu", backend="eager"), VOCAB, 1, 32, sampling_mask=True)
+    slot, history, outs = sampler.add(PROMPT, params), list(PROMPT), []
+    while not outs or not outs[-1].finish:
+        outs.append(sampler.step(model(torch.tensor([history])).logits[:, -1], [slot]))
+        history.append(int(outs[-1].tokens))
+    return history[len(PROMPT) :], outs
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_greedy_text_is_that_of_generate(model):
+    plain = generate(model, {})[0, len(PROMPT) :].tolist()
+    first, other = list(dict.fromkeys(plain))[:2]
+    pair = plain[plain.index(other) - 1 :][:2]
+    assert steps(model, P.from_generation_config({}))[0] == plain
+    for settings in [
+        {"max_new_tokens": 5, "max_length": 30},
+        {"eos_token_id": other},
+        {"eos_token_id": [first, other], "min_new_tokens": 4},
+        {"eos_token_id": first, "min_new_tokens": 25},
+        {"eos_token_id": other, "bad_words_ids": [[other]]},
+        {"bad_words_ids": [pair]},
+        {"suppress_tokens": [first, other]},
+        {"sequence_bias": [[[first], -0.9], [pair, -math.inf]]},
+        {"sequence_bias": {(other,): 9.0}},
+        {"repetition_penalty": 1.5},
+    ]:
+        wanted = generate(model, settings)[0, len(PROMPT) :].tolist()
+        assert wanted != plain, settings
+        for config in (settings, transformers.GenerationConfig(**settings)):
+            assert steps(model, P.from_generation_config(config))[0] == wanted, settings
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"top_k": None}, {"top_k": 0}, {"temperature": 0.6, "top_p": 0.8}, {"min_p": 0.2}],
+    ids=str,
+)
+def test_sampling_keeps_the_tokens_that_generate_keeps(model, settings):
+    settings = settings | {"do_sample": True, "max_new_tokens": 1}
+    [scores] = generate(model, settings, output_scores=True, return_dict_in_generate=True).scores
+    _, [out] = steps(model, P.from_generation_config(settings))
+    kept = (out.sampling_mask[0, :, None] >> torch.arange(32) & 1).flatten().bool()
+    assert kept.tolist() == scores[0].isfinite().tolist()
+
+
+@pytest.mark.parametrize(
+    ("config", "overrides", "wanted"),
+    [
+        ({"temperature": 0.6, "top_p": 0.9, "top_h": 0.4, "length_penalty": 2.0, "use_cache": False}, {}, GREEDY),
+        ({"num_beams": 1, "min_length": 0, "suppress_tokens": [], "stop_strings": [], "guidance_scale": 1}, {}, GREEDY),
+        ({"num_beams": 4, "max_length": 142}, {"num_beams": 1, "max_tokens": None}, {"temperature": 0}),
+        ({"max_length": 142}, {"max_new_tokens": 7}, GREEDY | {"max_tokens": 7}),
+        ({"top_p": 0.9}, {"temperature": 0.7}, {"temperature": 0.7, "top_p": 0.9, "top_k": 50, "max_tokens": 20}),
+        ({"do_sample": True, "top_p": 0.9}, {"do_sample": False}, GREEDY),
+        ({"do_sample": "true", "top_k": "0", "presence_penalty": 1.5}, {}, {"presence_penalty": 1.5, "max_tokens": 20}),
+        ({"eos_token_id": 2}, {"stop_token_ids": [5]}, GREEDY | {"stop_token_ids": [5]}),
+    ],
+)
+def test_neutral_settings_and_overrides(config, overrides, wanted):
+    assert P.from_generation_config(config, **overrides) == P(**wanted)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"num_beams": 4, "forced_bos_token_id": 0}, "cannot honour num_beams = 4, forced_bos_token_id = 0"),
+        ({"max_length": 142}, r"max_length = 142 \(it counts the prompt: override max_tokens\)"),
+        ({"min_length": 56}, "cannot honour min_length = 56"),
+        ({"begin_suppress_tokens": [220]}, "cannot honour begin_suppress_tokens"),
+        ({"stop_strings": "end"}, "cannot honour stop_strings"),
+        ({"do_sample": True, "eta_cutoff": 3e-4}, "cannot honour eta_cutoff"),
+        ({"sequence_bias": [[[1, 2], 3.0]]}, r"cannot honour sequence_bias for \(1, 2\)"),
+        ({"sequence_bias": [1, 2]}, r"sequence_bias must be a list of \[ids, bias\]"),
+        ({"eos_token_id": "</s>"}, "eos_token_id must be a list of token ids, not '</s>'"),
+        ({"do_sample": "perhaps"}, "do_sample must be True or False"),
+        ("generation_config.json", "config must be a GenerationConfig or its dict"),
+    ],
+)
+def test_a_refusal_names_the_setting(config, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        P.from_generation_config(config)
+
+
+@pytest.mark.slow
+def test_published_configs():
+    load = transformers.GenerationConfig.from_pretrained
+    assert P.from_generation_config(load("HuggingFaceTB/SmolLM2-135M-Instruct")) == P(**GREEDY, stop_token_ids=2)
+    with pytest.raises(ValueError, match=r"num_beams = 4, forced_bos_token_id = 0, .* min_length = 56"):
+        P.from_generation_config(load("facebook/bart-large-cnn"))
+    whisper = load("openai/whisper-tiny")
+    params = P.from_generation_config(whisper, max_tokens=9, begin_suppress_tokens=None, forced_decoder_ids=None)
+    assert params.logit_bias == dict.fromkeys(whisper.suppress_tokens, -math.inf)
