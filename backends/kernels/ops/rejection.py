@@ -1,7 +1,8 @@
 """Rejection sampling against a drafter's logits.
 
 Every row is drawn as usual, which serves greedy requests and the row after the last draft. Then each draft is judged
-from the two summaries, and only a request's first refused row is read again, for its residual.
+from the two summaries, and only a request's first refused row is read again, for its residual. With `draft_columns`,
+that row of the drafter's is first spread over the target's vocabulary, so the map adds no variant of the large kernels.
 """
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from portable_sampling.ops import stream
+from portable_sampling.ops.rows import in_vocabulary
 
 from ...collect import implements
 from ..common.blocks import by_tile, job_block, load_logits, open_tile
@@ -77,16 +79,36 @@ def rejection_sample(
         _summarize_drafter, drafts.numel(), draft_vocab, settings, drafter, runs, summaries=draft_summary
     )
     mapped = draft_columns is not None
-    drafter["columns"] = draft_columns if mapped else verdicts  # Any int32 tensor will do, since it is not read.
+    columns = {"columns": draft_columns if mapped else verdicts, "mapped": int(mapped)}
+    plan.launch_rows(_judge, drafts.numel(), rows, drafter, runs, usual, judged, columns, draft_summaries=draft_summary)
+    request_stride = 0
+    if draft_columns is not None and rows.size and rows.num_slots:
+        if plan.simt:
+            spread = plan.empty(draft_logits.dtype, requests, rows.vocab)
+            given = {"vocab": rows.vocab, "slots": index(slots), "verdicts": verdicts, "columns": draft_columns}
+            plan.launch_blocks(_spread, requests, rows.vocab, given, drafter, spread=spread)
+        else:
+            spread = _spread_in_torch(draft_logits, draft_columns, verdicts, slots, row_starts)
+        drafter |= {"draft_logits": spread, "slot_stride": 0, "step_stride": 0, "draft_vocab": rows.vocab}
+        request_stride = rows.vocab
+    drafter["request_stride"] = request_stride
+    plan.launch_blocks(_summarize_residual, requests, rows.vocab, target, drafter, judged, residuals=residuals)
     plan.launch_rows(
-        _judge, drafts.numel(), rows, drafter, runs, usual, judged, draft_summaries=draft_summary, MAPPED=mapped
+        _emit, requests, target, drafter, runs, usual, judged, residuals=residuals, tokens=tokens, num_tokens=num_tokens
     )
-    plan.launch_blocks(
-        _summarize_residual, requests, rows.vocab, target, drafter, judged, residuals=residuals, MAPPED=mapped
-    )
-    results = {"tokens": tokens, "num_tokens": num_tokens}
-    plan.launch_rows(_emit, requests, target, drafter, runs, usual, judged, results, residuals=residuals, MAPPED=mapped)
     return tokens, num_tokens
+
+
+def _spread_in_torch(
+    draft_logits: Tensor, columns: Tensor, verdicts: Tensor, slots: Tensor, row_starts: Tensor
+) -> Tensor:
+    """`_spread` for a vector unit, on which a kernel would gather one logit at a time."""
+    num_slots, max_drafts, width = draft_logits.shape
+    step = ((verdicts != _ACCEPTED.value).cumsum(1) == 0).sum(1).clamp(max=max_drafts - 1)
+    row = (row_starts[:-1].clamp(0, len(slots)) + step).clamp(max=len(slots) - 1)
+    refused = draft_logits[slots[row].long().clamp(0, num_slots - 1), step]
+    spread = refused.index_select(1, columns.long().clamp(0, width - 1))
+    return spread.masked_fill_(~in_vocabulary(columns, width), BANNED.value)
 
 
 @triton.jit
@@ -129,8 +151,8 @@ def _probability(x: tensor, scales: tensor) -> tensor:
 
 @triton.jit
 def _logits_at(source: tensor, width: tensor, column: tensor) -> tensor:
-    """Clean logits of a drafter's row, and -inf for a column outside it."""
-    x = clean(tl.load(source + clamp(column, width - 1)))
+    """A drafter's logits as float32, and -inf for a column outside its row."""
+    x = tl.load(source + clamp(column, width - 1)).to(tl.float32)
     return tl.where((column >= 0) & (column < width), x, BANNED)
 
 
@@ -217,7 +239,7 @@ def _judge(
     verdicts: tensor,
     scales: tensor,
     columns: tensor,
-    MAPPED: constexpr,
+    mapped: tensor,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
@@ -239,11 +261,10 @@ def _judge(
                 draft_summary = summary_of(draft_summaries, draft_vocab, entry)
                 draft_best, draft_share = _normalize(draft_summary, draft_vocab, row_temperature, stored + 3, CHUNK)
                 source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
-                if MAPPED:
-                    drafted = _logits_at(source, draft_vocab, tl.load(columns + draft))
-                else:
-                    drafted = clean(tl.load(source + tl.minimum(draft, draft_vocab - 1)))
-                    drafted = tl.where(draft < draft_vocab, drafted, BANNED)
+                column = draft
+                if mapped != 0:
+                    column = tl.load(columns + draft)
+                drafted = clean(_logits_at(source, draft_vocab, column))
 
                 key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
                 u = uniform(key_low, key_high, position, _ACCEPT_STREAM, 0, TILE, UNSIGNED, JOIN)
@@ -254,7 +275,38 @@ def _judge(
         tl.store(verdicts + entry, verdict)
 
 
-@kernel("logits", "stride", "vocab", "draft_logits", "slot_stride", "step_stride", "draft_vocab")
+@kernel()
+def _spread(
+    jobs: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    draft_logits: tensor,
+    slot_stride: tensor,
+    step_stride: tensor,
+    draft_vocab: tensor,
+    starts: tensor,
+    start_step: tensor,
+    num_rows: tensor,
+    max_drafts: tensor,
+    verdicts: tensor,
+    columns: tensor,
+    spread: tensor,
+    TILES: constexpr,
+) -> None:
+    """Each request's refused row of the drafter's logits, by the target's ids."""
+    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        request, first = job_block(job, vocab, TILES)
+        start, _ = request_rows(starts, start_step, request, num_rows)
+        step, refused = _first_stop(verdicts, request, max_drafts)
+        if refused:
+            slot, token = tl.load(slots + (start + step) * slot_step), first + tl.arange(0, TILES * TILE)
+            source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
+            x = _logits_at(source, draft_vocab, tl.load(columns + token, mask=token < vocab, other=-1))
+            tl.store(row_of(spread, vocab, request) + token, x.to(spread.dtype.element_ty), mask=token < vocab)
+
+
+@kernel("logits", "stride", "vocab", "draft_logits", "slot_stride", "step_stride", "draft_vocab", "request_stride")
 def _summarize_residual(
     jobs: tensor,
     logits: tensor,
@@ -273,8 +325,7 @@ def _summarize_residual(
     verdicts: tensor,
     scales: tensor,
     residuals: tensor,
-    columns: tensor,
-    MAPPED: constexpr,
+    request_stride: tensor,
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
@@ -286,17 +337,11 @@ def _summarize_residual(
         step, refused = _first_stop(verdicts, request, max_drafts)
         if refused:
             slot, stored = tl.load(slots + (start + step) * slot_step), scales + (request * max_drafts + step) * _SCALES
-            source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
+            source = row_of(row_of(row_of(draft_logits, request_stride, request), slot_stride, slot), step_stride, step)
             p = _probability(
                 load_logits(row_of(logits, stride, start + step), vocab, first, TILES, GROUP, SIMT), stored
             )
-            if MAPPED:
-                token = first + tl.arange(0, TILES * TILE)
-                column = tl.load(columns + token, mask=token < vocab, other=-1)
-                drafted = tl.reshape(_logits_at(source, draft_vocab, column), p.shape)
-            else:
-                drafted = load_logits(source, draft_vocab, first, TILES, GROUP, SIMT)
-            q = _probability(drafted, stored + 3)
+            q = _probability(load_logits(source, draft_vocab, first, TILES, GROUP, SIMT), stored + 3)
             mass = tl.sum(by_tile(tl.maximum(p - q, 0.0)), axis=1)
             # As a summary whose live tiles all have the maximum 0.
             summary, tile = summary_of(residuals, vocab, request), first // TILE + tl.arange(0, TILES)
@@ -333,8 +378,7 @@ def _emit(
     residuals: tensor,
     tokens: tensor,
     num_tokens: tensor,
-    columns: tensor,
-    MAPPED: constexpr,
+    request_stride: tensor,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
@@ -356,14 +400,9 @@ def _emit(
                     summary_of(summaries, vocab, row), tiles, BANNED, tl.load(stored), tl.load(stored + 1), LARGEST, -1,
                     key_low, key_high, position, _RESIDUAL_STREAM, CHUNK, UNSIGNED, JOIN,
                 )  # fmt: skip
-            source = row_of(row_of(draft_logits, slot_stride, slot), step_stride, step)
+            source = row_of(row_of(row_of(draft_logits, request_stride, request), slot_stride, slot), step_stride, step)
             p = _probability(open_tile(row_of(logits, stride, row), vocab, tile), stored)
-            if MAPPED:
-                token = tile * TILE + tl.arange(0, TILE)
-                drafted = _logits_at(source, draft_vocab, tl.load(columns + token, mask=token < vocab, other=-1))
-            else:
-                drafted = open_tile(source, draft_vocab, tile)
-            residual = tl.maximum(p - _probability(drafted, stored + 3), 0.0)
+            residual = tl.maximum(p - _probability(open_tile(source, draft_vocab, tile), stored + 3), 0.0)
             weights = tl.where(tl.max(residual) > 0, residual, p)
             last = pick_in_tile(weights, tile, key_low, key_high, position, _RESIDUAL_STREAM, UNSIGNED, JOIN)
         elif owned > 0:
