@@ -45,18 +45,18 @@ def penalize(
         for row, slot in live_rows(slots, seen):
             ids, count = _seen_tokens(seen[slot], counts[slot], earlier[row])
             before = logits[row].index_select(0, ids)
-            logits[row].scatter_(0, ids, _penalized(before, count, repetition[slot], frequency[slot], presence[slot]))
+            logits[row].scatter_(0, ids, penalized(before, count, repetition[slot], frequency[slot], presence[slot]))
         return
     was_seen = unpack_bits(rows_of(seen, slots), logits.shape[1])
     count = rows_of(counts, slots) * was_seen
     if earlier.shape[1]:
         drafted = tally(earlier, earlier >= 0, logits.shape[1])
         was_seen, count = was_seen | (drafted > 0), count + drafted
-    values = _penalized(logits, count, *(rows_of(table, slots)[:, None] for table in (repetition, frequency, presence)))
+    values = penalized(logits, count, *(rows_of(table, slots)[:, None] for table in (repetition, frequency, presence)))
     logits.copy_(torch.where(was_seen & is_live(slots, seen)[:, None], values, logits))
 
 
-def _penalized(logits: Tensor, count: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
+def penalized(logits: Tensor, count: Tensor, repetition: Tensor, frequency: Tensor, presence: Tensor) -> Tensor:
     before = clean(logits)
     after = before * torch.where(before > 0, repetition.reciprocal(), repetition)
     after = after - frequency * count.float()

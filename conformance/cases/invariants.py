@@ -18,6 +18,7 @@ from ..harness.matching import Comparison, Got, assert_matches, outputs, rules_o
 from ..harness.outcomes import Failure
 from ..harness.placement import Placement, map_named
 from ..harness.small_vocab import arguments, drawn
+from ..harness.standard import arguments_of
 from ..inputs.batches import Batch, Shape
 from ..inputs.exact import bits
 
@@ -69,7 +70,7 @@ for _op in ("gumbel_sample", "sample", "rejection_sample", "apply_min_p", "apply
 def _aligned_or_not(context: CaseContext) -> None:
     """The same values where vector loads can read them, and where they cannot. Only sums may round differently."""
     op, shape = context.op, Shape(vocab=9264, rows=context.scaled(24, 4), dtype=torch.bfloat16)
-    given = Batch(shape, f"{op} alignment").arguments(op)
+    given = arguments_of(op, Batch(shape, f"{op} alignment"))
     aligned = outputs(op, context.check(op, **given))
     for name, got in outputs(op, context.call(op, Placement(padding=3, offset=1), **given)).items():
         wanted = aligned[name]

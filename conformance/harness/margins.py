@@ -31,27 +31,25 @@ class Row:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    #: Under `temperature_last`.
+    cut_temperature: float | None = None
 
     @classmethod
     def of(cls, logits: Tensor, slot: int, tables: Arguments) -> "Row | None":
         """None for padding and for a greedy row: neither has any margin."""
         if not 0 <= slot < len(tables["temperature"]) or is_greedy(float(tables["temperature"][slot])):
             return None
-        names = ("temperature", "top_k", "top_p", "min_p")
+        names = ("temperature", "top_k", "top_p", "min_p", "cut_temperature")
         return cls(logits, **{name: tables[name][slot].item() for name in names if tables.get(name) is not None})
 
     def kept(self, slack: int) -> Tensor:
         """The kept set with both boundaries moved outwards (1) or inwards (-1) by their margins."""
         top_p = self.top_p + slack * MASS_MARGIN if self.top_p < 1 else self.top_p
         min_p = self.min_p * math.exp(-slack * SCORE_MARGIN)
-        return surviving(self.logits, self.temperature, self.top_k, top_p, min_p)
+        return surviving(self.logits, self.cut_temperature or self.temperature, self.top_k, top_p, min_p)
 
     def may_keep(self, keep: Tensor) -> bool:
-        """Whether this set lies within the margins, with nothing dropped that equals or beats anything kept."""
-        surely_kept, maybe_kept, values = self.kept(-1), self.kept(1), clean(self.logits)
-        if (surely_kept & ~keep).any() or (keep & ~maybe_kept).any():
-            return False
-        return not (maybe_kept & ~keep).any() or bool(values[maybe_kept & ~keep].max() < values[keep].min())
+        return is_cut_between(self.logits, keep, self.kept(-1), self.kept(1))
 
     def may_draw(self, token: int, seed: int, position: int, stream: int = DRAW_STREAM) -> bool:
         """Whether the reference draws this token for some cutoff within the margins, with its score raised."""
@@ -65,6 +63,18 @@ class Row:
             for keep in (surely_kept, *(maybe_kept & (values >= cutoff) for cutoff in cutoffs))
             for favour in _favours(token, len(values))
         )
+
+
+def is_between(keep: Tensor, surely_kept: Tensor, maybe_kept: Tensor) -> bool:
+    return not (surely_kept & ~keep).any() and not (keep & ~maybe_kept).any()
+
+
+def is_cut_between(logits: Tensor, keep: Tensor, surely_kept: Tensor, maybe_kept: Tensor) -> bool:
+    """Whether this set lies between the two, with nothing dropped that equals or beats anything kept."""
+    values, dropped = clean(logits), maybe_kept & ~keep
+    if not is_between(keep, surely_kept, maybe_kept):
+        return False
+    return not dropped.any() or bool(values[dropped].max() < values[keep].min())
 
 
 def _favours(token: int, vocab_size: int) -> Iterator[Tensor]:

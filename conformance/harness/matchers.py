@@ -10,7 +10,7 @@ from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.rows import BANNED, GREEDY_BELOW, clean, request_rows, unpack_bits
 from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
-from portable_sampling.stages.pipeline import PIPELINE, processed
+from portable_sampling.stages.pipeline import PIPELINE, call_of, processed
 
 from .margins import Row, may_emit
 from .matching import Comparison, Matcher, for_each_row, outputs
@@ -73,6 +73,7 @@ def draw(comparison: Comparison) -> None:
     logits, tables = given["logits"], given
     if "state" in given and not torch.equal(got, wanted):
         logits, tables = _before_the_cuts(given), dict(vars(given["state"]))
+        tables["cut_temperature"] = call_of(given).cut_temperature
 
     def allowed(row: int) -> bool:
         slot, token = int(given["slots"][row]), int(got[row])

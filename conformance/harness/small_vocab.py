@@ -138,7 +138,7 @@ def arguments(context: CaseContext, op: str, values: Arguments) -> Arguments:
     for name, kind in OPS[op].kinds.items():
         if kind is SlotState:
             tables = {field: _tensor(values[field], _layout_of(field)) for field in STATE_FIELDS if field in values}
-            given[name] = SlotState(**tables, stages=None)
+            given[name] = SlotState(**tables, stages=values.get("stages"))
         elif isinstance(kind, Layout) and isinstance(values.get(name), list):
             given[name] = _tensor(values[name], kind)
         elif name in values:

@@ -89,12 +89,20 @@ _ALSO_ALIGNED = ("no-optional-arguments", "not-finite", "garbage-int32", "long-l
 _LARGE = ("logits", "counts", "draft_logits", "history", "state.counts")
 
 
+_BUILDS: dict[str, Build] = {}
+
+
+def arguments_of(op: str, batch: Batch) -> Arguments:
+    """A call of any op that has been covered."""
+    return batch.arguments(op, **_BUILDS[op](batch))
+
+
 def cover(op: str, build: Build = lambda batch: {}) -> None:
     """Give an op the standard cases. `build` makes the arguments that `Batch` does not have, or that must differ."""
+    _BUILDS[op] = build
 
     def make(shape: Shape, label: str) -> Arguments:
-        batch = Batch(shape, f"{op} {label}")
-        return batch.arguments(op, **build(batch))
+        return arguments_of(op, Batch(shape, f"{op} {label}"))
 
     for name, plan in PLANS.items():
         case(op, "differential", name, quick=plan.quick)(partial(_differential, make, name, plan))

@@ -74,8 +74,10 @@ class Batch:
         given: Arguments = {}
         for name, kind in OPS[op].kinds.items():
             source = _RENAMED.get(f"{name} {getattr(kind, 'shape', '')}", _RENAMED.get(name, name))
-            if name in OPS[op].defaults and not (self.shape.optional and (name in own or hasattr(Batch, source))):
+            if name in OPS[op].defaults and not self.shape.optional:
                 continue
+            if name in OPS[op].defaults and not isinstance(kind, Layout) and name not in own:
+                continue  # Flags and sizes have cases of their own.
             if name in OPS[op].defaults and name in RARE and not self.shape.rare and name not in own:
                 continue
             value = own[name] if name in own else getattr(self, source)
@@ -105,14 +107,14 @@ class Batch:
         anywhere = random.integers(0, self.shape.vocab, *shape)
         return torch.where(random.chance(0.75, *shape), random.choice(self.favourites, *shape), anywhere)
 
-    def _by_slot(self, name: str, values: tuple[float, ...], *garbage: float) -> Tensor:
+    def by_slot(self, name: str, values: tuple[float, ...], *garbage: float) -> Tensor:
         return self.spoiled(name, self.random(name).deal(values, self.num_slots), *garbage, share=0.4)
 
     def _list(self, name: str, width: int) -> Tensor:
         return self.spoiled_ids(name, self.ids(name, self.num_slots, width).int(), self.shape.vocab)
 
-    def _count(self, name: str, *values: int) -> Tensor:
-        return self._by_slot(name, values, -1, max(values) + 1, 2**31 - 1, -(2**31)).int()
+    def counts_by_slot(self, name: str, *values: int) -> Tensor:
+        return self.by_slot(name, values, -1, max(values) + 1, 2**31 - 1, -(2**31)).int()
 
     # Rows and requests.
 
@@ -281,7 +283,7 @@ class Batch:
 
     @cached_property
     def temperature(self) -> Tensor:
-        return self._by_slot("temperature", (0.0, 1.0, 1.0, 0.7, 0.3, 1.3, 2.0), NAN, -1.0, INF, 9e-6, 1e20)
+        return self.by_slot("temperature", (0.0, 1.0, 1.0, 0.7, 0.3, 1.3, 2.0), NAN, -1.0, INF, 9e-6, 1e20)
 
     @cached_property
     def seeds(self) -> Tensor:
@@ -291,27 +293,27 @@ class Batch:
     def top_k(self) -> Tensor:
         vocab = self.shape.vocab
         values = (0, 0, 0, 1, 2, 5, 50, vocab // 3, vocab - 1)
-        return self._by_slot("top_k", values, -1, vocab, 2**31 - 1, -(2**31), 2**32 + 2)
+        return self.by_slot("top_k", values, -1, vocab, 2**31 - 1, -(2**31), 2**32 + 2)
 
     @cached_property
     def top_p(self) -> Tensor:
-        return self._by_slot("top_p", (1.0, 1.0, 0.9, 0.95, 0.5, 0.1, 0.999), NAN, 0.0, -1.0, 2.0, INF)
+        return self.by_slot("top_p", (1.0, 1.0, 0.9, 0.95, 0.5, 0.1, 0.999), NAN, 0.0, -1.0, 2.0, INF)
 
     @cached_property
     def min_p(self) -> Tensor:
-        return self._by_slot("min_p", (0.0, 0.0, 0.05, 0.001, 0.3), NAN, -1.0, 1.0, 2.0, INF)
+        return self.by_slot("min_p", (0.0, 0.0, 0.05, 0.001, 0.3), NAN, -1.0, 1.0, 2.0, INF)
 
     @cached_property
     def repetition(self) -> Tensor:
-        return self._by_slot("repetition", (1.0, 1.1, 1.3, 0.7, 2.0), NAN, 0.0, -1.5, INF)
+        return self.by_slot("repetition", (1.0, 1.1, 1.3, 0.7, 2.0), NAN, 0.0, -1.5, INF)
 
     @cached_property
     def frequency(self) -> Tensor:
-        return self._by_slot("frequency", (0.0, 0.1, 0.7, -0.3), NAN, INF)
+        return self.by_slot("frequency", (0.0, 0.1, 0.7, -0.3), NAN, INF)
 
     @cached_property
     def presence(self) -> Tensor:
-        return self._by_slot("presence", (0.0, 0.3, 1.9, -0.6), NAN, -INF)
+        return self.by_slot("presence", (0.0, 0.3, 1.9, -0.6), NAN, -INF)
 
     @cached_property
     def history(self) -> Tensor:
@@ -320,11 +322,11 @@ class Batch:
     @cached_property
     def lengths(self) -> Tensor:
         most = self.shape.history
-        return self._count("lengths", 0, 7, most // 2, most - 6, most - 2, most)
+        return self.counts_by_slot("lengths", 0, 7, most // 2, most - 6, most - 2, most)
 
     @cached_property
     def prompt_lengths(self) -> Tensor:
-        wanted = self._count("prompt lengths", 0, 3, 6, self.shape.history // 3)
+        wanted = self.counts_by_slot("prompt lengths", 0, 3, 6, self.shape.history // 3)
         return wanted if self.shape.garbage else wanted.minimum(self.lengths)
 
     @cached_property
@@ -364,7 +366,7 @@ class Batch:
 
     @cached_property
     def num_bias(self) -> Tensor:
-        return self._count("num bias", 0, 1, 3, self.shape.listed)
+        return self.counts_by_slot("num bias", 0, 1, 3, self.shape.listed)
 
     @cached_property
     def allowed_ids(self) -> Tensor:
@@ -372,11 +374,11 @@ class Batch:
 
     @cached_property
     def num_allowed(self) -> Tensor:
-        return self._count("num allowed", 0, 0, 0, 3, self.shape.listed)
+        return self.counts_by_slot("num allowed", 0, 0, 0, 3, self.shape.listed)
 
     @cached_property
     def min_lengths(self) -> Tensor:
-        return self._count("min lengths", 0, 10, 11, 100_000, 100_000)
+        return self.counts_by_slot("min lengths", 0, 10, 11, 100_000, 100_000)
 
     @cached_property
     def stop_ids(self) -> Tensor:
@@ -384,7 +386,7 @@ class Batch:
 
     @cached_property
     def num_stop_ids(self) -> Tensor:
-        return self._count("num stops", 0, 1, 3, self.shape.listed)
+        return self.counts_by_slot("num stops", 0, 1, 3, self.shape.listed)
 
     @cached_property
     def bad_word_ids(self) -> Tensor:
@@ -407,4 +409,4 @@ class Batch:
 
     @cached_property
     def num_bad_words(self) -> Tensor:
-        return self._count("num bad words", 0, 2, 4, 4, 2 * self.shape.listed)
+        return self.counts_by_slot("num bad words", 0, 2, 4, 4, 2 * self.shape.listed)

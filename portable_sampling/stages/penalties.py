@@ -9,6 +9,7 @@ from .. import values
 from ..ops.penalties import apply_penalties
 from ..ops.state import PENALTY_FIELDS
 from .base import BaseStage, Limits, setting
+from .history_window import last_n
 
 _MOST_REPETITION = 1e30  # Its reciprocal is a normal float32 too.
 _repetition = functools.partial(values.real, least=1 / _MOST_REPETITION, most=_MOST_REPETITION)
@@ -20,6 +21,16 @@ class PenaltiesParams:
     repetition_penalty: float = setting(1.0, _repetition)
     frequency_penalty: float = setting(0.0, values.real)
     presence_penalty: float = setting(0.0, values.real)
+    #: The three see only this many of the last tokens. None and -1 are the whole history, and 0 turns them off.
+    #: Needs `stages=["penalty_window"]`.
+    penalty_last_n: int | None = setting(None, last_n)
+
+
+_NO_PENALTIES = PenaltiesParams()
+
+
+def has_penalties(params: PenaltiesParams) -> bool:
+    return params.repetition_penalty != 1 or params.frequency_penalty != 0 or params.presence_penalty != 0
 
 
 class Penalties(BaseStage[PenaltiesParams]):
@@ -27,6 +38,9 @@ class Penalties(BaseStage[PenaltiesParams]):
     reference = apply_penalties
     settings = PenaltiesParams
     fields = PENALTY_FIELDS
+
+    def is_used(self, params: PenaltiesParams) -> bool:
+        return has_penalties(params) and params.penalty_last_n is None
 
     def check(self, params: PenaltiesParams, limits: Limits) -> None:
         if not limits.penalties:
@@ -37,6 +51,8 @@ class Penalties(BaseStage[PenaltiesParams]):
         return dict.fromkeys(("repetition", "frequency", "presence")) if limits.penalties else {}
 
     def entries(self, params: PenaltiesParams, prompt_length: int, limits: Limits) -> Mapping[str, Any]:
+        if not self.is_used(params):
+            params = _NO_PENALTIES
         return {
             "repetition": params.repetition_penalty,
             "frequency": params.frequency_penalty,

@@ -9,19 +9,29 @@ from .bans import BadWords, BadWordsParams, ForcedTokens, Mask, MinTokens, MinTo
 from .base import Stages
 from .bias import LogitBias, LogitBiasParams
 from .cuts import MinP, MinPParams, TopKTopP, TopKTopPParams
+from .dry import Dry, DryParams, apply_dry
+from .no_repeat_ngram import NoRepeatNgram, NoRepeatNgramParams, apply_no_repeat_ngram
 from .penalties import Penalties, PenaltiesParams
+from .penalty_window import PenaltyWindow, apply_penalty_window
 from .temperature_last import TemperatureLast, TemperatureLastParams
+from .top_n_sigma import TopNSigma, TopNSigmaParams, apply_top_n_sigma
+from .typical_p import TypicalP, TypicalPParams, apply_typical_p
 
 STAGES: Stages = (
     Mask(),
     LogitBias(),
     MinTokens(),
     Penalties(),
+    PenaltyWindow(),
+    Dry(),
     BadWords(),
+    NoRepeatNgram(),
     # A user's edits run here.
     ForcedTokens(),
+    TopNSigma(),
     MinP(),
     TopKTopP(),
+    TypicalP(),
     # A user's cuts run here.
     TemperatureLast(),
 )
@@ -32,16 +42,26 @@ class StageParams(
     LogitBiasParams,
     MinTokensParams,
     PenaltiesParams,
+    DryParams,
     BadWordsParams,
+    NoRepeatNgramParams,
+    TopNSigmaParams,
     MinPParams,
     TopKTopPParams,
+    TypicalPParams,
     TemperatureLastParams,
 ):
     """The stages' part of `SamplingParams`."""
 
 
 class StageOps:
-    """The opt-in stages' part of `Ops`, each as `apply_x = staticmethod(apply_x)`."""
+    """The opt-in stages' part of `Ops`."""
+
+    apply_penalty_window = staticmethod(apply_penalty_window)
+    apply_dry = staticmethod(apply_dry)
+    apply_no_repeat_ngram = staticmethod(apply_no_repeat_ngram)
+    apply_top_n_sigma = staticmethod(apply_top_n_sigma)
+    apply_typical_p = staticmethod(apply_typical_p)
 
 
 STAGES_BY_NAME = {stage.name: stage for stage in STAGES}

@@ -3,36 +3,20 @@
 import torch
 
 from portable_sampling.ops.catalog import Arguments
-from portable_sampling.ops.stream import TILE
 from portable_sampling.ops.tensors import words_for
 
 from ..native.entry import Jobs
 from ..native.functions import Float32, native
 from ..native.kernels import Plan, kernel
-from ..native.vectors import LANES, bits_of, keep_only, load
+from ..native.vectors import LANES, bits_of, load
 from ..native.views import Floats, Indices, IntMatrix, Ints, Logits
 from ..rows.bitsets import TILE_WORDS, WORD, fill, set_bit
-from ..rows.cutoff import find_cutoff, min_p_cutoff
+from ..rows.cutoff import find_cutoff, keep_between, min_p_cutoff
 from ..rows.requests import NONE, slot_of
 from ..rows.row import Row, begin, new_row, open_tile, set_up
 from ..rows.summary import first_best, summarize
-from ..rows.values import BANNED, LOWEST, ban_all, is_greedy
+from ..rows.values import LARGEST, LOWEST, ban_all, is_greedy
 from .plans import by_row
-
-
-@native
-def _ban_below(row: Row, cutoff: Float32) -> None:
-    for tile in range(row.tiles):
-        logits = row.logits[tile * TILE : (tile + 1) * TILE]
-        if row.maxima[tile] < cutoff:
-            ban_all(logits)
-        elif len(logits) == TILE:
-            for at in range(0, TILE, LANES):
-                keep_only(logits, at, load(logits, at) >= cutoff)
-        else:
-            for at in range(len(logits)):
-                if not logits[at] >= cutoff:
-                    logits[at] = BANNED
 
 
 @kernel(by_row)
@@ -44,7 +28,7 @@ def apply_min_p(jobs: Jobs, logits: Logits, slots: Indices, temperature: Floats,
         if slot != NONE and not is_greedy(temperature[slot]) and min_p[slot] > 0:
             begin(row, logits[at], temperature[slot])
             summarize(row)
-            _ban_below(row, min_p_cutoff(row, min_p[slot]))
+            keep_between(row, min_p_cutoff(row, min_p[slot]), LARGEST)
 
 
 @kernel(by_row)
@@ -68,7 +52,7 @@ def apply_top_k_top_p(
             ban_all(row.logits[:token])
             ban_all(row.logits[token + 1 :])
         else:
-            _ban_below(row, find_cutoff(row, LOWEST, k, p))
+            keep_between(row, find_cutoff(row, LOWEST, k, p), LARGEST)
 
 
 @native

@@ -12,6 +12,7 @@ from ..native.vectors import (
     LANES,
     bits_of,
     exp2,
+    keep_only,
     largest,
     load,
     lowest_bit,
@@ -25,7 +26,7 @@ from ..native.vectors import (
 )
 from ..native.views import Floats
 from .row import Row, open_tile, weigh_tile
-from .values import BANNED, LARGEST, LOWEST, just_above, sort_key, value_of
+from .values import BANNED, LARGEST, LOWEST, ban_all, just_above, sort_key, value_of
 
 #: What a search adds up.
 COUNT, MASS = False, True
@@ -85,7 +86,7 @@ def split_row(row: Row, pivot: Float32, by_mass: bool) -> tuple[float, Float32, 
 
 
 @native
-def _pivot(low: Float32, high: Float32, rounds: int) -> Float32:
+def pivot_between(low: Float32, high: Float32, rounds: int) -> Float32:
     """Above `low`, and at most `high`. Halving the floats between them is slower at first, but ends in 32 rounds."""
     middle = float32(0.5 * low + 0.5 * high)
     if rounds < _ROUNDS_BY_VALUE and low < middle:
@@ -94,7 +95,7 @@ def _pivot(low: Float32, high: Float32, rounds: int) -> Float32:
 
 
 @native
-def _raised(pivot: Float32, value: Float32) -> Float32:
+def raised(pivot: Float32, value: Float32) -> Float32:
     """The larger. By keys, so that a search still advances where `torch.set_flush_denormal` makes floats tie."""
     return value_of(max(sort_key(pivot), sort_key(value)))
 
@@ -104,10 +105,10 @@ def search(row: Row, values: Floats, low: Float32, high: Float32, goal: float, b
     """The highest cutoff from `low` to `high` that keeps `goal` of the values, or else `low`."""
     rounds = 0
     while low < high:
-        pivot = _pivot(low, high, rounds)
+        pivot = pivot_between(low, high, rounds)
         amount, above, below = _split(row, values, pivot, by_mass)
         if amount >= goal:
-            low = _raised(pivot, min(above, high))
+            low = raised(pivot, min(above, high))
         else:
             high = below
         rounds += 1
@@ -145,10 +146,10 @@ def _search_row(row: Row, low: Float32, goal: float, by_mass: bool) -> Float32:
         size = _collect(row, low, high)
         if size != _OVERFLOW:
             return search(row, row.candidates[:size], low, high, goal - beyond, by_mass)
-        pivot = _pivot(low, high, rounds)
+        pivot = pivot_between(low, high, rounds)
         amount, above, below = split_row(row, pivot, by_mass)
         if amount >= goal:
-            low = _raised(pivot, min(above, high))
+            low = raised(pivot, min(above, high))
         else:
             high, beyond = below, amount
         rounds += 1
@@ -186,3 +187,23 @@ def find_cutoff(row: Row, cutoff: Float32, top_k: int, top_p: float) -> Float32:
         cutoff = max(cutoff, cutoff_at(row, _WEIGHTLESS_SCORE))
         cutoff = _search_row(row, cutoff, top_p * mass_from(row, cutoff), MASS)
     return cutoff
+
+
+@native
+def keep_between(row: Row, low: Float32, high: Float32) -> None:
+    """Ban the row's other logits, in place. +inf counts as the largest finite value."""
+    high = high if high < LARGEST else -BANNED
+    for tile in range(row.tiles):
+        logits = row.logits[tile * TILE : (tile + 1) * TILE]
+        if row.maxima[tile] < low:
+            ban_all(logits)
+        elif low == LOWEST and row.maxima[tile] <= high:
+            continue
+        elif len(logits) == TILE:
+            for at in range(0, TILE, LANES):
+                x = load(logits, at)
+                keep_only(logits, at, (x >= low) & (x <= high))
+        else:
+            for at in range(len(logits)):
+                if not low <= logits[at] <= high:
+                    logits[at] = BANNED

@@ -44,7 +44,7 @@ def _occurrences(drafts: Indices, token: int) -> int:
 
 
 @native
-def _penalize_token(penalties: Penalties, logits: LogitRow, at: int, count: int) -> None:
+def penalize_token(penalties: Penalties, logits: LogitRow, at: int, count: int) -> None:
     """Every operation rounds to float32, as the op defines."""
     before = clean(logits[at])
     if before > BANNED:
@@ -71,11 +71,11 @@ def penalize(penalties: Penalties, logits: LogitRow, first: int) -> None:
             start += WORD
         for at in range(size):
             token = pending[at]
-            _penalize_token(penalties, logits, token - first, counts[token] + _occurrences(drafts, token))
+            penalize_token(penalties, logits, token - first, counts[token] + _occurrences(drafts, token))
     for at in range(len(drafts)):
         token = drafts[at]
         if first <= token < end and not has_bit(seen, token) and not _occurrences(drafts[:at], token):
-            _penalize_token(penalties, logits, token - first, _occurrences(drafts, token))
+            penalize_token(penalties, logits, token - first, _occurrences(drafts, token))
 
 
 @native

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
+from portable_sampling.stages.table import STAGES_BY_NAME
 
 
 @functools.cache
@@ -20,6 +21,7 @@ class Altered(ps.Backend):
     """`eager`, with one op's calls going through `change(right, arguments)`. `right()` makes the unchanged call."""
 
     name = "altered"
+    fuses = tuple(STAGES_BY_NAME)
 
     def __init__(self, op, change, evidence="device"):
         self.op, self.change, self.label = op, change, evidence

@@ -1,0 +1,36 @@
+"""Top-n-sigma."""
+
+import torch
+from torch import Tensor
+
+from portable_sampling.ops.rows import BANNED, LARGEST
+
+from ..collect import implements
+from .row_cuts import cut_rows
+from .tables import setting
+from .tiles import best_of, row_sums
+
+_EXPONENT_BITS = 0x7F800000
+
+
+@implements
+def apply_top_n_sigma(logits: Tensor, slots: Tensor, temperature: Tensor, top_n_sigma: Tensor) -> None:
+    n = setting(top_n_sigma, slots, 0.0)
+    cut_rows(logits, slots, temperature, n.clamp(max=LARGEST), n > 0, _too_far_below)
+
+
+def _too_far_below(values: Tensor, temperature: Tensor, n: Tensor) -> Tensor:
+    banned = values == BANNED
+    count = (values.shape[1] - banned.sum(1, keepdim=True)).clamp(min=1)
+    finite = values.masked_fill(banned, 0.0)
+    unit = _power_of_two_below(finite.abs().amax(1, keepdim=True))  # In this unit no square overflows or vanishes.
+    finite = finite.div_(unit)
+    errors = (finite - row_sums(finite) / count).masked_fill_(banned, 0.0)
+    drift = row_sums(errors) / count  # The mean's own rounding.
+    variance = (row_sums(errors * errors) / count - drift * drift).clamp(min=0)
+    return best_of(values) / unit - finite > n * variance.sqrt()
+
+
+def _power_of_two_below(magnitude: Tensor) -> Tensor:
+    """Dividing by it is exact, also as a product with its reciprocal."""
+    return (magnitude.clamp(2.0**-100, 2.0**100).view(torch.int32) & _EXPONENT_BITS).view(torch.float32)

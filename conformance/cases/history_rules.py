@@ -1,0 +1,117 @@
+"""The rules on a window of the history: the penalty window, DRY and no-repeat n-gram."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from portable_sampling.ops import OPS
+from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.rows import BANNED, LARGEST, pack_bits
+
+from ..harness.case import case
+from ..harness.context import CaseContext
+from ..harness.small_vocab import SmallVocab, hard
+from ..harness.standard import cover
+from ..inputs.batches import INF, NAN, Batch, Shape
+
+
+def _windows(batch: Batch, name: str) -> Tensor:
+    return batch.counts_by_slot(name, -1, -1, 0, 1, 2, 5, batch.shape.history // 2, batch.shape.history + 9)
+
+
+def _penalty_window(batch: Batch) -> Arguments:
+    penalties = {f"window_{name}": getattr(batch, name) for name in ("repetition", "frequency", "presence")}
+    return penalties | {"penalty_last_n": _windows(batch, "last n")}
+
+
+def _dry(batch: Batch) -> Arguments:
+    is_breaker = torch.zeros((batch.num_slots, batch.shape.vocab), dtype=torch.bool)
+    is_breaker[::2].scatter_(1, batch.ids("breakers", len(is_breaker[::2]), 2), True)
+    return {
+        "dry_multiplier": batch.by_slot("multiplier", (0.8, 0.8, 0.003, 5.0, 0.0), NAN, -1.0, INF),
+        "dry_base": batch.by_slot("base", (1.75, 1.0, 1.003, 2.0, 30.0), NAN, 0.5, INF, 1e38),
+        "dry_allowed_length": batch.counts_by_slot("allowed", 0, 1, 1, 2, 3),
+        "dry_last_n": _windows(batch, "last n"),
+        "dry_breakers": pack_bits(is_breaker),
+    }
+
+
+def _no_repeat_ngram(batch: Batch) -> Arguments:
+    return {"ngram_size": batch.counts_by_slot("size", 0, 1, 2, 2, 3, 4, 19), "ngram_window": _windows(batch, "window")}
+
+
+#: By stage: its op's own tables.
+TABLES = {"penalty_window": _penalty_window, "dry": _dry, "no_repeat_ngram": _no_repeat_ngram}
+
+
+def _looping(stage: str, sizes: dict[str, int], context: CaseContext) -> None:
+    """Histories that repeat with short periods and a few slips, as a model's that is stuck. Repeats overlap."""
+    batch = Batch(Shape(vocab=301, rows=context.scaled(60, 6), history=700), f"{stage} looping")
+    periods = batch.random("periods").deal([1, 2, 3, 7, 40], batch.num_slots)
+    loops = batch.history.gather(1, torch.arange(700) % periods[:, None])
+    history = torch.where(batch.random("slips").chance(0.004, *loops.shape), batch.history, loops)
+    own = TABLES[stage](batch) | {name: size for name, size in sizes.items() if name in OPS[context.op].kinds}
+    context.check(context.op, **batch.arguments(context.op, history=history, **own))
+
+
+for _stage, _tables in TABLES.items():
+    cover(f"apply_{_stage}", _tables)
+    case(f"apply_{_stage}", "differential", "looping", quick=True)(partial(_looping, _stage, {}))
+    for _name, _sizes in {"short": {"reach": 6, "longest": 2}, "long": {"reach": 300, "longest": 37}}.items():
+        case(f"apply_{_stage}", "differential", f"looping-with-{_name}-caps")(partial(_looping, _stage, _sizes))
+
+
+def _each(rows: int, **settings: float) -> Arguments:
+    return {name: [value] * rows for name, value in settings.items()}
+
+
+_PENALTIES = {"window_repetition": 2.0, "window_frequency": 0.25, "window_presence": 0.5}
+
+
+@hard("the-window-cuts-into-the-prompt", 4, "apply_penalty_window", quick=True)
+def _(small: SmallVocab) -> None:
+    tables = small.tables([[0, 1]] * 4, [[2, 2, 3]] * 4) | _each(4, **_PENALTIES)
+    got = small.run(logits=small.rows([[2] * 4] * 4), penalty_last_n=[4, 2, 0, -1], **tables)
+    small.expect(got, [[2, 1, 0, 0.25], [2, 2, 0.25, 0.25], [2, 2, 2, 2], [1, 1, 0, 0.25]])
+
+
+@hard("drafts-push-tokens-out", 4, "apply_penalty_window")
+def _(small: SmallVocab) -> None:
+    rows = {"slots": [0] * 3, "drafts": small.at([[2, 3]]), "row_starts": [0, 3]}
+    tables = small.tables([[0]], [[1]]) | _each(1, **_PENALTIES)
+    got = small.run(logits=small.rows([[2] * 4] * 3), penalty_last_n=[2], **rows, **tables)
+    small.expect(got, [[1, 0.25, 2, 2], [2, 0.25, 0.25, 2], [2, 2, 0.25, 0.25]])
+
+
+@hard("lengths-breakers-and-windows", 4, "apply_dry", quick=True)
+def _(small: SmallVocab) -> None:
+    """Token 3 would extend a repeat of three tokens, which begins in the prompt."""
+    tables = small.tables([[0, 1]] * 6, [[2, 3, 0, 1, 2]] * 6) | _each(6, dry_multiplier=0.5, dry_base=2.0)
+    tables |= {"dry_allowed_length": [2, 3, 4, 2, 2, 2], "dry_last_n": [-1, -1, -1, -1, -1, 6]}
+    got = small.run(logits=small.rows([[0] * 4] * 6), dry_breakers=small.bits([[], [], [], [0], [3], []]), **tables)
+    small.expect(got, [[0, 0, 0, -penalty] for penalty in (1, 0.5, 0, 0.5, 0, 0.5)])
+
+
+@hard("an-overflow-is-no-ban", 2, "apply_dry")
+def _(small: SmallVocab) -> None:
+    """A grammar may allow nothing else. A token that was banned stays so."""
+    tables = small.tables([[0] * 8] * 2, [[]] * 2) | _each(2, dry_multiplier=1.0, dry_base=1e30, dry_allowed_length=1)
+    logits = small.rows([[-1e38, BANNED], [BANNED, 1]])
+    got = small.run(logits=logits, dry_last_n=[-1] * 2, dry_breakers=small.bits([[]] * 2), **tables)
+    small.expect(got, [[-LARGEST, BANNED], [BANNED, 1]])
+
+
+@hard("sizes-and-windows", 4, "apply_no_repeat_ngram", quick=True)
+def _(small: SmallVocab) -> None:
+    tables = small.tables([[0, 1, 2]] * 5, [[0, 1, 3, 0, 1]] * 5)
+    got = small.run(
+        logits=small.rows([[0] * 4] * 5), ngram_size=[3, 3, 3, 1, 9], ngram_window=[-1, 5, 4, 2, -1], **tables
+    )
+    small.expect_kept(got, [[0, 1], [0, 1, 2], [0, 1, 2, 3], [2, 3], [0, 1, 2, 3]])
+
+
+@hard("a-placeholder-matches-but-is-not-banned", 3, "apply_no_repeat_ngram")
+def _(small: SmallVocab) -> None:
+    tables = small.tables([[-200, 1, -200, -200, 2, -7, 0, -200]], [[]])
+    small.expect_kept(small.run(logits=small.rows([[0] * 3]), ngram_size=[2], ngram_window=[-1], **tables), [[0]])

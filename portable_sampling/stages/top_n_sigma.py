@@ -1,0 +1,56 @@
+"""Top-n-sigma: keep the logits within n standard deviations of the best."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import values
+from ..ops import tensors as t
+from ..ops.catalog import Arguments, op
+from ..ops.rows import BANNED, LARGEST, clean, is_greedy, live_rows
+from .base import BaseStage, setting
+
+
+def _deviations(name: str, given: Any) -> float:
+    return max(values.real(name, given), 0.0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TopNSigmaParams:
+    #: 0 is off, and so is llama.cpp's -1. Needs `stages=["top_n_sigma"]`.
+    top_n_sigma: float = setting(0.0, _deviations)
+
+
+def within_sigmas(logits: Tensor, n: float) -> Tensor:
+    """Which tokens of one row stay."""
+    row = clean(logits).double()
+    keep = row > BANNED
+    if n > 0 and keep.any():
+        gaps = row.max() - row
+        keep &= gaps <= min(n, LARGEST) * gaps[keep].std(correction=0)
+    return keep
+
+
+def _example(vocab_size: int) -> Arguments:
+    return {"top_n_sigma": torch.tensor([1.0, 0.0, 1.5, 2.0], dtype=torch.float32)}
+
+
+@op(writes=("logits",), example=_example, optional=True)
+def apply_top_n_sigma(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat, top_n_sigma: t.SlotFloat) -> None:
+    """Ban the tokens more than n standard deviations below the best one, in place.
+
+    The deviation is the population's, over the tokens that are not banned. It only writes -inf, and the best token
+    always stays. The temperature changes nothing, except that greedy rows are left alone. `top_n_sigma <= 0` is off.
+    """
+    for row, slot in live_rows(slots, temperature):
+        if not is_greedy(float(temperature[slot])) and top_n_sigma[slot] > 0:
+            logits[row, ~within_sigmas(logits[row], float(top_n_sigma[slot]))] = BANNED
+
+
+class TopNSigma(BaseStage[TopNSigmaParams]):
+    name = "top_n_sigma"
+    phase = "cut"
+    reference = apply_top_n_sigma
+    settings = TopNSigmaParams
