@@ -16,6 +16,7 @@ from .penalty_window import PenaltyWindow, apply_penalty_window
 from .temperature_last import TemperatureLast, TemperatureLastParams
 from .top_n_sigma import TopNSigma, TopNSigmaParams, apply_top_n_sigma
 from .typical_p import TypicalP, TypicalPParams, apply_typical_p
+from .xtc import Xtc, XtcParams, apply_xtc
 
 STAGES: Stages = (
     Mask(),
@@ -32,6 +33,7 @@ STAGES: Stages = (
     MinP(),
     TopKTopP(),
     TypicalP(),
+    Xtc(),
     # A user's cuts run here.
     TemperatureLast(),
 )
@@ -49,6 +51,7 @@ class StageParams(
     MinPParams,
     TopKTopPParams,
     TypicalPParams,
+    XtcParams,
     TemperatureLastParams,
 ):
     """The stages' part of `SamplingParams`."""
@@ -62,6 +65,7 @@ class StageOps:
     apply_no_repeat_ngram = staticmethod(apply_no_repeat_ngram)
     apply_top_n_sigma = staticmethod(apply_top_n_sigma)
     apply_typical_p = staticmethod(apply_typical_p)
+    apply_xtc = staticmethod(apply_xtc)
 
 
 STAGES_BY_NAME = {stage.name: stage for stage in STAGES}

@@ -61,3 +61,8 @@ def the_token_that_reaches_p_is_dropped(right, a):
 @wrong("sample/hard/the-cuts-come-before-a-last-temperature", r"result.tokens\[\d+\]")
 def temperature_last_is_ignored(right, a):
     return right(state=dataclasses.replace(a.state, stages=None))
+
+
+@wrong("apply_xtc/hard/a-coin-for-each-seed-and-position", r"logits\[\d+, \d+\]")
+def the_coin_is_the_same_at_every_position(right, a):
+    right(positions=a.positions * 0)
