@@ -35,7 +35,8 @@ def our_route(ops: Ops, workload: Workload) -> Route:
     if op != STEP:
         arguments = workload.arguments(op)
         return Route("", partial(getattr(ops, op), **arguments), tuple(n for n in OPS[op].writes if n in arguments))
-    sampler = Sampler(ops, workload.vocab_size, workload.batch, workload.max_length, max_drafts=workload.case.drafts)
+    sizes, stages = (workload.vocab_size, workload.batch, workload.max_length), workload.setting.stages
+    sampler = Sampler(ops, *sizes, max_drafts=workload.case.drafts, stages=[stage.name for stage in stages])
     requests = workload.history.cpu(), workload.held, workload.params, workload.seeds.tolist()
     for tokens, length, params, seed in zip(*requests, strict=True):
         sampler.add(tokens[:length].tolist(), replace(params, seed=seed))

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from portable_sampling import SamplingParams
 from portable_sampling.ops import state
 from portable_sampling.ops.tensors import MAX_VOCAB
+from portable_sampling.stages.base import Stages
+from portable_sampling.stages.table import STAGES
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,14 @@ class Setting:
         names = {"temperature", "seeds", *self.extras}
         for params in filter(None, (*self.params, self.first)):
             names.update(name for field, needs in _NEEDS.items() for name in needs if _is_set(params, field))
+        if self.stages:
+            names = {*names, *state.HISTORY_FIELDS, "reach", "longest"} - set(state.PENALTY_FIELDS)
         return frozenset(names)
+
+    @property
+    def stages(self) -> Stages:
+        """The opt-in ones."""
+        return tuple(stage for stage in STAGES if stage.is_opt_in and any(map(stage.is_used, self.params)))
 
     def requests(self, batch: int, vocab: int) -> list[SamplingParams]:
         kinds = [_within(params, vocab) for params in self.params]
@@ -95,8 +104,20 @@ ONE_LARGE = {
     "one-long-bad-word": ("top-k-top-p", replace(DRAWS["top-k-top-p"], first=_BANNING, ending=_LONG_WORD[:-1])),
 }
 
+#: One opt-in rule each, by its stage's name with hyphens, at the values that its authors suggest.
+RULES = {
+    "penalty-window": Setting((replace(_TRUNCATED, repetition_penalty=1.1, penalty_last_n=64),)),
+    "dry": Setting((replace(_TRUNCATED, dry_multiplier=0.8),)),
+    "no-repeat-ngram": Setting((replace(_TRUNCATED, no_repeat_ngram_size=3),)),
+    "top-n-sigma": Setting((SamplingParams(top_n_sigma=1.0),)),
+    "typical-p": Setting((SamplingParams(typical_p=0.9),)),
+    "xtc": Setting((SamplingParams(xtc_probability=1.0),)),
+    "temperature-last": Setting((replace(_TRUNCATED, temperature_last=True),)),
+}
+
 SETTINGS = {
     **DRAWS,
+    **RULES,
     **LONG_LISTS,
     **LONG_LOGPROBS,
     **{name: setting for name, (_, setting) in ONE_LARGE.items()},

@@ -9,20 +9,21 @@ from portable_sampling.ops import OPS
 from ..harness.op_names import known_ops
 from .measuring import Effort
 from .results import STEP, Case, Source
-from .settings import DRAWS, LONG_LISTS, LONG_LOGPROBS
+from .settings import DRAWS, LONG_LISTS, LONG_LOGPROBS, RULES
 from .targets import cpu, gpu
 from .verdict import BATCH, SCALE, VOCAB
 from .workload import lacking
 
 _SETTINGS = {
     "sample": (*DRAWS, *LONG_LISTS),
-    STEP: (*DRAWS, "chain", "tree"),
+    STEP: (*DRAWS, "chain", "tree", *RULES),
     "topk_logprobs": ("typical", *LONG_LOGPROBS),
     "rejection_sample": ("token-drafts", "draft-logits"),
     "gumbel_sample": ("temperature",),
     "apply_min_p": ("min-p",),
     "apply_top_k_top_p": ("cuts", "top-p"),
     "sampling_mask": ("cuts",),
+    **{stage.op.name: (name,) for name, setting in RULES.items() for stage in setting.stages if stage.op},
 }
 known_ops(_SETTINGS, also=[STEP])
 #: These come first, in case the time runs out.

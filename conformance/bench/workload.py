@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from itertools import accumulate, chain
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.ops.tensors import words_for
+from portable_sampling.stages.base import BaseStage
+from portable_sampling.stages.table import STAGES
 
 from .logits import Pool
 from .results import STEP, Case
@@ -50,6 +53,8 @@ _TABLES: dict[str, tuple[torch.dtype, Callable[[SamplingParams], Any]]] = {
     "num_bad_words": (_INT, lambda p: len(p.bad_words)),
     "finish": (_INT, lambda p: 0),
 }
+#: The opt-in stages, by the names of their tables and sizes.
+_STAGE_OF = {name: stage for stage in STAGES if stage.is_opt_in for name in stage.kinds}
 
 
 def _uniform(seed: int, *shape: int) -> Tensor:
@@ -76,7 +81,8 @@ def _source(op: str, name: str) -> str:
 def lacking(op: str) -> list[str]:
     """The op's required arguments that a workload cannot make. Add each to `Workload` to have the op timed."""
     required = (name for name in OPS[op].kinds if name not in OPS[op].defaults)
-    return [name for name in required if name not in _TABLES and not hasattr(Workload, _source(op, name))]
+    known = *_TABLES, *_STAGE_OF
+    return [name for name in required if name not in known and not hasattr(Workload, _source(op, name))]
 
 
 class Workload:
@@ -97,12 +103,26 @@ class Workload:
         self._pool_rows = self._arange(self.num_rows) % len(pool.rows)
 
     def __getattr__(self, name: str) -> Any:
+        if name in _STAGE_OF:
+            stage = next(stage for stage in (*self.setting.stages, _STAGE_OF[name]) if name in stage.kinds)
+            vars(self).update(self._tables_of(stage))
+            return vars(self)[name]
         if name not in _TABLES:
             raise AttributeError(f"a workload has no {name!r}")
         dtype, value_of = _TABLES[name]
         entries = _padded([value_of(params) for params in self.params])
         vars(self)[name] = torch.tensor(entries, dtype=dtype, device=self.device)
         return vars(self)[name]
+
+    def _tables_of(self, stage: BaseStage[Any]) -> Arguments:
+        """Its tables and sizes, as a `Sampler` would make them."""
+        limits: Any = SimpleNamespace(vocab_size=self.vocab_size, max_len=self.max_length)
+        entries = [stage.entries(params, self.prompt_length, limits) for params in self.params]
+        tables = {
+            name: torch.tensor([own[name] for own in entries], dtype=table.dtype, device=self.device)
+            for name, table in stage.tables(limits).items()
+        }
+        return tables | dict(stage.sizes(self.params[0], self.max_length))
 
     def arguments(self, op: str) -> Arguments:
         """The required arguments, and the optional ones that the setting uses."""
@@ -278,7 +298,8 @@ class Workload:
 
     @cached_property
     def state(self) -> SlotState:
-        return SlotState(**{name: getattr(self, name) for name in STATE_FIELDS if name in self.uses})
+        stages = {stage.name: self._tables_of(stage) for stage in self.setting.stages}
+        return SlotState(**{name: getattr(self, name) for name in STATE_FIELDS if name in self.uses}, stages=stages)
 
     @cached_property
     def _store(self) -> dict[str, Tensor]:

@@ -37,6 +37,8 @@ class Peer:
     version: str | None = None
     #: False if torch does not see what it allocates, so that its memory cannot be measured.
     allocates_with_torch = True
+    #: The settings of `RULES` that its draw serves.
+    rules: tuple[str, ...] = ()
 
     def __init_subclass__(cls) -> None:
         methods = [name for name, member in vars(cls).items() if callable(member) and not name.startswith("_")]
@@ -44,8 +46,8 @@ class Peer:
 
     def routes(self, workload: Workload) -> list[Route]:
         op = workload.case.op
-        if op in ("sample", STEP) and workload.case.setting not in DRAWS:  # These are compared with our own draws.
-            return []
+        if op in ("sample", STEP) and workload.case.setting not in (*DRAWS, *self.rules):
+            return []  # These are compared with our own draws.
         method: Callable[[Workload], Iterable[Route]] | None = getattr(self, "step" if op == STEP else op, None)
         return list(method(workload)) if method else []
 

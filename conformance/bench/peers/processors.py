@@ -20,6 +20,7 @@ def _warpers(p: SamplingParams) -> list[Any]:
         *([logits_process.TopKLogitsWarper(p.top_k)] if p.top_k else []),
         *([logits_process.TopPLogitsWarper(p.top_p)] if p.top_p < 1 else []),
         *([logits_process.MinPLogitsWarper(p.min_p)] if p.min_p else []),
+        *([logits_process.TypicalLogitsWarper(p.typical_p)] if p.typical_p < 1 else []),
     ]
 
 
@@ -47,9 +48,14 @@ class Processors(Peer):
     """It has no grammar mask and no frequency or presence penalty, so those are plain torch's."""
 
     name = "transformers"
+    rules = ("no-repeat-ngram", "typical-p")
 
     def sample(self, w: Workload) -> Iterator[Route]:
-        if not w.case.drafts:
+        if size := w.params[0].no_repeat_ngram_size:
+            ban, draw = logits_process.NoRepeatNGramLogitsProcessor(size), _draw(w.params[0])
+            ids = w.history[:, :LENGTH].long()
+            yield Route("processors, multinomial", lambda: draw(ban(ids, w.logits)))
+        elif not w.case.drafts:
             yield Route("processors, multinomial", plain.by_group(w, [_draw(params) for params in w.setting.params]))
 
     gumbel_sample = sample
@@ -61,6 +67,10 @@ class Processors(Peer):
         yield _written_back(_warpers(w.params[0]), None, w)
 
     apply_min_p = apply_top_k_top_p
+
+    def apply_no_repeat_ngram(self, w: Workload) -> Iterator[Route]:
+        banning = logits_process.NoRepeatNGramLogitsProcessor(w.params[0].no_repeat_ngram_size)
+        yield _written_back([banning], w.history[:, :LENGTH].long(), w)
 
     def apply_bad_words(self, w: Workload) -> Iterator[Route]:
         banning = logits_process.NoBadWordsLogitsProcessor([list(word) for word in w.params[0].bad_words])

@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ..results import STEP, Benchmark, Case, Measurement, Source
-from ..settings import ONE_LARGE
+from ..settings import ONE_LARGE, RULES
 from ..verdict import BATCH, NOT_RUN, SCALE, VOCAB, Verdict, scratch, subject
 
 BACKEND = "cpu"
@@ -101,6 +101,9 @@ def _draw_targets() -> Iterator[_Target]:
     for dtype in DTYPES:
         case = _case(STEP, "top-k-top-p", "model", dtype, 1)
         yield _Target("a step, times faster than the best peer's", 3, True, _speedup, (case,))
+    for dtype, rule, batch in product(DTYPES, RULES, (1, BATCH)):
+        case = _case(STEP, rule, "model", dtype, batch)
+        yield _Target("a step with an opt-in rule, times faster than its peer's", 1, True, _speedup, (case,))
 
 
 def _other_targets(found: list[Measurement]) -> Iterator[_Target]:
