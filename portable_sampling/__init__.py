@@ -1,11 +1,12 @@
 """Everything between an LLM's logits and its next input, on any accelerator.
 
-The names exported here are the public interface. So is `engines.transformers.PortableSampling`; all else is internal.
+The names exported here are the public interface. So are the documented ones of `engines`; all else is internal.
 """
 
 from .decode.delivery.output_queue import OutputQueue
 from .decode.draft_vocabulary import DraftVocabulary
 from .decode.params import SamplingParams
+from .decode.replay import replay_logprobs
 from .decode.request import Delta, Request, TokenLogprobs
 from .decode.sampler import Sampler
 from .decode.sharded.shard import VocabShard
@@ -48,5 +49,6 @@ __all__ = [
     "Tuning",
     "VocabShard",
     "accepts",
+    "replay_logprobs",
     "select",
 ]

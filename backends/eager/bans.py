@@ -8,8 +8,12 @@ from portable_sampling.ops.stream import TILE
 
 from ..collect import implements
 from .drafts import earlier_drafts
+from .history_window import Windows, repeat_lengths
 from .paths import chunks, idle, on_host, row_by_row
 from .tables import arange, ban, listed_ids, pick, put, rows_of, setting
+
+# Up to this many words times tokens, each word is compared by itself. That is quadratic, but takes few launches.
+_MOST_PAIRS = 2**16
 
 
 def _ban_rows(logits: Tensor, chosen: Tensor) -> None:
@@ -97,20 +101,31 @@ def ban_words(
     count, width, most_words = setting(num_words, slots, 0), ids.shape[1], offsets.shape[1] - 1
     if not (width and most_words and ids.shape[0]):
         return
-    for part in chunks(logits, width * most_words):
+    for part in chunks(logits, max(min(width * most_words, _MOST_PAIRS), width, most_words)):
         if idle(count[part] > 0):
             continue
-        words, bounds = rows_of(ids, slots[part]), rows_of(offsets, slots[part]).long()
+        num_listed = min(int(count[part].max()), most_words) if on_host(count) else most_words
+        bounds = rows_of(offsets[:, : num_listed + 1], slots[part]).long()
         start, end = bounds[:, :-1], bounds[:, 1:]
-        valid = (arange(most_words, ids) < count[part]) & (start >= 0) & (start < end) & (end <= width)
-        lead = (end - start - 1).masked_fill(~valid, 0)
-        # Words may overlap in the table, so each is compared by itself, back from its end.
+        valid = (arange(num_listed, ids) < count[part]) & (start >= 0) & (start < end) & (end <= width)
+        lead, end = (end - start - 1).masked_fill(~valid, 0), end.masked_fill(~valid, 1)
+        words = rows_of(ids[:, : int(end.max()) if on_host(end) else width], slots[part])
         back = arange(int(lead.max()) if on_host(lead) else width - 1, ids)
         recent, available = _recent_output(slots[part], history, prompt_lengths, lengths, earlier[part], back)
-        wanted = pick(words, (end[..., None] - 2 - back).flatten(1)).view(*end.shape, back.shape[0])
-        differs = ((wanted != recent[:, None]) & (back < lead[..., None])).any(2)
-        last = pick(words, end - 1)
-        ban(logits[part], last, valid & ~differs & (lead <= available) & in_vocabulary(last, logits.shape[1]))
+        matches, last = _leads_match(words, end, lead, recent), pick(words, end - 1)
+        ban(logits[part], last, valid & matches & (lead <= available) & in_vocabulary(last, logits.shape[1]))
+
+
+def _leads_match(words: Tensor, end: Tensor, lead: Tensor, recent: Tensor) -> Tensor:
+    """Whether the `lead` tokens before each word's last one are the most recent. Words may overlap in the table."""
+    reach = recent.shape[1]
+    if end.shape[1] * reach <= _MOST_PAIRS:
+        back = arange(reach, words)
+        wanted = pick(words, (end[..., None] - 2 - back).flatten(1)).view(*end.shape, reach)
+        return ~((wanted != recent[:, None]) & (back < lead[..., None])).any(2)
+    text = torch.cat((recent.long(), words.long().flip(1)), dim=1)
+    repeats = repeat_lengths(Windows(slice(None), text, torch.full_like(end[:, :1], text.shape[1])), reach)
+    return pick(repeats, text.shape[1] - end) >= lead
 
 
 def _recent_output(

@@ -19,7 +19,7 @@ class Windows(NamedTuple):
     #: int64 [n, width], newest first. Those beyond a row's window are negative.
     tokens: Tensor
     #: int64 [n, 1]: how many tokens each window holds.
-    count: Tensor
+    size: Tensor
 
 
 def windows(
@@ -60,7 +60,7 @@ def repeat_lengths(window: Windows, longest: int) -> Tensor:
     before, lengths = arange(window.tokens.shape[1], window.tokens) + 1, torch.zeros_like(window.tokens)
     for level in reversed(range(len(names))):
         lengths = lengths + (pick(names[level], before + lengths) == pick(names[level], lengths)) * 2**level
-    return lengths.clamp(max=longest).minimum(window.count - before)
+    return lengths.clamp(max=longest).minimum(window.size - before)
 
 
 def _names_of_pairs(names: Tensor, span: int, longest: int) -> Tensor:

@@ -9,14 +9,15 @@ from .paths import chunks, on_host
 _SHORT = 256
 
 
-def by_length(lengths: Tensor, capacity: int, scratch: int = 1) -> list[tuple[Tensor | slice, int]]:
-    """Rows to work on in turn, and a width that holds their lists. Each entry needs `scratch` entries of scratch.
+def by_length(lengths: Tensor, capacity: int, scratch: int = 1, fixed: int = 0) -> list[tuple[Tensor | slice, int]]:
+    """Rows to work on in turn, and a width that holds their lists.
 
-    On a CPU, empty lists are left out, and a long list is padded to less than twice its length. Elsewhere no shape may
-    depend on a value, so every row has the table's whole width.
+    Each entry needs `scratch` entries of scratch, and a row at least `fixed`. On a CPU, empty lists are left out, and a
+    long list is padded to less than twice its length. Elsewhere no shape may depend on a value, so every row has the
+    table's whole width.
     """
     if not on_host(lengths):
-        return [(part, capacity) for part in chunks(lengths, capacity * scratch)] if capacity else []
+        return [(part, capacity) for part in chunks(lengths, max(capacity * scratch, fixed))] if capacity else []
     groups: dict[int, list[int]] = {}
     sizes = lengths.clamp(0, capacity).tolist()
     for row, size in enumerate(sizes):
@@ -25,5 +26,5 @@ def by_length(lengths: Tensor, capacity: int, scratch: int = 1) -> list[tuple[Te
     parts: list[tuple[Tensor | slice, int]] = []
     for group in groups.values():
         rows, width = torch.tensor(group, device=lengths.device), max(sizes[row] for row in group)
-        parts += [(rows[part], width) for part in chunks(rows, width * scratch)]
+        parts += [(rows[part], width) for part in chunks(rows, max(width * scratch, fixed))]
     return parts

@@ -9,7 +9,8 @@ from portable_sampling.ops.suffix_store import CONTEXTS, GAP, MAX_SPAN, MAX_TOTA
 from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..collect import implements
-from .paths import chunks, idle, on_host
+from .paths import idle, on_host
+from .ragged import by_length
 from .suffix_store import gapped, probe, read
 from .tables import arange, is_live, leading, listed_ids, rows_of, setting
 
@@ -45,8 +46,6 @@ def suffix_drafts(
     room = (limit - length - 1).clamp(0, max_drafts) * running
     if idle(room):
         return drafts
-    if on_host(slots):
-        history = history[:, : int(length.max())]
 
     barred = [drafts[:, :0].int()]
     if stop_ids is not None and num_stop_ids is not None:
@@ -56,15 +55,15 @@ def suffix_drafts(
     barred_ids = torch.cat(barred, 1)
 
     back = arange(max(max_depth, CONTEXTS[-1]), slots)
-    for part in chunks(slots, max(history.shape[1], VOTERS * max(VOTERS, barred_ids.shape[1]))):
-        own = rows_of(history, slots[part])
+    for part, reach in by_length((length * (room > 0))[:, 0], width, fixed=VOTERS * max(VOTERS, barred_ids.shape[1])):
+        own = rows_of(history[:, :reach], slots[part])
         newest_first = read(own, length[part] - 1 - back, back < length[part])
         tail = newest_first[:, :max_depth].masked_fill(newest_first[:, :max_depth] == GAP, GAP - 1)  # Matches nothing.
         sources = [_own_voters(tail, gapped(own, arange(own.shape[1], own) < length[part]), max_drafts)]
         if store_tokens is not None and store_index is not None and store_total is not None:
             positions = probe(newest_first, store_index)
             sources.append(_stored_voters(tail, positions, store_tokens, store_total, max_drafts))
-        drafts[part] = _vote(sources, room[part], barred_ids[part], *in_units(max_spec_factor, min_token_prob))
+        drafts[part] = _vote(sources, room[part], barred_ids[part], *in_units(max_spec_factor, min_token_prob)).long()
     return drafts
 
 

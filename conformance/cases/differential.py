@@ -83,7 +83,7 @@ def _wide_cuts(style: str, context: CaseContext) -> None:
     tables = {"temperature": torch.ones(6), "top_k": torch.tensor(top_k), "top_p": torch.tensor(top_p)}
     given = {"logits": batch.logits, "slots": torch.arange(count)}
     if context.op == "sample":
-        state = SlotState(seeds=context.random.words(6), **tables)
+        state = SlotState(seeds=context.random.words(6), **tables, stages=None)
         context.check("sample", **given, positions=batch.positions, state=state)
     else:
         context.check(context.op, **given, **tables)

@@ -63,6 +63,20 @@ def _long_bad_word(context: CaseContext) -> None:
     context.expect("whether the word's last token is banned", banned, [True, False, False, False])
 
 
+def _long_word_among_short_ones(context: CaseContext) -> None:
+    """Comparing every word over the longest one's length would take 10^9 steps a row. The long one repeats itself."""
+    vocab, length, short = context.vocab(1001), context.scaled(30_000, 600), context.scaled(9000, 200)
+    word = torch.cat([torch.tensor([3, 3, 4]).repeat(length // 3), torch.tensor([7])])
+    pairs = context.random.integers(4, vocab, short, 2)
+    offsets = torch.cat([2 * torch.arange(short + 1), torch.tensor([2 * short + len(word)])]).int()
+    history = word[:-1].int().repeat(_ROWS, 1)
+    history[[1, 2, 3], [0, length // 2, -1]] = 5
+    words = {"bad_word_ids": torch.cat([pairs.flatten(), word]).int(), "bad_word_offsets": offsets}
+    values = {name: table.repeat(_ROWS, 1) for name, table in words.items()} | {"history": history}
+    counts = {"prompt_lengths": [0] * _ROWS, "lengths": [length] * _ROWS, "num_bad_words": [short + 1] * _ROWS}
+    context.check(context.op, **arguments(context, context.op, {"logits": torch.zeros(_ROWS, vocab)} | values | counts))
+
+
 def _large_top_k(context: CaseContext) -> None:
     vocab = context.vocab(_VOCAB)
     logits = Batch(Shape(vocab=vocab, rows=_ROWS, dtype=torch.bfloat16, styles=("broad",)), "large top-k").logits
@@ -83,6 +97,7 @@ for _op in ("apply_logit_bias", "sample"):
     case(_op, "hard", "1000-allowed-ids")(_many_allowed_ids)
 for _op in ("apply_bad_words", "sample"):
     case(_op, "hard", "long-bad-word")(_long_bad_word)
+case("apply_bad_words", "hard", "long-word-among-short-ones")(_long_word_among_short_ones)
 for _op in ("apply_top_k_top_p", "sampling_mask", "sample"):
     case(_op, "hard", "large-top-k")(_large_top_k)
 case("topk_logprobs", "hard", "k1000")(partial(_many_logprobs, _VOCAB, 1000, ("broad", "tied")))

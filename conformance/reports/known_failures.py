@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 from .files import FileError, PathLike, read_text
 from .report import CaseResult
 
+MAX_ENTRIES = 4096
+
 
 def matches(case_id: str, pattern: str) -> bool:
     """Shell-style, in any letter case."""
@@ -34,6 +36,8 @@ def read_known_failures(path: PathLike) -> list[Entry]:
             raise FileError(path, f"line {number} must be `op/kind/name: reason`, not {line[:80]!r}")
         if pattern in entries:
             raise FileError(path, f"line {number} repeats {pattern}, from {entries[pattern].source}")
+        if len(entries) == MAX_ENTRIES:
+            raise FileError(path, f"it has more than {MAX_ENTRIES} entries: let a `*` stand for many cases")
         entries[pattern] = Entry(pattern, reason, f"{path}:{number}")
     return list(entries.values())
 

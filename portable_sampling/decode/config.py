@@ -6,7 +6,7 @@ from itertools import chain
 
 from .. import values
 from ..ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
-from ..ops.thinking import MAX_MARKER_TOKENS
+from ..ops.thinking import MAX_CLOSE_MARKERS, MAX_MARKER_TOKENS
 from ..stages.base import Stages, check_ids
 from ..stages.choosing import check_params
 from .params import LOGPROBS_MODES, LogprobsMode, SamplingParams
@@ -43,6 +43,9 @@ class Config:
     routing: bool
     think_start: Sequence[int]
     think_end: Sequence[int]
+    think_close: Sequence[Sequence[int]]
+    #: False only under `strict`, for a backend that was written before `stops_while_thinking`.
+    can_ignore_stops: bool
     penalties: bool
     cuts: bool
     max_logit_bias: int
@@ -62,13 +65,27 @@ class Config:
         values.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         for name in ("entropy", "sampling_mask", "routing", "penalties", "cuts"):
             setattr(self, name, values.flag(name, getattr(self, name)))
-        for name in ("think_start", "think_end"):
-            setattr(self, name, marker := values.token_ids(name, getattr(self, name)))
+        self._check_markers()
+
+    def _check_markers(self) -> None:
+        self.think_start = values.token_ids("think_start", self.think_start)
+        self.think_end = values.token_ids("think_end", self.think_end)
+        self.think_close = values.token_sequences("think_close", self.think_close)
+        closers = {f"think_close[{index}]": marker for index, marker in enumerate(self.think_close)}
+        for name, marker in {"think_start": self.think_start, "think_end": self.think_end, **closers}.items():
             values.check_vocabulary(name, marker, self.vocab_size)
             if len(marker) > MAX_MARKER_TOKENS:
                 raise ValueError(f"{name} has {len(marker)} tokens; the limit is {MAX_MARKER_TOKENS}")
+        if len(closers) > MAX_CLOSE_MARKERS:
+            raise ValueError(f"think_close has {len(closers)} sequences; the limit is {MAX_CLOSE_MARKERS}")
         if bool(self.think_start) != bool(self.think_end):
             raise ValueError("think_start also needs think_end" if self.think_start else "think_end needs think_start")
+        if closers and not self.think_start:
+            raise ValueError("think_close also needs think_start and think_end")
+
+    def mode_number(self, params: SamplingParams) -> int:
+        """The place of the request's mode in `LOGPROBS_MODES`."""
+        return LOGPROBS_MODES.index(params.logprobs_mode or self.logprobs_mode)
 
     def max_length(self, prompt_length: int, params: SamplingParams) -> int:
         """How long the request's history may grow."""
@@ -96,10 +113,14 @@ class Config:
 
         if params.logprobs is not None and (self.max_logprobs is None or params.logprobs > self.max_logprobs):
             raise refuse("logprobs", f"max_logprobs={params.logprobs} or more, not {self.max_logprobs}")
-        if params.logprobs_mode == "processed" and self.logprobs_mode != "processed":
-            raise refuse("logprobs_mode", "logprobs_mode='processed'")
+        if self.mode_number(params) > LOGPROBS_MODES.index(self.logprobs_mode):
+            raise refuse("logprobs_mode", f"logprobs_mode={params.logprobs_mode!r}")
         if params.thinking_budget is not None and not self.think_start:
             raise refuse("thinking_budget", "think_start and think_end")
+        if not params.stops_while_thinking and not self.think_start:
+            raise refuse("stops_while_thinking", "think_start and think_end")
+        if not params.stops_while_thinking and not self.can_ignore_stops:
+            raise refuse("stops_while_thinking", "a backend whose end_step takes it, or without strict")
 
 
 def stops_of(params: SamplingParams) -> tuple[list[int], list[Sequence[int]]]:

@@ -108,7 +108,7 @@ def decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request,
 def _decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request, dict[str, list[int]]]:
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise ValueError(f"data is not an exported request: it must be a dict whose 'format' is {FORMAT!r}")
-    if (version := data.get("version")) not in range(1, VERSION + 1):
+    if (version := data.get("version", 0)) not in range(1, VERSION + 1):
         raise ValueError(f"the exported request has version {reprlib.repr(version)}; this release reads 1 to {VERSION}")
 
     def field(name: str, read: Callable[[Any], Any]) -> Any:
@@ -171,8 +171,9 @@ def _decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request
 def _model(params: SamplingParams, config: Config) -> dict[str, Any]:
     """What two samplers must share for the request to go on as it would have."""
     model: dict[str, Any] = {"vocab_size": config.vocab_size}
-    if params.thinking_budget is not None:
+    if params.thinking_budget is not None or not params.stops_while_thinking:
         model |= {"think_start": list(config.think_start), "think_end": list(config.think_end)}
+        model |= {"think_close": sorted(map(list, config.think_close))} if config.think_close else {}
     if wants_logprobs(params) or config.entropy:
         model["logprobs_mode"] = params.logprobs_mode or config.logprobs_mode
     return model

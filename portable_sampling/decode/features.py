@@ -22,6 +22,7 @@ class _Size(NamedTuple):
 class _Use(NamedTuple):
     """What one request uses."""
 
+    #: Of `SlotState`, and the two settings that `is_used` is asked about.
     fields: list[str]
     stages: list[str]
     sizes: list[_Size]
@@ -52,6 +53,10 @@ class Features:
         """It changes nothing, and may raise if a user's stage does."""
         params, config, prompt_length = request.params, self._config, len(request.prompt_ids)
         use = _Use([], [], [], [])
+        if not params.stops_while_thinking:
+            use.fields.append("stops_while_thinking")
+        if (params.logprobs_mode or config.logprobs_mode) == "tempered":
+            use.fields.append("tempered")
         for stage in config.stages:
             if not stage.is_used(params) or (stage.phase in ("cut", "temperature") and params.temperature == 0):
                 continue
@@ -79,6 +84,9 @@ class Features:
             if keys:
                 counter -= collections.Counter(keys)
         self._refresh()
+
+    def is_used(self, name: str) -> bool:
+        return name in self._fields
 
     def bounds(self) -> dict[str, range]:
         """The range of the seated requests' entries, in each table on which a kernel has bounds."""

@@ -12,8 +12,9 @@ from ..stages.base import setting
 from ..stages.table import StageParams
 from .formats import generation_config, openai
 
-LogprobsMode = Literal["raw", "processed"]
-LOGPROBS_MODES = ("raw", "processed")
+LogprobsMode = Literal["raw", "tempered", "processed"]
+#: A sampler serves its own mode and those before it.
+LOGPROBS_MODES = ("raw", "tempered", "processed")
 
 _Self = TypeVar("_Self", bound="SamplingParams")
 
@@ -57,6 +58,8 @@ class SamplingParams(StageParams):
     stop_sequences: Sequence[Sequence[int]] = setting((), values.token_sequences)
     #: How many tokens each thinking block may hold before the end sequence is forced. -1 is no limit.
     thinking_budget: int | None = setting(None, values.limit)
+    #: False ignores stop tokens and sequences that are made inside a thinking block.
+    stops_while_thinking: bool = setting(True, values.flag)
     #: How many of the best tokens to report beside each emitted one; 0 reports only that one.
     logprobs: int | None = setting(None, _logprobs)
     #: Ids whose log-probabilities are reported at every step.

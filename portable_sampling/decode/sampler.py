@@ -50,11 +50,12 @@ class Sampler(Lifecycle):
         seed: gives a seed to each request that has none. Random by default; ranks must share it.
         max_logprobs: how many of the best tokens every step reports. None is no log-probabilities at all.
         max_logprob_token_ids: the most ids whose log-probabilities a request may name.
-        logprobs_mode: "raw" reports the model's own distribution, and "processed" the one drawn from. A "processed"
-            sampler also serves requests that ask for "raw".
+        logprobs_mode: "raw" reports the model's own distribution, "tempered" the one before any cut, and "processed"
+            the one drawn from. A request may ask for a mode that is listed before the sampler's.
         entropy, sampling_mask: report these for every token.
         routing: every step is given the mixture-of-experts choices of its rows.
         think_start, think_end: the token sequences that open and close a thinking block.
+        think_close: other sequences that close one, such as a tool call's start. They are never forced.
         penalties: False saves the table of `max_requests * vocab_size` counts.
         stages: the opt-in stages that requests may use, such as "dry", and instances of your own `Stage`s.
         cuts: False refuses top-k, top-p and min-p, which saves a sharded step most of its collectives.
@@ -78,6 +79,7 @@ class Sampler(Lifecycle):
         routing: bool = False,
         think_start: Sequence[int] = (),
         think_end: Sequence[int] = (),
+        think_close: Sequence[Sequence[int]] = (),
         penalties: bool = True,
         cuts: bool = True,
         max_logit_bias: int = 1024,
@@ -104,6 +106,8 @@ class Sampler(Lifecycle):
                 routing=routing,
                 think_start=think_start,
                 think_end=think_end,
+                think_close=think_close,
+                can_ignore_stops=ops._chooser.takes_keyword("end_step", "stops_while_thinking"),
                 penalties=penalties,
                 cuts=cuts,
                 max_logit_bias=max_logit_bias,
@@ -128,7 +132,6 @@ class Sampler(Lifecycle):
             self._step = Step(ops, config, tables) if shard is None else ShardedStep(shard, config, tables)
             if isinstance(self._step, ShardedStep):
                 own_seed = self._step.shared_seed(own_seed, given=seed is not None)
-        self._step.journal = None
         super().__init__(ops, config, tables, self._step.features, drafter, own_seed)
 
     @property
@@ -157,18 +160,20 @@ class Sampler(Lifecycle):
         draft_logits: Tensor | None = None,
         routing: Tensor | None = None,
         pooled: Tensor | None = None,
+        parents: Tensor | None = None,
+        draft_columns: Tensor | None = None,
     ) -> StepOutput:
         """Draw, verify drafts, cut at stops and limits, and record the tokens. The logits are left untouched.
 
         `slots` has an entry for each row of logits: -1 for padding and for an unfinished prefill chunk. A request may
         appear only once, with one row or with the consecutive rows that `row_starts` gives it. A list is uploaded
-        without a wait, but a captured step needs a tensor. `mask`, `mask_rows`, `drafts` and `row_starts` are as in
-        `ops.sample`, and `draft_logits` as in `ops.rejection_sample`.
+        without a wait, but a captured step needs a tensor. `mask`, `mask_rows`, `drafts`, `row_starts` and `parents`
+        are as in `ops.sample`, and `draft_logits` and `draft_columns` as in `ops.rejection_sample`.
 
         `routing` is [N, ...], by row. `pooled` is [B, ...], by request, and is read for pooling requests only. A model
-        that only pools passes None for `logits`.
+        that only pools passes None for `logits`. A step that raises, even on Ctrl-C, has changed nothing.
         """
-        optional = mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled
+        optional = mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled, parents, draft_columns
         if torch.compiler.is_compiling():
             return self._checked_step(logits, slots, optional)
         step = self._step
@@ -181,17 +186,17 @@ class Sampler(Lifecycle):
                     return output
             return self._checked_step(logits, slots, optional)
         except BaseException:
+            if (journal := step.journal) is not earlier and journal is not None:
+                journal.undo(self._tables)
             step.journal = earlier
             raise
 
     def _checked_step(self, logits: Tensor | None, slots: Tensor | Sequence[int], optional: Given) -> StepOutput:
-        mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled = optional
+        mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled, parents, draft_columns = optional
         with self._step.guard():
             slots = self._on_device(slots, distinct=True, row_starts=row_starts)
             if logits is None:
-                if pooled is None or any(
-                    x is not None for x in (mask, mask_rows, drafts, row_starts, draft_logits, routing)
-                ):
+                if pooled is None or sum(given is not None for given in optional) > 1:
                     raise ValueError("logits is None, so the step takes pooled and nothing else")
                 checks.check_tensor("slots", slots, _SLOTS, {}, self.ops.device)
                 self._check_rows("pooled", pooled, len(slots), "slot")
@@ -199,9 +204,13 @@ class Sampler(Lifecycle):
 
             sizes = {"V": (self._step.width, "the Sampler"), "N": (slots.numel(), "slots")}
             checks.check_tensor("logits", logits, _LOGITS, sizes, self.ops.device)
-            self._check_drafts(drafts)
+            self._check_drafts(drafts, parents)
             if draft_logits is not None and drafts is None:
                 raise ValueError("draft_logits also needs drafts")
+            if draft_logits is not None and parents is not None:
+                raise ValueError("a tree is verified by its tokens alone: with parents, pass no draft_logits")
+            if draft_columns is not None and draft_logits is None:
+                raise ValueError("draft_columns also needs draft_logits: drafts hold the target's ids already")
             if mask_rows is not None and mask is None:
                 raise ValueError("mask_rows also needs mask")
             if self._config.routing:
@@ -220,16 +229,22 @@ class Sampler(Lifecycle):
         return self._drafter.propose(self._on_device(slots), **tables)
 
     def next_inputs(
-        self, slots: Tensor | Sequence[int], *, drafts: Tensor | None = None, row_starts: Tensor | None = None
+        self,
+        slots: Tensor | Sequence[int],
+        *,
+        drafts: Tensor | None = None,
+        row_starts: Tensor | None = None,
+        parents: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """The model's input ids, their positions and their slots, each int64 [N], for the `step` with these arguments.
 
         A request's first row is its last token, even if that has not reached the host, and its drafts follow. A row
-        that the model need not run, such as a finished request's or one past the drafts, has id 0 and slot -1.
+        that the model need not run, such as a finished request's or one past the drafts, has id 0 and slot -1. In a
+        tree, a draft's position is the root's plus its depth.
         """
-        self._check_drafts(drafts)
+        self._check_drafts(drafts, parents)
         input_ids, positions, live = self.ops.gather_inputs(
-            self._on_device(slots), drafts=drafts, row_starts=row_starts, **self._step.input_tables
+            self._on_device(slots), drafts=drafts, row_starts=row_starts, parents=parents, **self._step.input_tables
         )
         return input_ids, positions, live
 
@@ -293,8 +308,10 @@ class Sampler(Lifecycle):
         if len(held := list(filter(self._requests.__contains__, numbers))) > len(set(held)):
             raise ValueError(f"slots holds {collections.Counter(held).most_common(1)[0][0]} more than once: {rule}")
 
-    def _check_drafts(self, drafts: Tensor | None) -> None:
+    def _check_drafts(self, drafts: Tensor | None, parents: Tensor | None) -> None:
         if drafts is None:
+            if parents is not None:
+                raise ValueError("parents also needs drafts")
             return
         if not isinstance(drafts, Tensor) or drafts.dim() != 2:
             raise TypeError(f"drafts must be a tensor of shape [B, S], not {_described(drafts)}")

@@ -26,10 +26,14 @@ from ..stages.user_run import Advance, UserRun, Write
 from .calls import Calls, checked_calls
 from .config import Config
 from .features import Features
+from .journal import Journal
+from .params import LOGPROBS_MODES
 from .tables import SlotTables
 
 #: The arguments of `Sampler.step`, in order.
 Given = tuple[Any, ...]
+#: Entries of the table `logprobs_modes`.
+RAW, TEMPERED = map(LOGPROBS_MODES.index, ("raw", "tempered"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,6 +107,8 @@ class Step:
         self._known: dict[Hashable, Calls] = {}
         self._warm_dtypes: set[torch.dtype] = set()
         self._aligns = False
+        #: That of the last step which has not been put, unless it was recorded: its replays are not seen here.
+        self.journal: Journal | None = None
 
         def arguments(names: list[str]) -> tuple[Any, ...]:
             return tuple(config.vocab_size if name == "vocab_size" else tables.get(name) for name in names)
@@ -116,8 +122,9 @@ class Step:
             *(sequences if "stop_sequences" in tables else (None,) * len(sequences)),
             *arguments(["seen", "counts", "thinking_opened", "think_start", "think_end"]),
         )
+        self._think_close, self._stops_inside = arguments(["think_close", "stops_while_thinking"])
         self._reports_scores = config.max_logprobs is not None or config.entropy
-        self._reports_processed = self._reports_scores and config.logprobs_mode == "processed"
+        self._reports_processed = self._reports_scores and config.logprobs_mode != "raw"
         self._copies = config.sampling_mask or self._reports_processed
         self._look_at_backends()
 
@@ -172,12 +179,12 @@ class Step:
         calls = self._known.get((state, kind_of(given)))
         if calls is None or (self._aligns and not is_aligned(given[0])):
             return None
-        return self._run(calls, state, *given)
+        return self._run(calls, state, False, *given)
 
     def run(self, given: Given) -> StepOutput:
         """A step whose arguments the sampler has checked."""
         if torch.compiler.is_compiling():
-            return self._run(self._checked, self._tables.state, *given)
+            return self._run(self._checked, self._tables.state, True, *given)
         logits, draft_logits = given[0], given[6]
         if self._aligns and type(logits) is Tensor:
             given = aligned(logits), *given[1:]
@@ -187,7 +194,7 @@ class Step:
         repeats = skips and self._is_own and draft_logits is None
         state = self.features.state if repeats else self.features.with_every_field if skips else self._tables.state
         with promise(self.features.bounds()) if self._bounded_tables and not recorded else nullcontext():
-            output = self._run(self._checked, state, *given)
+            output = self._run(self._checked, state, recorded, *given)
         self._warm_dtypes.add(logits.dtype)
         self._look_at_backends()
         if repeats and self._is_own and (kind := kind_of(given)) is not None:
@@ -200,6 +207,7 @@ class Step:
         self,
         calls: Implementations,
         state: SlotState,
+        recorded: bool,
         logits: Tensor,
         slots: Tensor,
         mask: Tensor | None,
@@ -209,21 +217,37 @@ class Step:
         draft_logits: Tensor | None,
         routing: Tensor | None,
         pooled: Tensor | None,
-        parents: Tensor | None = None,
-        draft_columns: Tensor | None = None,
+        parents: Tensor | None,
+        draft_columns: Tensor | None,
     ) -> StepOutput:
         progress = self._progress
         live, positions, forced = calls["begin_step"](slots, *progress, drafts, row_starts, *self._thinking, parents)
         forced = forced if self._config.think_start else None
         draw = logits, live, positions, state, mask, mask_rows, drafts, row_starts, forced, parents
         runs, side, writes = self._decide(calls, draw, draft_logits, draft_columns)
+        stops_inside = self._stops_inside
+        if not self._is_own and stops_inside is not None and not self._may_use("stops_while_thinking"):
+            stops_inside = None  # A backend that was written before it keeps its calls.
+        journal = None
+        if not recorded:
+            earlier = [(table, written, table[written]) for table, written, _ in writes] if writes else ()
+            self.journal = journal = Journal(live, positions, earlier)
         tokens, num_tokens, finish = calls["end_step"](
-            slots, runs, *progress, row_starts, *self._endings, pooled is not None
+            slots, runs, *progress, row_starts, *self._endings, pooled is not None, self._think_close, stops_inside
         )
         for table, written, values in writes:
             table[written] = values
+        if journal is not None:
+            journal.tokens = tokens
         output = StepOutput if parents is None else TreeOutput
         return output(tokens, num_tokens, finish, row_starts, routing=routing, pooled=pooled, **side)
+
+    def _may_use(self, setting: str) -> bool:
+        """Whether a request of this step, or of a replay of it, may have the setting."""
+        return torch.compiler.is_compiling() or may_be_recorded(self._device_type) or self.features.is_used(setting)
+
+    def _needs_uncut(self) -> bool:
+        return self._reports_processed and self._may_use("tempered")
 
     def guard(self) -> AbstractContextManager[None]:
         """Entered around a step and its checks."""
@@ -241,10 +265,13 @@ class Step:
         """
         logits, live, positions, state, _, _, drafts, row_starts, _, parents = draw
         side: dict[str, Any] = {}
-        copy = runs = sampled = None
-        advances: Sequence[Advance] = ()
+        copy = uncut = runs = sampled = None
+        advances: tuple[Advance, ...] = ()
         if draft_logits is not None or self._copies:
-            copy, advances = self._staged(turned_on(self._config.stages, Call(*draw)), Call(*draw))
+            stages, copy = turned_on(self._config.stages, call := Call(*draw)), float32_copy(logits)
+            advances = self._apply(tuple(stage for stage in stages if stage.phase != "cut"), copy, call)
+            uncut = copy.clone() if self._needs_uncut() else None
+            advances += self._apply(tuple(stage for stage in stages if stage.phase == "cut"), copy, call)
             on_copy = copy, live, state.temperature, state.seeds, positions
             if draft_logits is None:
                 sampled = self._ops.gumbel_sample(*on_copy)
@@ -254,7 +281,7 @@ class Step:
                 sampled = None if self._config.max_logprobs is None else _by_row(runs, row_starts, len(logits))
         elif self._user_stages and turned_on(self._user_stages, call := Call(*draw)):
             first = before_fusion(self._config.stages, call, [name for name in self._fuses if name in STAGES_BY_NAME])
-            staged, advances = self._staged(first, call)
+            advances = self._apply(first, staged := float32_copy(logits), call)
             sampled = calls["sample"](*remaining(call, first, staged)).tokens
         elif self._is_fused:
             sampled, side = self._sample_and_score(calls, draw)
@@ -271,20 +298,20 @@ class Step:
             assert copy is not None
             side["sampling_mask"] = self._ops.sampling_mask(copy, live, state.temperature)
         if self._reports_scores and (copy is not None or not side):
-            side |= self._scores(logits, copy, live, sampled)
+            side |= self._scores(logits, uncut, copy, live, sampled)
         if tree_rows is not None:
             side["tree_rows"] = tree_rows
         return runs, side, [write for advance in advances for write in advance(runs)] if advances else ()
 
-    def _staged(self, stages: Stages, call: Call) -> tuple[Tensor, list[Advance]]:
-        """A float32 copy of the logits after these stages, and what moves the users' state on after the draw."""
-        logits, advances = float32_copy(call.logits), []
+    def _apply(self, stages: Stages, logits: Tensor, call: Call) -> tuple[Advance, ...]:
+        """Run stages on a float32 copy of the logits. Returns what moves the users' state on after the draw."""
+        advances = []
         for stage in stages:
             if not isinstance(stage, UserEntry):
                 stage.apply(self._checked, logits, call)
             elif (advance := UserRun(stage, self._tables.by_name, call).apply(logits)) is not None:
                 advances.append(advance)
-        return logits, advances
+        return tuple(advances)
 
     def _sample_and_score(self, calls: Implementations, draw: tuple[Any, ...]) -> tuple[Tensor, dict[str, Any]]:
         config, live = self._config, draw[1]
@@ -301,14 +328,20 @@ class Step:
         self.agree(call="step without logits", rows=len(pooled))
         runs = torch.full((len(pooled), 1), -1, device=self._ops.device)
         tokens, num_tokens, finish = self._checked["end_step"](slots, runs, *self._progress, None, *self._endings, True)
+        if not torch.compiler.is_compiling() and not may_be_recorded(self._device_type):
+            self.journal = Journal(slots[:0], slots[:0], (), tokens)
         return StepOutput(tokens, num_tokens, finish, pooled=pooled)
 
-    def _scores(self, logits: Tensor, copy: Tensor | None, live: Tensor, sampled: Tensor | None) -> dict[str, Any]:
+    def _scores(
+        self, logits: Tensor, uncut: Tensor | None, copy: Tensor | None, live: Tensor, sampled: Tensor | None
+    ) -> dict[str, Any]:
         """Log-probabilities and entropy. Padding rows index the last slot, which harms nothing."""
         ops, config, tables = self._ops, self._config, self._tables
         if copy is not None and self._reports_processed:
+            modes = tables["logprobs_modes"][live, None]
+            copy = copy if uncut is None else torch.where(modes == TEMPERED, uncut, copy)
             ops.apply_temperature(copy, live, tables["temperature"])
-            logits = torch.where(tables["wants_raw"][live, None] > 0, logits, copy)
+            logits = torch.where(modes == RAW, logits, copy)
         side = {}
         if config.max_logprobs is not None:
             assert sampled is not None

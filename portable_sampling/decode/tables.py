@@ -36,6 +36,10 @@ def _for_the_device(prompt: Sequence[int], vocab_size: int) -> Sequence[int]:
     return [token if token < vocab_size else -1 for token in prompt]
 
 
+def _separated(sequences: Iterable[Sequence[int]]) -> list[int]:
+    return [entry for sequence in sequences for entry in (*sequence, -1)]
+
+
 def _step_tables(config: Config) -> dict[str, Table]:
     """The tables in a record that are no stage's."""
     numbers, lists = ["lengths", "finish", "prompt_lengths", "max_lengths"], {}
@@ -46,11 +50,11 @@ def _step_tables(config: Config) -> dict[str, Table]:
         numbers.append("num_stop_entries")
         lists["stop_sequences"] = entries
     if config.think_start:
-        numbers += ["thinking_budgets", "thinking_opened"]
+        numbers += ["thinking_budgets", "thinking_opened"] + ["stops_while_thinking"] * config.can_ignore_stops
     if config.max_logprob_token_ids:
         lists["named_ids"] = config.max_logprob_token_ids
-    if config.logprobs_mode == "processed":
-        numbers.append("wants_raw")
+    if config.logprobs_mode != "raw":
+        numbers.append("logprobs_modes")
     tables = {name: Table(torch.int32, lists.get(name)) for name in (*numbers, *lists)}
     return tables | {"temperature": Table(torch.float32)}
 
@@ -79,6 +83,9 @@ class SlotTables:
         if config.think_start:
             for name in ("think_start", "think_end"):
                 self._tables[name] = torch.tensor(getattr(config, name), dtype=torch.int32, device=ops.device)
+        if config.think_close:
+            entries = _separated(config.think_close)
+            self._tables["think_close"] = torch.tensor(entries, dtype=torch.int32, device=ops.device)
         self._slot_numbers = torch.arange(config.max_requests, device=ops.device)
         self["finish"].fill_(FREE)
         unused = () if config.max_stop_token_ids else ("min_lengths",)
@@ -223,7 +230,7 @@ class Progress(NamedTuple):
 def entries_of(config: Config, prompt_length: int, params: SamplingParams) -> dict[str, Any]:
     """A request's entries of the tables that no step changes."""
     stop_ids, stop_sequences = stops_of(params)
-    stop_entries = [entry for sequence in stop_sequences for entry in (*sequence, -1)]
+    stop_entries = _separated(stop_sequences)
     entries: dict[str, Any] = {
         "prompt_lengths": prompt_length,
         "max_lengths": POOLING if params.pooling else config.max_length(prompt_length, params) or _NO_ROOM,
@@ -234,7 +241,8 @@ def entries_of(config: Config, prompt_length: int, params: SamplingParams) -> di
         "stop_sequences": stop_entries,
         "thinking_budgets": -1 if params.thinking_budget is None else min(params.thinking_budget, config.max_len),
         "named_ids": params.logprob_token_ids,
-        "wants_raw": int(params.logprobs_mode == "raw"),
+        "stops_while_thinking": int(params.stops_while_thinking),
+        "logprobs_modes": config.mode_number(params),
     }
     for stage in config.stages:
         entries |= stage.entries(params, prompt_length, config)
@@ -243,12 +251,13 @@ def entries_of(config: Config, prompt_length: int, params: SamplingParams) -> di
 
 def _thinking_state(config: Config, prompt: Sequence[int], output: Sequence[int]) -> int:
     """In the prompt the last start marker counts, since instructions often mention one without closing it."""
-    start, end, opened = config.think_start, config.think_end, CLOSED
+    start, closers, opened = config.think_start, (config.think_end, *config.think_close), CLOSED
+    last_tokens = {marker[-1] for marker in (start, *closers)}
     made: list[int] = []
     for token in chain(prompt, output):
         made.append(token)
-        if token in (start[-1], end[-1]):
-            opened = advance(opened, made, start, [end])
+        if token in last_tokens:
+            opened = advance(opened, made, start, closers)
             if opened >= 0 and len(made) <= len(prompt) and ends_with(made, start):
                 opened = len(made)
     return opened

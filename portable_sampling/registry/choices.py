@@ -74,6 +74,10 @@ class Chooser:
     def serves(self, name: str) -> bool:
         return name in self.choices and bool(self.choices[name].chain)
 
+    def takes_keyword(self, name: str, keyword: str) -> bool:
+        """Whether some backend serves the op's calls that have this argument."""
+        return any(keyword not in each.missing_keywords for each in self.choices[name].chain)
+
     def require(self, name: str) -> None:
         """Raise if no backend serves the op."""
         if not self.serves(name):

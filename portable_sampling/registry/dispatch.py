@@ -14,6 +14,7 @@ from ..stages.pipeline import applied, call_of, remaining
 from .capturing import is_exporting
 from .custom_ops import as_custom_op
 from .errors import BackendError
+from .gradients import guard_gradient
 from .implementation import Implementation
 from .kinds import REMEMBERED, kind_of
 from .prepared import Preparable
@@ -86,13 +87,13 @@ class Dispatcher:
         return self.call(*remaining(call, first, applied(self._others, first, call)))
 
     def _entry(self) -> Callable[..., Any]:
-        op, device, repeats, is_compiling = self._op, self._device, self._repeats, torch.compiler.is_compiling
+        op, repeats, is_compiling = self._op, self._repeats, torch.compiler.is_compiling
 
         @functools.wraps(op.reference)
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 given = op.bind(args, kwargs)
-                op.check(given, device)
+                self._check_arguments(given)
                 if self._exported and is_exporting():
                     return self._function_for(self._exported, given)(**given)
                 return (self._run if self._custom_op is None else self._custom_op)(**given)
@@ -114,8 +115,14 @@ class Dispatcher:
     def _check(self, given: Arguments) -> bool:
         """Whether the checks left every argument as it was."""
         before = list(given.values())
-        self._op.check(given, self._device)
+        self._check_arguments(given)
         return all(map(operator.is_, before, given.values()))
+
+    def _check_arguments(self, given: Arguments) -> None:
+        logits = given.get("logits")
+        self._op.check(given, self._device)
+        if logits is not None and logits.requires_grad:
+            guard_gradient(self._op, logits)
 
     def _run_checked(self, **given: Any) -> Any:
         self._verify(self._op, given)

@@ -108,7 +108,11 @@ class Limits:
     def nearest(self, op: Op, given: Arguments) -> Arguments:
         """The call in dtypes and within bounds that these limits take. Its sizes stay."""
         layouts, changed = _layouts(op), {}
-        for name, tensor in tensors_of(given).items():
+        tensors = tensors_of(given)
+        for name in self.bounds:
+            if name not in tensors and 0 not in self.bounds[name] and "temperature" in tensors:
+                tensors = tensors | {name: torch.zeros_like(tensors["temperature"], dtype=torch.int32)}
+        for name, tensor in tensors.items():
             if tensor.dtype not in (dtypes := self._dtypes_for(layouts[name])):
                 changed[name] = tensor = tensor.to(dtypes[0])
             if allowed := self.bounds.get(name):

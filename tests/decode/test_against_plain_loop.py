@@ -11,7 +11,8 @@ import portable_sampling as ps
 SITUATIONS = {
     *("STOP", "LENGTH", "ERROR", "pooling", "finished and stepped again", "suffix draft accepted"),
     *("stop inside a run", "forced inside a run", "preempted inside a forced end", "moved inside a forced end"),
-    *("moved with results in flight", "slot reused with results in flight"),
+    *("moved with results in flight", "slot reused with results in flight", "a tree's run skipped a row"),
+    *(f"{what} with results in flight" for what in ("updated", "forked", "appended to", "finished")),
 }
 
 

@@ -172,3 +172,32 @@ def test_a_removed_output_drafts_for_later_requests():
         sampler.step(torch.eye(10)[token, None], [slot])
     sampler.remove(slot)
     assert sampler.draft([sampler.add([9, 1, 2, 3], P(stop_token_ids=[6]))]).tolist() == [[4, 5, -1]]
+
+
+def wanting(sampler, slot, wanted):
+    """What a greedy request makes when the model wants these tokens."""
+    made = [int(sampler.step(torch.eye(40)[token, None], [slot]).tokens) for token in wanted]
+    return [token for token in made if token >= 0]
+
+
+THINKING = {"think_start": [30], "think_end": [13, 31], "think_close": [[31], [29]]}
+
+
+@pytest.mark.parametrize("backend", ["reference", "eager", "cpu"])
+def test_other_markers_close_a_block_in_the_output_and_in_the_prompt(backend):
+    sampler = ps.Sampler(ps.select("cpu", backend=backend), 40, 3, 16, **THINKING)
+    params, wanted = P(temperature=0, thinking_budget=4), [5, 31, 7, 8, 9, 10]
+    assert wanting(sampler, sampler.add([1, 30], params), wanted) == wanted
+    assert wanting(sampler, sampler.add([30, 29], params), [5] * 6) == [5] * 6
+    assert wanting(sampler, sampler.add([29, 30], params), [5] * 6) == [5, 5, 5, 5, 13, 31]
+    with pytest.raises(ValueError, match="think_close"):
+        ps.Sampler(sampler.ops, 40, 1, 16, think_start=[30], think_end=[13, 31]).import_request(
+            sampler.export_request(0)
+        )
+
+
+@pytest.mark.parametrize(("stops", "length"), [(True, 2), (False, 5)])
+def test_a_stop_inside_thinking(stops, length):
+    sampler, wanted = ps.Sampler(ps.select("cpu"), 40, 1, 16, **THINKING), [8, 9, 29, 8, 9, 1]
+    slot = sampler.add([30], P(temperature=0, stop_sequences=[[8, 9]], stops_while_thinking=stops))
+    assert wanting(sampler, slot, wanted) == wanted[:length]

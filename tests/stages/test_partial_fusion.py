@@ -119,7 +119,7 @@ def test_a_kernel_that_fuses_only_the_cuts_needs_no_other_argument():
 @pytest.mark.parametrize("backend", ["eager", "reference"])
 def test_stages_compile_both_traced_and_as_a_custom_op(backend):
     torch.compiler.reset()
-    ops, given = ps.select("cpu", backend=backend), example(OPT_IN[0], OPT_IN[-1])
+    ops, given = ps.select("cpu", backend=backend), example(*OPT_IN)
     compiled = torch.compile(lambda **given: ops.sample(**given).tokens, fullgraph=True, backend="eager")
     assert compiled(**given).equal(REFERENCE.sample(**given).tokens)
     assert not compiled(**given).equal(REFERENCE.sample(**example()).tokens)

@@ -4,11 +4,11 @@ import collections
 import json
 import random
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 import torch
-from decode_plain import MAX_LEN, VOCAB, Plain, TinyModel, decode
+from decode_plain import MAX_LEN, VOCAB, Echo, Made, Plain, TinyModel, decode
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 import portable_sampling as ps
 
 SLOTS, DRAFTS = 4, 4
-MARKERS = [((1,), (2,)), ((1,), (2, 3, 4)), ((1, 0), (2, 2, 3)), ((5,), (5,))]
+MARKERS = [((1,), (2,), ()), ((1,), (2, 3, 4), ((4,), (6, 0))), ((1, 0), (2, 2, 3), ()), ((5,), (5,), ((8,),))]
 LIMITS = {"max_logit_bias": 2, "max_allowed_token_ids": 4, "max_stop_sequence_tokens": 9, "max_bad_word_tokens": 6}
 
 
@@ -42,7 +42,9 @@ def random_params(rng, mode):
         "bad_words": [ids(1, 3), ids(1, 3)],
         "logprobs": rng.randint(0, 3),
         "logprob_token_ids": ids(1, 2),
-        "logprobs_mode": rng.choice(["raw", mode]),
+        "logprobs_mode": rng.choice(["raw", mode, *["tempered"] * (mode != "raw")]),
+        "stops_while_thinking": False,
+        "extra": {"echo": 2.0},
     }
     chosen = {name: value for name, value in options.items() if rng.random() < 0.35}
     if rng.random() < 0.06:  # One token, and then nothing is left.
@@ -66,6 +68,8 @@ class Job:
     made: int = 0
     done: bool = False
     aborted: bool = False
+    #: Whether `finish` may be taking tokens back.
+    cut: bool = False
     preemptions: int = 0
     deltas: list = field(default_factory=list)
 
@@ -85,7 +89,9 @@ class Traffic(RuleBasedStateMachine):
         self.rng = rng = random.Random(seed)
         seed, self.markers = rng.getrandbits(32), rng.choice(MARKERS)
         self.model, self.host_model = TinyModel(seed, self.ops.device), TinyModel(seed)
-        self.mode, self.masks = rng.choice([("raw", False), ("raw", False), ("raw", True), ("processed", True)])
+        self.mode, self.masks = rng.choice(
+            [*[("raw", False)] * 2, ("raw", True), ("tempered", False), ("processed", True)]
+        )
         for _ in range(2):
             sampler = ps.Sampler(
                 self.ops,
@@ -102,6 +108,8 @@ class Traffic(RuleBasedStateMachine):
                 routing=True,
                 think_start=self.markers[0],
                 think_end=self.markers[1],
+                think_close=self.markers[2],
+                stages=[Echo()],
                 **LIMITS,
             )
             self.nodes.append(Node(sampler, ps.OutputQueue(sampler, capacity=3), rng.randint(0, 2)))
@@ -131,9 +139,70 @@ class Traffic(RuleBasedStateMachine):
         prompt += self.markers[0] * (rng.random() < 0.4)
         if self.make_room(node):
             request = node.sampler.request(node.sampler.add(prompt, params))
-            plain = decode(self.host_model, prompt, params, request.seed, self.markers, self.mode)
-            self.jobs.append(Job(node, request, plain))
-            self.by_request[request] = self.jobs[-1]
+            self.track(Job(node, request, self.decoded(Plain(prompt, params, request.seed))))
+
+    def track(self, job):
+        self.jobs.append(job)
+        self.by_request[job.request] = job
+
+    def decoded(self, plain):
+        return decode(self.host_model, plain, self.markers, self.mode)
+
+    def changeable(self, what):
+        """A request to change, or None. One that has just finished on the device may be among them."""
+        jobs = [job for job in self.seated() if not job.request.params.pooling and not job.request.finish]
+        if not jobs or self.rng.random() < 0.3:
+            return None
+        job = self.rng.choice(jobs)
+        self.met[f"{what} with results in flight"] += job.request.num_placeholders > 0
+        return job
+
+    def rewrite(self, job, *appended, **changes):
+        """From where the device is, the request goes on with these changes."""
+        if job.done:
+            return
+        plain = replace(job.plain, made=job.plain.made[: job.made], finish=ps.Finish.NONE, stop_reason=None)
+        plain = replace(plain, **changes, echo_from=plain.echo_from if plain.params.extra else job.made)
+        plain = replace(plain, made=(*plain.made, *map(Made, appended[: plain.room])))
+        job.made, job.done, job.plain = len(plain.made), not plain.room, self.decoded(plain)
+
+    def other_params(self):
+        return replace(random_params(self.rng, self.mode), pooling=False)
+
+    @rule()
+    def update(self):
+        if job := self.changeable("updated"):
+            job.node.sampler.update(job.request.slot, params := self.other_params())
+            self.rewrite(job, params=params, seed=job.plain.seed if params.seed is None else params.seed)
+
+    @rule()
+    def fork(self):
+        if (job := self.changeable("forked")) and job.node.sampler.num_free_slots:
+            sampler, params = job.node.sampler, self.rng.choice([None, self.other_params()])
+            child = Job(
+                job.node, sampler.request(sampler.fork(job.request.slot, params)), job.plain, job.made, job.done
+            )
+            if params is not None:
+                self.rewrite(child, params=params, seed=child.request.seed)
+            self.track(child)
+
+    @rule()
+    def append(self):
+        if job := self.changeable("appended to"):
+            tokens = [self.rng.randrange(VOCAB) for _ in range(self.rng.randint(1, 4))]
+            job.node.sampler.append(job.request.slot, tokens)
+            self.rewrite(job, *tokens)
+
+    @rule()
+    def finish(self):
+        if self.rng.random() < 0.5 and (job := self.changeable("finished")):
+            keep = self.rng.choice([None, self.rng.randint(0, job.made + 1)])
+            job.node.sampler.finish(job.request.slot, keep)
+            kept = job.made if keep is None else min(keep, job.made)
+            if not job.done or kept == keep:
+                reason = job.plain.stop_reason if job.done and kept == job.made else None
+                job.plain = replace(job.plain, made=job.plain.made[:kept], finish=ps.Finish.STOP, stop_reason=reason)
+            job.made, job.done, job.cut = kept, True, True
 
     @rule()
     def step(self):
@@ -141,7 +210,7 @@ class Traffic(RuleBasedStateMachine):
         for node in self.nodes:
             batch = [job for job in self.seated(node) if rng.random() < 0.85] + [None] * rng.randint(0, 1)
             rng.shuffle(batch)
-            self.run(node, batch, rng, rng.choice(["none", "suffix", "guessed", "guessed"]))
+            self.run(node, batch, rng, rng.choice(["none", "suffix", "guessed", "guessed", "tree", "tree"]))
         for job in self.seated():
             if self.is_mid_end(job) and not job.done:  # Too brief a moment to leave to chance.
                 rng.choice([self.preempt_job, self.move_job, lambda job: None])(job)
@@ -152,6 +221,15 @@ class Traffic(RuleBasedStateMachine):
         drafts = [token if rng.random() < 0.9 else rng.randint(-1, VOCAB) for token in right]
         return [*drafts, *(rng.randrange(VOCAB) for _ in range(DRAFTS))][:DRAFTS]
 
+    def tree_of(self, job, rng):
+        """Parents and drafts. A draft is often the right token for its depth, and so often equal to a sibling."""
+        right, parents, depths = self.guesses(job, rng), [], {-1: -1}
+        for draft in range(DRAFTS):
+            parents.append(parent := rng.choice([*range(-1, draft), draft - 1, draft - 1]))
+            depths[draft] = depths[parent] + 1
+        drafts = [right[depths[draft]] if rng.random() < 0.6 else rng.randint(-1, VOCAB) for draft in range(DRAFTS)]
+        return parents, drafts
+
     def run(self, node, batch, rng, drafting):
         sampler, device = node.sampler, self.ops.device
         slots, drafts = [job.request.slot if job else -1 for job in batch], {}
@@ -159,6 +237,9 @@ class Traffic(RuleBasedStateMachine):
             guessed = torch.tensor([self.guesses(job, rng) for job in batch], dtype=torch.int64).view(-1, DRAFTS)
             sizes = [rng.choice([1, 3, DRAFTS + 1, DRAFTS + 1, DRAFTS + 2]) for _ in batch]
             drafts["drafts"] = sampler.draft(slots) if drafting == "suffix" else guessed.to(device)
+            if drafting == "tree":
+                trees = torch.tensor([self.tree_of(job, rng) for job in batch], dtype=torch.int64, device=device)
+                drafts["parents"], drafts["drafts"] = trees.view(-1, 2, DRAFTS).unbind(1)
             drafts["row_starts"] = torch.tensor([0, *sizes], device=device).cumsum(0)
             slots = [slot for slot, size in zip(slots, sizes, strict=True) for _ in range(size)]
         input_ids, positions, _ = sampler.next_inputs(slots, **drafts)
@@ -168,6 +249,7 @@ class Traffic(RuleBasedStateMachine):
             pooled[row] = self.model.pooled(job.request.prompt_ids if job else ())
         out = sampler.step(logits, slots, routing=routing, pooled=pooled, **drafts)
         node.outputs.put(out, [job and job.request for job in batch])
+        self.met["a tree's run skipped a row"] += int((out.accepted_rows.diff() > 1).any())
         for job, count, finish in zip(batch, out.num_tokens.tolist(), out.finish.tolist(), strict=True):
             if job is None:
                 assert (count, finish) == (0, ps.Finish.NONE)
@@ -234,6 +316,8 @@ class Traffic(RuleBasedStateMachine):
     @invariant()
     def readers_see_only_real_tokens(self):
         for job in self.jobs:
+            if job.cut and not job.request.finish:
+                continue
             tokens = job.request.tokens
             assert tokens == job.plain.tokens[: len(tokens)]
             assert len(tokens) <= job.made <= len(tokens) + job.request.num_placeholders
@@ -256,32 +340,43 @@ class Traffic(RuleBasedStateMachine):
         assert request.tokens == plain.tokens[: None if job.done else job.made]
         assert request.finish == (plain.finish if job.done else ps.Finish.NONE)
         assert request.num_placeholders == 0
-        assert [token for delta in job.deltas for token in delta.tokens] == request.tokens
+        assert request.stop_reason == (plain.stop_reason if job.done else None)
+        streamed = [token for delta in job.deltas for token in delta.tokens]
+        assert streamed[: len(streamed) - sum(delta.dropped for delta in job.deltas)] == request.tokens
         assert [delta.finish for delta in job.deltas if delta.finish] == [plain.finish] * job.done
         assert sum(delta.preempted for delta in job.deltas) == job.preemptions
         self.met["pooling" if params.pooling else request.finish.name] += 1
 
-        rows = plain.logprobs[: job.made]
-        assert request.entropy == pytest.approx([float(torch.special.entr(row.exp()).sum()) for row in rows], abs=1e-4)
-        possible = [[token for token in range(VOCAB) if int(words[0]) >> token & 1] for words in request.sampling_mask]
-        assert possible == plain.kept[: job.made * self.masks]
-        wants_logprobs = params.logprobs is not None or bool(params.logprob_token_ids)
-        assert len(request.logprobs) == job.made * wants_logprobs
-        for entry, token, row in zip(request.logprobs, request.tokens, rows, strict=False):
-            ranked = row.argsort(descending=True, stable=True)[: params.logprobs or 0]
-            best = ranked[row[ranked].isfinite()].tolist()
-            assert (entry.logprob, entry.rank) == (
-                pytest.approx(float(row[token]), abs=1e-4),
-                (row >= row[token]).sum(),
-            )
-            assert list(entry.top) == best
-            assert entry.top == pytest.approx({i: float(row[i]) for i in best}, abs=1e-4)
-            assert entry.named == pytest.approx({i: float(row[i]) for i in params.logprob_token_ids}, abs=1e-4)
-        assert (None if request.routing is None else request.routing.tolist()) == ((job.done and plain.routing) or None)
+        made = plain.made[: job.made]
+        entropies = [entry.params and float(torch.special.entr(entry.logprobs.exp()).sum()) for entry in made]
+        assert request.entropy == pytest.approx(entropies, abs=1e-4)
+        assert list(map(tokens_in, request.sampling_mask)) == [entry.kept for entry in made] * self.masks
+        for got, entry in zip(request.logprobs or [None] * job.made, made, strict=True):
+            check_logprobs(got, entry)
+        routing = [] if request.routing is None else list(map(tuple, request.routing.tolist()))
+        if routing or any(entry.params for entry in made):
+            assert routing == [entry.routing for entry in made] * job.done
         if params.pooling and job.done:
             assert torch.equal(request.pooled, self.model.pooled(request.prompt_ids))
         else:
             assert request.pooled is None
+
+
+def tokens_in(words):
+    return None if words is None else [token for token in range(VOCAB) if int(words[0]) >> token & 1]
+
+
+def check_logprobs(got, made):
+    params, row = made.params, made.logprobs
+    if params is None or (params.logprobs is None and not params.logprob_token_ids):
+        assert got is None
+        return
+    ranked = row.argsort(descending=True, stable=True)[: params.logprobs or 0]
+    best = ranked[row[ranked].isfinite()].tolist()
+    assert (got.logprob, got.rank) == (pytest.approx(float(row[made.token]), abs=1e-4), (row >= row[made.token]).sum())
+    assert list(got.top) == best
+    assert got.top == pytest.approx({i: float(row[i]) for i in best}, abs=1e-4)
+    assert got.named == pytest.approx({i: float(row[i]) for i in params.logprob_token_ids}, abs=1e-4)
 
 
 def run_traffic(ops, examples, steps):

@@ -1,7 +1,8 @@
 """A tiny model, and the plain loop that decodes one request with it. The `Sampler` must match this loop exactly."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -48,14 +49,42 @@ class Echo(ps.Stage):
         return {"total": rows.state["total"] + tokens + rows.positions}
 
 
-@dataclass
+class Made(NamedTuple):
+    """One token. An appended one has nothing else."""
+
+    token: int
+    params: ps.SamplingParams | None = None
+    forced: bool = False
+    logprobs: torch.Tensor | None = None
+    kept: list | None = None
+    routing: tuple = ([-1], [-1])
+
+
+@dataclass(frozen=True)
 class Plain:
-    tokens: list = field(default_factory=list)
+    """A request, with all that it will make if nobody changes it."""
+
+    prompt: list
+    params: ps.SamplingParams
+    seed: int
+    made: tuple = ()
     finish: ps.Finish = ps.Finish.NONE
-    forced: list = field(default_factory=list)
-    logprobs: list = field(default_factory=list)
-    kept: list = field(default_factory=list)
-    routing: list = field(default_factory=list)
+    stop_reason: object = None
+    #: How many tokens it had when `Echo` started.
+    echo_from: int = 0
+
+    @property
+    def tokens(self):
+        return [entry.token for entry in self.made]
+
+    @property
+    def forced(self):
+        return [entry.forced for entry in self.made]
+
+    @property
+    def room(self):
+        most = MAX_LEN if self.params.max_tokens is None else self.params.max_tokens
+        return max(min(most, MAX_LEN - len(self.prompt)) - len(self.made), 0)
 
 
 def ends_with(tokens, pattern):
@@ -78,52 +107,69 @@ def edited(raw, prompt, output, params):
     for *lead, last in params.bad_words:
         if ends_with(output, lead):
             logits[last] = -math.inf
-    return logits, stops
+    return logits
 
 
-def decode(model, prompt, params, seed, markers, mode):
-    """Everything that one request should get."""
-    got, (start, end) = Plain(), markers
-    if params.pooling:
-        return Plain(finish=ps.Finish.STOP)
-    block = None  # The tokens inside the open thinking block.
-    for at, token in enumerate(prompt):
-        if block is not None and ends_with(block := [*block, token], end):
+def open_block(plain, markers):
+    """The tokens inside the open thinking block, or None."""
+    (start, end, close), block, history = markers, None, [*plain.prompt, *plain.tokens]
+    for at, token in enumerate(history):
+        if block is not None:
+            block.append(token)
+        if block is not None and any(ends_with(block, marker) for marker in (end, *close)):
             block = None
-        elif ends_with(prompt[: at + 1], start):
+        elif ends_with(history[: at + 1], start) and (block is None or at < len(plain.prompt)):
             block = []
+    return block
 
-    while not got.finish:
-        history = [*prompt, *got.tokens]
-        raw, routing = (x[0] for x in model(torch.tensor(history[-1:]), torch.tensor([len(history) - 1])))
-        logits, stops = edited(raw, prompt, got.tokens, params)
-        spent = block is not None and params.thinking_budget is not None and len(block) >= params.thinking_budget
-        if spent:
-            begun = max(size for size in range(len(end)) if ends_with(block, end[:size]))
-            logits = torch.where(torch.arange(VOCAB) == end[begun], 0.0, -math.inf)
-        if logits.max() == -math.inf:
-            got.finish = ps.Finish.ERROR
-            break
 
-        scores = (logits.double() - logits.max()) / (params.temperature or 1)
-        if params.temperature:
-            scores[~surviving(logits, params.temperature, params.top_k, params.top_p, params.min_p)] = -math.inf
-            token, possible = draw(scores, seed, len(history), DRAW_STREAM), scores.isfinite().nonzero()[:, 0].tolist()
-        else:
-            possible = [token := int(scores.argmax())]
-        got.tokens.append(token)
-        got.forced.append(spent)
-        got.logprobs.append((raw.double() if (params.logprobs_mode or mode) == "raw" else scores).log_softmax(0))
-        got.kept.append(possible)
-        got.routing.append(routing.tolist())
+def next_token(model, plain, markers, mode):
+    """None if no token is left."""
+    params, history, end = plain.params, [*plain.prompt, *plain.tokens], markers[1]
+    raw, routing = (x[0] for x in model(torch.tensor(history[-1:]), torch.tensor([len(history) - 1])))
+    logits, block = edited(raw, plain.prompt, plain.tokens, params), open_block(plain, markers)
+    if params.extra:
+        positions = range(len(plain.prompt) + plain.echo_from, len(history))
+        logits[(len(plain.prompt) + sum(at + history[at] for at in positions)) % VOCAB] += params.extra["echo"]
+    spent = block is not None and params.thinking_budget is not None and len(block) >= params.thinking_budget
+    if spent:
+        begun = max(size for size in range(len(end)) if ends_with(block, end[:size]))
+        logits = torch.where(torch.arange(VOCAB) == end[begun], 0.0, -math.inf)
+    if logits.max() == -math.inf:
+        return None
 
-        if block is None:
-            block = [] if ends_with([*history, token], start) else None
-        elif ends_with(block := [*block, token], end):
-            block = None
-        late_enough = len(got.tokens) > params.min_tokens
-        if token in stops or (late_enough and any(ends_with(got.tokens, stop) for stop in params.stop_sequences)):
-            got.finish = ps.Finish.STOP
-        elif len(got.tokens) == params.max_tokens or len(history) + 1 == MAX_LEN:
-            got.finish = ps.Finish.LENGTH
-    return got
+    scores = tempered = (logits.double() - logits.max()) / (params.temperature or 1)
+    if params.temperature:
+        keep = surviving(logits, params.temperature, params.top_k, params.top_p, params.min_p)
+        scores = tempered.masked_fill(~keep, -math.inf)
+        token, possible = draw(scores, plain.seed, len(history), DRAW_STREAM), keep.nonzero()[:, 0].tolist()
+    else:
+        possible = [token := int(scores.argmax())]
+    reported = {"raw": raw.double(), "tempered": tempered, "processed": scores}[params.logprobs_mode or mode]
+    return Made(token, params, spent, reported.log_softmax(0), possible, tuple(routing.tolist()))
+
+
+def stop_made(plain, markers):
+    params, tokens = plain.params, plain.tokens
+    if not params.stops_while_thinking and open_block(plain, markers):
+        return None
+    if tokens[-1] in params.stop_token_ids:
+        return tokens[-1]
+    late_enough = len(tokens) > params.min_tokens
+    ended_on = [stop for stop in params.stop_sequences if ends_with(tokens, stop)]
+    return ended_on[0] if any(late_enough or len(stop) == 1 for stop in ended_on) else None
+
+
+def decode(model, plain, markers, mode):
+    """The request, run to its end."""
+    if plain.params.pooling and not plain.finish:
+        return replace(plain, finish=ps.Finish.STOP)
+    while not plain.finish:
+        if not plain.room:
+            return replace(plain, finish=ps.Finish.LENGTH)
+        if (made := next_token(model, plain, markers, mode)) is None:
+            return replace(plain, finish=ps.Finish.ERROR)
+        plain = replace(plain, made=(*plain.made, made))
+        if (reason := stop_made(plain, markers)) is not None:
+            return replace(plain, finish=ps.Finish.STOP, stop_reason=reason)
+    return plain

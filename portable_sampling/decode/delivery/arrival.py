@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...ops.rows import BANNED
@@ -41,10 +42,11 @@ class StepResults(Parcel):
 def _change(request: Request, index: int, got: Mapping[str, Any]) -> Change:
     count, finish = got["num_tokens"][index], Finish(got["finish"][index])
     first = max(got["row_starts"][index], 0) if "row_starts" in got else index
-    rows, params, start = range(first, first + count), request._arriving_params, len(request.tokens)
+    rows = got["tree_rows"][index][:count] if "tree_rows" in got else list(range(first, first + count))
+    params, start = request._arriving_params, len(request.tokens)
     tokens, routing = got["tokens"][index][:count], None
     if count and "routing" in got:
-        routing = {start: got["routing"][first : rows.stop].clone()}
+        routing = {start: torch.stack([got["routing"][row] for row in rows])}
         if request._routing and _row_form(routing[start]) != _row_form(next(iter(request._routing.values()))):
             return Change(request, start, (), Finish.ERROR)  # As when it was imported from another model.
     return Change(

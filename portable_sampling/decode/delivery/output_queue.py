@@ -90,7 +90,7 @@ class OutputQueue:
                         self._release_held()
                     self._append(parcel)
                     self._release_held()
-                if journal and journal[-1] is out.tokens:
+                if journal is not None and journal.tokens is out.tokens:
                     self._once_only.add(out)
                 step.journal = None
         except BaseException:

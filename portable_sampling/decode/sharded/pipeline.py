@@ -31,6 +31,10 @@ class Drawn(NamedTuple):
     processed: Tensor
     #: bool [N, 1]: neither greedy nor padding.
     random: Tensor
+    #: [N, 1]: the best logit of all ranks.
+    best: Tensor
+    #: As `processed`, but before the cuts, if it was asked for.
+    uncut: Tensor | None
 
 
 def check_stages(stages: Stages) -> None:
@@ -41,7 +45,7 @@ def check_stages(stages: Stages) -> None:
         )
 
 
-def sample(ops: Ops, link: Link, window: Window, call: Call) -> Drawn:
+def sample(ops: Ops, link: Link, window: Window, call: Call, keep_uncut: bool = False) -> Drawn:
     """Call it inside the link's guard. Local work comes first, so whatever an op refuses reaches the roll call."""
     state, stages = call.state, turned_on(STAGES, call)
     check_stages(stages)
@@ -58,6 +62,7 @@ def sample(ops: Ops, link: Link, window: Window, call: Call) -> Drawn:
     if state.min_lengths is not None:
         x.masked_fill_(~firm & (leader >> RANKED_BITS > 0), BANNED)
 
+    uncut = x.clone() if keep_uncut else None
     live = in_vocabulary(call.slots, len(state.temperature))[:, None]
     temperature = call.of_rows(state.temperature)[:, None]
     random = live & (temperature >= GREEDY_BELOW)
@@ -78,7 +83,7 @@ def sample(ops: Ops, link: Link, window: Window, call: Call) -> Drawn:
 
     seeds, positions = call.of_rows(state.seeds)[:, None], call.positions[:, None]
     tokens = torch.where(random, draw(link, window, scores_of(x, best, temperature), seeds, positions), best_id)
-    return Drawn(tokens.masked_fill(~live | (best == BANNED), -1)[:, 0], x, random)
+    return Drawn(tokens.masked_fill(~live | (best == BANNED), -1)[:, 0], x, random, best, uncut)
 
 
 def _exact_dtype(call: Call) -> torch.dtype:

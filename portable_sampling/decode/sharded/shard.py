@@ -93,8 +93,9 @@ class VocabShard:
             self._link.agree(call="token_logprobs", token_ids=list(token_ids.shape))
             return score(self.ops, self._link, self._window, given["logits"], named_ids=token_ids).named
 
-    def _draw(self, call: Call) -> pipeline.Drawn:
-        return pipeline.sample(self.ops, self._link, self._window, Call(**self._checked("sample", **call._asdict())))
+    def _draw(self, call: Call, keep_uncut: bool = False) -> pipeline.Drawn:
+        checked = Call(**self._checked("sample", **call._asdict()))
+        return pipeline.sample(self.ops, self._link, self._window, checked, keep_uncut)
 
     def _checked(self, name: str, logits: Tensor, **given: Any) -> dict[str, Any]:
         """The op's own checks, as if the logits were whole."""

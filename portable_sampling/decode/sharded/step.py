@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.rows import BANNED, pack_bits
+from ...ops.cuts import overflow_shift
+from ...ops.rows import BANNED, MAX_TEMPERATURE, pack_bits
 from ...ops.tensors import MAX_VOCAB, words_for
 from ...stages.base import Implementations
 from ...stages.call import Call
 from ...stages.user_run import Write
 from ..config import Config
-from ..step import Step
+from ..step import RAW, TEMPERED, Step
 from ..tables import SlotTables
 from .pipeline import Drawn, check_stages
 from .scores import score
@@ -56,7 +57,7 @@ class ShardedStep(Step):
         if draft_logits is not None:
             raise ValueError("a Sampler on a VocabShard verifies token-only drafts, and takes no draft_logits")
         call = Call(*draw)
-        drawn = self._shard._draw(call)
+        drawn = self._shard._draw(call, self._needs_uncut())
         side = {"sampling_mask": self._sampling_mask(drawn)} if self._config.sampling_mask else {}
         if self._reports_scores:
             side |= self._sharded_scores(call, drawn)
@@ -75,12 +76,18 @@ class ShardedStep(Step):
         margins = window.low // 32, words_for(window.vocab_size) - words_for(window.high)
         return self._link.sum(torch.nn.functional.pad(own, margins))
 
+    def _divided(self, own: Tensor, drawn: Drawn, call: Call) -> Tensor:
+        """As `apply_temperature` on the whole rows: one that would overflow is shifted by the best of all ranks."""
+        temperature = call.of_rows(call.state.temperature)[:, None].clamp(max=MAX_TEMPERATURE)
+        temperature = temperature.masked_fill(~drawn.random, 1.0)
+        return (own - overflow_shift(drawn.best, temperature, own.dtype)) / temperature
+
     def _sharded_scores(self, call: Call, drawn: Drawn) -> dict[str, Any]:
         config, tables, logits = self._config, self._tables, self._window.unpadded(call.logits)
         if self._reports_processed:
-            self._ops.apply_temperature(drawn.processed, call.slots, tables["temperature"])
-            raw = call.of_rows(tables["wants_raw"])[:, None] > 0
-            logits = torch.where(raw, logits, drawn.processed[:, self._window.own])
+            modes = call.of_rows(tables["logprobs_modes"])[:, None]
+            x = drawn.processed if drawn.uncut is None else torch.where(modes == TEMPERED, drawn.uncut, drawn.processed)
+            logits = torch.where(modes == RAW, logits, self._divided(x[:, self._window.own], drawn, call))
         named_ids = call.of_rows(tables["named_ids"]) if config.max_logprob_token_ids else None
         k = config.max_logprobs or 0
         scores = score(self._ops, self._link, self._window, logits, drawn.tokens, k, named_ids, config.entropy)
