@@ -67,7 +67,7 @@ def generate(model, ops, parents, params=PARAMS):
 
 
 def main():
-    ops = ps.select(torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu")
+    ops = ps.select()
     model = TreeModel(ops.device, 1, MAX_LEN)
     for name, parents in SHAPES.items():
         tokens, steps = generate(model, ops, parents)

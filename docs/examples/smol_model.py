@@ -50,5 +50,10 @@ class SmolModel:
         positions = torch.arange(len(prompt_ids) - 1, device=self.device)
         self.hidden(torch.tensor(prompt_ids[:-1], device=self.device), positions, torch.full_like(positions, slot))
 
+    def copy(self, source, target):
+        """Give one slot another's KV cache, after `Sampler.fork`."""
+        by_slot = self.cache[..., :-1, :].unflatten(-2, (-1, self.max_len))
+        by_slot[..., target, :, :] = by_slot[..., source, :, :]
+
     def __call__(self, input_ids, positions, slots):
         return self.model.lm_head(self.hidden(input_ids, positions, slots))

@@ -180,3 +180,9 @@ def test_compare(changes, status, text, tmp_path, monkeypatch, capsys):
     write_report("b.json", replace(REPORT, evidence="interpreted", cases=(replace(first, **changes), *others)))
     assert main(["compare", "a.json", "b.json"]) == status
     assert text in capsys.readouterr().out
+
+
+def test_a_known_failures_file_has_a_limit(tmp_path):
+    (path := tmp_path / "known.txt").write_text("".join(f"sample/hard/{n}: why\n" for n in range(300_000)))
+    with pytest.raises(files.FileError, match="more than 4096 entries"):
+        read_known_failures(path)

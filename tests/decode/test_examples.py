@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from decode_interpreter import in_interpreter
 
 import portable_sampling as ps
@@ -72,6 +73,45 @@ def test_editing_gives_one_text_with_and_without_drafts_and_overlap(run_example,
     assert " in orders:" in printed
     rates = [float(rate) for rate in re.findall(r"([\d.]+) tokens per step, same text", printed)]
     assert rates[:2] == [1, 1] and rates[2] == rates[3] > 1.2
+
+
+@pytest.mark.slow
+def test_beam_search_gives_transformers_text(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from beam_search import BEAMS, MAX_LEN, MESSAGE, beam_search
+    from smol_model import NAME, SmolModel
+
+    ours = SmolModel("cpu", 2 * BEAMS, MAX_LEN)
+    theirs, prompt = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32), ours.chat(MESSAGE)
+    for most in (6, 36):
+        options = {"max_new_tokens": most, "num_beams": BEAMS, "early_stopping": True}
+        wanted = theirs.generate(torch.tensor([prompt]), **options)[0, len(prompt) :].tolist()
+        assert beam_search(ours, ps.select("cpu"), prompt, most) == wanted
+    greedy = theirs.generate(torch.tensor([prompt]), max_new_tokens=most)[0, len(prompt) :].tolist()
+    assert wanted != greedy and wanted[-1] == ours.tokenizer.eos_token_id
+
+
+@pytest.mark.slow
+def test_a_tree_gives_the_plain_runs_tokens_in_fewer_steps_than_a_chain(monkeypatch):
+    """A batch's rounding differs from a single row's, so the plain run gets the very logits that the tree's had."""
+    monkeypatch.syspath_prepend(EXAMPLES)
+    from draft_tree import MAX_LEN, MESSAGE, PARAMS, SHAPES, TreeModel, generate
+
+    model, ops, rows, step = TreeModel("cpu", 1, MAX_LEN), ps.select("cpu"), [], ps.Sampler.step
+
+    def recording(sampler, logits, *args, **kwargs):
+        out = step(sampler, logits, *args, **kwargs)
+        rows.extend(logits[out.accepted_rows[out.accepted_rows >= 0]])
+        return out
+
+    chain, chain_steps = generate(model, ops, SHAPES["chain"])
+    with monkeypatch.context() as patch:
+        patch.setattr(ps.Sampler, "step", recording)
+        tree, tree_steps = generate(model, ops, SHAPES["tree"])
+    plain = ps.Sampler(ps.select("cpu", backend="reference"), model.vocab_size, 1, MAX_LEN)
+    slot = plain.add(model.chat(MESSAGE), PARAMS)
+    assert [int(plain.step(row[None], [slot]).tokens) for row in rows] == tree == chain
+    assert tree_steps < chain_steps < len(tree), (tree_steps, chain_steps)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,12 @@
 
 import json
 import math
+import tracemalloc
 from pathlib import Path
 
 import pytest
 import torch
+from decode_plain import Echo
 
 import portable_sampling as ps
 
@@ -49,6 +51,60 @@ def test_the_stored_version_1_sample_goes_on_as_if_it_had_never_moved():
     assert moved.entropy == pytest.approx(stayed.entropy, abs=1e-5)
     assert [entry.logprob for entry in moved.logprobs] == pytest.approx([e.logprob for e in stayed.logprobs], abs=1e-5)
     assert moved.logprobs[0].named == {0: -math.inf}
+
+
+def started_with_later_features():
+    sampler = node(seed=5, stages=["dry", Echo()], think_close=[[9]])
+    later = {"dry_multiplier": 2.0, "extra": {"echo": 1.5}, "stops_while_thinking": False, "logprobs_mode": "tempered"}
+    sampler.add([-200, 1], ps.SamplingParams(logprobs=1, max_tokens=10, **later))
+    run(sampler, range(2))
+    sampler.append(0, [7])
+    return sampler
+
+
+def test_the_stored_version_2_sample_goes_on_as_if_it_had_never_moved():
+    other = node(stages=["dry", Echo()], think_close=[[9]])
+    other.import_request(json.loads(SAMPLE.with_name("request-v2.json").read_text()))
+    moved, stayed = run(other, range(2, 9)), run(started_with_later_features(), range(2, 9))
+    assert (moved.tokens, moved.params, moved.finish) == (stayed.tokens, stayed.params, ps.Finish.LENGTH)
+    assert moved.routing.equal(stayed.routing) and moved.entropy == pytest.approx(stayed.entropy, abs=1e-5)
+
+
+def test_a_request_without_later_features_is_written_as_the_first_release_wrote_it():
+    data, sample = started().export_request(0), json.loads(SAMPLE.read_text())
+    floats = {"logprobs": None, "entropy": None}
+    assert data | floats == sample | floats
+
+
+def nested(depth):
+    value = []
+    for _ in range(depth):
+        value = [value]
+    return value
+
+
+@pytest.mark.parametrize("damage", [nested(100_000), "x" * 2**20, [[0.5] * 2**18]], ids=["deep", "long", "wide"])
+def test_damage_anywhere_gives_a_short_error(damage):
+    data = started().export_request(0)
+    damaged = [data | {key: damage} for key in data]
+    damaged += [data | {"params": data["params"] | {key: damage}} for key in data["params"]]
+    damaged += [data | {"params": {k: v for k, v in data["params"].items() if k != key}} for key in data["params"]]
+    for each in damaged:
+        with pytest.raises(ValueError) as caught:
+            node().import_request(each)
+        assert len(str(caught.value)) < 500
+
+
+def test_large_routing_is_exported_in_a_few_times_its_size():
+    sampler, routing = node(), torch.ones((1, 2**22), dtype=torch.uint8)
+    request = sampler.request(sampler.add([5]))
+    with ps.OutputQueue(sampler) as outputs:
+        outputs.put(sampler.step(LOGITS[0], [0], routing=routing), [request])
+    tracemalloc.start()
+    sampler.export_request(0)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 3.5 * routing.numel()
 
 
 def test_a_finished_request_stays_finished():

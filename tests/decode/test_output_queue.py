@@ -283,3 +283,17 @@ def test_a_capture_survives_a_reader():
         assert tokens_of(pool.submit(outputs.get).result()) == [(7,)]
     graph.replay()
     assert out.tokens.tolist() == [[7]]
+
+
+def test_nothing_is_put_twice():
+    engine = Engine()
+    request, out = engine.request, engine.step(1)
+    engine.outputs.put(out, [request], timeout=float("inf"))
+    with pytest.raises(ValueError, match="already put"):
+        engine.outputs.put(out, [request])
+    with pytest.raises(ValueError, match="more than once"):
+        engine.outputs.put(engine.sampler.step(torch.zeros(2, 50), [-1, -1]), [request, request])
+    with pytest.raises(ValueError, match="more than once"):
+        engine.sampler.step(torch.zeros(2, 50), [0, 0], drafts=torch.tensor([[1], [1]]), row_starts=torch.arange(3))
+    assert tokens_of(engine.outputs.get(timeout=float("inf"))) == [(1,)] and not len(engine.outputs)
+    assert engine.sampler.export_request(0)["tokens"] == [1]
