@@ -11,7 +11,7 @@ import torch
 
 from portable_sampling import Backend
 from portable_sampling.registry.backend import Evidence
-from portable_sampling.registry.errors import describe
+from portable_sampling.registry.errors import Curable, describe
 from portable_sampling.registry.tuning import Shape, Tuning
 
 from .chip import Chip, traits_of
@@ -32,6 +32,7 @@ class TritonBackend(Backend):
     triton_compiler: str
     triton_package: str = "triton"
     oldest_triton: tuple[int, int] = (3, 2)
+    _triton_with_torch: str | None = None
     #: A table from `portable-sampling tune` that the backend ships.
     launch_shapes: str | os.PathLike[str] | None = None
 
@@ -123,4 +124,5 @@ class TritonBackend(Backend):
         return getattr(torch, self.device_type, None)
 
     def _why_no_triton(self) -> str | None:
-        return Build(self.triton_compiler, self.triton_package, self.oldest_triton).problem()
+        build = Build(self.triton_compiler, self.triton_package, self.oldest_triton, self._triton_with_torch)
+        return Curable(problem) if (problem := build.problem()) else None

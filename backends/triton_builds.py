@@ -22,6 +22,14 @@ class Build:
     compiler: str
     package: str
     oldest: tuple[int, int]
+    #: The first torch that brings such a release, if torch does. Its Triton is pinned, and must not be replaced alone.
+    with_torch: str | None = None
+
+    @property
+    def cure(self) -> str:
+        if self.with_torch:
+            return f"install torch {self.with_torch} or newer for this device, which brings its Triton on Linux"
+        return f"pip install '{self.package}>={self.oldest[0]}.{self.oldest[1]}'"
 
     def problem(self) -> str | None:
         """Why the installed Triton cannot compile for this vendor, or None."""
@@ -29,16 +37,15 @@ class Build:
             triton, compilers = importlib.import_module("triton"), importlib.import_module("triton.backends").backends
         except Exception as error:
             if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-                return f"Triton is not installed: pip install {self.package}"
-            return f"Triton fails to import ({describe(error)}): uninstall every build, then install {self.package}"
+                return f"Triton is not installed: {self.cure}"
+            return f"Triton fails to import ({describe(error)}): uninstall every build, then {self.cure}"
         if self.compiler not in compilers and not interpreting():
             return (
                 f"this Triton compiles for {', '.join(sorted(compilers)) or 'nothing'}, not for {self.compiler}: "
-                f"uninstall it, then pip install {self.package}"
+                f"uninstall it, then {self.cure}"
             )
         if release(triton.__version__) < self.oldest:
-            major, minor = self.oldest
-            return f"Triton {triton.__version__} is too old: pip install '{self.package}>={major}.{minor}'"
+            return f"Triton {triton.__version__} is too old: {self.cure}"
         if interpreting() and release(triton.__version__) <= (3, 6) and release(metadata.version("numpy")) >= (2, 4):
             return f"the interpreter of Triton {triton.__version__} needs an older NumPy: pip install 'numpy<2.4'"
         return None

@@ -1,7 +1,7 @@
 .PHONY: check-eager check-cpu check-interpreted check-vllm-kernels
 
 CHECK := OMP_NUM_THREADS=1 $(BIN)/portable-sampling check --device cpu
-VLLM_KERNELS := .venvs/vllm-kernels-0.35.0
+VLLM_KERNELS := .venvs/sources/vllm-0.35.0
 
 check-eager: $(READY)
 	$(CHECK) --backend eager --json build/reports/eager-cpu.json
@@ -16,10 +16,3 @@ check-interpreted: $(READY)
 # vLLM's own kernels through our cases, in Triton's interpreter. DRAWS=1024 adds the statistical ones.
 check-vllm-kernels: $(READY) $(VLLM_KERNELS)/.ready
 	OMP_NUM_THREADS=1 $(BIN)/python tests/support/vllm_kernels.py $(VLLM_KERNELS) $(if $(DRAWS),--draws $(DRAWS))
-
-$(VLLM_KERNELS)/.ready: | $(READY)
-	$(BIN)/python -m pip download --quiet --no-deps --dest $(@D) vllm==0.35.0
-	$(BIN)/python -c "import sys, zipfile; wheel = zipfile.ZipFile(sys.argv[1]); \
-		wheel.extractall('$(@D)', [name for name in wheel.namelist() if name.endswith('.py')])" $(@D)/vllm-*.whl
-	rm $(@D)/vllm-*.whl
-	touch $@

@@ -64,11 +64,7 @@ def has_triton_wheels() -> bool:
 
 def requirements(extras: list[str], has_triton: bool) -> list[str]:
     """What to ask pip for, once torch is there."""
-    others = []
-    if has_triton and "cuda" in extras:  # That extra names stock Triton, which would hide the one that is there.
-        extras, others = [extra for extra in extras if extra != "cuda"], ["numpy"]
-    if not has_triton and has_triton_wheels():
-        others.append(STOCK_TRITON)
+    others = [STOCK_TRITON] if not has_triton and has_triton_wheels() else []
     return [*others, "--editable", f"{ROOT}[{','.join(extras)}]" if extras else str(ROOT)]
 
 

@@ -52,7 +52,7 @@ class Ascend(TritonBackend):
 
         functions, native = route(npu().get_device_name(device))
         notes = {name: f"torch ops, with {native[name]}" if name in native else "torch ops" for name in functions}
-        return notes | {"sample": f"torch ops, because {reason}"}
+        return notes | {"sample": type(reason)(f"torch ops, because {reason}")}
 
     def _why_torch(self, device: torch.device) -> str | None:
         if device.type != "npu":

@@ -22,7 +22,7 @@ def why_no_device() -> str | None:
         except Exception as error:
             return f"torch_npu is broken ({describe(error)}): check that it, CANN and the driver are matching releases"
     if (version := installed("torch_npu")) is None:
-        return "torch_npu is not installed: install CANN, then pip install torch_npu"
+        return "torch_npu is not installed: install CANN, then the torch_npu of this torch's release"
     if wrong := mismatch("torch_npu"):
         return f"{wrong}: install the one with the same first two numbers"
     if not {"ASCEND_HOME_PATH", "ASCEND_OPP_PATH"} & os.environ.keys():

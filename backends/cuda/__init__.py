@@ -20,6 +20,7 @@ class Cuda(TritonBackend):
     device_type = "cuda"
     triton_compiler = "amd" if torch.version.hip else "nvidia"
     oldest_triton = (3, 6)
+    _triton_with_torch = "2.10"
     launch_shapes = Path(__file__).with_name("launch_shapes.json")
 
     def unavailable(self, device: torch.device) -> str | None:

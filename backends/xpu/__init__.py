@@ -19,6 +19,7 @@ class Xpu(TritonBackend):
     triton_compiler = "intel"
     triton_package = "triton-xpu"
     oldest_triton = (3, 3)
+    _triton_with_torch = "2.7"
 
     def why_no_device(self) -> str | None:
         return why_no_device()

@@ -58,5 +58,5 @@ jobs:
       - name: Compare
         run: |
           python3 -m venv .venv
-          .venv/bin/pip install --no-deps "$SUITE"  # Reading reports needs no torch.
+          .venv/bin/pip install --no-deps "$SUITE" msgspec  # Reading reports needs no torch.
           .venv/bin/portable-sampling compare reports/*.json

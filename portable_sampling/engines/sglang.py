@@ -7,7 +7,6 @@ from types import ModuleType
 from typing import Any
 
 NAME = "portable"
-SERIES = "1.0"
 _SAMPLER_MODULE = "sglang.srt.layers.sampler"
 
 
@@ -39,14 +38,6 @@ class _RegisterOnImport:
 
 
 def _make_sampler() -> Any:
-    import sglang
-    from sglang.srt.layers.sampler import Sampler
+    from .sglang_start import make_sampler
 
-    from .compatibility import signature_mismatch, version_mismatch
-
-    if (problem := version_mismatch(sglang.__version__, SERIES)) is None:
-        from .sglang_sampler import PortableSampler
-
-        if (problem := signature_mismatch("Sampler.forward", Sampler.forward, PortableSampler.forward)) is None:
-            return PortableSampler()
-    raise RuntimeError(f"--sampling-backend {NAME} does not fit this SGLang: {problem}")
+    return make_sampler()

@@ -30,7 +30,7 @@ class PortableSampler(stock.Sampler):  # type: ignore[misc]
         rows = torch.arange(len(logits), device=logits.device)  # SGLang keeps settings by row, so a row is its slot.
         if not len(logits):
             return rows
-        ops, state = ops_for(logits.device), _state(sampling_info)
+        ops, state = ops_for(logits.device), state_of(sampling_info)
         # SGLang's position is that of the row's input. Unseeded rows get a new seed each step, so any position will do.
         drawn_at = rows if sampling_info.sampling_seeds is None else positions + 1
         # SGLang cannot fail one request from here, and would feed -1 to the model.
@@ -61,7 +61,7 @@ def _divided(logits: Tensor, temperatures: Tensor) -> Tensor:
     return (logits - shift).div_(temperatures)
 
 
-def _state(info: Any) -> SlotState:
+def state_of(info: Any) -> SlotState:
     facts, temperature, seeds = info.facts, info.temperatures.reshape(-1), info.sampling_seeds
     if facts.any_greedy:  # SGLang writes greedy as top-k 1, which gives the same token by a longer route.
         temperature = temperature * (info.top_ks != 1)

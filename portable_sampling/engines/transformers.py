@@ -1,6 +1,6 @@
 """Sampling in transformers: `model.generate(..., logits_processor=[PortableSampling(seed=7)])`."""
 
-import inspect
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +12,21 @@ from .. import values
 from ..ops.rows import BANNED
 from ..ops.state import SlotState
 from ..registry.selected import Ops
+from ..stages.call import Call
+from ..stages.pipeline import applied, turned_on
+from ..stages.table import STAGES
+from . import transformers_frames as frames
 from .devices import ops_for
 
 __all__ = ["PortableSampling"]
 
-# In the order in which `generate` appends them. Each has its setting in the attribute of this name.
+# In the order in which `generate` appends them, each with the attribute that holds its setting.
 _FILTERS = {
-    "temperature": transformers.TemperatureLogitsWarper,
-    "top_k": transformers.TopKLogitsWarper,
-    "top_p": transformers.TopPLogitsWarper,
-    "min_p": transformers.MinPLogitsWarper,
+    "temperature": (transformers.TemperatureLogitsWarper, "temperature"),
+    "top_k": (transformers.TopKLogitsWarper, "top_k"),
+    "top_p": (transformers.TopPLogitsWarper, "top_p"),
+    "min_p": (transformers.MinPLogitsWarper, "min_p"),
+    "typical_p": (transformers.TypicalLogitsWarper, "mass"),
 }
 
 
@@ -45,7 +50,7 @@ class PortableSampling(transformers.LogitsProcessor):  # type: ignore[misc]
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         """Runs once per `generate`, and leaves a `_Draw` in its place at the end of that call's own processor list."""
-        loop = _decoding_loop(self)
+        loop = frames.decoding_loop(self)
         processors, config = loop["logits_processor"], loop["generation_config"]
         place = processors.index(self)
         later = processors[place + 1 :]
@@ -56,54 +61,62 @@ class PortableSampling(transformers.LogitsProcessor):  # type: ignore[misc]
         if not config.do_sample:
             settings["temperature"] = 0.0
 
-        seeds = self._row_seeds(len(scores), config.num_return_sequences or 1, bool(config.do_sample))
+        batch = frames.batch_of(loop, len(scores))
+        seeds = self._row_seeds(batch, bool(config.do_sample))
+        if config.do_sample:
+            self._check_seeds(loop, batch, seeds, input_ids)
         tables = {name: _by_row(name, value, scores) for name, value in ({"temperature": 1.0} | settings).items()}
-        state = SlotState(seeds=torch.tensor(seeds, device=scores.device), stages=None, **tables)
-        draw = _Draw(self._ops or ops_for(scores.device), state, _hidden_tokens(loop, input_ids), later)
+        stages = {"typical_p": {"typical_p": tables.pop("typical_p")}} if "typical_p" in tables else None
+        state = SlotState(seeds=torch.tensor(seeds, device=scores.device), stages=stages, **tables)
+        hidden = frames.hidden_tokens(loop, input_ids) + input_ids.new_tensor(batch.offsets)
+        draw = _Draw(self._ops or ops_for(scores.device), state, hidden, later)
         if config.output_scores:
             draw.report = _ScoreReport(normalizes)
             loop["stopping_criteria"].insert(0, draw.report)
         processors[place:] = [draw]  # The list is being iterated, and now ends here.
         return draw(input_ids, scores)
 
-    def _row_seeds(self, rows: int, copies: int, draws: bool) -> list[int]:
-        prompts = rows // copies
-        if self._per_prompt and len(self._seeds) != prompts:
-            raise ValueError(f"seed lists {len(self._seeds)} seeds for {prompts} prompts")
-        seeds = self._seeds if self._per_prompt else self._seeds * prompts
+    def _row_seeds(self, batch: frames.Batch, draws: bool) -> list[int]:
+        if self._per_prompt and len(self._seeds) != batch.prompts:
+            raise ValueError(f"seed lists {len(self._seeds)} seeds for {batch.prompts} prompts")
+        seeds = self._seeds if self._per_prompt else self._seeds * batch.prompts
         if not draws:
-            return [0] * rows
+            return [0] * len(batch.numbers)
         chosen = [int(torch.randint(2**62, (), device="cpu")) if seed is None else seed for seed in seeds]
-        return [(seed + copy + 2**63) % 2**64 - 2**63 for seed in chosen for copy in range(copies)]
+        rows = (divmod(number, batch.copies) for number in batch.numbers)
+        return [(chosen[prompt] + copy + 2**63) % 2**64 - 2**63 for prompt, copy in rows]
+
+    def _check_seeds(self, loop: frames.Locals, batch: frames.Batch, seeds: list[int], input_ids: Tensor) -> None:
+        if frames.has_codebooks(loop) and len(set(seeds)) < len(seeds):
+            raise ValueError(
+                f"{type(loop['self']).__name__} draws a row for each codebook, and those must not share a seed: "
+                f"give a list of {len(seeds)} different ones, or None"
+            )
+        if self._per_prompt and batch.copies > 1:
+            copy_of: dict[tuple[int, ...], int] = {}
+            for number, seed, prompt in zip(batch.numbers, seeds, input_ids.tolist(), strict=True):
+                if copy_of.setdefault((seed, *prompt), number % batch.copies) != number % batch.copies:
+                    warnings.warn(
+                        f"copy j of a prompt uses seed + j, so two rows have the seed {seed} and may be the same: "
+                        f"give seeds that are at least num_return_sequences = {batch.copies} apart",
+                        stacklevel=2,
+                    )
+                    break
 
 
-def _decoding_loop(processor: PortableSampling) -> dict[str, Any]:
-    """The arguments of the loop that called us.
-
-    A logits processor is told neither the call's settings nor its padding. A `custom_generate` callable is, but loses
-    the streamer and the tokenizer that stop strings need. So we are a processor, and read the caller's frame.
-    """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "_sample":
-        frame = frame.f_back
-    loop = {} if frame is None else frame.f_locals
-    needed = {"self", "logits_processor", "stopping_criteria", "generation_config", "model_kwargs"}
-    if not needed <= loop.keys() or processor not in loop["logits_processor"] or loop["generation_config"].is_assistant:
-        raise ValueError(
-            "PortableSampling works in the logits_processor list of transformers 5's generate, when it samples or is "
-            "greedy: not in beam search, assisted decoding or a loop of your own"
-        )
-    return loop
+frames.refuse_paged_cache(PortableSampling)
 
 
 def _without_filters(processors: list[Any]) -> tuple[list[Any], dict[str, float]]:
     """Take our filters off the end of the list. Those before any other processor stay, to keep their order."""
     left, settings = list(processors), {}
-    for name, kind in reversed(_FILTERS.items()):
+    for name, (kind, attribute) in reversed(_FILTERS.items()):
         if left and type(last := left[-1]) is kind:
             if getattr(last, "min_tokens_to_keep", 1) != 1 or getattr(last, "filter_value", BANNED) != BANNED:
                 break
-            settings[name] = getattr(left.pop(), name)
+            if "typical_p" in settings and (name == "top_p" or (name == "top_k" and last.top_k == 1)):
+                break  # These two treat ties otherwise, and a seed's tokens under typical-p rest on transformers' way.
+            settings[name] = getattr(left.pop(), attribute)
     return left, settings
 
 
@@ -111,18 +124,6 @@ def _by_row(name: str, value: float, scores: Tensor) -> Tensor:
     if name == "top_k":
         return scores.new_full((len(scores),), min(value, scores.shape[1]), dtype=torch.int32)
     return scores.new_full((len(scores),), value, dtype=torch.float32)
-
-
-def _hidden_tokens(loop: dict[str, Any], input_ids: Tensor) -> Tensor:
-    """By row, what to add to the width of `input_ids` for a position: embedded prompts count, and padding does not."""
-    inputs, decoder_only = loop["model_kwargs"], not loop["self"].config.is_encoder_decoder
-    embedded = inputs.get("inputs_embeds") if decoder_only and input_ids.shape[1] == 0 else None
-    hidden = input_ids.new_full((len(input_ids),), 0 if embedded is None else embedded.shape[1])
-    mask = inputs.get("attention_mask" if decoder_only else "decoder_attention_mask")
-    if isinstance(mask, Tensor):
-        width = input_ids.shape[1] if embedded is None else embedded.shape[1]
-        hidden -= (mask[:, :width] == 0).sum(dim=1).to(hidden.device)
-    return hidden
 
 
 class _ScoreReport:
@@ -133,10 +134,8 @@ class _ScoreReport:
         self._swap: tuple[Tensor, Tensor] | None = None
 
     def prepare(self, ops: Ops, state: SlotState, rows: Tensor, scores: Tensor, certain: Tensor) -> None:
-        real = scores.clone()
-        if state.min_p is not None:
-            ops.apply_min_p(real, rows, state.temperature, state.min_p)
-        ops.apply_top_k_top_p(real, rows, state.temperature, state.top_k, state.top_p)
+        call = Call(scores, rows, rows, state)
+        real = applied(vars(ops), turned_on(STAGES, call), call)
         ops.apply_temperature(real, rows, state.temperature)
         self._swap = certain, real.log_softmax(dim=1) if self._normalizes else real
 

@@ -13,7 +13,7 @@ from ..ops import FUSED_OPS, OPS
 from ..stages.table import STAGES_BY_NAME
 from .backend import Backend, Evidence
 from .discovery import discover
-from .errors import BackendError, describe
+from .errors import BackendError, Curable, describe
 from .reference import Reference
 
 #: The backends whose methods this thread is in. If one calls `select`, it must not be asked again.
@@ -60,7 +60,9 @@ def candidates(
     # `cpu` loses a tie, so that whatever outranks `eager` outranks it too.
     order = sorted(usable, key=lambda name: (name != wanted, -usable[name].priority, name == "cpu", name))
     lines = [f"{name}: {_standing(usable[name], usable)}" for name in order]
-    lines += [f"{name}: not used: {outcome}" for name, outcome in outcomes.items() if isinstance(outcome, str)]
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, str):
+            lines.append(type(outcome)(f"{name}: not used: {outcome}"))
     return [usable[name] for name in order], lines
 
 
@@ -80,11 +82,11 @@ def _examine(name: str, backend: Backend | str, device: torch.device, by_name: b
     token = starting.set((*starting.get(), name))
     try:
         if reason := backend.unavailable(device):
-            return str(reason)
+            return _text(reason)
         if (evidence := backend.evidence(device)) != "device" and not by_name:
             return f"here it would be {evidence}, so it is used only when asked for by name"
         functions = dict(backend.implementations(device))
-        notes = {op: str(note) for op, note in backend.notes(device).items()}
+        notes = {op: _text(note) for op, note in backend.notes(device).items()}
         fields, priority = frozenset(backend.state_fields), operator.index(backend.priority)
         fuses = (backend.fuses,) if isinstance(backend.fuses, str) else tuple(backend.fuses)
         proven = backend.proven(device)
@@ -93,6 +95,10 @@ def _examine(name: str, backend: Backend | str, device: torch.device, by_name: b
         return f"it failed to start: {describe(error)}"
     finally:
         starting.reset(token)
+
+
+def _text(remark: object) -> str:
+    return remark if isinstance(remark, Curable) else str(remark)
 
 
 def _standing(candidate: Candidate, usable: Mapping[str, Candidate]) -> str:

@@ -9,6 +9,10 @@ class FallbackWarning(RuntimeWarning):
     """An implementation was refused or failed verification, and another took its place."""
 
 
+class Curable(str):
+    """A backend's reason or note which says that the device is slower than it need be, and what to install."""
+
+
 def describe(error: BaseException) -> str:
     """One line for an exception. Compilers put the cause last, after an excerpt of the source."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -1,6 +1,8 @@
 """`select`: one implementation of each op, chosen once."""
 
+import functools
 import os
+import warnings
 
 import torch
 
@@ -9,7 +11,7 @@ from .backend import Backend
 from .candidates import candidates, starting
 from .choices import Chooser
 from .devices import resolve_device
-from .errors import BackendError
+from .errors import BackendError, Curable, FallbackWarning
 from .selected import Ops
 
 BACKEND_VARIABLE = "PORTABLE_SAMPLING_BACKEND"
@@ -46,6 +48,11 @@ def select(
     if strict and backend is None and device.type != "cpu" and first.priority <= 0:
         problem = f"strict=True allows no fallback, and only the fallback {first.name!r} can run on {device}:"
         raise BackendError("\n  ".join((problem, *found)))
+    if below is None and not starting.get():
+        fell = found if backend is None and first.priority <= 0 else []
+        for remark in (*fell, *first.notes.values()):
+            if isinstance(remark, Curable):
+                _warn_once(f"{device.type} devices will sample in plain torch, which is slow. {remark}")
 
     chooser = Chooser(usable, device, strict, verify)
     functions = {name: dispatcher.call for name, dispatcher in chooser.dispatchers.items() if name in OPS}
@@ -67,3 +74,8 @@ def select(
     )
     identity = {"device": device, "backend": first.name, "evidence": first.evidence}
     return Ops(**identity, **functions, _chooser=chooser, _preamble=preamble)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(message, FallbackWarning, stacklevel=3)

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from portable_sampling.engines.compatibility import signature_mismatch, version_mismatch
+from portable_sampling.engines.compatibility import is_of_series, signature_mismatch
 from portable_sampling.engines.vllm import fused, layouts, register
 from portable_sampling.ops.rows import earlier_drafts
 
@@ -33,12 +33,17 @@ print(*{"vllm", "sglang", "transformers", "triton", "portable_sampling_backends"
 
 
 def test_versions():
-    assert not any(version_mismatch(found, "0.35") for found in ("0.35.0", "0.35.2rc1.dev4", "0.35.0+cpu"))
-    assert all(version_mismatch(found, "0.35") for found in ("0.34.9", "0.350.0", "10.35.0", "0135", "dev"))
+    assert all(is_of_series(found, "0.35") for found in ("0.35.0", "0.35.2rc1.dev4", "0.35.0+cpu"))
+    assert not any(is_of_series(found, "0.35") for found in ("0.34.9", "0.350.0", "10.35.0", "0135", "dev"))
 
 
 def test_signatures():
     assert signature_mismatch("f", lambda a, b=1: 0, lambda a, b: 0) is None
+    assert (
+        signature_mismatch("f", lambda a, b=1: 0, lambda a: 0)
+        is signature_mismatch("f", lambda a: 0, lambda a, b=1: 0)
+        is None
+    )
     assert signature_mismatch("f", lambda a, b, c: 0, lambda a, b: 0) == "f has a new argument c"
     assert signature_mismatch("f", lambda b, a: 0, lambda a, b: 0) == "f takes its arguments in another order: b, a"
 

@@ -4,13 +4,8 @@ Its server cannot take part: on a CPU it resets the sampling backend.
 """
 
 import argparse
-import contextlib
 import importlib.util
-import os
-import sys
-from array import array
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -20,36 +15,17 @@ import portable_sampling as ps
 pytestmark = pytest.mark.engine("sglang")
 
 if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test that is selected.
-    os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1")
+    from sglang_on_cpu import LOADED_BY_THE_PLUGIN, VOCAB, configured, seat  # isort: skip
 
     import sglang
-    import transformers
-
-    # SGLang imports its vision models' helpers, and torchvision's wheel does not load beside a CPU-only torch.
-    assert not transformers.utils.is_torchvision_available()  # Asked first, so that it remembers the truth.
-    for name in ("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional"):
-        sys.modules[name] = mock.MagicMock(__spec__=importlib.util.spec_from_loader(name, None))
-
-    from sglang.srt.plugins import load_plugins
-    from sglang.srt.runtime_context import get_context, get_parallel
-
-    before = set(sys.modules)
-    load_plugins()
-    LOADED_BY_THE_PLUGIN = set(sys.modules) - before
-
     from sglang.srt.layers import sampler as stock
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
-    from sglang.srt.managers.req import Req
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
-    from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
-    from sglang.srt.sampling.sampling_params import SamplingParams
-    from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
     from sglang.srt.sampling.sampling_pipeline import SamplingPipeline
     from sglang.srt.server_args import ServerArgs
 
     from portable_sampling.engines.sglang import register
 
-VOCAB = 700
 SEEDED = [
     {"sampling_seed": 1},
     {"sampling_seed": -2, "temperature": 0.7, "top_k": 20},
@@ -69,13 +45,6 @@ def logits_of(step, rows):
     return shared + torch.randn(8, VOCAB, generator=torch.Generator().manual_seed(step))[rows]
 
 
-@contextlib.contextmanager
-def configured(backend):
-    one_rank = SimpleNamespace(device_group=None)
-    with get_context().override_server_args(sampling_backend=backend), get_parallel().override(tp_group=one_rank):
-        yield
-
-
 def sampler_for(backend):
     with configured(backend):
         return stock.create_sampler()
@@ -85,22 +54,13 @@ def decode(backend, settings, steps=1, rows=None, logits=logits_of, top=None, na
     """A prefill step and then decode steps, as the scheduler sets them up. Gives tokens by row, and the last output."""
     rows = list(range(len(settings))) if rows is None else rows
     with configured(backend):
-        requests = []
-        for slot, row in enumerate(rows, start=1):
-            params = SamplingParams(**settings[row])
-            params.verify(VOCAB)
-            asks = {"return_sampling_mask": True, "sampling_logprobs_mode": "support"} if masks and row else {}
-            requests.append(Req(str(row), "", array("q", prompt(row)), params, **asks))
-            requests[-1].kv.req_pool_idx = slot
-        pool, slots = SamplingParamsPool(len(rows) + 1, VOCAB, "cpu"), torch.arange(1, len(rows) + 1)
-        pool.admit(requests)
+        asks = {"return_sampling_mask": True, "sampling_logprobs_mode": "support"} if masks else {}
+        info_for = seat(map(prompt, rows), [settings[row] for row in rows], **asks)
         pipeline, tokens = SamplingPipeline(stock.create_sampler(), None), []
         for step in range(steps):
-            info = SamplingBatchInfo(vocab_size=VOCAB, device="cpu")
-            info.set_launch_state(requests, pool.gather(slots, slots), num_prefill_rows=0 if step else len(rows))
             lengths = torch.tensor([len(prompt(row)) + step for row in rows])
             batch = SimpleNamespace(
-                sampling_info=info,
+                sampling_info=info_for(is_prefill=not step),
                 forward_mode=ForwardMode.DECODE if step else ForwardMode.EXTEND,
                 seq_lens=lengths,
                 positions=lengths - 1 if step else torch.cat([torch.arange(length) for length in lengths]),
@@ -213,6 +173,17 @@ def test_another_sglang_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(stock.Sampler, "forward", lambda self, logits_output: None)
     with pytest.raises(RuntimeError, match=r"Sampler\.forward lacks the argument sampling_info"):
         sampler_for("portable")
+
+
+def test_start_up_warms_and_logs_once_and_warns_of_an_untested_version(monkeypatch, caplog):
+    from portable_sampling.engines import sglang_start
+
+    warmed = []
+    monkeypatch.setattr(sglang_start, "warm_up", lambda chooser, *arguments: warmed.append(arguments))
     monkeypatch.setattr(sglang, "__version__", "1.1.0")
-    with pytest.raises(RuntimeError, match=r"its version is 1\.1\.0"):
-        sampler_for("portable")
+    sglang_start._prepare.cache_clear()
+    with caplog.at_level("INFO", "sglang.portable_sampling"):
+        sampler_for("portable"), sampler_for("portable")
+    ((vocab_size, dtype, names, _),), (warning, choice) = warmed, caplog.messages
+    assert (vocab_size, dtype) == (VOCAB, torch.float32) and "sample" in names
+    assert "fits SGLang 1.1.0" in warning and "on cpu, device) samples" in choice

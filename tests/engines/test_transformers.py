@@ -1,5 +1,7 @@
 """The real `generate`, on small random models and on SmolLM2."""
 
+import warnings
+
 import pytest
 import torch
 import transformers
@@ -38,7 +40,9 @@ def run(model, seed=None, prompts=PROMPTS, ours=True, after=(), **settings):
 
 def sampler_tokens(logits, prompts, seeds, **settings):
     """What the Sampler draws, on the reference backend, from each step's logits."""
-    sampler = ps.Sampler(ps.select("cpu", backend="reference"), logits[0].shape[1], len(prompts), 64)
+    sampler = ps.Sampler(
+        ps.select("cpu", backend="reference"), logits[0].shape[1], len(prompts), 64, stages=["typical_p"]
+    )
     requests = zip(prompts, seeds, strict=True)
     slots = [sampler.add(prompt, ps.SamplingParams(seed=seed, **settings)) for prompt, seed in requests]
     return torch.cat([sampler.step(step, slots).tokens.clone() for step in logits], dim=1).tolist()
@@ -93,6 +97,78 @@ def test_embedded_prompts_count_towards_the_position(model):
     assert tokens.tolist() == run(model, SEEDS, **SAMPLED).tokens
 
 
+@pytest.mark.parametrize("prompts", [PROMPTS, PROMPTS[:1]], ids=["padded", "a mask of ones"])
+@pytest.mark.parametrize("only_the_new_id", [True, False])
+def test_continuing_from_a_cache_gives_the_tokens_of_one_long_call(model, prompts, only_the_new_id):
+    (ids, mask), seeds, carried = padded(prompts).values(), SEEDS[: len(prompts)], {}
+    settings = SAMPLED | {"max_new_tokens": 1, "pad_token_id": 0, "return_dict_in_generate": True}
+    for _ in range(8):
+        given = ids[:, -1:] if carried and only_the_new_id else ids
+        out = model.generate(
+            given, attention_mask=mask, logits_processor=[PortableSampling(seeds)], **carried, **settings
+        )
+        carried = {"cache": out.cache} if "cache" in out else {"past_key_values": out.past_key_values}
+        ids, mask = torch.cat((ids, out.sequences[:, -1:]), 1), torch.nn.functional.pad(mask, (0, 1), value=1)
+    assert carried and ids[:, -8:].tolist() == run(model, seeds, prompts, **SAMPLED).tokens
+
+
+def test_seeds_that_collide_keep_their_tokens_and_warn(model):
+    with pytest.warns(UserWarning, match="two rows have the seed 8"):
+        tokens = run(model, [7, 8], [PROMPTS[0]] * 2, num_return_sequences=3, **SAMPLED).tokens
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert tokens == run(model, [7, 8, 9, 8, 9, 10], [PROMPTS[0]] * 6, **SAMPLED).tokens
+        run(model, [7, 8], PROMPTS[:2], num_return_sequences=3, **SAMPLED)
+        run(model, [7, 10], [PROMPTS[0]] * 2, num_return_sequences=3, **SAMPLED)
+
+
+@pytest.fixture(scope="module")
+def whisper():
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "num_mel_bins": 4, "max_source_positions": 10, "max_target_positions": 32}
+    for half in ("encoder", "decoder"):
+        sizes |= {f"{half}_layers": 1, f"{half}_attention_heads": 2, f"{half}_ffn_dim": 16}
+    ids = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "decoder_start_token_id": 1}
+    config = transformers.WhisperConfig(vocab_size=VOCAB, begin_suppress_tokens=None, **sizes, **ids)
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    model.generation_config = GenerationConfig(do_sample=True, suppress_tokens=[0, 1, 2, VOCAB - 2, VOCAB - 1], **ids)
+    model.generation_config.no_timestamps_token_id = VOCAB - 2
+    return model
+
+
+def transcribe(whisper, seed, features, **settings):
+    ours = [PortableSampling(seed)]
+    return whisper.generate(features, logits_processor=ours, temperature=1.0, max_new_tokens=6, **settings).tolist()
+
+
+def test_whisper_copies_its_inputs_itself_and_each_copy_gets_its_own_seed(whisper):
+    features = torch.randn(2, 4, 20)
+    singly = [transcribe(whisper, seed, features[:1])[0] for seed in (7, 8, 9)]
+    assert transcribe(whisper, 7, features[:1], num_return_sequences=3) == singly and len(set(map(tuple, singly))) == 3
+    assert transcribe(whisper, [1, 7], features.flip(0), num_return_sequences=2)[2:] == singly[:2]
+
+
+def test_whispers_segments_get_noise_of_their_own_and_keep_their_prompts_seed(whisper, monkeypatch):
+    monkeypatch.setattr(transformers.WhisperTimeStampLogitsProcessor, "__call__", lambda self, ids, scores: scores)
+    silence, long = torch.zeros(2, 4, 40), {"return_timestamps": True, "condition_on_prev_tokens": False}
+    mask = (torch.arange(40) < torch.tensor([[20], [40]])).long()
+    _, both = transcribe(whisper, [1, 7], silence, attention_mask=mask, **long)
+    assert len(both) == 12 and both[:6] != both[6:] and [both] == transcribe(whisper, 7, silence[:1], **long)
+
+
+def test_codebooks_that_would_share_a_seed_are_refused(model, monkeypatch):
+    monkeypatch.setattr(model, "num_codebooks", 3, raising=False)
+    with pytest.raises(ValueError, match="a row for each codebook"):
+        run(model, 7, **SAMPLED)
+    assert len(run(model, SEEDS, **SAMPLED).tokens) == 3
+
+
+def test_typical_p_is_ours(model, monkeypatch):
+    monkeypatch.setattr(transformers.TypicalLogitsWarper, "__call__", None)
+    out = run(model, SEEDS, do_sample=True, temperature=0.8, typical_p=0.6)
+    assert out.tokens == sampler_tokens(out.logits, PROMPTS, SEEDS, temperature=0.8, top_k=50, typical_p=0.6)
+
+
 def test_an_encoder_decoder_counts_the_decoders_tokens():
     torch.manual_seed(0)
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2, "eos_token_id": None}
@@ -107,6 +183,7 @@ def test_an_encoder_decoder_counts_the_decoders_tokens():
         {"temperature": 0.7, "top_k": 30, "top_p": 0.8},
         {"top_k": 0, "min_p": 0.1, "renormalize_logits": True},
         {"temperature": 0.7, "top_p": 0.9, "typical_p": 0.5},
+        {"temperature": 0.7, "min_p": 0.01, "typical_p": 0.5},
         {"temperature": 0.7, "top_h": 0.6, "top_k": 9},
         {"watermarking_config": transformers.WatermarkingConfig(bias=3.0)},
         {"after": [transformers.SuppressTokensLogitsProcessor(list(range(150)))], "suppress_tokens": [200]},
@@ -172,6 +249,8 @@ def test_what_cannot_work_is_refused(model):
             run(model, 7, PROMPTS[:1], **settings)
     with pytest.raises(ValueError, match="a loop of your own"):
         PortableSampling()(torch.zeros(1, 1), torch.zeros(1, VOCAB))
+    with pytest.raises(ValueError, match='"paged" ignores logits_processor'):
+        run(model, cache_implementation="paged")
     with pytest.raises(ValueError, match="2 seeds for 3 prompts"):
         run(model, [1, 2], **SAMPLED)
     with pytest.raises(ValueError, match="more than one"):

@@ -11,12 +11,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm_requests import COMPARED, COUNTING
+from vllm_requests import COMPARED, COUNTING, EOS, SEEDED
 
 import portable_sampling as ps
+from portable_sampling.stages.table import STAGES
 
 pytestmark = pytest.mark.engine("vllm")
 
+OPT_IN = [stage.name for stage in STAGES if stage.is_opt_in]
 LOG = []
 
 if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test that is selected.
@@ -30,12 +32,14 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
     from vllm.v1.worker.gpu.sample import gumbel, penalties
     from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
     from vllm.v1.worker.gpu.sample.sampler import Sampler
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
     from vllm_on_cpu import generate
 
     from portable_sampling.engines import devices
-    from portable_sampling.engines.vllm import fused, launchers, logger, register, takeover
+    from portable_sampling.engines.vllm import fused, hooks, logger, register, takeover
+    from portable_sampling.engines.vllm.fallbacks import replaced
     from portable_sampling.engines.vllm.process import process
 
     # A filter, because vLLM removes its loggers' handlers whenever an engine starts.
@@ -58,14 +62,6 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
             return logits
 
 
-EOS = 2
-CUTS = {"temperature": 1.3, "top_k": 40, "top_p": 0.95, "min_p": 0.01}
-PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.7, "presence_penalty": 0.3}
-SEEDED = {
-    "untruncated": ("Once upon a time", {"seed": 1, "temperature": 1.0}),
-    "everything": ("Once upon a time", {"seed": -2, "min_tokens": 3, "logit_bias": {EOS: 9.0}, **CUTS, **PENALTIES}),
-    "draftable": (COUNTING, {"seed": 3, "temperature": 0.5, "top_p": 0.9, "frequency_penalty": 0.2}),
-}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 SINGLE_OPS = {"apply_logit_bias", "apply_min_tokens", "apply_penalties", "apply_bad_words", "apply_temperature"}
 SINGLE_OPS |= {"apply_min_p", "apply_top_k_top_p", "gumbel_sample"}
@@ -190,11 +186,14 @@ def assert_equals_stock(results, stock):
             assert [entry[2] for entry in got] == pytest.approx([entry[2] for entry in wanted], abs=1e-3)
 
 
-def assert_equals_our_sampler(results, watch):
-    for name, (_, settings) in SEEDED.items():
+def assert_equals_our_sampler(results, watch, requests=SEEDED):
+    for name, (_, settings) in requests.items():
+        settings = {key: value for key, value in settings.items() if key != "extra_args"} | settings.get(
+            "extra_args", {}
+        )
         prompt, tokens = results[name]["prompt"], results[name]["tokens"]
         rows = [watch.logits[settings["seed"]][len(prompt) + step][None] for step in range(len(tokens))]
-        sampler = ps.Sampler(selected("reference"), rows[0].shape[1], max_requests=1, max_len=64)
+        sampler = ps.Sampler(selected("reference"), rows[0].shape[1], max_requests=1, max_len=64, stages=OPT_IN)
         slot = sampler.add(prompt, ps.SamplingParams(stop_token_ids=[EOS], **settings))
         assert tokens == [int(sampler.step(row, [slot]).tokens) for row in rows], name
 
@@ -211,7 +210,7 @@ def test_stock_vllm_loads_only_the_switch_and_each_compared_feature_has_an_effec
     assert len(results["plain"]["prompt_logprobs"]) == 9 and len(results["bad words"]["logprobs"]) == 6
 
 
-@pytest.mark.parametrize("backend", ["eager", "cpu", "ascend"])
+@pytest.mark.parametrize("backend", ["eager", "cpu", "ascend", "cuda"])
 def test_decoding(plain, watch, stock):
     results = generate(plain, COMPARED | SEEDED)
     assert_equals_stock(results, stock)
@@ -301,7 +300,7 @@ def runner_of(llm):
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("slots", [[1, -1, 0, 2], [2, -1, 1, -1], [-1] * 4])
 @pytest.mark.parametrize("steps", [0, [1, 0, 0, 1]])
-def test_the_drafters_draw_fills_the_cache_as_vllms_does(plugin, slots, steps, sharded):
+def test_the_drafters_draw_fills_the_cache_as_vllms_does(plain, slots, steps, sharded):
     generator = torch.Generator().manual_seed(0)
     logits, bias = torch.randn(2, 4, 200, generator=generator).half()
     slots, temperature, seeds, pos = torch.tensor(slots), torch.tensor([0.7, 0, 1.2]), torch.arange(3), torch.arange(4)
@@ -311,22 +310,22 @@ def test_the_drafters_draw_fills_the_cache_as_vllms_does(plugin, slots, steps, s
     ours, theirs = (DraftLogitsCache(3, 2, 256, dtype=torch.half, fill=-9, device="cpu").values for _ in range(2))
     given = logits, slots, temperature, seeds, pos, True, True
     tokens = gumbel.gumbel_sample(*given, logits_cache=ours, **extras)
-    process.stock["gumbel_sample"](*given, logits_cache=theirs, **extras)
+    replaced["gumbel_sample"][0](*given, logits_cache=theirs, **extras)
     assert ours.equal(theirs)
     expected = selected("reference").gumbel_sample(logits + bias, slots, temperature, seeds, pos + 1, drafting=True)
     assert tokens.equal(expected.clamp(min=0))
 
 
 @eager_only
-def test_what_we_lack_goes_to_vllms_own_functions(plugin, watch, monkeypatch):
+def test_what_we_lack_goes_to_vllms_own_functions(plain, watch, monkeypatch):
     logits, zero = torch.randn(3, 200, generator=torch.Generator().manual_seed(0)), torch.zeros(3, dtype=torch.long)
     temperature, seeds, pos = torch.ones(1), torch.tensor([5]), torch.arange(3)
     draw = logits, zero, temperature, seeds, pos, True, True
-    assert gumbel.gumbel_sample(*draw, use_fp64=True).equal(process.stock["gumbel_sample"](*draw, use_fp64=True))
+    assert gumbel.gumbel_sample(*draw, use_fp64=True).equal(replaced["gumbel_sample"][0](*draw, use_fp64=True))
     monkeypatch.setattr(process, "standard_verification", False)
-    assert gumbel.gumbel_sample(*draw).equal(process.stock["gumbel_sample"](*draw))
+    assert gumbel.gumbel_sample(*draw).equal(replaced["gumbel_sample"][0](*draw))
     verify = logits, None, pos.int(), torch.tensor([0, 3]).int(), pos, zero[:1], zero, pos.int(), temperature, seeds, 2
-    _, count = launchers.rejection_sample(*verify, synthetic_conditional_rates=torch.ones(2))
+    _, count = rejection_sampler_utils.rejection_sample(*verify, synthetic_conditional_rates=torch.ones(2))
     assert count.tolist() == [3] and not watch.calls
 
 
@@ -344,78 +343,138 @@ def test_vllms_own_warm_up_runs_through_us_and_warms_the_ops_once(unused, watch,
     assert {"sample", "accept_drafts", "bitmask"} <= watch.calls.keys()
 
 
-def test_the_takeover_is_logged_once_and_registering_again_changes_nothing(plain, ngram):
-    before = hooks()
+RULES = {
+    "window": {"temperature": 0.5, "repetition_penalty": 4.0, "extra_args": {"penalty_last_n": 2}},
+    "repeats": {"temperature": 0.1, "extra_args": {"dry_multiplier": 3.0, "no_repeat_ngram_size": 5}},
+    "cuts": {"temperature": 2.0, "min_p": 1e-4, "top_k": 90, "extra_args": {"top_n_sigma": 4.0, "typical_p": 0.6}},
+    "last": {"temperature": 2.0, "top_p": 0.999, "extra_args": {"temperature_last": 1, "xtc_probability": 0.7}},
+}
+
+
+@eager_only
+@pytest.mark.parametrize("engine", ["plain", "ngram"])
+def test_opt_in_rules_come_as_extra_arguments_and_leave_with_their_request(engine, watch, request):
+    llm, ruled = (
+        request.getfixturevalue(engine),
+        {n: (COUNTING, RULES[n] | {"seed": 20 + i}) for i, n in enumerate(RULES)},
+    )
+    results = generate(llm, ruled | SEEDED)
+    assert_equals_our_sampler(results, watch, ruled | SEEDED)
+    watch.calls.clear()
+    without = generate(
+        llm, {name: (prompt, own | {"extra_args": None}) for name, (prompt, own) in ruled.items()} | SEEDED
+    )
+    assert [name for name in results if results[name]["tokens"] != without[name]["tokens"]] == list(RULES)
+    assert not SINGLE_OPS & watch.calls.keys()
+
+
+@pytest.mark.parametrize("extra", [{"typical_p": 3}, {"dry_multiplier": 1, "dry_sequence_breakers": [10**6]}])
+def test_a_bad_extra_argument_refuses_only_its_request(plain, extra):
+    with pytest.raises(ValueError, match=f"in the extra arguments, {list(extra)[-1]}"):
+        generate(plain, {"bad": ("Hi", {"extra_args": extra})})
+    assert generate(plain, {"good": ("Hi", {"max_tokens": 1})})["good"]["tokens"]
+
+
+@eager_only
+def test_the_memory_profile_sees_a_float32_copy(unused, watch, monkeypatch):
+    copies, empty_like = [], torch.empty_like
+
+    def noting(tensor, **options):
+        copies.extend([tuple(tensor.shape)] * (tensor.shape[-1:] == (49152,) and "dtype" in options))
+        return empty_like(tensor, **options)
+
+    monkeypatch.setattr(torch, "empty_like", noting)
+    runner_of(unused)._dummy_sampler_run(torch.zeros(2, 576))
+    assert copies == [(2, 49152)]
+
+
+def test_each_engine_logs_what_was_taken_over_and_registering_again_changes_nothing(plain):
+    before = installed()
     register()
-    assert hooks() == before
-    (line,) = (text for _, text in LOG if "took over" in text)
-    assert all(hook.name in line for hook in takeover.HOOKS) and "on cpu" in line
+    assert installed() == before
+    line = next(text for _, text in LOG if "took over" in text)
+    assert all(hook.label in line for hook in hooks.HOOKS) and "on cpu" in line and "(from" not in line
 
 
-def hooks():
-    return [getattr(hook.host(), hook.name) for hook in takeover.HOOKS] + [Sampler.__init__]
+def installed():
+    return [getattr(hook.host(), hook.name) for hook in hooks.HOOKS] + [vllm.SamplingParams.verify]
 
 
 def renamed(logits, expanded_idx_mapping, divisor):
     raise AssertionError("only its signature is read")
 
 
+def unadopted(llm, kind=None):
+    """A runner like this engine's, just after it has loaded its model."""
+    runner = runner_of(llm)
+    sizes = runner.max_num_reqs, runner.vocab_size, runner.device, runner.req_states
+    sampler = (kind or Sampler)(runner.vllm_config, *sizes)
+    return SimpleNamespace(sampler=sampler, rejection_sampler=None, vllm_config=runner.vllm_config)
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (lambda patch: patch.setattr(vllm, "__version__", "0.36.0"), "its version is 0.36.0"),
         (
-            lambda patch: patch.setattr(gumbel, "apply_temperature", renamed),
+            lambda patch, _: patch.setattr(gumbel, "apply_temperature", renamed),
             "gumbel.apply_temperature has a new argument divisor and lacks the argument temperature",
         ),
-        (lambda patch: patch.delattr(penalties, "bincount"), "penalties.bincount cannot be loaded"),
-        (lambda patch: patch.delattr(Sampler, "_sample_random"), "Sampler has no method _sample_random"),
+        (lambda patch, _: patch.delattr(penalties, "bincount"), "penalties.bincount cannot be loaded"),
+        (lambda patch, _: patch.delattr(Sampler, "_sample_random"), "Sampler has no _sample_random"),
+        (lambda patch, runner: patch.delattr(runner.sampler.sampling_states, "seeds"), "has no settings.seeds.gpu"),
+        (lambda patch, runner: patch.delattr(runner, "sampler"), "no attribute 'sampler'"),
+        (lambda patch, runner: patch.setattr(runner, "sampler", object()), "object, which has a draw of its own"),
     ],
 )
-def test_a_mismatch_is_named_and_leaves_vllm_whole(change, named, monkeypatch):
-    monkeypatch.setenv("PORTABLE_SAMPLING_VLLM", "1")
-    monkeypatch.setattr(takeover, "_installed", {})
-    before = hooks()
-    with pytest.MonkeyPatch.context() as patch:
-        change(patch)
-        (warning,) = warnings_from(register)
-    assert named in warning
-    assert hooks() == before and not takeover._installed
+def test_a_mismatch_is_named_and_leaves_vllm_whole(plain, change, named, monkeypatch):
+    runner = unadopted(plain)
+    sampler = runner.sampler
+    monkeypatch.setattr(hooks, "install", None)
+    change(monkeypatch, runner)
+    (warning,) = warnings_from(lambda: takeover.take_over(runner))
+    assert "is off" in warning and named in warning and len(sampler.logits_processors) == 3
 
 
-@eager_only
-def test_a_later_patch_is_reported_once_and_penalties_stay_right(plain, watch, stock, monkeypatch):
-    """vLLM's own `post_update` does not set the output's bits, which our penalties need."""
-    from vllm.v1.worker.gpu import model_runner
-
-    def port_post_update(*arguments):
-        process.stock["post_update"](*arguments)
-
-    monkeypatch.setattr(takeover, "_watched", list(takeover._watched))
-    monkeypatch.setattr(process, "bits_cover_output", True)
-    monkeypatch.setattr(model_runner, "post_update", port_post_update)
-    results, requests = {}, {name: COMPARED[name] for name in ("penalized", "output only")}
-    (warning,) = warnings_from(lambda: results.update(generate(plain, requests)))
-    assert f"{__name__} replaced vllm.v1.worker.gpu.model_runner.post_update" in warning
-    assert all(results[name]["tokens"] == stock["results"][name]["tokens"] for name in requests)
-    assert not warnings_from(runner_of(plain).sampler.apply_staged_writes)
-
-
-def test_a_later_override_through_vllms_registry_is_reported(plain, monkeypatch):
-    monkeypatch.setattr(takeover, "_watched", list(takeover._watched))
-    for holder, name in takeover._watched:
-        monkeypatch.setattr(holder, name, getattr(holder, name))
-    register_kernels({f"{gumbel.__name__}.apply_temperature": renamed})
-    warnings = warnings_from(runner_of(plain).sampler.apply_staged_writes)
-    assert warnings and all(f"{__name__} replaced" in text and ".apply_temperature" in text for text in warnings)
-
-
-def test_a_subclass_that_samples_by_itself_is_reported(plain):
+def test_a_subclass_that_samples_by_itself_is_left_whole(plain):
     class PortSampler(Sampler):
         def sample(self):
             raise AssertionError("it is only built")
 
-    runner = runner_of(plain)
-    sizes = runner.max_num_reqs, runner.vocab_size, runner.device, runner.req_states
-    (warning,) = warnings_from(lambda: PortSampler(runner.vllm_config, *sizes))
-    assert f"{__name__} replaced PortSampler.sample" in warning
+    (warning,) = warnings_from(lambda: takeover.take_over(unadopted(plain, PortSampler)))
+    assert "PortSampler, which has a draw of its own" in warning
+
+
+def test_an_untested_version_that_fits_is_served_with_a_warning(plain, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    (warning,) = warnings_from(lambda: takeover.take_over(unadopted(plain)))
+    assert "fits vLLM 0.99.0, but is tested only with" in warning and "took over" in LOG[-1][1]
+
+
+@eager_only
+def test_a_later_patch_becomes_the_fallback_even_if_it_calls_us(plain, watch, stock, monkeypatch):
+    from vllm.v1.worker.gpu import model_runner
+
+    ours, calls = model_runner.post_update, []
+
+    def port_post_update(*arguments):
+        calls.append("post_update")
+        ours(*arguments)
+
+    def port_draw(*arguments, **named):
+        calls.append(named)
+
+    for name in ("post_update", "gumbel_sample"):
+        monkeypatch.setitem(replaced, name, list(replaced[name]))
+    before, model_runner.post_update = installed(), port_post_update
+    register_kernels({f"{gumbel.__name__}.gumbel_sample": port_draw})
+    requests = {name: COMPARED[name] for name in ("penalized", "output only")}
+    results = generate(plain, requests)
+    assert all(results[name]["tokens"] == stock["results"][name]["tokens"] for name in requests)
+    assert installed() == before and model_runner.post_update is ours and set(calls) == {"post_update"}
+    assert sum(f"took post_update back from {__name__.partition('.')[0]}" in text for _, text in LOG) == 1
+
+    zero = torch.zeros(1, dtype=torch.long)
+    draw = torch.eye(3)[2:], zero, torch.zeros(1), zero, zero, True, False
+    assert gumbel.gumbel_sample(*draw, later_argument=None).tolist() == [2]
+    gumbel.gumbel_sample(*draw, later_argument=5)
+    assert calls[-1] == {"later_argument": 5}

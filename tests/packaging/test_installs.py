@@ -105,7 +105,7 @@ def make_env():
         (None, False, True, "dev", ["torch==2.13.0", "triton>=3.6", "[dev]"]),
         (None, False, False, "dev", ["torch==2.13.0", "[dev]"]),
         ("2.7.1+vendor", True, True, "dev", ["[dev]"]),
-        ("2.7.1+vendor", True, True, "cuda,dev", ["numpy", "[dev]"]),
+        ("2.7.1+vendor", True, True, "cuda,dev", ["[cuda,dev]"]),
         ("2.7.1+vendor", False, True, "dev", ["triton>=3.6", "[dev]"]),
     ],
 )

@@ -81,7 +81,7 @@ def prepare():
     _keep_flags_boolean()
 
 
-def start(**options):
+def start(model=MODEL, **options):
     from vllm import LLM
 
     prepare()
@@ -91,7 +91,7 @@ def start(**options):
         "kernel_config": {"enable_jit_warmup": False},
         "compilation_config": {"custom_ops": ["none"]},
     }
-    return LLM(MODEL, **(small | uncompiled | options))
+    return LLM(model, **(small | uncompiled | options))
 
 
 def params(json=None, **settings):

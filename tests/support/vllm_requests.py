@@ -19,3 +19,12 @@ COMPARED = {
     "output only": ("Hi", {"allowed_token_ids": [300, 400, 500], "frequency_penalty": 2, "repetition_penalty": 2}),
     "schema": ("France's capital, in JSON: ", {"json": CITY, "max_tokens": 10}),
 }
+
+EOS = 2
+CUTS = {"temperature": 1.3, "top_k": 40, "top_p": 0.95, "min_p": 0.01}
+PENALTIES = {"repetition_penalty": 1.2, "frequency_penalty": 0.7, "presence_penalty": 0.3}
+SEEDED = {
+    "untruncated": ("Once upon a time", {"seed": 1, "temperature": 1.0}),
+    "everything": ("Once upon a time", {"seed": -2, "min_tokens": 3, "logit_bias": {EOS: 9.0}, **CUTS, **PENALTIES}),
+    "draftable": (COUNTING, {"seed": 3, "temperature": 0.5, "top_p": 0.9, "frequency_penalty": 0.2}),
+}

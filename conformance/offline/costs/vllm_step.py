@@ -67,12 +67,13 @@ def _as_on_a_gpu() -> None:
     cuts.current_platform = SimpleNamespace(is_cuda_alike=lambda: True)
 
 
-def _step(setting: Setting) -> Callable[[], None]:
+def _step(setting: Setting, take_over: Callable[[Any], None]) -> Callable[[], None]:
     """What the model runner calls for one decoding request, from the grammar's kernel to `post_update`."""
-    config = SimpleNamespace(reasoning_config=None, speculative_config=None)
+    config = SimpleNamespace(reasoning_config=None, speculative_config=None, watermark_config=None)
     config.kernel_config = SimpleNamespace(enable_jit_warmup=False)
     requests = _runner("states").RequestState(1, MAX_LENGTH, MAX_LENGTH, 0, VOCAB, torch.device("cpu"))
     sampler = _runner("sample.sampler").Sampler(config, 1, VOCAB, torch.device("cpu"), requests)
+    take_over(SimpleNamespace(sampler=sampler, rejection_sampler=None, vllm_config=config))
     params = {name: getattr(setting.params[0], name) for name in _PARAMETERS}
     requests.add_request("request", LENGTH, list(range(LENGTH)), LENGTH, MAX_LENGTH - LENGTH)
     sampler.add_request(0, importlib.import_module("vllm.sampling_params").SamplingParams(**params))
@@ -103,14 +104,14 @@ def _step(setting: Setting) -> Callable[[], None]:
 
 def _take_over() -> tuple[Callable[[], None], Callable[[], None]]:
     """Install the plugin. Returns a function that puts its hooks in, and one that takes them out again."""
-    from portable_sampling.engines.vllm import takeover
+    from portable_sampling.engines.vllm import hooks
 
-    if problems := takeover.mismatches():
-        raise RuntimeError("; ".join(problems))
+    for hook in hooks.HOOKS:
+        hook.host()
     holders = [module for name, module in list(sys.modules.items()) if name.startswith("vllm.v1.")]
     holders.append(_runner("sample.sampler").Sampler)
     before = [(holder, name, value) for holder in holders for name, value in vars(holder).items()]
-    takeover.take_over()
+    hooks.install()
     stock = [(holder, name, value) for holder, name, value in before if vars(holder)[name] is not value]
     hooked = [(holder, name, vars(holder)[name]) for holder, name, _ in stock]
 
@@ -119,6 +120,14 @@ def _take_over() -> tuple[Callable[[], None], Callable[[], None]]:
             setattr(holder, name, value)
 
     return functools.partial(assign, hooked), functools.partial(assign, stock)
+
+
+def _adopt(runner: Any) -> None:
+    from portable_sampling.engines.vllm import takeover
+
+    if problems := takeover.mismatches(runner):
+        raise RuntimeError("; ".join(problems))
+    takeover.take_over(runner)
 
 
 def measure(names: Sequence[str]) -> list[HostTime]:
@@ -131,9 +140,9 @@ def measure(names: Sequence[str]) -> list[HostTime]:
     for name in names:
         setting, target = SCENARIOS[name]
         contenders = []
-        for switch in switches:
+        for switch, take_over in zip(switches, (_adopt, lambda runner: None), strict=True):
             switch()
-            contenders.append(Contender(_step(SETTINGS[setting]), switch))
+            contenders.append(Contender(_step(SETTINGS[setting], take_over), switch))
         ours, theirs = host_costs(driver, contenders)
         found.append(HostTime(name=name, ours=ours, vllm=theirs, target=target))
     return found

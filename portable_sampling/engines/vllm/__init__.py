@@ -12,8 +12,8 @@ def register() -> None:
     """Take over vLLM's sampling if `PORTABLE_SAMPLING_VLLM=1`. Calling it again changes nothing."""
     setting = os.environ.get(SWITCH, "").strip().lower()
     if setting in ("1", "true"):
-        from .takeover import take_over
+        from .takeover import take_over_later
 
-        take_over()
+        take_over_later()
     elif setting not in ("", "0", "false"):
         logger.warning("portable-sampling is off: %s must be 1 or 0, not %r", SWITCH, os.environ[SWITCH])

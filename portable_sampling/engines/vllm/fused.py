@@ -6,6 +6,7 @@ vLLM's method, which runs the stages one by one through `launchers`.
 
 import functools
 import operator
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,12 +15,69 @@ from torch import Tensor
 
 from ...ops.state import SlotState
 from ...registry.warming import warm_up
+from ...stages.table import STAGES
+from ..compatibility import missing_fields
 from ..devices import ops_for
 from . import layouts
 from .process import process
 
-# A request's features, as bits. A thinking budget is one that `sample` lacks.
-_TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _THINKING = (1 << bit for bit in range(7))
+# A request's features, as bits. `sample` lacks the last: a thinking budget, or an opt-in rule.
+_TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _UNFUSED = (1 << bit for bit in range(7))
+
+#: Whose attribute each field of `SlotState` is, by the feature that needs it. See `_owners`.
+_TENSORS = {
+    0: {"temperature": "settings.temperature.gpu", "seeds": "settings.seeds.gpu"},
+    _TOP_K: {"top_k": "settings.top_k.gpu"},
+    _TOP_P: {"top_p": "settings.top_p.gpu"},
+    _MIN_P: {"min_p": "settings.min_p.gpu"},
+    _BIAS: {
+        "bias_ids": "bias.logit_bias_token_ids.gpu",
+        "bias_values": "bias.logit_bias.gpu",
+        "num_bias": "bias.num_logit_bias.gpu",
+        "allowed_ids": "bias.allowed_token_ids.gpu",
+        "num_allowed": "bias.num_allowed_token_ids.gpu",
+        "min_lengths": "bias.min_lens.gpu",
+        "stop_ids": "bias.stop_token_ids.gpu",
+        "num_stop_ids": "bias.num_stop_token_ids.gpu",
+    },
+    _PENALTIES: {
+        "repetition": "penalties.repetition_penalty.gpu",
+        "frequency": "penalties.frequency_penalty.gpu",
+        "presence": "penalties.presence_penalty.gpu",
+        "seen": "penalties.prompt_bin_mask",
+        "counts": "penalties.output_bin_counts",
+    },
+    _BAD_WORDS: {
+        "bad_word_ids": "words.bad_word_token_ids.gpu",
+        "bad_word_offsets": "words.bad_word_offsets.gpu",
+        "num_bad_words": "words.num_bad_words.gpu",
+        "history": "requests.all_token_ids.gpu",
+        "prompt_lengths": "requests.prompt_len.gpu",
+        "lengths": "requests.total_len.gpu",
+    },
+}
+_ON_HOST = (
+    *("settings.vocab_size", "settings.temperature.np", "settings.top_k.np", "settings.top_p.np", "settings.min_p.np"),
+    *("bias.use_logit_bias", "penalties.use_penalty", "words.num_bad_words.np"),
+    *("requests.req_id_to_index", "requests.max_num_reqs", "requests.device"),
+)
+#: What else the adapter reads of vLLM's two samplers.
+SAMPLER_FIELDS = (
+    *("sampling_states", "req_states", "logits_processors", "penalties_state", "thinking_budget_state.enabled"),
+    *("logprobs_mode", "use_fp64_gumbel", "return_sampling_mask", "use_flashinfer", "trace_replay_state"),
+    *("add_request", "apply_staged_writes", "apply_sampling_params", "_sample_random", "get_logprobs_dims"),
+)
+VERIFIER_FIELDS = ("num_speculative_steps", "synthetic_conditional_rates", "use_block_verification", "fly_window_size")
+
+
+def _owners(sampler: Any) -> SimpleNamespace:
+    processors = dict(zip(("bias", "penalties", "words"), sampler.logits_processors, strict=False))
+    return SimpleNamespace(settings=sampler.sampling_states, requests=sampler.req_states, **processors)
+
+
+def processor_mismatches(sampler: Any) -> list[str]:
+    paths = *_ON_HOST, *(path for tensors in _TENSORS.values() for path in tensors.values())
+    return missing_fields("Sampler's state", _owners(sampler), paths)
 
 
 class Tables:
@@ -32,7 +90,7 @@ class Tables:
 
     def _refresh(self, sampler: Any) -> None:
         settings, thinking = sampler.sampling_states, sampler.thinking_budget_state
-        bias, penalties, words = sampler.logits_processors
+        bias, penalties, words, *rules = sampler.logits_processors
         self._temperature = settings.temperature.gpu
         self._states.clear()
         self._uses: list[int] = (
@@ -42,47 +100,23 @@ class Tables:
             | bias.use_logit_bias * _BIAS
             | penalties.use_penalty * _PENALTIES
             | (words.num_bad_words.np != 0) * _BAD_WORDS
-            | (thinking.use_thinking_budget * _THINKING if thinking.enabled else 0)
+            | (thinking.use_thinking_budget * _UNFUSED if thinking.enabled else 0)
         ).tolist()
+        for slot in rules[0].used if rules else ():
+            self._uses[slot] |= _UNFUSED
 
     def state(self, sampler: Any, slots: Any) -> SlotState | None:
         """`slots` is the host's copy of the batch's slots, so nothing is read from the device."""
         if sampler.sampling_states.temperature.gpu is not self._temperature:
             self._refresh(sampler)  # Admitting requests changes the settings, and moves them all to new buffers.
         uses = functools.reduce(operator.or_, set(map(self._uses.__getitem__, slots.tolist())), 0)
-        if uses & _THINKING:
+        if uses & _UNFUSED:
             return None
         if uses not in self._states:
-            self._states[uses] = self._state_with(sampler, uses)
+            paths = {name: path for bit, own in _TENSORS.items() if uses & bit == bit for name, path in own.items()}
+            owners = _owners(sampler)
+            self._states[uses] = SlotState(**{name: operator.attrgetter(path)(owners) for name, path in paths.items()})
         return self._states[uses]
-
-    def _state_with(self, sampler: Any, uses: int) -> SlotState:
-        settings, requests = sampler.sampling_states, sampler.req_states
-        bias, penalties, words = sampler.logits_processors
-        buffers = {"temperature": settings.temperature, "seeds": settings.seeds}
-        if uses & _TOP_K:
-            buffers["top_k"] = settings.top_k
-        if uses & _TOP_P:
-            buffers["top_p"] = settings.top_p
-        if uses & _MIN_P:
-            buffers["min_p"] = settings.min_p
-        if uses & _BIAS:
-            buffers.update(
-                bias_ids=bias.logit_bias_token_ids, bias_values=bias.logit_bias, num_bias=bias.num_logit_bias
-            )
-            buffers.update(allowed_ids=bias.allowed_token_ids, num_allowed=bias.num_allowed_token_ids)
-            buffers.update(
-                min_lengths=bias.min_lens, stop_ids=bias.stop_token_ids, num_stop_ids=bias.num_stop_token_ids
-            )
-        if penalized := uses & _PENALTIES:
-            buffers.update(repetition=penalties.repetition_penalty, frequency=penalties.frequency_penalty)
-            buffers.update(presence=penalties.presence_penalty)
-        if uses & _BAD_WORDS:
-            buffers.update(bad_word_ids=words.bad_word_token_ids, bad_word_offsets=words.bad_word_offsets)
-            buffers.update(num_bad_words=words.num_bad_words, history=requests.all_token_ids)
-            buffers.update(prompt_lengths=requests.prompt_len, lengths=requests.total_len)
-        counted = {"seen": penalties.prompt_bin_mask, "counts": penalties.output_bin_counts} if penalized else {}
-        return SlotState(**{name: buffer.gpu for name, buffer in buffers.items()}, **counted)
 
 
 _tables: WeakKeyDictionary[Any, Tables] = WeakKeyDictionary()
@@ -108,6 +142,7 @@ def _warm_up(device: torch.device, vocab_size: int, dtype: torch.dtype) -> None:
     on_logits = ["bitmask", "sample", "gumbel_sample", "topk_logprobs", "token_logprobs", "bincount", "post_update"]
     on_copies = ["apply_logit_bias", "apply_min_tokens", "apply_penalties", "apply_bad_words", "apply_temperature"]
     on_copies += ["apply_min_p", "apply_top_k_top_p", "gumbel_sample", "topk_logprobs", "token_logprobs"]
+    on_copies += [stage.op.name for stage in STAGES if stage.is_opt_in and stage.op]
     if process.max_drafts:
         on_logits = on_copies = [*on_logits, *on_copies, "accept_drafts", "rejection_sample"]
     warm_up(ops_for(device)._chooser, vocab_size, dtype, on_logits, on_copies)
@@ -123,8 +158,7 @@ def _fused_state(sampler: Any, logits: Tensor, slots: Any, wants_logprobs: bool)
         _warm_up(logits.device, logits.shape[1], logits.dtype)
     if wants_logprobs and sampler.logprobs_mode.startswith("processed"):
         return None
-    state = tables.state(sampler, slots)
-    return state if state is None or state.seen is None or process.bits_cover_output else None
+    return tables.state(sampler, slots)
 
 
 def sample(
@@ -144,8 +178,9 @@ def sample(
         _fused_state(self, logits, idx_mapping_np, return_logprobs) if logits.shape[0] == len(idx_mapping_np) else None
     )
     if state is None:
-        rows = expanded_idx_mapping, idx_mapping, idx_mapping_np, pos, input_ids, expanded_local_pos
-        return process.stock["sample"](self, logits, *rows, seq_lens_upper_bound_np, return_logprobs)
+        return NotImplemented
+    # A later step may go stage by stage, so vLLM's memory profile, which seats no request, must see a float32 copy.
+    _room = None if self.req_states.req_id_to_index else torch.empty_like(logits, dtype=torch.float32)
     # Only the noise and `min_tokens` read a position, so a greedy batch can spare a launch.
     if state.min_lengths is not None or any(self.sampling_states.temperature.np[idx_mapping_np].tolist()):
         pos = pos + 1
@@ -177,8 +212,7 @@ def _verify(
     ):
         state = _fused_state(sampler, logits, idx_mapping_np, sampler.get_logprobs_dims(idx_mapping_np) is not None)
     if state is None:
-        rows = pos, cu_num_logits, idx_mapping, idx_mapping_np, expanded_idx_mapping, expanded_local_pos
-        return process.stock["_verify"](self, logits, draft_logits, draft_sampled, *rows, seq_lens_upper_bound_np)
+        return NotImplemented
     ops, drafts = ops_for(logits.device), layouts.drafts_of(draft_sampled, cu_num_logits, self.num_speculative_steps)
     drawn = ops.sample(logits, expanded_idx_mapping, pos + 1, state, drafts=drafts, row_starts=cu_num_logits).tokens
     return logits, *ops.accept_drafts(layouts.playable(drawn), drafts, cu_num_logits)

@@ -1,7 +1,8 @@
 """Stand-ins for the functions that launch vLLM's sampling kernels.
 
-Each has the name and the parameters of the one it replaces, which is what start-up compares. vLLM's `pos` is the
-position of a row's input, one less than that of the token drawn.
+Each has the name and the parameters of the one it replaces, which is what start-up compares, and returns
+`NotImplemented` for a call that must go there. vLLM's `pos` is the position of a row's input, one less than that of the
+token drawn.
 """
 
 from typing import Any
@@ -12,13 +13,9 @@ from torch import Tensor
 from ...ops.tensors import MAX_ROWS, MAX_VOCAB
 from ..devices import ops_for
 from . import layouts
+from .fallbacks import fall_back, replaced
 from .layouts import fits
 from .process import process
-
-
-def _stock(name: str, arguments: dict[str, Any]) -> Any:
-    """Hand a call, given as the caller's `locals()` on entry, to vLLM's own function."""
-    return process.stock[name](**arguments)
 
 
 def _apply_grammar_bitmask_kernel(
@@ -39,7 +36,7 @@ def _apply_grammar_bitmask_kernel(
     if fits(logits_ptr):
         ops_for(logits_ptr.device).bitmask(logits_ptr, bitmask_ptr, rows)
         return
-    kernel = process.stock["_apply_grammar_bitmask_kernel"]
+    kernel = replaced["_apply_grammar_bitmask_kernel"][0]
     launch = kernel[lambda meta: (len(rows), -(-vocab_size // meta["BLOCK_SIZE"]))]
     tensors = logits_ptr, logits_stride, logits_indices_ptr, cu_num_logits_ptr, bitmask_ptr, bitmask_stride
     launch(*tensors, vocab_size, MASK_STRIDE=MASK_STRIDE)
@@ -61,7 +58,7 @@ def apply_logit_bias(
     check_all_masked_rows: bool = False,
 ) -> Any:
     if not fits(logits):
-        return _stock("apply_logit_bias", locals())
+        return NotImplemented
     ops, slots = ops_for(logits.device), expanded_idx_mapping
     bias = logit_bias_token_ids, logit_bias, num_logit_bias
     ops.apply_logit_bias(logits, slots, *bias, allowed_token_ids, num_allowed_token_ids)
@@ -78,7 +75,7 @@ def bincount(
     max_prefill_len: int,
 ) -> Any:
     if output_bin_counts.shape[1] > MAX_VOCAB:
-        return _stock("bincount", locals())
+        return NotImplemented
     for slots in expanded_idx_mapping.split(MAX_ROWS):
         ops_for(slots.device).bincount(
             slots, all_token_ids, prompt_len, prefill_len, prompt_bin_mask, output_bin_counts
@@ -96,10 +93,8 @@ def apply_penalties(
     prompt_bin_mask: Tensor,
     output_bin_counts: Tensor,
 ) -> Any:
-    if not (
-        fits(logits, process.max_drafts) and process.bits_cover_output and logits.shape[1] == output_bin_counts.shape[1]
-    ):
-        return _stock("apply_penalties", locals())
+    if not fits(logits, process.max_drafts) or logits.shape[1] != output_bin_counts.shape[1]:
+        return NotImplemented
     penalties = repetition_penalty, frequency_penalty, presence_penalty
     drafts = layouts.drafts_by_offset(token_ids, expanded_local_pos, process.max_drafts)
     ops_for(logits.device).apply_penalties(
@@ -121,7 +116,7 @@ def apply_bad_words(
     max_num_bad_words: int,
 ) -> Any:
     if not fits(logits, process.max_drafts):
-        return _stock("apply_bad_words", locals())
+        return NotImplemented
     words = bad_word_token_ids, bad_word_offsets, num_bad_words
     drafts = layouts.drafts_by_offset(input_ids, expanded_local_pos, process.max_drafts)
     ops_for(logits.device).apply_bad_words(
@@ -131,21 +126,21 @@ def apply_bad_words(
 
 def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature: Tensor) -> Any:
     if not fits(logits):
-        return _stock("apply_temperature", locals())
+        return NotImplemented
     ops_for(logits.device).apply_temperature(logits, expanded_idx_mapping, temperature)
 
 
 def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> Any:
     """vLLM has divided by the temperature before its cuts, so they run at temperature 1."""
     if not fits(logits):
-        return _stock("apply_min_p", locals())
+        return NotImplemented
     ops_for(logits.device).apply_min_p(logits, expanded_idx_mapping, torch.ones_like(min_p), min_p)
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True) -> Any:
     """`k` and `p` are by row."""
     if not fits(logits):
-        return _stock("apply_top_k_top_p", locals())
+        return NotImplemented
     if k is not None or p is not None:
         rows, temperature = (
             torch.arange(len(logits), device=logits.device),
@@ -171,7 +166,7 @@ def gumbel_sample(
     bias: Tensor | None = None,
 ) -> Any:
     if use_fp64 or not fits(logits) or (is_drafting and not process.standard_verification):
-        return _stock("gumbel_sample", locals())
+        return NotImplemented
     slots, pos = expanded_idx_mapping[: len(logits)], pos[: len(logits)]  # Drafters may pass whole buffers.
     if bias is not None:
         logits = logits + bias
@@ -211,6 +206,7 @@ def rejection_sample(
     fly_entropy_threshold: float = 0.3,
     fly_entropy_top_k: int = 3,
     skip_masked_vocab_blocks: bool = False,
+    draft_temperature: Tensor | None = None,
 ) -> Any:
     if (
         synthetic_conditional_rates is not None
@@ -219,9 +215,10 @@ def rejection_sample(
         or contexts is not None
         or fly_window_size > 0
         or (draft_logits_cache is not None and draft_logits_cache.row_mapping is not None)
+        or (draft_logits_cache is not None and draft_temperature is not None and draft_temperature is not temperature)
         or not fits(target_logits, num_speculative_steps)
     ):
-        return _stock("rejection_sample", locals())
+        return NotImplemented
     draft_logits = None
     if draft_logits_cache is not None:
         draft_logits = draft_logits_cache.values[:, :num_speculative_steps, : target_logits.shape[1]]
@@ -235,7 +232,7 @@ def rejection_sample(
 
 def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Any:
     if not fits(logits):
-        return _stock("compute_token_logprobs", locals())
+        return NotImplemented
     return ops_for(logits.device).token_logprobs(logits, token_ids)
 
 
@@ -250,7 +247,7 @@ def compute_topk_scores(
     logits_mode: bool = False,
 ) -> Any:
     if max_per_req_token_ids or not fits(logits):  # vLLM lays out named ids, then calls `compute_token_logprobs`.
-        return _stock("compute_topk_scores", locals())
+        return NotImplemented
     from vllm.v1.outputs import LogprobsTensors
 
     ids, logprobs, ranks = ops_for(logits.device).topk_logprobs(logits, sampled_token_ids, num_logprobs)
@@ -289,4 +286,4 @@ def post_update(
         output_bin_counts = None  # vLLM's kernel does the rest: the lengths, and the scheduler's bookkeeping.
     tables = idx_mapping, num_computed_tokens, last_sampled_tokens, output_bin_counts
     outcome = sampled_tokens, num_sampled, num_rejected, query_start_loc
-    process.stock["post_update"](*tables, *outcome, all_token_ids, total_len, draft_tokens, draft_tokens_out)
+    fall_back("post_update", *tables, *outcome, all_token_ids, total_len, draft_tokens, draft_tokens_out)

@@ -1,21 +1,15 @@
 """What the hooks of one vLLM process share."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from torch.utils.weak import WeakTensorKeyDictionary
 
 
 @dataclass
 class Process:
-    #: What each hook replaced, by its name. Calls that we cannot serve go there.
-    stock: dict[str, Any] = field(default_factory=dict)
     #: The `seen` bits that belong to a table of counts, and whether any request has a penalty that reads the two.
     #: vLLM's `post_update` is given only the counts.
     seen_of: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)
-    #: vLLM's bitset covers the prompt. Our `bincount` and `post_update` add the output, as our penalties need; vLLM's
-    #: kernel joins the two anyway. False once another plugin has replaced either of them.
-    bits_cover_output: bool = True
     #: The most drafts that a request may have in a step.
     max_drafts: int = 0
     #: False under rules such as block verification. They look at drafts past the first refusal, so a position that is

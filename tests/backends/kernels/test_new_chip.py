@@ -62,7 +62,7 @@ def test_detection_names_what_is_missing(machine, monkeypatch):
     assert (Nova().unavailable(NOVA), Nova().evidence(NOVA)) == (None, "device")
     assert Nova().unavailable(CPU) == "it needs a device of type nova, not cpu"
     machine.triton("nvidia")
-    assert Nova().unavailable(NOVA).endswith("not for nova: uninstall it, then pip install triton-nova")
+    assert Nova().unavailable(NOVA).endswith("not for nova: uninstall it, then pip install 'triton-nova>=3.2'")
     torch.nova.is_available = lambda: False
     assert Nova().unavailable(NOVA) == "torch.nova finds no device"
     torch.nova.is_available = lambda: 1 / 0

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from vendor_machines import Device, Machine
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
+from portable_sampling.registry import selection
 from portable_sampling_backends.ascend import Ascend
 from portable_sampling_backends.cuda import Cuda
 from portable_sampling_backends.xpu import Xpu
@@ -33,7 +35,7 @@ def line_about(name):
 
 
 def test_no_package(machine):
-    assert "torch_npu is not installed: install CANN, then pip install" in line_about("ascend")
+    assert "torch_npu is not installed: install CANN, then the torch_npu of" in line_about("ascend")
     assert "has no XPU support: install torch's xpu build" in line_about("xpu")
     with pytest.raises(ps.BackendError, match="torch_npu is not installed"):
         ps.select("cpu", backend="ascend")
@@ -76,7 +78,7 @@ def test_torch_npu_that_did_not_load_is_explained_without_importing_it(machine, 
     [
         (lambda machine: machine.triton("nvidia", "amd"), "this Triton compiles for amd, nvidia, not for"),
         (lambda machine: machine.triton("ascend", "intel", version="3.1.0"), "Triton 3.1.0 is too old"),
-        (Machine.no_triton, "Triton is not installed: pip install triton-"),
+        (Machine.no_triton, "Triton is not installed: "),
         (Machine.broken_triton, "Triton fails to import (OSError: libtriton.so: undefined symbol)"),
     ],
 )
@@ -88,6 +90,22 @@ def test_wrong_triton(machine, install, reason):
     assert Ascend().unavailable(NPU) is None
     assert Ascend().implementations(NPU).keys() == OPS.keys()
     assert reason in Ascend().notes(NPU)["sample"]
+
+
+@pytest.mark.parametrize("install", [Machine.no_triton, lambda machine: machine.triton("intel", version="3.1.0")])
+def test_an_accelerator_that_falls_to_plain_torch_warns_once_with_the_cure(machine, monkeypatch, install):
+    machine.xpu()
+    install(machine)
+    monkeypatch.setattr(selection, "resolve_device", lambda device: XPU if device == "xpu" else CPU)
+    selection._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        ps.select("cpu"), ps.select("xpu", backend="eager", verify=False)
+        assert not caught
+        assert ps.select("xpu", verify=False).backend == ps.select("xpu", verify=False).backend == "eager"
+    (warning,) = caught
+    assert warning.category is ps.FallbackWarning and warning.filename == __file__
+    assert "install torch 2.7 or newer for this device" in str(warning.message)
 
 
 @pytest.mark.parametrize("backend", [Ascend(), Xpu(), Cuda()], ids=lambda backend: backend.name)

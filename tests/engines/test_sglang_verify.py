@@ -1,0 +1,159 @@
+"""SGLang's own trees and verify inputs, through its `eagle_sample`. The models are tables by the last token."""
+
+import contextlib
+import importlib.util
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+
+import portable_sampling as ps
+
+pytestmark = pytest.mark.engine("sglang")
+
+if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test that is selected.
+    from sglang_on_cpu import VOCAB, configured, seat  # isort: skip
+
+    from sglang.kernels.ops.speculative import spec_tree
+    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+    from sglang.srt.layers.sampler import create_sampler
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+    from sglang.srt.speculative import eagle_utils, spec_utils
+    from sglang.srt.speculative.eagle_info import EagleVerifyInput
+
+    from portable_sampling.engines import sglang_verify
+
+    GENERATOR = torch.Generator().manual_seed(0)
+    TARGET = 5 * torch.randn(VOCAB, VOCAB, generator=GENERATOR)
+    DRAFTER = TARGET + 2 * torch.randn(VOCAB, VOCAB, generator=GENERATOR)
+
+STEPS = 3
+#: Children of a node, and rows of a request.
+CHAIN, TREE = (1, 4), (3, 9)
+
+
+@contextlib.contextmanager
+def speculating(backend, **arguments):
+    """SGLang's tree kernels for Intel's GPUs are Triton's, so they run here in its interpreter."""
+    with (
+        configured(backend, speculative_algorithm="EAGLE", **arguments),
+        mock.patch.object(spec_tree, "_is_xpu", True),
+        mock.patch.object(eagle_utils, "_tree_accept", sglang_verify.stock_tree_accept),
+    ):
+        create_sampler()
+        yield
+
+
+def drafted(last, lengths, topk, width):
+    """As EAGLE's worker drafts: the best children of the best nodes, and then the best of all those."""
+    tokens, scores, found = last, None, ([], [], [])
+    for step in range(STEPS):
+        best = DRAFTER[tokens].softmax(1).topk(topk)
+        tokens, _, scores, level = spec_utils.select_top_k_tokens(step, *best, None, scores, topk)
+        for kept, part in zip(found, level, strict=True):
+            kept.append(part)
+    chosen = eagle_utils.organize_draft_results(*found, width)
+    total = int(lengths.sum())
+    *tree, draft_token = eagle_utils.build_tree_kernel_efficient(last, *chosen, lengths, total, topk, STEPS, width)
+    return EagleVerifyInput(draft_token, *tree, None, STEPS, topk, width, None, total, lengths)
+
+
+def verified(tree, lengths, info):
+    """Each request's tokens, and the rows that gave them."""
+    batch = SimpleNamespace(
+        device="cpu", forward_mode=ForwardMode.TARGET_VERIFY, seq_lens=lengths, return_logprob=False
+    )
+    output = LogitsProcessorOutput(next_token_logits=TARGET[tree.draft_token])
+    results = eagle_utils.eagle_sample(tree, batch, output, output.next_token_logits, info, watermark=False)
+    assert [result.dtype for result in results] == [torch.int32] * 3
+    predict, counts, rows = results
+    assert rows.shape == (len(lengths), STEPS + 1) and (rows >= 0).sum(1).equal(counts.long())
+    return [predict[own[own >= 0].long()].tolist() for own in rows], rows.tolist()
+
+
+def decode(backend, settings, shape, steps=5, **arguments):
+    made, accepted = [[7, row] for row in range(len(settings))], []
+    with speculating(backend, **arguments):
+        info = seat(made, settings)
+        for _ in range(steps):
+            last, lengths = torch.tensor([[own[-1], len(own) - 1] for own in made]).T.contiguous()
+            runs, rows = verified(drafted(last, lengths, *shape), lengths, info(is_prefill=False))
+            made, accepted = [own + run for own, run in zip(made, runs, strict=True)], [*accepted, rows]
+    assert sum(map(len, made)) > len(made) * (2 + steps)
+    return [own[2:] for own in made], accepted
+
+
+@pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
+def test_greedy_verification_is_sglangs_own(shape):
+    with mock.patch.object(sglang_verify, "state_of", wraps=sglang_verify.state_of) as ours:
+        theirs = decode("pytorch", [{"temperature": 0}] * 3, shape)
+        assert not ours.called
+        assert decode("portable", [{"temperature": 0}] * 3, shape) == theirs and ours.call_count == 5
+
+
+@pytest.mark.parametrize(("shape", "rejection"), [(CHAIN, False), (CHAIN, True), (TREE, False)], ids=str)
+def test_a_seeded_request_gets_plain_decodings_tokens(shape, rejection):
+    wishes = [{"temperature": 0.8}, {"temperature": 1.3, "top_k": 5}, {"top_p": 0.8, "min_p": 0.05}, {"temperature": 0}]
+    seeded = [own | {"sampling_seed": 40 + row} for row, own in enumerate(wishes)]
+    made, _ = decode("portable", seeded, shape, speculative_use_rejection_sampling=rejection)
+    sampler = ps.Sampler(ps.select("cpu", backend="reference"), VOCAB, 4, 64)
+    for row, (own, tokens) in enumerate(zip(wishes, made, strict=True)):
+        slots = [sampler.add([7, row], ps.SamplingParams(seed=40 + row, **own))]
+        assert [int(sampler.step(TARGET[sampler.next_inputs(slots)[0]], slots).tokens) for _ in tokens] == tokens
+
+
+def repeated(tree, count):
+    width, links = tree.draft_token_num, (tree.retrieve_next_token, tree.retrieve_next_sibling)
+    flat = (
+        tree.draft_token.repeat(count),
+        None,
+        tree.positions.repeat(count),
+        torch.arange(count * width).view(count, -1),
+    )
+    return EagleVerifyInput(
+        *flat, *(each.repeat(count, 1) for each in links), None, STEPS, tree.topk, width, None, 0, None
+    )
+
+
+@pytest.mark.parametrize("with_probabilities", [False, True], ids=["tree", "rejection sampling"])
+def test_unseeded_requests_follow_the_target(with_probabilities):
+    """The first token, and the second after the likeliest first."""
+    count, temperature, one = 1500, 2.0, torch.ones(1, dtype=torch.int64)
+    best = (TARGET / temperature).topk(4)
+    target = torch.zeros_like(TARGET).scatter(1, best.indices, best.values.softmax(1))
+    torch.manual_seed(0)
+    with speculating("portable", speculative_use_rejection_sampling=with_probabilities):
+        info = seat([[7, 1]] * count, [{"temperature": temperature, "top_k": 4}] * count)(is_prefill=False)
+        tree, runs = repeated(drafted(one, one, *CHAIN if with_probabilities else TREE), count), []
+        for _ in range(4):
+            if with_probabilities:
+                nodes, tree.draft_probs = tree.draft_token.view(count, -1), torch.empty(count, STEPS, VOCAB)
+                for step in range(STEPS):
+                    tree.draft_probs[:, step] = (DRAFTER[nodes[:, step]] / temperature).softmax(1)
+                    nodes[:, step + 1] = tree.draft_probs[:, step].multinomial(1)[:, 0]
+            runs += verified(tree, one.repeat(count), info)[0]
+    likeliest = int(target[1].argmax())
+    seconds = [run[1] for run in runs if run[0] == likeliest and len(run) > 1]
+    assert len(seconds) > 500
+    for last, tokens in ((1, [run[0] for run in runs]), (likeliest, seconds)):
+        shares = torch.tensor(tokens).bincount(minlength=VOCAB) / len(tokens)
+        assert (shares - target[last]).abs().max() < 2 / len(tokens) ** 0.5 and not shares[target[last] == 0].any()
+
+
+def test_a_lossy_rule_stays_with_sglang():
+    with (
+        speculating("portable", speculative_accept_threshold_acc=0.5),
+        mock.patch.object(sglang_verify, "state_of", None),
+    ):
+        one = torch.ones(1, dtype=torch.int64)
+        (run,), _ = verified(drafted(one, one, *TREE), one, seat([[7, 1]], [{"temperature": 0}])(is_prefill=False))
+    assert run[0] == TARGET[1].argmax()
+
+
+def test_links_of_any_tree_become_its_parents():
+    for parents in (torch.rand(30, 64, generator=GENERATOR) ** 4 * torch.arange(1, 65)).long():
+        first_child, next_sibling = torch.full((2, 1, 66), -1)  # The last node is not linked.
+        for node in range(64, 0, -1):
+            next_sibling[0, node], first_child[0, parents[node - 1]] = first_child[0, parents[node - 1]].item(), node
+        assert sglang_verify._parents(first_child, next_sibling)[0].tolist() == [*(parents - 1).tolist(), -2]

@@ -1,0 +1,69 @@
+"""Loads SGLang's official wheel and its plugins on a CPU, with no server. Import it before SGLang."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+from array import array
+from types import SimpleNamespace
+from unittest import mock
+
+os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_VISIBLE_DEVICES="", HF_HUB_DISABLE_TELEMETRY="1", TRITON_INTERPRET="1")
+
+import torch
+import transformers
+
+VOCAB = 700
+
+
+def _load_plugins():
+    """Returns the modules that this loaded."""
+    # SGLang imports its vision models' helpers, and torchvision's wheel does not load beside a CPU-only torch.
+    assert not transformers.utils.is_torchvision_available()  # Asked first, so that it remembers the truth.
+    for name in ("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional"):
+        sys.modules[name] = mock.MagicMock(__spec__=importlib.util.spec_from_loader(name, None))
+    importlib.import_module("sglang.srt.runtime_context")
+    plugins = importlib.import_module("sglang.srt.plugins")
+    before = set(sys.modules)
+    plugins.load_plugins()
+    return set(sys.modules) - before
+
+
+LOADED_BY_THE_PLUGIN = _load_plugins()
+
+
+@contextlib.contextmanager
+def configured(backend, **arguments):
+    from sglang.srt import runtime_context
+
+    one_rank, model = SimpleNamespace(device_group=None, world_size=1), SimpleNamespace(vocab_size=VOCAB)
+    with (
+        runtime_context.get_context().override_server_args(sampling_backend=backend, device="cpu", **arguments),
+        runtime_context.get_parallel().override(tp_group=one_rank),
+        mock.patch.object(runtime_context, "process_model_config", lambda: model),
+    ):
+        yield
+
+
+def seat(prompts, settings, **asks):
+    """Admit requests. Returns a function that makes their batch's `SamplingBatchInfo` for a step."""
+    from sglang.srt.managers.req import Req
+    from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
+    from sglang.srt.sampling.sampling_params import SamplingParams
+    from sglang.srt.sampling.sampling_params_pool import SamplingParamsPool
+
+    requests = []
+    for row, (prompt, own) in enumerate(zip(prompts, settings, strict=True)):
+        params = SamplingParams(**own)
+        params.verify(VOCAB)
+        requests.append(Req(str(row), "", array("q", prompt), params, **asks if row else {}))
+        requests[-1].kv.req_pool_idx = row + 1
+    pool, slots = SamplingParamsPool(len(requests) + 1, VOCAB, "cpu"), torch.arange(1, len(requests) + 1)
+    pool.admit(requests)
+
+    def info(is_prefill):
+        made = SamplingBatchInfo(vocab_size=VOCAB, device="cpu")
+        made.set_launch_state(requests, pool.gather(slots, slots), num_prefill_rows=len(requests) * is_prefill)
+        return made
+
+    return info
