@@ -13,6 +13,7 @@ from ..ops import FUSED_OPS, OPS, Op
 from ..ops.catalog import Arguments
 from ..ops.state import STATE_FIELDS
 from ..stages import fused
+from ..stages.call import DRAFT_ARGUMENTS
 from ..stages.pipeline import composed, ops_of
 from ..stages.table import STAGES
 from .candidates import Candidate
@@ -25,7 +26,9 @@ from .prepared import Preparable
 from .signatures import SignatureError, missing_keywords
 from .verification import Form, disagreement, examples_for
 
-_STEPS = ops_of(tuple(stage for stage in STAGES if not stage.is_opt_in))
+#: The stages of a composed `sample`. An opt-in stage's op may have nobody to serve it, so it is never needed to start.
+_COMPOSED = tuple(stage for stage in STAGES if not stage.is_opt_in)
+_STEPS = ops_of(_COMPOSED)
 _ABSENT = "does not implement it"
 _PARTS = "its parts"  # In place of a backend's name, for a fused op that is not fused.
 
@@ -235,5 +238,9 @@ class Chooser:
         # Another backend's fused `sample` would bypass the single ops that this one has won.
         if own := [step for step in _STEPS if self.choices[step].chain[0].backend == name]:
             steps = "its single ops" if len(own) == len(_STEPS) else f"the single ops, with its {', '.join(own)}"
-            return Implementation(name, composed(self._calls), note=f"composed of {steps}")
+            keywords = frozenset(
+                keyword for keyword in DRAFT_ARGUMENTS for step in _STEPS if not self.takes_keyword(step, keyword)
+            )
+            fuses = tuple(stage.name for stage in _COMPOSED)
+            return Implementation(name, composed(self._calls), keywords, note=f"composed of {steps}", fuses=fuses)
         return _ABSENT

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import warnings
 
 import pytest
@@ -205,3 +206,30 @@ def test_a_sampler_refuses_a_stage_that_nobody_serves():
     ops = ps.select("cpu", backend=backend(required), strict=True, verify=False)
     with pytest.raises(ps.BackendError, match="no fallback for apply_xtc"):
         ps.Sampler(ops, 10, 1, 8, stages=["xtc"])
+
+
+def test_strict_composes_sample_of_single_ops_that_know_no_tree_and_no_opt_in_rule():
+    def without_trees(name):
+        function, signature = kernel(name, []), inspect.signature(OPS[name].reference)
+        kept = [each for each in signature.parameters.values() if each.name != "parents" or name == "accept_tree"]
+        function.__signature__ = signature.replace(parameters=kept)
+        return function
+
+    singles = {name: without_trees(name) for name, op in OPS.items() if not op.optional and name != "sample"}
+    ops, given = ps.select("cpu", backend=backend(singles), strict=True), example("sample")
+    ps.Sampler(ops, 48, 1, 8, max_drafts=2).warm_up(torch.float32)
+    assert ops.sample(**given).tokens.equal(EAGER.sample(**given).tokens)
+    with pytest.raises(ps.BackendError, match="lacks parents"):
+        ops.sample(**example("sample", rare=True))
+
+
+def test_a_composed_sample_calls_a_rules_op_only_for_a_request_that_uses_it():
+    calls = []
+    functions = {"apply_min_p": kernel("apply_min_p", []), "apply_xtc": kernel("apply_xtc", calls)}
+    ops = ps.select("cpu", backend=backend(functions))
+    calls.clear()
+    ps.Sampler(ops, 48, 1, 8).warm_up(torch.float32)
+    assert ops.providers["sample"] == "toy" and not calls
+    sampler = ps.Sampler(ops, 4, 1, 8, stages=["xtc"])
+    slot = sampler.add([1], ps.SamplingParams(xtc_probability=1, xtc_threshold=0))
+    assert sampler.step(torch.tensor([[9.0, 8, -9, 7]]), [slot]).tokens.item() == 2 and len(calls) == 1
