@@ -21,7 +21,7 @@ from .capturing import is_capturing
 from .dispatch import Dispatcher
 from .errors import BackendError, FallbackWarning
 from .implementation import Implementation
-from .limits import Limited
+from .limits import Limited, limits_of
 from .prepared import Preparable
 from .signatures import SignatureError, missing_keywords
 from .verification import Form, disagreement, examples_for
@@ -215,11 +215,14 @@ class Chooser:
         """A backend's implementation of an op, or why it has none."""
         name = candidate.name
         if op.name in candidate.functions:
-            function, limits = candidate.functions[op.name], None
+            function = candidate.functions[op.name]
+            if len(stated := limits_of(function)) > 1:
+                return "refused for its limits: give them all in one call of accepts"
+            limits = stated[0] if stated else None
+            if limits is not None and (problem := limits.problem(op)):
+                return f"refused for its limits: {problem}"
             if isinstance(function, Limited):
-                limits, function = function.limits, function.function
-                if problem := limits.problem(op):
-                    return f"refused for its limits: {problem}"
+                function = function.function
             try:
                 keywords = missing_keywords(op, function)
             except SignatureError as error:

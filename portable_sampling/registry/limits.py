@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -147,6 +148,25 @@ class Limited:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
+    def __get__(self, instance: object, owner: type | None = None) -> "Limited":
+        """So that it can decorate a backend's method."""
+        bind = getattr(self.function, "__get__", None)
+        return self if bind is None else Limited(bind(instance, owner), self.limits)
+
+
+def limits_of(function: object) -> list[Limits]:
+    """Those of every `accepts` on the function, also under `functools.wraps` or `functools.partial`."""
+    layers: list[object] = []
+    while function is not None and not any(function is layer for layer in layers):
+        layers.append(function)
+        if isinstance(function, Limited):
+            function = function.function
+        elif isinstance(function, functools.partial):
+            function = function.func
+        else:
+            function = getattr(function, "__wrapped__", None)
+    return [layer.limits for layer in layers if isinstance(layer, Limited)]
+
 
 def accepts(
     *,
@@ -154,7 +174,7 @@ def accepts(
     sizes: Mapping[str, range | int] | None = None,
     bounds: Mapping[str, range | int] | None = None,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The outermost decorator of an implementation that takes only some calls. The others go to the next backend.
+    """The decorator of an implementation that takes only some calls. The others go to the next backend.
 
     An int in place of a range stands for 0 up to it.
 

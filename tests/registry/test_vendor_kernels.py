@@ -233,3 +233,28 @@ def test_a_composed_sample_calls_a_rules_op_only_for_a_request_that_uses_it():
     sampler = ps.Sampler(ops, 4, 1, 8, stages=["xtc"])
     slot = sampler.add([1], ps.SamplingParams(xtc_probability=1, xtc_threshold=0))
     assert sampler.step(torch.tensor([[9.0, 8, -9, 7]]), [slot]).tokens.item() == 2 and len(calls) == 1
+
+
+@pytest.mark.parametrize("form", ["method", "wraps", "partial"])
+def test_limits_hold_on_a_method_and_under_a_wrapper(form):
+    calls = []
+    plain = kernel("entropy", calls)
+    limited = ps.accepts(sizes={"V": 2048})(plain)
+
+    class Kernels:
+        @ps.accepts(sizes={"V": 2048})
+        def entropy(self, logits):
+            return plain(logits=logits)
+
+    wrapper = functools.wraps(limited)(lambda **given: limited(**given))
+    forms = {"method": Kernels().entropy, "wraps": wrapper, "partial": functools.partial(limited)}
+    ops = selected("entropy", forms[form])
+    calls.clear()
+    ops.entropy(torch.zeros(1, 2048)), ops.entropy(torch.zeros(1, 2049))
+    assert [given["logits"].shape[1] for given in calls] == [2048]
+
+
+def test_two_sets_of_limits_are_refused():
+    function = ps.accepts(sizes={"N": 8})(ps.accepts(sizes={"V": 2048})(kernel("entropy", [])))
+    with pytest.warns(ps.FallbackWarning, match="in one call of accepts"):
+        assert ps.select("cpu", backend=backend({"entropy": function})).providers["entropy"] == "eager"
