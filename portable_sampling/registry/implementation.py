@@ -12,8 +12,9 @@ from ..ops.catalog import Arguments
 from ..ops.nested import to_device
 from ..stages.base import Stages
 from ..stages.pipeline import before_fusion, call_of, remaining, without
+from ..stages.promises import Ranges
 from ..stages.table import STAGES, STAGES_BY_NAME
-from .limits import Limits, Ranges
+from .limits import Limits
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,24 +1,21 @@
 """The calls that an implementation takes: its dtypes, its sizes, and bounds on values that only the host can know."""
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops import Op
+from ..ops import OPS, Op
 from ..ops.catalog import Arguments
 from ..ops.state import STATE_LAYOUTS
 from ..ops.tensors import INDEX_DTYPES, LOGIT_DTYPES, Layout
-
-Ranges = Mapping[str, range]
-
-_promised: contextvars.ContextVar[Ranges | None] = contextvars.ContextVar("promised", default=None)
+from ..stages import promises
+from ..stages.promises import Ranges, promised_ranges
 
 
 def as_ranges(what: str, given: Mapping[str, range | int] | None) -> Ranges:
@@ -31,14 +28,20 @@ def as_ranges(what: str, given: Mapping[str, range | int] | None) -> Ranges:
     return ranges  # type: ignore[return-value]
 
 
-@contextlib.contextmanager
-def promise(bounds: Ranges) -> Iterator[None]:
+def promise(bounds: Mapping[str, range | int]) -> contextlib.AbstractContextManager[None]:
     """Inside, every slot that a call names has its entry of these tables within these ranges."""
-    token = _promised.set({**(_promised.get() or {}), **bounds})
-    try:
-        yield
-    finally:
-        _promised.reset(token)
+    if unknown := [name for name in bounds if name not in _every_table_of_ints()]:
+        raise ValueError(f"no op has a table of ints called {unknown[0]!r}")
+    return promises.promise(as_ranges("the bound on ", bounds))
+
+
+@functools.cache
+def _every_table_of_ints() -> frozenset[str]:
+    return frozenset(name for op in OPS.values() for name in _tables_of_ints(op))
+
+
+def _tables_of_ints(op: Op) -> list[str]:
+    return [name for name, layout in _layouts(op).items() if layout.shape == "[R]" and torch.int32 in layout.dtypes]
 
 
 def _layouts(op: Op) -> dict[str, Layout]:
@@ -72,9 +75,7 @@ class Limits:
 
     def problem(self, op: Op) -> str | None:
         """What these limits name that the op does not have."""
-        layouts = _layouts(op)
-        dims = sorted({dim for layout in layouts.values() for dim, _ in layout.dims})
-        tables = [name for name, layout in layouts.items() if layout.shape == "[R]" and torch.int32 in layout.dtypes]
+        dims, tables = sorted({dim for layout in _layouts(op).values() for dim, _ in layout.dims}), _tables_of_ints(op)
         for what, named, known in (("size", self.sizes, dims), ("table of ints", self.bounds, tables)):
             if unknown := [name for name in named if name not in known]:
                 return f"{op.name} has no {what} {unknown[0]!r}; it has {', '.join(known) or 'none'}"
@@ -98,8 +99,8 @@ class Limits:
             for (dim, extra), size in zip(layouts[name].dims, tensor.shape, strict=True):
                 if dim in self.sizes and not _has(self.sizes[dim], size - extra):
                     return False
-        if self.bounds and promised is None and not torch.compiler.is_compiling():
-            promised = _promised.get()
+        if self.bounds and promised is None:
+            promised = promised_ranges()
         absent = range(1)  # An absent table is off, as 0 is.
         return all(
             _holds(allowed, (promised or {}).get(name) if name in tensors else absent)

@@ -11,7 +11,7 @@ from ..ops import OPS
 from ..stages.table import STAGES_BY_NAME
 from .backend import Evidence
 from .choices import Choice, Chooser
-from .limits import as_ranges, promise
+from .limits import promise
 from .typed import TypedOps
 from .warming import LONG_K, warm_up
 
@@ -79,7 +79,7 @@ class Ops(TypedOps):
 
         A kernel that `accepts` only such values can then serve them. A captured call keeps relying on the promise.
         """
-        return promise(as_ranges("the bound on ", bounds))
+        return promise(bounds)
 
     def warm_up(self, vocab_size: int, dtype: torch.dtype) -> None:
         """Run every op in every variant, so that no later call with this vocabulary and dtype compiles anything.

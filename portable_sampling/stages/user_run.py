@@ -10,6 +10,7 @@ from ..ops.rows import GREEDY_BELOW, MAX_TEMPERATURE, clean
 from . import user_values
 from .call import Call
 from .draft_rows import DraftRows
+from .promises import no_promises
 from .user import StageRows
 from .user_entry import UserEntry
 
@@ -110,7 +111,9 @@ class UserRun:
 
     def _edited(self, logits: Tensor, rows: StageRows) -> Tensor:
         copy = clean(logits)
-        if (result := self._entry.stage.apply(copy, rows)) is None:
+        with no_promises():
+            result = self._entry.stage.apply(copy, rows)
+        if result is None:
             return copy
         if not isinstance(result, Tensor) or result.shape != logits.shape:
             raise TypeError(f"{self._entry.name}'s apply must return None, or logits of shape {list(logits.shape)}")
@@ -118,7 +121,9 @@ class UserRun:
 
     def _advanced(self, tokens: Tensor, logits: Tensor | None, rows: StageRows) -> State:
         state, where = dict(rows.state), f"{self._entry.name}'s advance"
-        if not isinstance(changes := self._entry.stage.advance(tokens, logits, rows), Mapping):
+        with no_promises():
+            changes = self._entry.stage.advance(tokens, logits, rows)
+        if not isinstance(changes, Mapping):
             raise TypeError(f"{where} must return the new state as a dict, not {type(changes).__name__}")
         for key, value in changes.items():
             if key not in state:

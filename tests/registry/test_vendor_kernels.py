@@ -258,3 +258,22 @@ def test_two_sets_of_limits_are_refused():
     function = ps.accepts(sizes={"N": 8})(ps.accepts(sizes={"V": 2048})(kernel("entropy", [])))
     with pytest.warns(ps.FallbackWarning, match="in one call of accepts"):
         assert ps.select("cpu", backend=backend({"entropy": function})).providers["entropy"] == "eager"
+
+
+def test_a_samplers_bounds_say_nothing_of_the_tables_of_a_users_stage():
+    calls = []
+    ops = selected("apply_top_k_top_p", small_top_k("apply_top_k_top_p", calls))
+
+    class WideTopK(ps.Stage):
+        def apply(self, logits, rows):
+            ops.apply_top_k_top_p(logits, torch.arange(1), rows.temperature, torch.tensor([200]))
+
+    sampler = ps.Sampler(ops, 300, 1, 8, stages=[WideTopK()])
+    calls.clear()
+    sampler.step(torch.arange(300.0)[None], [sampler.add([1], ps.SamplingParams(top_k=5))])
+    assert [given["top_k"].tolist() for given in calls] == [[5]]
+
+
+def test_a_promise_about_no_table_is_refused():
+    with pytest.raises(ValueError, match="no op has a table of ints called 'topk'"):
+        EAGER.within(topk=64)
