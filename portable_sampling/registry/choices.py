@@ -229,7 +229,9 @@ class Chooser:
                 return f"refused for its signature: {error}"
             fields = frozenset(STATE_FIELDS if "state" in op.kinds else ()) - candidate.state_fields
             note = candidate.notes.get(op.name, "")
-            implementation = Implementation(name, function, keywords, fields, note, limits, candidate.fuses)
+            implementation = Implementation(name, function, keywords, fields, note, limits)
+            if "state" in op.kinds:
+                implementation = dataclasses.replace(implementation, fuses=candidate.fuses)
             if fields:
                 try:
                     examples_for(op, implementation, torch.device("cpu"), Form())

@@ -31,8 +31,14 @@ class Implementation:
     @property
     def lacks(self) -> list[str]:
         """What a call can have that sends it down the chain."""
-        fields = sorted(f"state.{field}" for field in self.missing_fields)
-        return sorted(self.missing_keywords) + fields + (self.limits.declined if self.limits else [])
+        elsewhere = self._unfused_fields
+        fields = sorted(f"state.{field}" for field in self.missing_fields - elsewhere)
+        return sorted(self.missing_keywords - elsewhere) + fields + (self.limits.declined if self.limits else [])
+
+    @property
+    def _unfused_fields(self) -> set[str]:
+        """The arguments and fields that single ops see to, so that the function never gets them."""
+        return {name for stage in STAGES if stage.name not in self.fuses for name in stage.fields}
 
     @property
     def bounds(self) -> Ranges:
@@ -65,7 +71,7 @@ class Implementation:
         lacking = set(self.missing_keywords)
         if "state" in given:
             given = self._with_fused_stages(given)
-            lacking |= {name for stage in STAGES if stage.name not in self.fuses for name in stage.fields}
+            lacking |= self._unfused_fields
         lacking |= {name for group in op.together if lacking.intersection(group) for name in group}
         if lacking & {"mask", "mask_rows", "rows"} and "mask" in given:
             lacking |= {"mask_rows", "rows"}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from ..ops import OPS
 from ..ops import tensors as t
 from ..ops.bans import mask_rule
 from ..ops.catalog import Arguments, op
-from ..ops.state import SlotState
+from ..ops.state import HISTORY_FIELDS, SlotState
 from .base import Implementations, Stages
 from .call import DRAFT_ARGUMENTS, Call
 from .table import STAGES, STAGES_BY_NAME
@@ -66,29 +66,30 @@ def applied(ops: Implementations, stages: Stages, call: Call) -> Tensor:
 def remaining(call: Call, done: Stages, logits: Tensor) -> Call:
     """What is left of a call once these stages have made these logits."""
     dropped = [name for stage in done for name in stage.fields if name in Call._fields]
-    later = (stage for stage in turned_on(STAGES, call) if stage not in done)
-    if not any(stage.op is not None and "drafts" in stage.op.kinds for stage in later):
+    later = [stage.op for stage in turned_on(STAGES, call) if stage not in done and stage.op is not None]
+    if not any("drafts" in each.kinds for each in later):
         dropped += DRAFT_ARGUMENTS
+    state = _remaining_state(call.state, done, () if any("history" in each.kinds for each in later) else HISTORY_FIELDS)
     given = {name: None if name in dropped else getattr(call, name) for name in Call._fields}
-    return call_of(given | {"logits": logits, "state": _remaining_state(call.state, done)})
+    return call_of(given | {"logits": logits, "state": state})
 
 
 # Building a state takes longer than a small draw.
-_remaining_states: weakref.WeakKeyDictionary[SlotState, dict[tuple[str, ...], SlotState]] = weakref.WeakKeyDictionary()
+_remaining_states: weakref.WeakKeyDictionary[SlotState, dict[Hashable, SlotState]] = weakref.WeakKeyDictionary()
 
 
-def _remaining_state(state: SlotState, done: Stages) -> SlotState:
+def _remaining_state(state: SlotState, done: Stages, unread: tuple[str, ...]) -> SlotState:
     if torch.compiler.is_compiling():
-        return without(state, done)
-    known, names = _remaining_states.setdefault(state, {}), tuple(stage.name for stage in done)
+        return without(state, done, unread)
+    known, names = _remaining_states.setdefault(state, {}), (tuple(stage.name for stage in done), unread)
     if names not in known:
-        known[names] = without(state, done)
+        known[names] = without(state, done, unread)
     return known[names]
 
 
-def without(state: SlotState, stages: Stages) -> SlotState:
-    """The state with these stages turned off."""
-    names, fields = [stage.name for stage in stages], [name for stage in stages for name in stage.fields]
+def without(state: SlotState, stages: Stages, unread: tuple[str, ...] = ()) -> SlotState:
+    """The state with these stages turned off, and without the `unread` fields."""
+    names, fields = [stage.name for stage in stages], [*unread, *(name for stage in stages for name in stage.fields)]
     kept = {name: table for name, table in state.tensors().items() if name not in fields}
     others = {name: tables for name, tables in (state.stages or {}).items() if name not in names}
     return SlotState(**kept, stages=others)

@@ -102,18 +102,22 @@ def test_the_backend_gets_exactly_the_stages_after_the_one_that_it_lacks(unfused
     assert [stage for stage in STAGES if stage.is_on(rest)] == list(STAGES[STAGES.index(unfused) + 1 :])
 
 
-def test_a_kernel_that_fuses_only_the_cuts_needs_no_other_argument():
+@pytest.mark.parametrize("fields", [ps.Backend.state_fields, ("temperature", "seeds", "min_p", "top_k", "top_p")])
+def test_a_kernel_that_fuses_only_the_cuts_needs_no_other_argument(fields):
     calls = []
 
     def sample(logits, slots, positions, state):
         calls.append(state)
         return REFERENCE.sample(logits, slots, positions, state)
 
-    vendor = Vendor(fuses=("min_p", "top_k_top_p"), implementations=lambda device: {"sample": sample})
+    vendor = Vendor(
+        fuses=("min_p", "top_k_top_p"), state_fields=fields, implementations=lambda device: {"sample": sample}
+    )
     ops, given = ps.select("cpu", backend=vendor, verify=True), example()
     calls.clear()
     assert ops.sample(**given).tokens.equal(REFERENCE.sample(**given).tokens)
     assert len(calls) == 1 and calls[0].top_k is not None and calls[0].repetition is None
+    assert "calls with drafts, parents, row_starts" in ops.explain() and "state.repetition" not in ops.explain()
 
 
 @pytest.mark.parametrize("backend", ["eager", "reference"])
