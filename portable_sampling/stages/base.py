@@ -82,6 +82,9 @@ class BaseStage(Generic[Params]):
     def __repr__(self) -> str:
         return self.name
 
+    def __deepcopy__(self, memo: object) -> "BaseStage[Params]":
+        return self  # It holds nothing about requests, and the table's stages are known by identity.
+
     @property
     def is_opt_in(self) -> bool:
         return not self.fields

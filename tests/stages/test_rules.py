@@ -1,6 +1,7 @@
 """The opt-in rules through a `Sampler`: on every path, and against transformers where it defines them."""
 
 import contextlib
+import copy
 import dataclasses
 import json
 
@@ -128,3 +129,9 @@ def test_no_repeat_ngram_against_transformers(size):
     for ids in torch.randint(3, (20, 1, 40), generator=torch.Generator().manual_seed(0)):
         theirs = hf.NoRepeatNGramLogitsProcessor(size)(ids, torch.zeros(1, 5))
         assert kept(torch.zeros(5), ids[0], "no_repeat_ngram", no_repeat_ngram_size=size).equal(theirs.isfinite())
+
+
+def test_a_copied_sampler_still_has_its_rules():
+    sampler = copy.deepcopy(sampler_with(EAGER, "dry"))
+    slot = sampler.add([1, 2], P(seed=4, **RULES["dry"]))
+    assert decode(sampler, [slot], STEPS) == decode(*seated(EAGER, "dry"), STEPS)[:1]
