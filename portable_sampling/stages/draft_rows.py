@@ -31,11 +31,13 @@ class DraftRows(NamedTuple):
         nodes, bounds = torch.arange(drafts.shape[1] + 1, device=device), row_starts.long().clamp(0, num_rows)
         rows = bounds[:-1, None] + nodes
         rows = rows.masked_fill(rows >= bounds[1:, None], num_rows)
+        valid = in_vocabulary(drafts, call.logits.shape[1])
         if call.parents is None:
-            paths = torch.where(nodes[:-1] < nodes[:, None], drafts.long()[:, None], -1)
+            run = drafts.long().masked_fill((~valid).cumsum(1) > 0, -1)
+            paths = torch.where(nodes[:-1] < nodes[:, None], run[:, None], -1)
             return cls(rows, nodes[:-1].expand_as(drafts), paths)
         tree = Tree.of(call.parents)
-        alive = tree.reached(in_vocabulary(drafts, call.logits.shape[1]))
+        alive = tree.reached(valid)
         reachable = tree.reached(tree.first_among_siblings(drafts))
         return cls(rows.masked_fill(~alive, num_rows), tree.parents, tree.paths(drafts, alive), reachable)
 

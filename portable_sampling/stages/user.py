@@ -1,6 +1,6 @@
 """`Stage`: the class that a user's own rule subclasses, and what it is shown of a batch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, Literal
@@ -27,7 +27,7 @@ class StageRows:
     values: Mapping[str, Tensor]
     #: `Stage.state`, after the row's `drafts`.
     state: Mapping[str, Tensor]
-    #: int64 [rows, S]: the drafts that come before the row, padded with -1.
+    #: int64 [rows, S]: the drafts that come before the row, padded with -1. None is outside the vocabulary.
     drafts: Tensor
     #: int32 [slots, max_len]: each slot's prompt and output, without drafts. A prompt's placeholders are negative.
     history: Tensor
@@ -65,7 +65,8 @@ class Stage:
 
     def is_on(self, values: Mapping[str, Any]) -> bool:
         """Whether a request with these values uses the stage: one is not neutral, or there are no `params`."""
-        neutral = {name: tuple(x) if isinstance(x, Sequence) else x for name, x in self.params.items()}
+        declared = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in self.params.items()}
+        neutral = {name: tuple(x) if isinstance(x, Iterable) else x for name, x in declared.items()}
         return not neutral or values != neutral
 
     def check(self, values: Mapping[str, Any]) -> None:

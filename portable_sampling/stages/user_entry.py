@@ -21,6 +21,8 @@ class UserEntry(BaseStage[Any]):
         self.phase = stage.phase
         self.params = user_values.by_name(f"{self.name}'s params", stage.params)
         self.state = user_values.by_name(f"{self.name}'s state", stage.state)
+        if untyped := [key for declared in (stage.params, stage.state) for key in declared if declared[key] is None]:
+            raise TypeError(f"{self.name}'s {untyped[0]!r} is None: give it a value of its type, such as 0.0")
         if empty := [key for declared in (self.params, self.state) for key, value in declared.items() if value == ()]:
             raise ValueError(f"{self.name}'s {empty[0]!r} is an empty list: give it the length that it may reach")
         if type(stage).apply is Stage.apply:

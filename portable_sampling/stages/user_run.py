@@ -114,7 +114,7 @@ class UserRun:
         with no_promises():
             result = self._entry.stage.apply(copy, rows)
         if result is None:
-            return copy
+            return copy.detach()
         if not isinstance(result, Tensor) or result.shape != logits.shape:
             raise TypeError(f"{self._entry.name}'s apply must return None, or logits of shape {list(logits.shape)}")
         return result.detach().float()
@@ -130,5 +130,7 @@ class UserRun:
                 raise ValueError(f"{where} gave {key!r}, which is not in its state")
             if not isinstance(value, Tensor) or value.shape != state[key].shape:
                 raise TypeError(f"{where} must give {key!r} as a tensor of shape {list(state[key].shape)}")
+            if value.is_floating_point() and not state[key].is_floating_point():
+                raise TypeError(f"{where} gave {key!r} as floats, but its state declares no float, such as 0.0")
             state[key] = value.detach().to(state[key].dtype)
         return state

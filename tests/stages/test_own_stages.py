@@ -2,7 +2,9 @@
 
 import json
 import math
+import warnings
 
+import numpy as np
 import pytest
 import torch
 from own_stages import TABLE, VOCAB, Mirostat, NoEcho, decode, decode_with_drafts, sampler_with
@@ -201,6 +203,7 @@ def test_a_bad_value_is_refused_by_name(extra, message):
         ([Mirostat], "instances of portable_sampling.Stage"),
         ([Mirostat(), Mirostat()], "two stages have the name 'Mirostat'"),
         ([NoEcho(), type("Other", (NoEcho,), {})()], "two stages have the parameter 'no_echo'"),
+        ([type("Untyped", (NoEcho,), {"params": {"limit": None}})()], "Untyped's 'limit' is None"),
         ([ps.Stage()], "does not define apply"),
         ([type("Late", (NoEcho,), {"phase": "after"})()], "Late's phase must be 'edit' or 'cut'"),
     ],
@@ -232,3 +235,48 @@ def test_logits_processors_see_each_rows_tokens_and_tempered_scores():
     plain = decode(*made(unique, P(temperature=0)), STEPS)
     assert all(len({*PROMPT, *tokens}) == len(PROMPT) + STEPS for tokens in plain)
     assert decode_with_drafts(*made(unique, P(temperature=0)), plain)[0] == plain
+
+
+@pytest.mark.parametrize("neutral", [[0.0, 0.0], np.zeros(2), torch.zeros(2)], ids=type)
+def test_a_stage_is_off_at_its_neutral_list_of_any_type(neutral):
+    stage = type("First", (ps.Stage,), {"params": {"x": neutral}, "apply": lambda _, logits, rows: logits * 0})()
+    sampler = sampler_with(EAGER, stage)
+    slots = [sampler.add(PROMPT, P(temperature=0, extra=extra)) for extra in (None, {"x": [1]})]
+    assert sampler.step(torch.arange(VOCAB).float().repeat(2, 1), slots).tokens.tolist() == [[VOCAB - 1], [0]]
+
+
+def test_floats_are_not_cut_down_to_a_state_of_ints():
+    class Counter(ps.Stage):
+        state = {"total": 0}  # noqa: RUF012
+
+        def apply(self, logits, rows):
+            pass
+
+        def advance(self, tokens, logits, rows):
+            return {"total": rows.state["total"] + 0.5}
+
+    sampler = sampler_with(EAGER, Counter())
+    with pytest.raises(TypeError, match="Counter's advance gave 'total' as floats"):
+        decode(sampler, [sampler.add(PROMPT)], 1)
+
+
+def test_a_draft_outside_the_vocabulary_never_reaches_a_stage():
+    seen = []
+    stage = type("Spy", (ps.Stage,), {"apply": lambda _, logits, rows: seen.append(rows.drafts.tolist())})()
+    sampler = sampler_with(EAGER, stage, max_drafts=3)
+    given = {"drafts": torch.tensor([[4, VOCAB, 5]]), "row_starts": torch.tensor([0, 4])}
+    sampler.step(TABLE[:4], torch.tensor([sampler.add(PROMPT)] * 4), **given)
+    assert seen == [[[-1, -1, -1], *[[4, -1, -1]] * 3]]
+
+
+def test_a_stage_may_add_a_models_parameter_in_place():
+    class Learned(ps.Stage):
+        bias = torch.nn.Parameter(torch.arange(VOCAB) * 100.0)
+
+        def apply(self, logits, rows):
+            logits += self.bias
+
+    sampler = sampler_with(EAGER, Learned(), max_logprobs=0, logprobs_mode="processed")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert decode(sampler, [sampler.add(PROMPT)], 1) == [[VOCAB - 1]]
