@@ -250,7 +250,8 @@ def test_calls_with_a_later_state_field_go_to_the_next_backend():
     ops = ps.select(
         "cpu", backend=backend({"sample": spy("sample", calls)}, state_fields=set(STATE_FIELDS) - {"min_p"})
     )
-    assert calls.pop()["state"].min_p is None  # Verification.
+    assert calls and all(call["state"].min_p is None for call in calls)  # Verification, with a chain and a tree.
+    calls.clear()
     assert "calls with state.min_p go to eager" in line_of(ops, "sample")
     ops.sample(**example("sample"))
     assert calls == []
