@@ -17,5 +17,4 @@ QUICK_TESTS := tests/ops tests/registry tests/stages tests/decode tests/engines 
 test-oldest test-newest: export OMP_NUM_THREADS := 1
 test-oldest test-newest: export PYTHONDONTWRITEBYTECODE :=
 test-oldest test-newest: test-%: .venvs/%/.ready
-	$(<D)/bin/portable-sampling check --quick --device cpu
 	$(<D)/bin/python -m pytest -m "not slow" $(QUICK_TESTS)

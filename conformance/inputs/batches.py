@@ -20,6 +20,8 @@ from .exact import Random
 NAN, INF = float("nan"), float("inf")
 _ROWS_PER_REQUEST = (3, 1, 2, 1, 4, 1)
 _LISTED = 6  # The width of each slot's short lists.
+# Given only where a case asks, so that a backend which was written before them still passes the others.
+_LATER = ("think_close", "stops_while_thinking")
 _RENAMED = {"slots [B]": "request_slots", "tokens [B, n]": "runs", "rows": "mask_rows"}
 
 
@@ -76,8 +78,8 @@ class Batch:
             source = _RENAMED.get(f"{name} {getattr(kind, 'shape', '')}", _RENAMED.get(name, name))
             if name in OPS[op].defaults and not self.shape.optional:
                 continue
-            if name in OPS[op].defaults and not isinstance(kind, Layout) and name not in own:
-                continue  # Flags and sizes have cases of their own.
+            if name in OPS[op].defaults and name not in own and (name in _LATER or not isinstance(kind, Layout)):
+                continue  # These have cases of their own.
             if name in OPS[op].defaults and name in RARE and not self.shape.rare and name not in own:
                 continue
             value = own[name] if name in own else getattr(self, source)

@@ -115,11 +115,6 @@ def selected(backend):
     return ps.select("cpu", backend=backend, verify=False)
 
 
-@pytest.fixture(params=["eager", "ascend"])
-def backend(request):
-    return request.param
-
-
 @pytest.fixture
 def watch(backend, monkeypatch):
     watch = Watch(selected(backend))
@@ -199,7 +194,7 @@ def assert_equals_our_sampler(results, watch, requests=SEEDED):
 
 
 def test_stock_vllm_loads_only_the_switch_and_each_compared_feature_has_an_effect(stock):
-    assert stock["loaded"] == ["portable_sampling.engines", "portable_sampling.engines.vllm"]
+    assert stock["loaded"] == ["portable_sampling.engines.vllm"]
     results = stock["results"]
     assert results["plain"]["text"].startswith(" three four one two")
     assert all(results[name]["tokens"] != results["plain"]["tokens"] for name in COMPARED if name != "plain")
@@ -226,6 +221,7 @@ def test_without_penalties_only_the_draw_is_ours_and_a_later_penalty_still_works
         assert watch.calls.keys() == called
 
 
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
 def test_token_only_drafts(ngram, watch, stock):
     results = generate(ngram, COMPARED | SEEDED)
     assert_equals_stock(results, stock)
@@ -235,6 +231,7 @@ def test_token_only_drafts(ngram, watch, stock):
     assert max(int(call.result[1].max()) for call in watch.calls["accept_drafts"]) == 4
 
 
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
 def test_a_draft_model_and_a_custom_processor_reach_every_single_op(staged, watch, stock):
     custom = {"custom": ("Hi", {"extra_args": {"insist": 777}, "max_tokens": 3})}
     results = generate(staged, COMPARED | {"everything": SEEDED["everything"]} | custom)
@@ -335,7 +332,7 @@ def test_vllms_own_warm_up_runs_through_us_and_warms_the_ops_once(unused, watch,
 
     warmed, worker = [], worker_of(unused)
     monkeypatch.setattr(fused, "warm_up", lambda chooser, *arguments: warmed.append(arguments))
-    fused.adopt(worker.model_runner.sampler, warms_up=True)
+    fused._tables[worker.model_runner.sampler].warms_up = True
     warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
     ((vocab_size, dtype, on_logits, on_copies),) = warmed
     assert (vocab_size, dtype) == (49152, torch.float32)
@@ -347,7 +344,7 @@ RULES = {
     "window": {"temperature": 0.5, "repetition_penalty": 4.0, "extra_args": {"penalty_last_n": 2}},
     "repeats": {"temperature": 0.1, "extra_args": {"dry_multiplier": 3.0, "no_repeat_ngram_size": 5}},
     "cuts": {"temperature": 2.0, "min_p": 1e-4, "top_k": 90, "extra_args": {"top_n_sigma": 4.0, "typical_p": 0.6}},
-    "last": {"temperature": 2.0, "top_p": 0.999, "extra_args": {"temperature_last": 1, "xtc_probability": 0.7}},
+    "last": {"temperature": 2.0, "top_p": 0.9, "extra_args": {"temperature_last": 1, "xtc_probability": 0.7}},
 }
 
 

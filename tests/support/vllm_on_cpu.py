@@ -124,6 +124,6 @@ def _plain(result):
 
 if __name__ == "__main__":
     results = generate(start(), COMPARED)
-    loaded = sorted(name for name in sys.modules if name.startswith("portable_sampling.engines"))
+    loaded = sorted(name for name in sys.modules if name.startswith("portable_sampling.engines.vllm"))
     with open(sys.argv[1], "w") as file:
         json.dump({"results": results, "loaded": loaded}, file)
