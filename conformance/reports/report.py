@@ -113,6 +113,8 @@ class Report:
     #: What fails the run without being one case's fault, such as a stale known failure.
     problems: tuple[str, ...] = ()
     false_alarm: float | None = None
+    #: The backend draws from a random stream of its own, so its tokens are not portable.
+    own_stream: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "providers", {op.lower(): backend for op, backend in self.providers.items()})
