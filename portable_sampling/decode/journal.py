@@ -16,8 +16,14 @@ class Journal:
     positions: Tensor
     #: The writes that put the state of users' stages back.
     stage_state: Sequence[Write]
-    #: The step's tokens, once it has them.
+    #: The step's results, once it has them.
     tokens: Tensor | None = None
+    finish: Tensor | None = None
+
+    def has_news(self) -> bool:
+        """Whether the step gave any request a token or an end. This waits for the device."""
+        assert self.tokens is not None and self.finish is not None
+        return bool((self.tokens >= 0).any() or self.finish.any())
 
     def undo(self, tables: SlotTables) -> None:
         """This waits for the device. A request that had no row to draw stays ended, as the retry would end it."""

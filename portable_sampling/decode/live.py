@@ -1,5 +1,6 @@
 """Changing a request's slot on the device, in stream order. The host does not know how long the request is."""
 
+from array import array
 from collections.abc import Sequence
 
 import torch
@@ -49,7 +50,7 @@ class SlotEditor:
 
     def append(self, slot: int, params: SamplingParams, token_ids: Sequence[int]) -> None:
         slots, length = self._tables.slot_tensor(slot), self._tables["lengths"][slot : slot + 1]
-        tokens = upload(torch.tensor(list(token_ids), dtype=torch.int64), self._ops.device)
+        tokens = upload(torch.frombuffer(array("q", token_ids), dtype=torch.int64), self._ops.device)
         stages = [entry for entry in self._stateful if entry.is_used(params)]
         first = length.long() if stages else length
         for run in tokens.split(MAX_DRAFTS + 1):

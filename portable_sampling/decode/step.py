@@ -238,7 +238,7 @@ class Step:
         for table, written, values in writes:
             table[written] = values
         if journal is not None:
-            journal.tokens = tokens
+            journal.tokens, journal.finish = tokens, finish
         output = StepOutput if parents is None else TreeOutput
         return output(tokens, num_tokens, finish, row_starts, routing=routing, pooled=pooled, **side)
 
@@ -329,7 +329,7 @@ class Step:
         runs = torch.full((len(pooled), 1), -1, device=self._ops.device)
         tokens, num_tokens, finish = self._checked["end_step"](slots, runs, *self._progress, None, *self._endings, True)
         if not torch.compiler.is_compiling() and not may_be_recorded(self._device_type):
-            self.journal = Journal(slots[:0], slots[:0], (), tokens)
+            self.journal = Journal(slots[:0], slots[:0], (), tokens, finish)
         return StepOutput(tokens, num_tokens, finish, pooled=pooled)
 
     def _scores(

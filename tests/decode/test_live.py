@@ -216,6 +216,52 @@ def test_calls_between_a_step_and_its_put_follow_that_step():
     assert [delta.finish for delta in engine.outputs.get(timeout=0)] == [STOP]
 
 
+def test_a_get_between_a_step_and_its_put_lets_no_call_pass_that_step():
+    engine = Engine()
+    out = engine.step(1)
+    engine.sampler.append(0, [2])
+    child = engine.sampler.request(engine.sampler.fork(0))
+    with pytest.raises(TimeoutError):
+        engine.outputs.get(timeout=0)
+    with pytest.raises(RuntimeError, match="put the last step"):
+        engine.outputs.get()
+    engine.outputs.put(out, [engine.request])
+    assert child.num_placeholders == 2
+    engine.drain()
+    assert engine.request.tokens == child.tokens == engine.on_device()[0] == [1, 2]
+
+
+def test_calls_after_a_warm_up_step_come_before_the_first_replay():
+    engine, logits, slots = Engine(), 5 * torch.eye(VOCAB)[[3, 4]], torch.tensor([-1, -1])
+    sampler = engine.sampler
+    sampler.step(logits, slots)  # Never put.
+    out, replay, _ = capture(lambda: sampler.step(logits, slots), OPS.device)
+    sampler.append(0, [2])
+    child = sampler.request(sampler.fork(0))
+    slots.copy_(torch.arange(2))
+    replay()
+    engine.outputs.put(out, [engine.request, child])
+    engine.drain()
+    assert (engine.request.tokens, child.tokens) == ([2, 3], [2, 4])
+
+
+def test_a_step_from_before_the_queue_holds_nothing_back():
+    sampler = ps.Sampler(OPS, VOCAB, 1, 16)
+    sampler.step(torch.zeros(1, VOCAB), [sampler.add([0])])
+    outputs = ps.OutputQueue(sampler)
+    sampler.finish(0)
+    assert len(outputs) == 1
+
+
+def test_another_default_device():
+    engine = Engine()
+    with torch.device("meta"):
+        engine.sampler.append(0, [1])
+        engine.sampler.update(0, P())
+        engine.sampler.finish(engine.sampler.fork(0, GREEDY), keep=1)
+    assert engine.on_device(1) == ([1], STOP)
+
+
 def test_without_a_queue_the_calls_reach_the_request_at_once():
     sampler = ps.Sampler(OPS, VOCAB, 2, 16)
     sampler.append(sampler.add([0]), [1, 2])

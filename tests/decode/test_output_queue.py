@@ -297,3 +297,14 @@ def test_nothing_is_put_twice():
         engine.sampler.step(torch.zeros(2, 50), [0, 0], drafts=torch.tensor([[1], [1]]), row_starts=torch.arange(3))
     assert tokens_of(engine.outputs.get(timeout=float("inf"))) == [(1,)] and not len(engine.outputs)
     assert engine.sampler.export_request(0)["tokens"] == [1]
+
+
+def test_nor_is_a_step_put_again_in_another_queue():
+    engine = Engine()
+    engine.outputs.close()
+    out = engine.step(1)
+    with ps.OutputQueue(engine.sampler) as outputs:
+        outputs.put(out, [engine.request])
+    with ps.OutputQueue(engine.sampler) as outputs, pytest.raises(ValueError, match="already put"):
+        outputs.put(out, [engine.request])
+    assert engine.request.tokens == [1]

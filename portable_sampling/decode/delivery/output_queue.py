@@ -2,7 +2,6 @@
 
 import contextlib
 import threading
-import weakref
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
@@ -12,6 +11,7 @@ from typing import Literal
 import torch
 
 from ... import values
+from ..journal import Journal
 from ..request import Delta, Request
 from ..sampler import Sampler
 from ..step import StepOutput
@@ -52,14 +52,15 @@ class OutputQueue:
         self._unread: deque[Delta] = deque()  # The rest of the step that is being iterated over.
         self._is_owed = False  # An interrupted `get` left its deltas, even if none, in `_unread`.
         self._in_flight = sampler._in_flight
-        self._once_only = weakref.WeakSet[StepOutput]()  # Steps that were put, and that no replay fills again.
+        self._once_only = sampler._in_flight.once_only
         self._put_but_interrupted: StepOutput | None = None
-        self._held_for: object = None  # The step that the held notes must follow.
+        self._held_for: Journal | None = None  # The step that the held notes must follow.
+        self._earlier_step = sampler._step.journal  # It may be a warm-up, so no note waits for it.
         self._holding_thread: int | None = None
         self._changed = threading.Condition()
         self._closed = False
         self._error: BaseException | None = None
-        sampler._seats.listener, sampler._step.journal = self, None
+        sampler._seats.listener = self
 
     def __len__(self) -> int:
         """How many steps wait to be read. Without any it is 1 if `get` has news from `finish` or its like."""
@@ -86,7 +87,7 @@ class OutputQueue:
                 if self.delivers:
                     download = self._downloader.start({name: t for name, t in vars(out).items() if t is not None})
                     parcel = StepResults(requests, download, out.tokens.shape[1])
-                    if journal is not self._held_for:
+                    if self._held_for is None or self._held_for.tokens is not out.tokens:
                         self._release_held()
                     self._append(parcel)
                     self._release_held()
@@ -174,8 +175,8 @@ class OutputQueue:
     def _take(self, seconds: float | None) -> list[Parcel]:
         """The parcels up to the first step. They stay in the queue."""
         with self._changed:
-            if not self._parcels and self._holding_thread == threading.get_ident():
-                self._release_held()  # The step that they wait for is never going to be put.
+            if not self._parcels and self._in_flight.held and self._holding_thread == threading.get_ident():
+                self._stop_holding(seconds)
             if not self._changed.wait_for(lambda: self._closed or self._parcels, seconds):
                 raise TimeoutError(f"no step was put within {seconds:g} s")
             if not self._parcels and self._error is not None:
@@ -187,6 +188,14 @@ class OutputQueue:
                 if parcel.is_step:
                     break
         return taken
+
+    def _stop_holding(self, seconds: float | None) -> None:
+        """The reader is the producer, so no `put` comes while it waits. The notes may pass only a step without news."""
+        journal = self._held_for
+        if journal is None or journal is not self._sampler._step.journal or not journal.has_news():
+            self._release_held()
+        elif seconds is None:
+            raise RuntimeError("get would wait for ever: put the last step, which the changes since then must follow")
 
     def _open(self, last: Parcel) -> None:
         try:
@@ -208,7 +217,9 @@ class OutputQueue:
         with self._changed:
             if journal is not self._held_for:
                 self._release_held()
-            if journal is not None and (note.is_edit or held):
+            if journal is not None and journal is not self._earlier_step and (note.is_edit or held):
+                if note.source is not None and journal.tokens is not None:  # A child inherits that step's tokens too.
+                    note.width += journal.tokens.shape[1]
                 self._held_for, self._holding_thread = journal, threading.get_ident()
                 held.append(note)
             else:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -58,6 +59,8 @@ class InFlight:
         self.parcels: deque[Parcel] = deque()
         #: Notes that must follow a step which has run, but has not been put yet.
         self.held: list[Parcel] = []
+        #: The outputs that were put, in any queue, and that no replay fills again.
+        self.once_only = weakref.WeakSet[object]()
         self._lock = threading.RLock()
         self._failure: BaseException | None = None
 
