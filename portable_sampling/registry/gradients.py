@@ -1,16 +1,25 @@
 """The ops have no gradients. A caller who may be counting on one must hear of it."""
 
+import functools
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..ops import Op
 
 #: The ops whose results a loss could be made of.
 _SCORES = ("token_logprobs", "topk_logprobs", "entropy")
 _CURE = "Use portable_sampling.replay_logprobs, or pass logits.detach()"
+#: The leaves whose backward raises, so that a buffer which is changed at every step gets one hook.
+_changed_leaves = WeakIdKeyDictionary()
+
+
+def _refuse(op: str, *gradients: Tensor) -> NoReturn:
+    """Merely detached logits share their memory, so the op would change them unseen."""
+    raise RuntimeError(f"{op} changed these logits in place, and has no gradient. {_CURE}.clone()")
 
 
 class _ChangedByAnOp(torch.autograd.Function):
@@ -22,18 +31,27 @@ class _ChangedByAnOp(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> None:
-        raise RuntimeError(f"{context.op} changed these logits in place, and has no gradient. {_CURE}")
+        _refuse(context.op)
 
 
 def guard_gradient(op: Op, logits: Tensor) -> None:
     """For a call whose logits require a gradient. The call itself works as it would without."""
+    if "logits" in op.writes:
+        _guard_change(op.name, logits)
+    elif op.name in _SCORES and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+        warnings.warn(f"the result of {op.name} has no gradient. {_CURE}", stacklevel=5)
+
+
+def _guard_change(op: str, logits: Tensor) -> None:
+    whole = logits if logits._base is None else logits._base
+    if torch.compiler.is_compiling():
+        if torch.is_grad_enabled() and not whole.is_leaf:  # A backward that raised would do so while it is traced.
+            logits.mul_(1).register_hook(lambda gradient: gradient * torch.nan)
+        return
+    torch.autograd.graph.increment_version(logits)  # A kernel's write is unseen, and a backward may have saved them.
     if not torch.is_grad_enabled():
         return
-    whole = logits if logits._base is None else logits._base
-    if "logits" in op.writes and not whole.is_leaf:  # A leaf just has a new value.
-        if torch.compiler.is_compiling():  # A backward that raised would do so while it is traced.
-            logits.mul_(1).register_hook(lambda gradient: gradient * torch.nan)
-        else:
-            _ChangedByAnOp.apply(whole, op.name)  # type: ignore[no-untyped-call]
-    elif op.name in _SCORES and not torch.compiler.is_compiling():
-        warnings.warn(f"the result of {op.name} has no gradient. {_CURE}", stacklevel=5)
+    if not whole.is_leaf:
+        _ChangedByAnOp.apply(whole, op)  # type: ignore[no-untyped-call]
+    elif (leaf := whole if whole.requires_grad else logits) not in _changed_leaves:
+        _changed_leaves[leaf] = leaf.register_hook(functools.partial(_refuse, op))

@@ -148,6 +148,33 @@ def test_backward_through_an_op_raises_and_the_call_itself_works(name, backend):
         whole.sum().backward()
 
 
+def test_so_does_backward_to_a_leaf_as_in_a_loss_that_is_cut_from_its_model():
+    for leaf in (torch.ones(1, 4, requires_grad=True), torch.ones(1, 6)[:, :4].requires_grad_()):
+        for _ in range(2):
+            EAGER.apply_temperature(leaf, torch.tensor([0]), torch.tensor([0.5]))
+        assert leaf[0, 0] == 4 and len(leaf._backward_hooks) == 1
+        with pytest.raises(RuntimeError, match="apply_temperature changed these logits in place"):
+            leaf.sum().backward()
+
+
+def test_a_backward_that_saved_the_logits_sees_a_kernel_change_them():
+    class Kernel(ps.Backend):
+        name = "kernel"
+
+        def implementations(self, device):
+            def apply_temperature(logits, slots, temperature):
+                logits.numpy()[:] /= float(temperature[0])
+
+            return {"apply_temperature": apply_temperature}
+
+    ops, logits = ps.select("cpu", backend=Kernel(), verify=False), randn(1, 4).requires_grad_() * 1
+    logprobs, _ = ps.replay_logprobs(logits, torch.tensor([0]))
+    with torch.no_grad():
+        ops.apply_temperature(logits, torch.tensor([0]), torch.tensor([0.5]))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        logprobs.backward()
+
+
 def test_a_compiled_call_gives_no_plausible_gradient_either():
     def loss(weights):
         logits = weights * 1
