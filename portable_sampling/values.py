@@ -198,6 +198,8 @@ def prompt_ids(name: str, values: Any, max_len: int) -> tuple[int, ...]:
     """Any int32 ids: those outside the vocabulary are placeholders. A prompt that is too long is not even read."""
     if not isinstance(values, str | bytes) and (size := _known_size(values)) > max_len:
         raise ValueError(f"{name} has {size} tokens, but max_len = {max_len} allows {max_len} at most")
+    if isinstance(values, Iterator) and len(values := tuple(islice(values, max_len + 1))) > max_len:
+        raise ValueError(f"{name} has more tokens than max_len = {max_len} allows")
     return _integers(name, in_order(name, values, "token ids"), *INT32)
 
 

@@ -167,3 +167,10 @@ def test_sequences_count_together(monkeypatch):
     monkeypatch.setattr(values, "MAX_LEN", 100)
     with pytest.raises(ValueError, match="bad_words has more than 100 tokens"):
         P(bad_words=[range(60)] * 60)
+
+
+def test_a_prompt_from_an_iterator_is_read_only_up_to_the_limit():
+    sampler, ids = ps.Sampler(ps.select("cpu", backend="eager"), 10, 1, 8), iter(range(10**9))
+    with pytest.raises(ValueError, match="prompt_ids has more tokens than max_len = 8"):
+        sampler.add(ids)
+    assert next(ids) == 9 and sampler.request(sampler.add(iter([1, 2]))).prompt_ids == (1, 2)
