@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import dataclasses
 import json
 import threading
 import time
@@ -31,9 +32,10 @@ class Completions:
         self.engine, self.tokenizer = engine, engine.tokenizer
 
     def prompt_ids(self, body):
-        if not isinstance(prompt := body.get("prompt"), str) or not prompt:
-            raise ValueError("prompt must be one string that is not empty")
-        return self.tokenizer.encode(prompt)
+        # The tokenizer drops some control characters, so even a string that is not empty may have no token.
+        if not isinstance(prompt := body.get("prompt"), str) or not (ids := self.tokenizer.encode(prompt)):
+            raise ValueError("prompt must be one string, of at least one token")
+        return ids
 
     def choice(self, text, scored, streaming):
         logprobs = {
@@ -48,8 +50,10 @@ class Completions:
 
     def job(self, body, send):
         # What this server sees to itself is overridden, or `from_openai` would refuse it.
-        own = {"stop": None, "response_format": None, "stop_token_ids": [self.tokenizer.eos_token_id]}
-        params, n, stops = ps.SamplingParams.from_openai(body, **own), body.get("n") or 1, body.get("stop") or []
+        params = ps.SamplingParams.from_openai(body, stop=None, response_format=None)
+        if not body.get("ignore_eos"):
+            params = dataclasses.replace(params, stop_token_ids=[*params.stop_token_ids, self.tokenizer.eos_token_id])
+        n, stops = body.get("n") or 1, body.get("stop") or []
         if not isinstance(n, int) or not 1 <= n <= SLOTS:
             raise ValueError(f"n must be from 1 to {SLOTS}")
         stops = stops if isinstance(stops, list) else [stops]
@@ -93,9 +97,13 @@ class Completions:
         return JSONResponse(head | {"object": self.whole, "choices": choices, "usage": usage})
 
     async def stream(self, job, events, head):
+        begun = set()
         try:
             async for piece in pieces_of(job, events):
                 choice = self.joined(piece.index, [piece], streaming=True)
+                if piece.index in begun and "delta" in choice:  # Clients join every string of the deltas.
+                    del choice["delta"]["role"]
+                begun.add(piece.index)
                 yield f"data: {json.dumps(head | {'object': self.chunk, 'choices': [choice]})}\n\n"
             yield "data: [DONE]\n\n"
         finally:

@@ -63,6 +63,21 @@ def test_streaming_gives_the_whole_answer_and_neighbours_change_nothing(client):
     assert neighbour.result().choices[0].text.startswith(" five, six")
 
 
+def test_the_client_can_join_a_stream_into_messages(client):
+    with client.chat.completions.stream(**CHAT, n=2) as stream:
+        for _ in stream:
+            pass
+        assert [choice.message.role for choice in stream.current_completion_snapshot.choices] == ["assistant"] * 2
+
+
+def test_stop_token_ids_join_the_end_of_text_unless_that_is_ignored(client):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    stops, ends = {"stop_token_ids": tokenizer.encode(" six")}, {"logit_bias": {str(tokenizer.eos_token_id): 100}}
+    bodies = stops, stops | ends, ends | {"ignore_eos": True}
+    made = [client.completions.create(**COUNTING, extra_body=body).usage.completion_tokens for body in bodies]
+    assert made == [3, 1, 8]
+
+
 def test_n(client):
     choices = client.chat.completions.create(**CHAT, seed=7, n=3).choices
     assert len({choice.message.content for choice in choices}) == 3
@@ -128,6 +143,7 @@ def test_an_abort_frees_its_slots(client):
         ({"logit_bias": {"999999": 1}}, "outside the vocabulary"),
         ({"prompt": "word " * 300}, "max_len"),
         ({"prompt": "a" * 70_000}, "bytes"),
+        ({"prompt": "\x04"}, "at least one token"),
         ({"n": 9}, "n must be"),
         ({"extra_body": {"mirostat": 2}}, "mirostat"),
         (
