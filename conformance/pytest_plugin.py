@@ -17,6 +17,8 @@ def pytest_addoption(parser: "pytest.Parser") -> None:
     add(f"{_FLAG}-backend", metavar="B", help="default: the best available")
     add(f"{_FLAG}-device", metavar="D", help="default: the accelerator, if any")
     add(f"{_FLAG}-quick", action="store_true", help="a few cases for each op")
+    add(f"{_FLAG}-own-stream", action="store_true", help="the backend draws from a random stream of its own")
+    add(f"{_FLAG}-save", metavar="FOLDER", help="keep the inputs of each wrong result as a file")
     add(f"{_FLAG}-json", metavar="FILE", help="write the report")
     add(f"{_FLAG}-known-failures", metavar="FILE", help="lines of `pattern: reason`")
     add(f"{_FLAG}-timeout", type=float, metavar="SECONDS", help="for one case")
@@ -32,6 +34,6 @@ def pytest_configure(config: "pytest.Config") -> None:
 
     if config.getoption("numprocesses", None):
         raise pytest.UsageError(f"{_FLAG} makes one report from one worker, so it cannot run under xdist: pass -n 0")
-    names = ("backend", "device", "quick", "known_failures", "timeout")
+    names = ("backend", "device", "quick", "own_stream", "save", "known_failures", "timeout")
     given = {name: value for name in names if (value := config.getoption(f"portable_sampling_{name}")) is not None}
     config.pluginmanager.register(Conformance(Settings(**given), config.getoption(f"{_FLAG}-json")))

@@ -15,6 +15,7 @@ from portable_sampling.ops.thinking import MAX_MARKER_TOKENS
 
 from ..harness.case import case
 from ..harness.context import CaseContext
+from ..harness.dimensions import vary
 from ..harness.matching import Got
 from ..harness.outcomes import Failure
 from ..harness.standard import cover
@@ -56,7 +57,7 @@ def build(batch: Batch, alphabet: int = 3) -> Arguments:
         "thinking_budgets": by_slot("budgets", -1, 0, 0, 1, 2, 5),
         "thinking_opened": (lengths.long() - by_slot("used", 0, 1, 2, 4, most + 1, most + 1)).clamp(-1, most).int(),
         "think_start": ids("start", 1 + shape.vocab % 2).int(),
-        "think_end": ids("end", min(shape.listed // 3, MAX_MARKER_TOKENS) + shape.vocab % 3 - 1).int(),
+        "think_end": ids("end", min(shape.listed // 3 + shape.vocab % 3 - 1, MAX_MARKER_TOKENS)).int(),
         "pooled": bool(shape.vocab % 2),
     }
 
@@ -70,6 +71,7 @@ def _dense(context: CaseContext) -> None:
         context.check(context.op, **batch.arguments(context.op, **build(batch, alphabet=2)))
 
 
+vary("thinking_budgets", large=(300, 40_000, 70_000))
 for _op in ("gather_inputs", "begin_step", "end_step"):
     cover(_op, build)
     case(_op, "differential", "dense-matches")(_dense)

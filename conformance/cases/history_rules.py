@@ -11,6 +11,7 @@ from portable_sampling.ops.rows import BANNED, LARGEST, pack_bits
 
 from ..harness.case import case
 from ..harness.context import CaseContext
+from ..harness.dimensions import vary
 from ..harness.small_vocab import SmallVocab, hard
 from ..harness.standard import cover
 from ..inputs.batches import INF, NAN, Batch, Shape
@@ -40,6 +41,12 @@ def _dry(batch: Batch) -> Arguments:
 def _no_repeat_ngram(batch: Batch) -> Arguments:
     return {"ngram_size": batch.counts_by_slot("size", 0, 1, 2, 2, 3, 4, 19), "ngram_window": _windows(batch, "window")}
 
+
+vary("penalty_last_n", "dry_last_n", "ngram_window", large=(300, 40_000, 70_000))
+vary("dry_multiplier", slight=(5e-5, 0.005), strong=(50.3,))
+vary("dry_base", slight=(1.00005, 1.005))
+vary("reach", short=6, long=70_000)
+vary("longest", short=2)
 
 #: By stage: its op's own tables.
 TABLES = {"penalty_window": _penalty_window, "dry": _dry, "no_repeat_ngram": _no_repeat_ngram}

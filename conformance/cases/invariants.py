@@ -12,6 +12,7 @@ from portable_sampling.ops.nested import to_device
 from portable_sampling.ops.rows import clean
 from portable_sampling.stages.pipeline import PIPELINE, composed
 
+from ..harness.axes import axis_of
 from ..harness.case import case
 from ..harness.context import CaseContext
 from ..harness.matching import Comparison, Got, assert_matches, outputs, rules_of
@@ -33,8 +34,8 @@ def _rearranged(op: str, given: Arguments, batch: Batch, requests: Tensor, shift
             return torch.cat([starts[:1], starts.diff()[requests].cumsum(0)])
         if name == "slots":
             return torch.where(tensor < 0, tensor, (tensor + shift) % batch.num_slots)[rows]
-        first = "R" if name.startswith("state.") else getattr(OPS[op].kinds[name], "shape", "")[1]
-        return tensor.roll(shift, 0) if first == "R" else tensor[requests if first == "B" else rows]
+        axis = axis_of(op, name)
+        return tensor.roll(shift, 0) if axis == "R" else tensor[requests if axis == "B" else rows]
 
     return map_named(given, move), rows
 
@@ -52,7 +53,7 @@ def _alone_or_together(vocab: int, context: CaseContext) -> None:
     for shift, (how, requests) in enumerate(arrangements, start=1):
         moved, rows = _rearranged(op, given, batch, requests, shift)
         for name, got in outputs(op, context.call(op, Placement(padding=shift, offset=shift % 2), **moved)).items():
-            wanted = whole[name][requests if rules_of(op).by_request else rows]
+            wanted = whole[name][requests if axis_of(op, name) == "B" else rows]
             if (wrong := bits(got) != bits(wanted)).any():
                 at = tuple(wrong.nonzero()[0].tolist())
                 raise Failure(
@@ -89,6 +90,7 @@ for _op in (name for name, op in OPS.items() if "logits" in op.kinds):
 
 def _equals_composition(dtype: torch.dtype, context: CaseContext) -> None:
     """The two routes round differently, so they may differ where the reference allows either token."""
+    context.needs_one_stream("gumbel_sample")
     shape = Shape(vocab=context.vocab(1031), rows=context.scaled(96, 3), dtype=dtype)
     given = Batch(shape, f"composition {dtype}").arguments("sample")
     fused = context.call("sample", **given)
@@ -109,6 +111,7 @@ for _name, _dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
 
 def _speculation_equals_decoding(context: CaseContext) -> None:
     """A model whose logits depend on the position only, decoded plainly and then with drafts that are mostly right."""
+    context.needs_one_stream("gumbel_sample")
     requests, width = context.scaled(24, 2), 3
     logits = context.random.bell(requests * width, 400) * 3
     values = {"logits": logits, "slots": torch.arange(requests).repeat_interleave(width)}

@@ -36,7 +36,7 @@ allow("sampling_mask", matcher=matchers.kept_bits)
 
 allow("gumbel_sample", matcher=matchers.draw)
 allow("sample", matcher=matchers.draw)
-allow("rejection_sample", matcher=matchers.runs, by_request=True)
+allow("rejection_sample", matcher=matchers.runs)
 
 allow("token_logprobs", tolerance=LOGPROBS)
 allow("topk_logprobs", tolerance=LOGPROBS)

@@ -15,6 +15,7 @@ from ..inputs.exact import digest
 
 
 def _seeded(name: str, shape: Shape, context: CaseContext) -> None:
+    context.needs_our_stream()
     given = Batch(shape, f"seeded {name}").arguments(context.op)
     got = context.call(context.op, **given)
     tokens = next(iter(outputs(context.op, got).values()), torch.empty(0))

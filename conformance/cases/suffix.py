@@ -16,6 +16,7 @@ from portable_sampling.ops.tensors import MAX_DRAFTS, MAX_VOCAB
 
 from ..harness.case import case
 from ..harness.context import CaseContext
+from ..harness.dimensions import vary
 from ..harness.standard import cover
 from ..inputs.batches import Batch, Shape
 
@@ -65,6 +66,13 @@ def _store_arguments(batch: Batch) -> Arguments:
     return _used_store(batch) | {"history": _text(batch, "history", batch.num_slots, batch.shape.history)}
 
 
+def _output_arguments(batch: Batch) -> Arguments:
+    """The reference stores token by token, so a very long history is nearly all prompt."""
+    if batch.shape.history < 10_000:
+        return _store_arguments(batch)
+    return _store_arguments(batch) | {"prompt_lengths": (batch.lengths - batch.by_slot("output", (1, 2, 9))).int()}
+
+
 def _draft_arguments(batch: Batch) -> Arguments:
     shape, most = batch.shape, batch.shape.history
 
@@ -85,7 +93,11 @@ def _draft_arguments(batch: Batch) -> Arguments:
     }
 
 
-cover("store_outputs", _store_arguments)
+vary("max_drafts", most=MAX_DRAFTS)
+vary("max_depth", least=1, most=MAX_DEPTH)
+vary("max_spec_factor", slight=0.34, strong=float("inf"))
+vary("min_token_prob", none=0.0, strong=0.67)
+cover("store_outputs", _output_arguments)
 cover("suffix_drafts", _draft_arguments)
 
 

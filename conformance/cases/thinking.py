@@ -1,14 +1,27 @@
 """Other ways to close a thinking block, and stops inside one."""
 
+from torch import Tensor
+
 from portable_sampling import Finish
 
 from ..harness.case import case
 from ..harness.context import CaseContext
+from ..harness.dimensions import vary
 from ..inputs.batches import Batch, Shape
 from .decode_step import Scene, build, hard
 
 _OPEN, _NEWLINE, _END, _TOOL = 10, 13, 11, 9
 _MARKERS = {"think_start": [_OPEN], "think_end": [_NEWLINE, _END], "think_close": [_END, -1, 3, _TOOL]}
+
+
+def _closers(batch: Batch) -> Tensor:
+    close = batch.random("close").choice(batch.favourites[1:4], 6).int()
+    close[2] = -1
+    return close
+
+
+def _stops_while_thinking(batch: Batch) -> Tensor:
+    return batch.random("stops while thinking").deal([0, 0, 1, -5], batch.num_slots).int()
 
 
 def _dense(context: CaseContext) -> None:
@@ -20,13 +33,12 @@ def _dense(context: CaseContext) -> None:
     )
     for shape in shapes:
         batch = Batch(shape, f"closing {shape.vocab}")
-        close = batch.random("close").choice(batch.favourites[1:4], 6).int()
-        close[2] = -1
-        ignoring = batch.random("stops while thinking").deal([0, 0, 1, -5], batch.num_slots).int()
-        given = build(batch) | {"think_close": close, "stops_while_thinking": ignoring}
+        given = build(batch) | {"think_close": _closers(batch), "stops_while_thinking": _stops_while_thinking(batch)}
         context.check(context.op, **batch.arguments(context.op, **given))
 
 
+vary("think_close", on=_closers)
+vary("stops_while_thinking", on=_stops_while_thinking)
 for _op in ("begin_step", "end_step"):
     case(_op, "differential", "closing-markers")(_dense)
 

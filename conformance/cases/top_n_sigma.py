@@ -7,6 +7,7 @@ from portable_sampling.ops.rows import BANNED
 from portable_sampling.stages.top_n_sigma import within_sigmas
 
 from ..harness import matchers
+from ..harness.dimensions import vary
 from ..harness.margins import is_cut_between
 from ..harness.matching import allow, for_each_row
 from ..harness.small_vocab import SmallVocab, hard
@@ -23,6 +24,7 @@ def _may_keep(given: Arguments, row: int, keep: Tensor) -> bool:
 
 
 allow("apply_top_n_sigma", left_alone=matchers.greedy_rows, matcher=matchers.cut(_may_keep))
+vary("top_n_sigma", slight=(5e-5, 0.005), strong=(4.1, 11.0))
 cover(
     "apply_top_n_sigma",
     lambda batch: {"top_n_sigma": batch.by_slot("n", (1.0, 0.0, 1.5, 0.003, 3.0, 7.0), NAN, -1.0, INF)},

@@ -8,6 +8,7 @@ from portable_sampling.ops.rows import BANNED, clean
 from portable_sampling.stages.typical_p import surprises
 
 from ..harness import matchers
+from ..harness.dimensions import vary
 from ..harness.margins import MASS_MARGIN, SCORE_MARGIN, is_between
 from ..harness.matching import allow, for_each_row
 from ..harness.small_vocab import SmallVocab, hard
@@ -32,6 +33,7 @@ def _may_keep(given: Arguments, row: int, keep: Tensor) -> bool:
 
 
 allow("apply_typical_p", left_alone=matchers.greedy_rows, matcher=matchers.cut(_may_keep))
+vary("typical_p", slight=(0.99995, 0.995), strong=(1e-4, 0.011))
 cover(
     "apply_typical_p",
     lambda batch: {"typical_p": batch.by_slot("p", (0.9, 1.0, 0.5, 0.2, 0.003, 0.999), NAN, 0.0, -1.0, INF)},

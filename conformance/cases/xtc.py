@@ -10,6 +10,7 @@ from portable_sampling.ops.rows import clean
 from portable_sampling.stages.xtc import coin, without_top_choices
 
 from ..harness import matchers
+from ..harness.dimensions import vary
 from ..harness.margins import SCORE_MARGIN, is_cut_between
 from ..harness.matching import allow, for_each_row
 from ..harness.small_vocab import SmallVocab, hard
@@ -35,6 +36,7 @@ def _tables(batch: Batch) -> Arguments:
 
 
 allow("apply_xtc", left_alone=matchers.greedy_rows, matcher=matchers.cut(_may_keep))
+vary("xtc_threshold", slight=(5e-6, 5e-5))
 cover("apply_xtc", _tables)
 
 _ROW = logs([0.4, 0.25, 0.25, 0.06, 0.04])

@@ -28,6 +28,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--known-failures", metavar="FILE", help="lines of `pattern: reason` for the cases that are known to fail")
     add("--timeout", type=float, default=DEFAULT_TIMEOUT, metavar="SECONDS", help="for one case (default: %(default)g)")
     add("--full-power", action="store_true", help="run the statistical cases even on a simulator or interpreter")
+    add("--own-stream", action="store_true", help="the backend draws from a random stream of its own")
+    add("--save", metavar="FOLDER", help="keep the inputs of each wrong result as a file")
+    add("--replay", action="append", default=[], metavar="FILE", help="run such a file instead; may be repeated")
     add("--setup", help=argparse.SUPPRESS)
 
 
@@ -42,6 +45,9 @@ def run(options: argparse.Namespace) -> int:
         known_failures=options.known_failures,
         full_power=options.full_power,
         setup=options.setup,
+        own_stream=options.own_stream,
+        save=options.save,
+        replay=tuple(options.replay),
     )
     if options.list:
         with contextlib.closing(Run(settings)) as listing:
@@ -50,7 +56,7 @@ def run(options: argparse.Namespace) -> int:
     named = [path for path in (options.json, options.junit, options.known_failures) if path]
     if len({os.path.realpath(path) for path in named}) < len(named):
         raise UsageError("--json, --junit and --known-failures each need a file of their own")
-    for path in filter(None, (options.json, options.junit)):
+    for path in filter(None, (options.json, options.junit, options.save and os.path.join(options.save, "call.npz"))):
         check_writable(path)
     report = run_suite(settings, Progress())
     if options.json:

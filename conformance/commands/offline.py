@@ -10,10 +10,6 @@ import dataclasses
 import runpy
 from typing import TYPE_CHECKING
 
-import torch
-
-from portable_sampling.ops.tensors import LOGIT_DTYPES
-
 from ..errors import UsageError
 from ..execution.runner import run_suite
 from ..harness.settings import Settings
@@ -41,6 +37,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    import torch
+
+    from portable_sampling.ops.tensors import LOGIT_DTYPES
+
     from ..offline import compiling
 
     if options.json:

@@ -1,6 +1,7 @@
 """Starting the worker, talking to it, and telling how it ended."""
 
 import contextlib
+import dataclasses
 import json
 import queue
 import signal
@@ -49,6 +50,7 @@ class Worker:
         self._log.truncate(0)
         start = time.monotonic()
         if (answer := self._ask(case_id, self._timeout + _GRACE)) is not None:
+            self.greeting = dataclasses.replace(self.greeting, evidence=answer["evidence"])
             result: CaseResult = decode(CaseResult, answer)
             return result
         seconds = round(time.monotonic() - start, 3)

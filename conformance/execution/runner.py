@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import difflib
+import sys
 from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 
@@ -10,6 +11,7 @@ from ..errors import UsageError, require
 from ..harness.settings import Settings
 from ..reports.known_failures import entry_for, matches, read_known_failures, stale
 from ..reports.report import FALSE_ALARM, FAULTS, MAX_EXCUSED, CaseResult, Report
+from ..reports.summary import printable
 from .isolation import Worker
 
 Progress = Callable[[CaseResult, int, int], None]
@@ -29,6 +31,8 @@ class Run:
         self._cannot_restart = ""
         self._worker: Worker | None = Worker(settings)
         self.greeting = self._worker.greeting
+        for warning in self.greeting.warnings:
+            print(f"Warning: {printable(warning)}", file=sys.stderr)
         self._ops = [op.strip().lower() for op in settings.ops]
         try:
             self.ids = self._chosen()
@@ -74,6 +78,8 @@ class Run:
         if self._worker is None:
             return CaseResult(id=case_id, outcome="not-run", message=self._cannot_restart)
         result = self._worker.run(case_id)
+        if self._worker.greeting.evidence != "device":  # The case may have shown that it is only interpreted.
+            self.greeting = self._worker.greeting
         # On an accelerator, one bad address makes every later call in the process fail.
         poisoned = result.outcome == "raised" and self.greeting.environment.device != "cpu"
         if poisoned or result.outcome in ("crashed", "timeout"):
@@ -88,7 +94,9 @@ class Run:
             for case_id in ids
         )
         problems = [p for p in greeting.problems if not self._ops or p.partition(":")[0] in self._ops]
-        problems += stale(self.known, [case.id for case in greeting.cases], cases) + too_many_excused(cases)
+        if not self.settings.replay:  # Both are about the suite's own cases.
+            problems += stale(self.known, [case.id for case in greeting.cases], cases) + too_many_excused(cases)
+        only = (*self._ops, *self.settings.patterns) if set(ids) == set(self.ids) and not self.settings.replay else ids
         return Report(
             backend=greeting.backend,
             evidence=greeting.evidence,
@@ -97,10 +105,11 @@ class Run:
             environment=greeting.environment,
             providers=greeting.providers,
             cases=cases,
-            only=(*self._ops, *self.settings.patterns) if set(ids) == set(self.ids) else tuple(ids),
+            only=tuple(only),
             notes=greeting.notes,
             problems=tuple(problems),
             false_alarm=FALSE_ALARM if any(case.draws for case in cases) else None,
+            own_stream=self.settings.own_stream,
         )
 
     def close(self, patient: bool = True) -> None:

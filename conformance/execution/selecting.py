@@ -15,7 +15,9 @@ def select(device: str | None, backend: "str | Backend | None", verify: bool | N
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         hint = " torch_npu needs CANN: install it and source its set_env.sh." * ("torch_npu" in f"{error}{cause}")
         raise UsageError(f"torch cannot be imported: {error}{cause}{hint}") from None
+    from ..probes.interpreter import labelled
+
     try:
-        return ps.select(device, backend=backend, verify=verify)
+        return labelled(ps.select(device, backend=backend, verify=verify))
     except (ps.BackendError, ValueError) as error:
         raise UsageError(str(error)) from None

@@ -22,6 +22,8 @@ from .selecting import select
 if TYPE_CHECKING:
     from portable_sampling import Ops
 
+    from ..harness.case import Case
+
 
 @dataclass(frozen=True, kw_only=True)
 class Greeting:
@@ -32,6 +34,7 @@ class Greeting:
     notes: dict[str, str]
     cases: tuple[Listed, ...]
     problems: tuple[str, ...]
+    warnings: tuple[str, ...]
 
 
 def main() -> None:
@@ -42,7 +45,7 @@ def main() -> None:
     faulthandler.enable(all_threads=False)
     settings = decode(Settings, json.loads(requests.readline()))
     try:
-        ops, greeting = _start(settings)
+        ops, cases, greeting = _start(settings)
     except Exception as error:
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
@@ -50,41 +53,48 @@ def main() -> None:
         return
     print(json.dumps(encode(greeting)), file=answers)
 
-    from ..cases import all_cases
     from ..harness.case import run_case
+    from ..probes.interpreter import labelled
 
     for line in requests:
         # This shows where a hang is, and ends the process even if the one that started it has gone.
         faulthandler.dump_traceback_later(settings.timeout, exit=True)
-        result = run_case(all_cases()[line.strip()], ops, settings)
+        result = run_case(cases[line.strip()], ops, settings)
+        ops = labelled(ops)
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps(encode(result)), file=answers)
+        print(json.dumps({**encode(result), "evidence": ops.evidence}), file=answers)
 
 
-def _start(settings: Settings) -> tuple["Ops", Greeting]:
+def _start(settings: Settings) -> tuple["Ops", dict[str, "Case"], Greeting]:
     installed = None
     if settings.setup:
         sys.path.append(os.getcwd())
         installed = pkgutil.resolve_name(settings.setup)()
 
-    with warnings.catch_warnings():  # The report says what fell back, and why.
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
         ops = select(settings.device, installed or settings.backend, verify=False)
 
-    from ..cases import all_cases
+    from portable_sampling.registry.tuning import TABLE_VARIABLE
 
-    cases, choices = all_cases().values(), ops._choices
-    covered = {case.op for case in cases}
+    from ..cases import all_cases
+    from ..harness.replay import replayed
+
+    covered, choices = {case.op for case in all_cases().values()}, ops._choices
+    cases = replayed(settings.replay) or all_cases()
     problems = [f"{op}: the suite has no cases for it" for op in choices if op not in covered]
     for op, choice in choices.items():
         if (reason := choice.losers.get(ops.backend, "")).startswith("refused"):
             problems.append(f"{op}: {reason}")
-    return ops, Greeting(
+    greeting = Greeting(
         backend=ops.backend,
         evidence=ops.evidence,
         environment=capture(ops.device),
         providers=dict(sorted(ops.providers.items())),
         notes={op: choice.chain[0].note for op, choice in choices.items() if choice.chain[0].note},
-        cases=tuple(Listed(case.id, case.quick) for case in cases),
+        cases=tuple(Listed(case.id, case.quick) for case in cases.values()),
         problems=tuple(problems),
+        # The report itself says what fell back, and why.
+        warnings=tuple(str(each.message) for each in warned if TABLE_VARIABLE in str(each.message)),
     )
+    return ops, cases, greeting

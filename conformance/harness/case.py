@@ -1,10 +1,12 @@
 """What a case is, and how it joins the suite: by `@case` in any module of the `cases` package."""
 
 import re
+import shlex
 import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from portable_sampling import Ops
@@ -13,6 +15,7 @@ from ..reports.report import CaseResult, Outcome
 from .context import ALIGNMENT, CaseContext
 from .op_names import known_ops
 from .outcomes import Failure, Fallback, Skip
+from .saved_call import write_call
 from .settings import Settings
 
 Kind = Literal["differential", "hard", "statistics", "invariant", "serving", "seeded"]
@@ -58,6 +61,21 @@ def _where(error: BaseException) -> str:
     return "\n".join(f"at {frame.filename}:{frame.lineno}: {frame.line}" for frame in theirs[-3:])
 
 
+def _saved(case: Case, context: CaseContext, failure: Failure) -> str:
+    """The end of a failure's message: where its inputs are, or how to get them."""
+    if failure.call is None or context.settings.replay:
+        return ""
+    if context.settings.save is None:
+        return "\nTo keep these inputs as a file for --replay, add --save FOLDER."
+    path = Path(context.settings.save, f"{case.id.replace('/', '.')}.npz")
+    try:
+        with context.promising_bounds():
+            write_call(path, context.smallest(failure) or failure.call)
+    except Exception as error:  # The failure itself matters more.
+        return f"\nIts inputs could not be saved: {error}"
+    return f"\nIts inputs are saved for --replay {shlex.quote(str(path))}"
+
+
 def run_case(case: Case, ops: Ops, settings: Settings) -> CaseResult:
     """Run a case in this process."""
     context, start = CaseContext(case.id, case.op, ops, settings), time.monotonic()
@@ -74,7 +92,7 @@ def run_case(case: Case, ops: Ops, settings: Settings) -> CaseResult:
                 case.check(context)
         message = context.remark
     except Failure as error:
-        outcome, message = "failed", str(error)
+        outcome, message = "failed", str(error) + _saved(case, context, error)
     except Skip as error:
         outcome, message = "skipped", str(error)
     except Fallback as error:

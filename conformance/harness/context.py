@@ -14,9 +14,13 @@ from portable_sampling.registry.implementation import Implementation
 from portable_sampling.registry.limits import tensors_of
 
 from ..inputs.exact import Random
-from .matching import Comparison, Got, Tally, Tolerance, assert_matches, show
+from .axes import one_request
+from .copies import Copied, Copies
+from .inputs_of_a_row import show
+from .matching import Comparison, Got, Tally, Tolerance, assert_matches
 from .outcomes import Failure, Fallback, Skip
 from .placement import DENSE, Placed, Placement, map_named
+from .saved_call import Call
 from .settings import Settings
 
 #: Kernels use vector loads only where addresses, strides and the vocabulary are multiples of this.
@@ -62,10 +66,34 @@ class CaseContext:
         if self.settings.own_stream:
             raise Skip("the backend has a random stream of its own")
 
-    def check(self, op: str, placement: Placement = DENSE, /, **arguments: Any) -> Got:
+    def needs_one_stream(self, other_op: str) -> None:
+        """For a case that compares its op's draws with another's."""
+        if self.ops.providers[other_op] != self.ops.backend:
+            self.needs_our_stream()
+
+    def check(self, op: str, placement: Placement | Copies = DENSE, /, **arguments: Any) -> Got:
         """`call`, and then compare with the reference."""
-        got = self.call(op, placement, **arguments)
-        self.assert_matches(op, arguments, got)
+        try:
+            if isinstance(placement, Copies):
+                return self._check_copies(op, placement, arguments)
+            got = self.call(op, placement, **arguments)
+            self.assert_matches(op, arguments, got)
+        except Failure as failure:
+            failure.call = Call(op, arguments, placement)
+            raise
+        return got
+
+    def _check_copies(self, op: str, copies: Copies, arguments: Arguments) -> Got:
+        large = Copied(op, arguments, self.device, copies)
+        self._must_take(op, large.arguments)
+        result = getattr(self.ops, op)(**large.arguments)
+        wanted = self.reference(op, arguments, large.repeats)
+        for where, got in large.distinct_copies(result):
+            try:
+                assert_matches(Comparison(op, arguments, got, wanted, self.tally, self.settings.own_stream))
+            except Failure as failure:
+                failure.args = (f"{where}: {failure}",)
+                raise
         return got
 
     def call(self, op: str, placement: Placement = DENSE, /, **arguments: Any) -> Got:
@@ -74,10 +102,18 @@ class CaseContext:
         return self.collect(op, placed, getattr(self.ops, op)(**placed.arguments))
 
     def place(self, op: str, arguments: Arguments, placement: Placement = DENSE) -> Placed:
+        self._must_take(op, arguments)
+        return Placed(arguments, self.device, placement)
+
+    def _must_take(self, op: str, arguments: Arguments) -> None:
         winner = self._winner
         if not self._is_within_bounds(arguments) or (op == self.op and not winner.takes(OPS[op], arguments)):
             raise Fallback(f"calls with {', '.join(winner.lacks)} go to another backend")
-        return Placed(arguments, self.device, placement)
+
+    @property
+    def lacking(self) -> set[str]:
+        """The arguments and fields that the implementation of the case's op does not have."""
+        return {*self._winner.missing_keywords, *self._winner.missing_fields}
 
     @property
     def _winner(self) -> Implementation:
@@ -103,11 +139,36 @@ class CaseContext:
                 raise Failure(f"{name} is on {tensor.device}, but must be on {self.device}")
         return Got(map_tensors(result, lambda tensor: tensor.to("cpu", copy=True)), placed.read(OPS[op].writes))
 
-    def assert_matches(self, op: str, arguments: Arguments, got: Got) -> None:
+    def reference(self, op: str, arguments: Arguments, repeats: int = 1) -> Got:
         definition = OPS[op]
         copies = map_named(arguments, lambda name, t: t.clone() if name.partition(".")[0] in definition.writes else t)
-        wanted = Got(definition.reference(**copies), copies)
-        assert_matches(Comparison(op, arguments, got, wanted, self.tally, self.settings.own_stream))
+        results = [definition.reference(**copies) for _ in range(repeats)]
+        return Got(results[-1], copies)
+
+    def assert_matches(self, op: str, arguments: Arguments, got: Got) -> None:
+        wanted = self.reference(op, arguments)
+        try:
+            assert_matches(Comparison(op, arguments, got, wanted, self.tally, self.settings.own_stream))
+        except Failure as failure:
+            failure.call = Call(op, arguments, DENSE)
+            raise
+
+    def smallest(self, failure: Failure) -> Call | None:
+        """The call that failed: with the one request alone, if that fails too."""
+        if (call := failure.call) is None or failure.request is None:
+            return call
+        placement = DENSE if isinstance(call.placement, Copies) or call.placement.far else call.placement
+        alone = one_request(call.op, call.arguments, failure.request)
+        counted, self.tally = self.tally, Tally()
+        try:
+            self.check(call.op, placement, **alone)
+        except Failure:
+            return Call(call.op, alone, placement)
+        except Fallback:  # The kernel does not take so small a call.
+            pass
+        finally:
+            self.tally = counted
+        return call
 
     def expect(self, name: str, got: Tensor, wanted: Any, tolerance: Tolerance | None = None) -> None:
         """Compare with an answer that is known without the reference."""

@@ -10,14 +10,18 @@ from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.rows import BANNED, GREEDY_BELOW, clean, request_rows, unpack_bits
 from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
-from portable_sampling.stages.pipeline import PIPELINE, call_of, processed
+from portable_sampling.stages.pipeline import PIPELINE, call_of, processed, turned_on
+from portable_sampling.stages.table import STAGES, STAGES_BY_NAME
 
+from ..reports.summary import ANOTHER_STREAM
 from .margins import Row, may_emit
-from .matching import Comparison, Matcher, for_each_row, outputs
+from .matching import KEPT_BIT, Comparison, Matcher, for_each_row, outputs
 from .op_names import known_ops
 
 #: Given a call's arguments, a row and the tokens that the backend kept there: whether rounding can explain them.
 MayKeep = Callable[[Arguments, int, Tensor], bool]
+
+_MOST_EXAMINED = 16
 
 
 def greedy_rows(given: Arguments) -> Tensor:
@@ -54,7 +58,7 @@ def kept_bits(comparison: Comparison) -> None:
     wanted = unpack_bits(comparison.wanted.result, width)
     wrong = got != wanted
     _excuse_rows(within_margins, comparison.given, wrong[:, :vocab_size], got[:, :vocab_size])
-    comparison.fail_on("the bit of token ", wrong, got.int(), wanted.int())
+    comparison.fail_on(KEPT_BIT, wrong, got.int(), wanted.int())
 
 
 def _excuse_rows(may_keep: MayKeep, given: Arguments, wrong: Tensor, keep: Tensor) -> None:
@@ -72,31 +76,41 @@ def draw(comparison: Comparison) -> None:
     wanted = outputs(comparison.op, comparison.wanted)[name]
     logits, tables = given["logits"], given
     if "state" in given and not torch.equal(got, wanted):
-        logits, tables = _before_the_cuts(given), dict(vars(given["state"]))
-        tables["cut_temperature"] = call_of(given).cut_temperature
+        logits, tables = _before_the_cuts(given, comparison.own_stream)
 
-    def allowed(row: int) -> bool:
-        slot, token = int(given["slots"][row]), int(got[row])
-        settings = Row.of(logits[row], slot, tables)
-        if settings is None:
+    def settings_of(row: int) -> Row | None:
+        return Row.of(logits[row], int(given["slots"][row]), tables)
+
+    def is_possible(row: int) -> bool:
+        return (settings := settings_of(row)) is not None and _is_possible(settings, int(got[row]))
+
+    def is_within_margin(row: int) -> bool:
+        if (settings := settings_of(row)) is None:
             return False
-        if comparison.own_stream:
-            return _is_possible(settings, token)
         if given.get("scaled"):
             settings = Row(logits[row], temperature=1.0)
-        seed, position = int(tables["seeds"][slot]), int(given["positions"][row])
+        seed, position = int(tables["seeds"][given["slots"][row]]), int(given["positions"][row])
         stream = DRAFT_STREAM if given.get("drafting") else DRAW_STREAM
-        return settings.may_draw(token, seed, position, stream)
+        return settings.may_draw(int(got[row]), seed, position, stream)
 
-    _match_tokens(comparison, name, got, wanted, allowed)
+    _match_tokens(comparison, name, got, wanted, is_possible, is_within_margin)
 
 
-def _before_the_cuts(given: Arguments) -> Tensor:
-    """The logits of a call to `sample` after every step but the cuts that `Row` applies itself."""
-    steps = {step: OPS[step].reference for step in PIPELINE}
+def _before_the_cuts(given: Arguments, own_stream: bool) -> tuple[Tensor, Arguments]:
+    """For a call to `sample`: the logits after every step but the cuts that `Row` applies itself, and its tables.
+
+    Where a later cut follows those, they have been applied too, with no margin.
+    """
+    steps, call = {step: OPS[step].reference for step in PIPELINE}, call_of(given)
+    tables = vars(call.state) | {"cut_temperature": call.cut_temperature}
+    if own_stream:  # Its coin may fall either way.
+        steps["apply_xtc"] = lambda *_, **__: None
+    later = STAGES[STAGES.index(STAGES_BY_NAME["top_k_top_p"]) + 1 :]
+    if any(stage.op is not None for stage in turned_on(later, call)):
+        return processed(steps, **given), tables | dict.fromkeys(("top_k", "top_p", "min_p"))
     for step in known_ops(("apply_min_p", "apply_top_k_top_p")):
         steps[step] = lambda *_: None
-    return processed(steps, **given)
+    return processed(steps, **given), tables
 
 
 def runs(comparison: Comparison) -> None:
@@ -105,17 +119,12 @@ def runs(comparison: Comparison) -> None:
     got, counts = comparison.got.result
     wanted, _ = comparison.wanted.result
 
-    def allowed(request: int) -> bool:
+    def run_is(allowed: Callable[[Arguments, int, list[int]], bool], request: int) -> bool:
         run = got[request].tolist()
         length = run.index(-1) if -1 in run else len(run)
-        emitted, padding = run[:length], run[length:]
-        if any(token != -1 for token in padding):
-            return False
-        if comparison.own_stream:
-            return _is_possible_run(given, request, emitted)
-        return may_emit(given, request, emitted)
+        return all(token == -1 for token in run[length:]) and allowed(given, request, run[:length])
 
-    _match_tokens(comparison, "result[0]", got, wanted, allowed)
+    _match_tokens(comparison, "result[0]", got, wanted, partial(run_is, _is_possible_run), partial(run_is, may_emit))
     num_emitted = (got >= 0).sum(dim=1)
     comparison.fail_on("result[1]", counts != num_emitted, counts, num_emitted, "it must count the tokens")
 
@@ -140,17 +149,24 @@ def _is_possible_run(given: Arguments, request: int, emitted: list[int]) -> bool
 
 
 def _match_tokens(
-    comparison: Comparison, name: str, got: Tensor, wanted: Tensor, allowed: Callable[[int], bool]
+    comparison: Comparison,
+    name: str,
+    got: Tensor,
+    wanted: Tensor,
+    is_possible: Callable[[int], bool],
+    is_within_margin: Callable[[int], bool],
 ) -> None:
-    """`allowed` is asked about each row that differs. The tally counts only draws from our own stream."""
-    counted = not comparison.own_stream
-    if counted:
-        comparison.tally.compared += int((wanted >= 0).sum())
+    """The two tests are asked about rows that differ. The tally counts only draws from our own stream."""
     wrong = got != wanted
     wrong_rows = wrong.nonzero()[:, 0].unique().tolist()
+    if comparison.own_stream:
+        wrong[[row for row in wrong_rows if is_possible(row)]] = False
+        comparison.fail_on(name, wrong, got, wanted, "no random stream could give it")
+        return
+    comparison.tally.compared += int((wanted >= 0).sum())
     for row in wrong_rows:
-        if not allowed(row):
-            comparison.fail_on(name, wrong, got, wanted, "beyond the rounding margin")
-        if counted:
-            comparison.tally.excused += 1
+        if not is_within_margin(row):
+            could_be = f", but {ANOTHER_STREAM}" * all(map(is_possible, wrong_rows[:_MOST_EXAMINED]))
+            comparison.fail_on(name, wrong, got, wanted, f"beyond the rounding margin{could_be}")
+        comparison.tally.excused += 1
         wrong[row] = False

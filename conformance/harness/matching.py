@@ -10,9 +10,11 @@ from torch import Tensor
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import named_tensors
-from portable_sampling.ops.rows import LARGEST, clean, request_rows
+from portable_sampling.ops.rows import LARGEST, clean
 
 from ..inputs.exact import bits
+from .axes import size_of
+from .inputs_of_a_row import culprit_of, inputs_of, show
 from .op_names import known_ops
 from .outcomes import Failure
 
@@ -28,6 +30,8 @@ class Tolerance:
 
 
 LOGPROBS = Tolerance(5e-5, 1e-5, "a float32 sum of up to 2^20 exponentials, and a fast logarithm")
+#: What a message calls an element of a bitset.
+KEPT_BIT = "the bit of token "
 
 
 @dataclass(frozen=True)
@@ -57,40 +61,27 @@ class Comparison:
     own_stream: bool = False
 
     def fail_on(self, name: str, wrong: Tensor, got: Tensor, wanted: Tensor, remark: str = "") -> None:
-        """Raise a `Failure` that describes the first element of `wrong`, if it has any."""
+        """Raise a `Failure` that describes the first element of `wrong`, if it has any, and that row's inputs."""
         if not wrong.any():
             return
         index = tuple(wrong.nonzero()[0].tolist())
-        details = [f"{int(wrong.sum())} of {wrong.numel()} differ", *self._circumstances(name, index)]
-        if remark:
-            details.append(remark)
+        is_argument = isinstance(self.given.get(name), Tensor)
+        culprit = culprit_of(self.op, self.given, name if is_argument else "result", index)
+        tokens = []
+        if name in ("logits", "counts", KEPT_BIT):
+            tokens = [index[1]]
+        elif "logits" in self.given and got.dtype == torch.int64:
+            tokens = [int(got[index]), int(wanted[index])]
+        details = [
+            f"{int(wrong.sum())} of {wrong.numel()} differ",
+            *([f"it was {show(self.given[name][index])}"] if is_argument else []),
+            *inputs_of(self.op, self.given, culprit, tokens),
+            *([remark] if remark else []),
+        ]
         difference = f"{name}{list(index)} is {show(got[index])}, but the reference has {show(wanted[index])}"
-        raise Failure(f"{difference} ({'; '.join(details)})")
-
-    def _circumstances(self, name: str, index: tuple[int, ...]) -> list[str]:
-        given, facts = self.given, []
-        if isinstance(given.get(name), Tensor):
-            facts.append(f"it was {show(given[name][index])}")
-        if "slots" not in given or "logits" not in given or not index:
-            return facts
-        row = index[0]
-        if rules_of(self.op).by_request:
-            request = index[0]
-            facts.append(f"drafts {given['drafts'][request].tolist()}")
-            rows = request_rows(given["row_starts"], len(given["slots"]))[request]
-            row = rows[0] if rows else -1
-        slot = int(given["slots"][row]) if row >= 0 else -1
-        return [*facts, self._describe_slot(slot)]
-
-    def _describe_slot(self, slot: int) -> str:
-        if not 0 <= slot < _num_slots(self.op, self.given):
-            return f"slot {slot}, which is padding"
-        tables = vars(self.given["state"]) if "state" in self.given else self.given
-        parts = [f"slot {slot}"]
-        for name, table in tables.items():
-            if isinstance(table, Tensor) and _is_setting(self.op, name, table):
-                parts.append(f"{name} {table[slot].item():.6g}")
-        return ", ".join(parts)
+        failure = Failure(f"{difference} ({'; '.join(details)})")
+        failure.request = culprit.request
+        raise failure
 
 
 #: Raises a `Failure` unless the backend's outputs are allowed. Their shapes and dtypes are right already.
@@ -104,7 +95,6 @@ class Rules:
     tolerance: Tolerance | dict[torch.dtype, Tolerance] | None = None
     left_alone: RowTest | None = None
     matcher: Matcher | None = None
-    by_request: bool = False
 
     def tolerance_for(self, dtype: torch.dtype) -> Tolerance | None:
         if self.tolerance is None or not dtype.is_floating_point:
@@ -121,18 +111,17 @@ def allow(
     tolerance: Tolerance | dict[torch.dtype, Tolerance] | None = None,
     left_alone: RowTest | None = None,
     matcher: Matcher | None = None,
-    by_request: bool = False,
 ) -> None:
     """Say how an op's outputs are compared. Call it once for an op, from any module of the `cases` package.
 
     `tolerance` is for its floating-point outputs: one, or one for each dtype. `left_alone` gives the rows, besides
     padding, whose logits must keep their bits. `matcher` replaces the comparison element by element; `matchers.py` has
-    some. `by_request` says that the result has an entry for each request, not for each row.
+    some.
     """
     known_ops([op])
     if op in _RULES:
         raise ValueError(f"{op} has its rules for matching already")
-    _RULES[op] = Rules(tolerance, left_alone, matcher, by_request)
+    _RULES[op] = Rules(tolerance, left_alone, matcher)
 
 
 def rules_of(op: str) -> Rules:
@@ -141,30 +130,6 @@ def rules_of(op: str) -> Rules:
     if not _RULES:
         raise RuntimeError("no op has rules for matching yet: call all_cases() first")
     return _RULES.get(op, Rules())
-
-
-def show(value: Tensor) -> str:
-    return f"{value.item():.9g}" if value.is_floating_point() else str(value.item())
-
-
-def _is_by_slot(op: str, name: str) -> bool:
-    shape: str = getattr(OPS[op].kinds.get(name), "shape", "")
-    return shape.startswith("[R")
-
-
-def _is_setting(op: str, name: str, table: Tensor) -> bool:
-    """Whether a table holds one number a slot that a user chose."""
-    is_table = name not in OPS[op].kinds or _is_by_slot(op, name)  # The fields of `state` are not among the kinds.
-    return is_table and table.ndim == 1 and (table.is_floating_point() or name == "top_k")
-
-
-def _num_slots(op: str, given: Arguments) -> int:
-    if "state" in given:
-        return len(given["state"].seeds)
-    for name in OPS[op].kinds:
-        if _is_by_slot(op, name) and given.get(name) is not None:
-            return len(given[name])
-    return 0
 
 
 def for_each_row(given: Arguments, table: str) -> Tensor:
@@ -228,7 +193,7 @@ def _assert_rows_left_alone(comparison: Comparison, got: Tensor, wanted: Tensor)
     op, given = comparison.op, comparison.given
     idle = torch.zeros(len(got), dtype=torch.bool)
     if "slots" in given:
-        idle |= (given["slots"] < 0) | (given["slots"] >= _num_slots(op, given))
+        idle |= (given["slots"] < 0) | (given["slots"] >= size_of(op, given, "R"))
     left_alone = rules_of(op).left_alone
     if left_alone is not None and not idle.all():  # With only padding, the tables may be empty.
         idle |= left_alone(given)

@@ -33,12 +33,12 @@ class Placement:
 DENSE = Placement()
 
 
-def map_named(arguments: Arguments, change: Callable[[str, Tensor], Tensor]) -> Arguments:
+def map_named(arguments: Arguments, change: Callable[[str, Tensor], Any]) -> Arguments:
     """Change each tensor, given its path, such as `logits` or `state.seeds`."""
 
     def changed(name: str, value: Any) -> Any:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return dataclasses.replace(value, **{f: changed(f"{name}.{f}", item) for f, item in vars(value).items()})
+            return dataclasses.replace(value, **changed(name, vars(value)))
         if isinstance(value, dict):
             return {key: changed(f"{name}.{key}", item) for key, item in value.items()}
         return change(name, value) if isinstance(value, Tensor) else value
@@ -64,7 +64,7 @@ class Guarded:
         self._far = name == placement.far
         if self._far:
             strides[0] = (2**31 // (len(source) - 1) // _BAND + 1) * _BAND
-            buffer = _reserve((len(source) - 1) * strides[0] + row + 2 * band, source.dtype, device)
+            buffer = reserve((len(source) - 1) * strides[0] + row + 2 * band, source.dtype, device)
             self._window = buffer.as_strided((len(source), row + 2 * band), (strides[0], 1))
         else:
             self._window = buffer = torch.empty(len(source) * row + 2 * band, dtype=source.dtype, device=device)
@@ -101,7 +101,7 @@ class Guarded:
         return f"in the padding of {self.name}, in row {row} at column {column}"
 
 
-def _reserve(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+def reserve(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """Memory that is mostly never touched, so that a CPU only lends the addresses."""
     try:
         return torch.empty(count, dtype=dtype, device=device)

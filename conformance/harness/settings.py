@@ -22,14 +22,19 @@ class Settings:
     full_power: bool = False
     #: "module:function", called in the worker before torch is imported. It may return the `Backend` to test.
     setup: str | None = None
-    #: For samplers that are not backends of ours: they have their own random stream, and can afford this many draws.
+    #: The backend draws from a random stream of its own, so a drawn token only has to be possible.
     own_stream: bool = False
+    #: For a sampler that is not a backend of ours: the draws that it can afford.
     draws: int | None = None
+    #: A folder for the inputs of each wrong result; and such files, to run in place of the cases.
+    save: str | None = None
+    replay: tuple[str, ...] = ()
 
     def repeat(self, case_id: str, backend: str, device: str) -> str:
         """A shell command that runs just this case again."""
-        command = ["portable-sampling", "check", "--backend", backend, "--device", device, "--case", case_id]
-        command += ["--quick"] * self.quick + ["--full-power"] * self.full_power
+        command = ["portable-sampling", "check", "--backend", backend, "--device", device]
+        command += [word for path in self.replay for word in ("--replay", path)] + ["--case", case_id]
+        command += ["--quick"] * self.quick + ["--full-power"] * self.full_power + ["--own-stream"] * self.own_stream
         command += ["--setup", self.setup] if self.setup else []
         command += ["--timeout", f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else []
         return "TRITON_INTERPRET=1 " * (os.environ.get("TRITON_INTERPRET") == "1") + shlex.join(command)

@@ -17,6 +17,7 @@ from portable_sampling.ops.tensors import Layout
 
 from .case import case
 from .context import CaseContext
+from .dimensions import stage_tables
 from .matching import LOGPROBS, Got
 from .outcomes import Failure
 from .placement import DENSE, Placement
@@ -138,12 +139,21 @@ def arguments(context: CaseContext, op: str, values: Arguments) -> Arguments:
     for name, kind in OPS[op].kinds.items():
         if kind is SlotState:
             tables = {field: _tensor(values[field], _layout_of(field)) for field in STATE_FIELDS if field in values}
-            given[name] = SlotState(**tables, stages=values.get("stages"))
+            given[name] = SlotState(**tables, stages=values.get("stages") or _stages(values))
         elif isinstance(kind, Layout) and isinstance(values.get(name), list):
             given[name] = _tensor(values[name], kind)
         elif name in values:
             given[name] = values[name]
     return given
+
+
+def _stages(values: Arguments) -> dict[str, Arguments]:
+    """The opt-in stages whose tables are among the values."""
+    return {
+        stage: {name: _tensor(values[name], layout) for name, layout in tables.items()}
+        for stage, tables in stage_tables().items()
+        if tables.keys() <= values.keys()
+    }
 
 
 def _usual_values(context: CaseContext, op: str, values: Arguments) -> Arguments:

@@ -64,7 +64,9 @@ def render(reports: Mapping[str, Report]) -> str:
         *((op, *(_cell(report, op) for report in each)) for op in ops),
     ]
     problems = [f"PROBLEM in {name}: {problem}" for name, report in reports.items() for problem in report.problems]
-    return printable("\n".join([*table(rows), "", *problems, *_tokens(reports)]))
+    own = [name for name, report in reports.items() if report.own_stream]
+    not_portable = [f"{name} has a random stream of its own: its tokens are not portable." for name in own]
+    return printable("\n".join([*table(rows), "", *problems, *not_portable, *_tokens(reports)]))
 
 
 def _cell(report: Report, op: str) -> str:

@@ -51,8 +51,12 @@ def check_writable(path: PathLike) -> None:
 
 
 def write_text(path: PathLike, text: str) -> None:
+    write_bytes(path, text.encode(errors="replace"))
+
+
+def write_bytes(path: PathLike, data: bytes) -> None:
     """A reader sees the old file or the whole new one. Missing folders are made."""
-    target, data = Path(path), text.encode(errors="replace")
+    target = Path(path)
     try:
         if target.is_symlink() or (target.exists() and not target.is_file()):  # Such as /dev/stdout.
             target.write_bytes(data)
@@ -68,6 +72,12 @@ def write_text(path: PathLike, text: str) -> None:
 def write_document(path: PathLike, record: object, format: str, version: int) -> None:
     document = {"format": format, "version": version, **encode(record)}
     write_text(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
+
+
+def json_files(folder: PathLike) -> list[Path]:
+    """At any depth, without the hidden ones."""
+    found = (file for file in sorted(Path(folder).rglob("*")) if file.suffix.lower() == ".json" and file.is_file())
+    return [file for file in found if not file.name.startswith(".")]
 
 
 def format_of(path: PathLike) -> str:

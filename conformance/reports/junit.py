@@ -15,6 +15,7 @@ def write_junit(path: PathLike, report: Report) -> None:
     facts = {"format_version": "1", "backend": report.backend, "evidence": report.evidence, "level": report.level}
     facts |= {"device": environment.device, "device_name": environment.device_name, "system": environment.system}
     facts |= {"driver": environment.driver or "", **environment.libraries}
+    facts |= {"tokens": "not portable"} if report.own_stream else {}
     properties = SubElement(suite, "properties")
     for fact, value in facts.items():
         SubElement(properties, "property", name=printable(fact), value=printable(value))

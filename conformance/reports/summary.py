@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from .report import FAULTS, MAX_EXCUSED, POWER, CaseResult, Report
 
 _MOST_FAULTS = 20
+#: Part of the message for a wrong draw, if it holds.
+ANOTHER_STREAM = "another random stream could give these tokens"
 
 
 def printable(text: str) -> str:
@@ -80,11 +82,27 @@ def _margin(excused: int) -> str:
     return f", of which {excused} needed the rounding margin (the limit is {MAX_EXCUSED:.1%})."
 
 
+def _with_another_stream(report: Report) -> list[str]:
+    """The ops that failed many of the cases which compare draws in that way, passed no seeded one, and show no bias."""
+    compared = Counter(case.op for case in report.cases if case.tokens_compared)
+    other = Counter(case.op for case in report.cases if case.outcome == "failed" and ANOTHER_STREAM in case.message)
+    right = {case.op for case in report.cases if case.kind == "seeded" and case.outcome == "passed"}
+    biased = {case.op for case in report.cases if case.kind == "statistics" and case.outcome in FAULTS}
+    return [op for op, count in other.items() if 4 * count > compared[op] and op not in right | biased]
+
+
 def _remarks(report: Report) -> list[str]:
     cases, lines = report.cases, []
     if compared := sum(case.tokens_compared for case in cases):
         excused = sum(case.tokens_excused for case in cases)
         lines.append(f"Tokens: {compared} compared with the reference's" + _margin(excused))
+    if report.own_stream:
+        lines.append("Tokens are not portable: the backend has a random stream of its own, so a seed gives others.")
+    elif suspects := _with_another_stream(report):
+        lines.append(
+            f"Hint: {', '.join(suspects)} drew possible tokens, but not the reference's. If that is a random stream of "
+            "the backend's own, check it with --own-stream."
+        )
     if biases := [case.detectable_bias for case in cases if case.detectable_bias is not None]:
         lines.append(
             f"Statistics: {len(biases)} cases, each catching a total-variation bias of {max(biases):.3g} with "

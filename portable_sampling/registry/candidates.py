@@ -15,6 +15,7 @@ from .backend import Backend, Evidence
 from .discovery import discover
 from .errors import BackendError, Curable, describe
 from .reference import Reference
+from .tuning import named_table, why_unused
 
 #: The backends whose methods this thread is in. If one calls `select`, it must not be asked again.
 starting: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("starting", default=())
@@ -31,6 +32,8 @@ class Candidate:
     evidence: Evidence
     proven: bool
     traceable: bool
+    #: Why the user's table of launch shapes, if there is one, does nothing for this backend.
+    unused_table: str | None
 
 
 def candidates(
@@ -90,7 +93,8 @@ def _examine(name: str, backend: Backend | str, device: torch.device, by_name: b
         fields, priority = frozenset(backend.state_fields), operator.index(backend.priority)
         fuses = (backend.fuses,) if isinstance(backend.fuses, str) else tuple(backend.fuses)
         proven = backend.proven(device)
-        return Candidate(name, priority, fields, fuses, functions, notes, evidence, proven, backend.traceable)
+        unused = why_unused(table, name, backend.tuning(device)) if (table := named_table()) else None
+        return Candidate(name, priority, fields, fuses, functions, notes, evidence, proven, backend.traceable, unused)
     except (Exception, SystemExit) as error:  # A broken plugin must not stop an engine from starting.
         return f"it failed to start: {describe(error)}"
     finally:

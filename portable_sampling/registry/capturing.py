@@ -8,8 +8,8 @@ import torch
 
 @functools.cache
 def _question(device_type: str) -> Callable[[], bool] | None:
-    # A CPU has no graphs, and torch gave an XPU its graphs together with the question.
-    otherwise = (lambda: False) if device_type in ("cpu", "xpu") else None
+    # A CPU and MPS have no graphs, and torch gave an XPU its graphs together with the question.
+    otherwise = (lambda: False) if device_type in ("cpu", "mps", "xpu") else None
     return getattr(getattr(torch, device_type, None), "is_current_stream_capturing", otherwise)
 
 

@@ -53,6 +53,8 @@ def select(
         for remark in (*fell, *first.notes.values()):
             if isinstance(remark, Curable):
                 _warn_once(f"{device.type} devices will sample in plain torch, which is slow. {remark}")
+        if all(each.unused_table for each in usable):
+            warnings.warn(str(first.unused_table), RuntimeWarning, stacklevel=2)
 
     chooser = Chooser(usable, device, strict, verify)
     functions = {name: dispatcher.call for name, dispatcher in chooser.dispatchers.items() if name in OPS}

@@ -33,7 +33,7 @@ class Tuning:
 
     def shape(self) -> Shape:
         """This chip's entry in the table that `PORTABLE_SAMPLING_LAUNCH_SHAPES` names, or else in the shipped one."""
-        for path in filter(None, (os.environ.get(TABLE_VARIABLE, "").strip(), str(self.table or ""))):
+        for path in filter(None, (named_table(), str(self.table or ""))):
             if (entry := read_table(path).get(self.backend, {}).get(self.architecture)) is None:
                 continue
             for name, value in entry["shape"].items():
@@ -43,6 +43,23 @@ class Tuning:
                     raise ValueError(f"{path}: {name} must be one of {list(self.choices[name])}, not {value!r}")
             return {**self.defaults, **entry["shape"]}
         return self.defaults
+
+
+def named_table() -> str:
+    return os.environ.get(TABLE_VARIABLE, "").strip()
+
+
+def why_unused(path: str, backend: str, tuning: Tuning | None) -> str | None:
+    """A warning for a table that has nothing for the chosen backend on this chip."""
+    try:
+        table = read_table(path)
+    except ValueError as error:
+        return f"{TABLE_VARIABLE} is not used: {error}"
+    if tuning is not None and tuning.architecture in table.get(tuning.backend, {}):
+        return None
+    wanted = f"{tuning.backend} on {tuning.architecture}" if tuning else f"{backend}, which has no launch shapes"
+    entries = ", ".join(f"{name} on {chip}" for name, chips in table.items() for chip in chips)
+    return f"{TABLE_VARIABLE} is not used: this is {wanted}, and {path} has {entries[:300] or 'no entries'}"
 
 
 def read_table(path: str | os.PathLike[str]) -> dict[str, dict[str, dict[str, Any]]]:
