@@ -16,13 +16,7 @@ from portable_sampling_conformance.cli import main
 from portable_sampling_conformance.reports.report import read_report
 
 UNRULY = ["check", "--device", "cpu", "--setup", "unruly_backends:by_vocabulary"]
-
-
-@pytest.fixture(autouse=True)
-def _scratch(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1] / "support"))
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+pytestmark = pytest.mark.usefixtures("in_scratch")
 
 
 def cases(*names):

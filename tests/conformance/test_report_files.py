@@ -182,6 +182,15 @@ def test_compare(changes, status, text, tmp_path, monkeypatch, capsys):
     assert text in capsys.readouterr().out
 
 
+def test_compare_takes_the_dashboards_folder(tmp_path, capsys):
+    assert main(["compare", str(tmp_path)]) == 2 and "holds no conformance report" in capsys.readouterr().err
+    for name in ("h100/report.json", "b.JSON"):
+        write_report(tmp_path / name, REPORT)
+    (tmp_path / "costs.json").write_text((Path(__file__).parent / "samples/costs-1.json").read_text())
+    assert main(["compare", str(tmp_path)]) == 0
+    assert "in 3 cases, with 0 disagreements" in capsys.readouterr().out
+
+
 def test_a_known_failures_file_has_a_limit(tmp_path):
     (path := tmp_path / "known.txt").write_text("".join(f"sample/hard/{n}: why\n" for n in range(300_000)))
     with pytest.raises(files.FileError, match="more than 4096 entries"):

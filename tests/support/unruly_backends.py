@@ -1,6 +1,7 @@
 """Backends for `check --setup unruly_backends:NAME`, which misbehave in ways that only another process survives."""
 
 import ctypes
+import functools
 import os
 import resource
 import time
@@ -32,3 +33,40 @@ def by_vocabulary():
 def starts_only_once():
     Path("started").touch(exist_ok=False)
     return by_vocabulary()
+
+
+def position_in_16_bits():
+    return Altered("sample", lambda right, a: right(positions=a.positions % 2**16))
+
+
+def own_stream():
+    return Altered("gumbel_sample", lambda right, a: right(seeds=~a.seeds))
+
+
+def own_stream_too_hot():
+    return Altered("gumbel_sample", lambda right, a: right(seeds=~a.seeds, temperature=a.temperature * 1.5))
+
+
+def interpreted_from(vocab):
+    """It says "device", but launches a Triton kernel in the interpreter for rows of this many tokens or more."""
+    os.environ["TRITON_INTERPRET"] = "1"
+
+    def entropy(right, a):
+        if a.logits.shape[1] >= vocab:
+            import triton
+
+            globals()["tl"] = triton.language  # The interpreter looks for it.
+
+            triton.jit(_nothing)[(1,)](a.logits)
+        return right()
+
+    return Altered("entropy", entropy)
+
+
+def _nothing(x):
+    pass
+
+
+always_interpreted, sometimes_interpreted, never_interpreted = (
+    functools.partial(interpreted_from, vocab) for vocab in (1, 4000, 2**21)
+)
