@@ -19,6 +19,7 @@ POWER = 0.99
 
 Evidence = Literal["device", "simulated", "compiled", "interpreted"]
 Outcome = Literal["passed", "failed", "raised", "crashed", "timeout", "not-run", "skipped", "fallback"]
+Scope = Literal["full", "quick", "chosen"]
 FAULTS = ("failed", "raised", "crashed", "timeout")
 
 
@@ -87,11 +88,15 @@ class Standing:
     """What a report shows about one op: a cell of the op-by-device matrix."""
 
     verdict: Literal["passed", "failed", "known failures", "fallback", "not checked"]
-    #: The best evidence behind the verdict, if there is any.
+    #: The best evidence behind the verdict, if there is any. An op whose cases were all skipped may still compile.
     evidence: Evidence | None
     provider: str | None
     passed: int
     total: int
+    #: The cases that were skipped, or left to another backend.
+    skipped: int = 0
+    #: Which of the op's cases the run had: all, the quick level's, or those chosen by name.
+    scope: Scope = "full"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,6 +137,16 @@ class Report:
         """The level, and whether only some of its cases were chosen."""
         return self.level + ", in part" * bool(self.only)
 
+    @property
+    def scope(self) -> Scope:
+        """Which cases it has of the ops that it checked. Naming whole ops leaves none of theirs out."""
+        return self.level if self.providers.keys() >= set(self.only) else "chosen"
+
+    @property
+    def ran_on_accelerator(self) -> bool:
+        ran = any(case.outcome in ("passed", *FAULTS) for case in self.cases)
+        return ran and self.evidence == "device" and not on_cpu(self.environment)
+
     def counts(self, op: str | None = None) -> Counter[str]:
         """Cases by outcome, with the listed faults under "known"."""
         return Counter("known" if c.known is not None else c.outcome for c in self.cases if op in (None, c.op))
@@ -139,7 +154,8 @@ class Report:
     def standing(self, op: str) -> Standing:
         counts, provider = self.counts(op), self.providers.get(op)
         compiled = [result.outcome for result in self.compiled if op in result.ops]
-        tally = provider, counts["passed"], sum(counts.values())
+        skipped = counts["skipped"] + counts["fallback"]
+        tally = provider, counts["passed"], sum(counts.values()), skipped, self.scope
         if provider not in (None, self.backend):
             return Standing("fallback", None, *tally)
         if any(case.unexpected for case in self.cases if case.op == op):
@@ -148,7 +164,12 @@ class Report:
             return Standing("failed", "compiled", *tally)
         if counts["known"] or counts["passed"]:
             return Standing("known failures" if counts["known"] else "passed", self.evidence, *tally)
-        return Standing("passed", "compiled", *tally) if compiled else Standing("not checked", None, *tally)
+        verdict: Literal["passed", "not checked"] = "passed" if compiled and not skipped else "not checked"
+        return Standing(verdict, "compiled" if compiled else None, *tally)
+
+
+def on_cpu(environment: Environment) -> bool:
+    return environment.device.partition(":")[0].lower() == "cpu"
 
 
 def read_report(path: PathLike) -> Report:
