@@ -1,4 +1,4 @@
-"""Build a static site from conformance reports and benchmark results."""
+"""Build a static site from conformance reports, benchmark results and costs."""
 
 import argparse
 import sys
@@ -15,15 +15,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     require("jinja2")
-    from ..dashboard.collect import collect
+    from ..dashboard.collect import NOT_OURS, collect
     from ..dashboard.site import write_site
 
     check_writable(Path(options.out, "index.html"))
     backends, others = collect(options.files)
     for path in others:
-        print(f"Left out {path}: it is neither a conformance report nor a benchmark result.", file=sys.stderr)
+        print(f"Left out {path}: it {NOT_OURS}.", file=sys.stderr)
     reports, results = sum(len(b.reports) for b in backends), sum(len(b.benchmarks) for b in backends)
-    print(
-        f"Wrote {write_site(backends, options.out)} (backends: {len(backends)}, reports: {reports}, results: {results})"
-    )
+    counts = f"backends: {len(backends)}, reports: {reports}, results: {results}"
+    if costs := sum(len(b.costs) for b in backends):
+        counts += f", costs: {costs}"
+    print(f"Wrote {write_site(backends, options.out)} ({counts})")
     return 0

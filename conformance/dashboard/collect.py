@@ -1,14 +1,25 @@
 """Reading the files, and sorting what they hold by backend and by age."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
 from ..bench import results
 from ..errors import UsageError
+from ..offline.costs import results as costs_file
 from ..reports import report
 from ..reports.files import FileError, format_of
+
+#: A costs file names no backend: the command measures only this one.
+_COSTED = "cuda"
+_Record = report.Report | results.Benchmark | costs_file.Costs
+_READERS: dict[str, Callable[[Path], _Record]] = {
+    report.FORMAT: report.read_report,
+    results.FORMAT: results.read_benchmark,
+    costs_file.FORMAT: costs_file.read_costs,
+}
+NOT_OURS = "is neither a conformance report, a benchmark result nor a costs file"
 
 
 @dataclass
@@ -18,6 +29,7 @@ class Records:
     name: str
     reports: list[report.Report] = field(default_factory=list)
     benchmarks: list[results.Benchmark] = field(default_factory=list)
+    costs: list[costs_file.Costs] = field(default_factory=list)
 
 
 def moment(created: str) -> datetime:
@@ -37,17 +49,17 @@ def _files(paths: Iterable[str]) -> Iterator[tuple[Path, bool]]:
 
 
 def collect(paths: Iterable[str]) -> tuple[list[Records], list[Path]]:
-    """The records by backend, and the JSON files in the given folders that are neither reports nor results."""
+    """The records by backend, and the JSON files in the given folders that the site has no use for."""
     backends: dict[str, Records] = {}
     seen, others = set(), []
     for path, named in _files(paths):
         kind = format_of(path)
-        if kind not in (report.FORMAT, results.FORMAT):
+        if kind not in _READERS:
             if named:
-                raise FileError(path, "is neither a conformance report nor a benchmark result")
+                raise FileError(path, NOT_OURS)
             others.append(path)
             continue
-        record = report.read_report(path) if kind == report.FORMAT else results.read_benchmark(path)
+        record = _READERS[kind](path)
         try:
             moment(record.created)
         except (ValueError, OverflowError):
@@ -56,16 +68,19 @@ def collect(paths: Iterable[str]) -> tuple[list[Records], list[Path]]:
         if (identity := hash(repr(record))) in seen:  # A copy must not become a second point of a trend.
             continue
         seen.add(identity)
-        records = backends.setdefault(record.backend, Records(record.backend))
+        name = _COSTED if isinstance(record, costs_file.Costs) else record.backend
+        records = backends.setdefault(name, Records(name))
         if isinstance(record, report.Report):
             records.reports.append(record)
-        else:
+        elif isinstance(record, results.Benchmark):
             records.benchmarks.append(record)
+        else:
+            records.costs.append(record)
     if not backends:
         raise UsageError(
             "no conformance report or benchmark result was found: `check --json` and `bench --json` write them"
         )
     for records in backends.values():
-        records.reports.sort(key=lambda record: moment(record.created))
-        records.benchmarks.sort(key=lambda record: moment(record.created))
+        for runs in (records.reports, records.benchmarks, records.costs):
+            runs.sort(key=lambda record: moment(record.created))
     return sorted(backends.values(), key=lambda records: records.name.casefold()), others

@@ -2,14 +2,17 @@
 
 import hashlib
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import jinja2
 
+from ..bench.results import Benchmark
 from ..bench.text import figure
 from ..reports.files import PathLike, write_text
-from . import standings, timings
+from ..reports.report import on_cpu
+from . import chips, costs, marks, reasons, standings, timings
 from .collect import Records, moment
 
 _HERE = Path(__file__).parent
@@ -33,14 +36,34 @@ class Page:
         digest = "" if plain == self.name else f"-{hashlib.sha256(self.name.encode()).hexdigest()[:8]}"
         return f"backend-{plain}{digest}.html"
 
-    def speedups(self, column: standings.Column, op: str) -> list[float]:
+    @property
+    def accelerators(self) -> list[str]:
+        """The GPUs and NPUs that have run this backend."""
+        checked = [report.environment for report in self.records.reports if report.ran_on_accelerator]
+        timed = [run.environment for machine in self.machines for run in machine.runs if not on_cpu(run.environment)]
+        return sorted({environment.device_name for environment in checked + timed})
+
+    @property
+    def only_stand_ins(self) -> bool:
+        """Whether all that is known of it comes from compilers, simulators and interpreters."""
+        return not self.machines and all(column.evidence != "device" for column in self.columns)
+
+    def is_newest(self, run: Benchmark) -> bool:
+        """On its hardware."""
+        return any(run is machine.runs[-1] for machine in self.machines)
+
+    def ratios(self, column: standings.Column, op: str) -> timings.Ratios | None:
         """From the newest timings on the column's own device."""
         same = (m for m in self.machines if m.runs[-1].environment.device_name == column.device)
-        return next((machine.speedups(op, self.name) for machine in same if column.evidence == "device"), [])
+        return next((machine.ratios(op, self.name) for machine in same if column.evidence == "device"), None)
 
 
 def _times(value: float) -> str:
     return (f"{value:,.0f}" if value >= 10 else f"{value:.1f}" if value >= 1 else f"{min(value, 0.99):.2g}") + "\u00d7"
+
+
+def _in_order(ops: Iterable[str]) -> list[str]:
+    return sorted(ops, key=lambda op: (op != "sample", op))
 
 
 def write_site(backends: list[Records], folder: PathLike) -> Path:
@@ -53,15 +76,18 @@ def write_site(backends: list[Records], folder: PathLike) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": figure, "times": _times, "day": lambda text: f"{moment(text):%Y-%m-%d}"}
+    templates.filters |= {"figure": figure, "times": _times, "number": "{:,}".format, "in_order": _in_order}
+    templates.filters |= {"when": lambda text: f"{moment(text):%Y-%m-%d %H:%M} UTC"}
     templates.filters |= {"label": timings.label, "chart_data": timings.chart_data}
-    named = {op for page in pages for column in page.columns for op in column.standings}
-    ops = sorted(named, key=lambda op: (op != "sample", op))
+    templates.globals |= {"chips": chips, "costs": costs, "marks": marks, "reasons": reasons, "timings": timings}
+    columns = [(page, column) for page in pages for column in page.columns]
+    columns.sort(key=lambda pair: pair[1].evidence != "device")
+    ops = _in_order({op for _, column in columns for op in column.standings})
     texts = {page.file: templates.get_template("backend.html").render(pages=pages, page=page) for page in pages}
     texts |= {f"static/{path.name}": path.read_text(encoding="utf-8") for path in (_HERE / "static").iterdir()}
     texts |= {
         ".nojekyll": "",
-        "index.html": templates.get_template("index.html").render(pages=pages, page=None, ops=ops),
+        "index.html": templates.get_template("index.html").render(pages=pages, page=None, ops=ops, columns=columns),
     }
     for name, text in texts.items():
         write_text(Path(folder, name), text)

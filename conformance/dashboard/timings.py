@@ -1,9 +1,12 @@
 """A backend's timings, by hardware. Nothing here joins figures from two kinds of hardware."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
+from urllib.parse import urlencode
 
 from ..bench.results import Benchmark, Case, Measurement, Timing
+from ..offline.costs.results import Costs
 from .collect import Records, moment
 
 
@@ -20,6 +23,53 @@ class Scenario:
     @property
     def case(self) -> Case:
         return next(iter(self.measurements.values())).case
+
+    @property
+    def faults(self) -> int:
+        return sum(m.ours.outcome != "passed" for m in self.measurements.values())
+
+
+@dataclass(frozen=True)
+class Ratios:
+    """One op's speeds against the best peer, all from one run."""
+
+    run: Benchmark
+    values: list[float]
+    #: Where we do worst.
+    worst: Case
+
+    @property
+    def slower(self) -> int:
+        return sum(value < 1 for value in self.values)
+
+
+def ratios(scenarios: list[Scenario], backend: str) -> Ratios | None:
+    """From the newest run that has any. An op that another backend served has none."""
+    for run, own in by_run(scenarios):
+        ours = (m for scenario in own for m in scenario.measurements.values() if m.ours.who == backend)
+        if found := {m.case: speedup for m in ours if (speedup := m.speedup())}:
+            return Ratios(run, list(found.values()), min(found, key=found.__getitem__))
+    return None
+
+
+def by_run(scenarios: Iterable[Scenario]) -> list[tuple[Benchmark, list[Scenario]]]:
+    """Newest first. A page shows each group under its own commit."""
+    groups: dict[int, list[Scenario]] = {}
+    for scenario in scenarios:
+        groups.setdefault(id(scenario.run), []).append(scenario)
+    return sorted(((own[0].run, own) for own in groups.values()), key=lambda g: moment(g[0].created), reverse=True)
+
+
+def by_op(scenarios: Iterable[Scenario]) -> dict[str, list[Scenario]]:
+    """Within an op, those on the same inputs stay together."""
+    groups: dict[str, dict[str, list[Scenario]]] = {}
+    for scenario in scenarios:
+        groups.setdefault(scenario.case.op, {}).setdefault(scenario.case.inputs, []).append(scenario)
+    return {op: [scenario for alike in own.values() for scenario in alike] for op, own in groups.items()}
+
+
+def batches(scenarios: Iterable[Scenario]) -> list[int]:
+    return sorted({batch for scenario in scenarios for batch in scenario.measurements})
 
 
 @dataclass
@@ -41,9 +91,8 @@ class Machine:
                 )
         self.runs.append(run)
 
-    def speedups(self, op: str, backend: str) -> list[float]:
-        found = (m for s in self.scenarios.values() if s.case.op == op for m in s.measurements.values())
-        return [speedup for m in found if m.ours.who == backend and (speedup := m.speedup())]
+    def ratios(self, op: str, backend: str) -> Ratios | None:
+        return ratios([scenario for scenario in self.scenarios.values() if scenario.case.op == op], backend)
 
     def headline(self) -> list[Scenario]:
         """`sample` on the newest run's first inputs, or its first op if it did not time `sample`.
@@ -71,8 +120,14 @@ def machines(records: Records) -> list[Machine]:
     return list(reversed(found.values()))
 
 
-def label(run: Benchmark) -> str:
+def label(run: Benchmark | Costs) -> str:
     return " ".join(filter(None, (run.commit, f"{moment(run.created):%Y-%m-%d %H:%M} UTC")))
+
+
+def chart_address(run: Benchmark, case: Case) -> str:
+    """The menus' choices that show a case, as `charts.js` reads them."""
+    choices = {"hardware": run.hardware, "title": case.title, "inputs": case.inputs, "batch": case.batch}
+    return "#" + urlencode(choices, errors="replace")
 
 
 def chart_data(machine: Machine) -> dict[str, Any]:
@@ -85,6 +140,7 @@ def chart_data(machine: Machine) -> dict[str, Any]:
                 "title": scenario.case.title,
                 "inputs": scenario.case.inputs,
                 "run": label(scenario.run),
+                "older": scenario.run is not machine.runs[-1],
                 "points": [_point(scenario, m) for _, m in sorted(scenario.measurements.items())],
                 "trend": scenario.trend,
             }

@@ -101,16 +101,25 @@ function drawTrend(machine, trend) {
 
 function fillTable(points) {
   const body = element("figures").tBodies[0];
+  const headings = [...element("figures").tHead.rows[0].cells].map((cell) => cell.textContent);
   body.replaceChildren();
   for (const point of points) {
     const floor = point.floor.mean == null ? [] : [{ who: "floor", route: "one bare read", ...point.floor }];
     for (const timing of [point.ours, ...point.peers, ...floor]) {
       const [row, ours] = [body.insertRow(), timing === point.ours];
-      const figures = [timing.mean, timing.p99, timing.host, timing.memory && timing.memory / 2 ** 20].map(figure);
+      const mebibytes = timing.memory && timing.memory / 2 ** 20;
+      const peak = mebibytes > 0 && mebibytes < 0.001 ? "< 0.001" : figure(mebibytes);
+      const figures = [...[timing.mean, timing.p99, timing.host].map(figure), peak];
       row.className = ours ? "ours" : "";
-      for (const text of [ours ? point.batch : "", timing.who, ...figures, timing.problem ?? timing.route]) {
-        row.insertCell().textContent = text;
-      }
+      const quicker = ours ? point.peers.filter((peer) => peer.mean != null && peer.mean < timing.mean) : [];
+      const loss = quicker.length ? `▼ slower than ${quicker.map((peer) => peer.who).join(", ")}` : "";
+      const remark = timing.problem ?? [timing.route, loss].filter(Boolean).join(" ");
+      [point.batch, timing.who, ...figures, remark].forEach((text, column) => {
+        const cell = row.insertCell();
+        cell.textContent = text;
+        cell.dataset.label = headings[column];
+      });
+      row.lastChild.className = loss ? "loss" : "";
     }
   }
 }
@@ -134,7 +143,7 @@ function show() {
   const title = offer("title", titles, wanted, titles.find((t) => t === "sample: top-k-top-p"));
   const scenarios = machine.scenarios.filter((s) => s.title === title);
   const inputs = offer("inputs", scenarios.map((s) => s.inputs), wanted);
-  const { points, trend, run } = scenarios.find((s) => s.inputs === inputs);
+  const { points, trend, run, older } = scenarios.find((s) => s.inputs === inputs);
   const batches = Object.keys(trend);
   const batch = offer("batch", batches, wanted, batches.includes("32") ? "32" : batches.at(-1));
 
@@ -144,15 +153,22 @@ function show() {
   element("no-bandwidth").hidden = draw("bandwidth", byBatch(points, "share"), batchAxis(points), shareAxis, "%", heading);
   drawTrend(machine, trend[batch] ?? []);
   fillTable(points);
-  element("run").textContent = `Each peer's best route, in the run of ${run}.`;
+  element("run").textContent = `${title} · ${inputs} · ${hardware} · ${older ? "Older run" : "Run"} of ${run}`;
+  element("run").classList.toggle("caveat", older);
 }
 
-// The choices live in the address, so that a view can be linked to.
+// The choices live in the address, so that a view can be linked to and Back undoes a change.
 for (const id of CHOICES) {
   element(id).addEventListener("change", () => {
-    location.replace(`#${new URLSearchParams(CHOICES.map((name) => [name, element(name).value]))}`);
+    location.hash = new URLSearchParams(CHOICES.map((name) => [name, element(name).value]));
   });
 }
+// A cell's link changes only the address. Scroll once it has, so that Back returns to the cell.
+addEventListener("click", (event) => {
+  if (event.target.closest("a.timing") && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
+    setTimeout(() => element("controls").scrollIntoView());
+  }
+});
 addEventListener("hashchange", show);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
 show();

@@ -4,14 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from bench_helpers import case, measurement, report, result
-from dashboard_files import MARKUP, timed_run
+from bench_helpers import case, environment, measurement, report, result
+from dashboard_files import MARKUP, cases, host_costs, kernel, timed_run, with_triton
 
 from portable_sampling_conformance.bench.results import write_benchmark
 from portable_sampling_conformance.cli import main
-from portable_sampling_conformance.dashboard import standings, timings
+from portable_sampling_conformance.dashboard import costs, marks, standings, timings
 from portable_sampling_conformance.dashboard.collect import Records, collect
+from portable_sampling_conformance.offline.costs.results import read_costs
 from portable_sampling_conformance.reports.report import CaseResult, CompileResult, write_report
+
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 def build(tmp_path, *paths):
@@ -49,7 +52,8 @@ def test_a_report_gets_no_ratio_from_another_device(tmp_path):
     write_report(tmp_path / "checked.json", report({"sample": "passed"}))
     write_report(tmp_path / "simulated.json", report({"sample": "passed"}, device_name="Chip B", evidence="simulated"))
     assert build(tmp_path) == 0
-    assert "\u00d7" not in (tmp_path / "site/index.html").read_text().partition('id="matrix"')[2]
+    ops = (tmp_path / "site/index.html").read_text().partition('id="matrix"')[2].partition("<h2")[0]
+    assert "sample" in ops and "\u00d7" not in ops
 
 
 def test_each_op_stands_as_in_the_newest_report_that_checked_it():
@@ -101,6 +105,74 @@ def test_a_compile_for_one_chip_does_not_hide_a_failure_on_another():
     assert [(c.place, c.score) for c in found] == [("gfx942", "0 of 3 ops compile"), ("sm_90", "1 of 3 ops compile")]
 
 
+def test_an_op_that_was_all_skipped_has_not_passed_though_it_compiles():
+    skipped = report({}, cases=cases("sample", skipped=2), compiled=(kernel("sm_90"),))
+    assert (skipped.standing("sample").verdict, skipped.standing("sample").evidence) == ("not checked", "compiled")
+    (column,) = standings.columns(Records("cuda", [skipped]))
+    assert column.score == "0 of 3 ops pass"
+
+
+@pytest.mark.parametrize(("earlier", "shown"), [("passed", "! not run"), ("failed", "✗ failed")])
+def test_skipping_every_case_neither_keeps_a_pass_nor_clears_a_failure(earlier, shown):
+    (column,) = standings.columns(Records("cuda", [report({"sample": earlier}), report({"sample": "skipped"})]))
+    assert marks.of(column.standings["sample"]).text == shown
+
+
+@pytest.mark.parametrize(
+    ("changes", "run_failed", "detail"),
+    [({"level": "quick"}, False, "quick level only"), ({}, True, "the run failed")],
+)
+def test_a_doubt_about_the_run_takes_the_tick_away(changes, run_failed, detail):
+    standing = report({}, cases=cases("sample", 2), **changes).standing("sample")
+    assert marks.of(standing, run_failed) == ("partial", "◐ 2 passed", detail)
+
+
+def test_a_pass_with_one_triton_does_not_hide_a_failure_with_another():
+    runs = [with_triton(report({"sample": outcome}), v) for outcome, v in (("failed", "3.6.0"), ("passed", "3.9.0"))]
+    assert [c.standings["sample"].verdict for c in standings.columns(Records("cuda", runs))] == ["failed", "passed"]
+    on_cpu = [replace(run, environment=replace(run.environment, device="cpu")) for run in runs]
+    assert len(standings.columns(Records("eager", on_cpu))) == 1
+
+
+def test_columns_that_share_one_chip_name_it(tmp_path):
+    for version, chips in (("3.6.0", ["sm_90"]), ("3.9.0", ["sm_80", "sm_90"])):
+        made = report({}, evidence="compiled", compiled=tuple(map(kernel, chips)))
+        write_report(tmp_path / f"{version}.json", with_triton(made, version))
+    assert build(tmp_path) == 0
+    assert "on sm_90, only the Triton version differs" in (tmp_path / "site/index.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("evidence", "device", "outcome", "ran"),
+    [
+        ("device", "npu:0", "passed", True),
+        ("device", "cuda:0", "failed", True),
+        ("device", "cuda:0", "skipped", False),
+        ("device", "cpu", "passed", False),
+        ("interpreted", "cuda:0", "passed", False),
+    ],
+)
+def test_what_counts_as_a_run_on_an_accelerator(evidence, device, outcome, ran, tmp_path):
+    made = report({"sample": outcome}, evidence=evidence)
+    write_report(tmp_path / "r.json", replace(made, environment=replace(environment(), device=device)))
+    assert build(tmp_path) == 0
+    assert ("No GPU or NPU has run this code" in (tmp_path / "site/index.html").read_text()) != ran
+
+
+def test_each_part_of_the_costs_keeps_its_own_commit():
+    older, newer = read_costs(SAMPLES / "costs-1.json"), host_costs("step", "2026-02-01T00:00:00Z", "ccccccc")
+    found = {part.headings[0]: part.run for part in costs.parts([older, newer])}
+    assert found == {"Host time": newer, "Instruction counts": older, "Start-up": older}
+
+
+def test_the_files_of_the_first_release_open_whole(tmp_path, capsys):
+    assert build(tmp_path, SAMPLES, SAMPLES.parent / "bench/samples") == 0
+    assert "reports: 1, results: 3, costs: 1" in capsys.readouterr().out
+    pages = "".join(path.read_text() for path in (tmp_path / "site").glob("*.html"))
+    assert "Instruction counts" in pages and "chosen cases only" in pages
+    assert set(re.findall(r"<span>(\w+)</span> <span>[^<]*</span></span>\s*<small>NumPy", pages)) == {"numpy"}
+
+
 def test_runs_are_ordered_by_time_and_copies_count_once(tmp_path):
     times = {"a": "2026-01-01T09:00:00Z", "b": "2026-01-01T10:00:00+02:00", "c": "2026-01-01T09:00:00Z"}
     for name, created in times.items():
@@ -114,7 +186,7 @@ def test_any_name_gets_a_page_of_its_own_inside_the_site(tmp_path):
     for number, name in enumerate(names):
         write_report(tmp_path / f"{number}.json", report({"sample": "passed"}, name))
     assert build(tmp_path) == 0
-    links = set(re.findall(r'href="(backend-[^"]*)"', (tmp_path / "site/index.html").read_text()))
+    links = set(re.findall(r'href="(backend-[^"#]*)', (tmp_path / "site/index.html").read_text()))
     assert len({link.lower() for link in links}) == len(names)
     assert links == {path.name for path in (tmp_path / "site").glob("backend-*")}
 
