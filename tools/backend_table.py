@@ -7,7 +7,7 @@ from pathlib import Path
 from portable_sampling.ops import OPS
 from portable_sampling_conformance.offline.costs import tables as cost_tables
 from portable_sampling_conformance.offline.costs.results import Costs, read_costs
-from portable_sampling_conformance.reports.report import Report, read_report
+from portable_sampling_conformance.reports.report import Report, Standing, on_cpu, read_report
 
 ROOT = Path(__file__).resolve().parents[1]
 _BACKENDS = ("eager", "cpu", "cuda", "ascend", "xpu")
@@ -21,14 +21,25 @@ def markdown(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]))
 
 
+def shortfall(report: Report, standing: Standing) -> str:
+    """Why a pass is less than a pass of all the op's cases, or "" if it is not."""
+    if standing.evidence == "compiled":
+        return ""
+    skips = "most skipped" if standing.skipped > standing.passed else "some skipped" * bool(standing.skipped)
+    scope = {"full": "", "quick": "quick level", "chosen": "chosen cases"}[standing.scope]
+    return "; ".join(filter(None, (scope, skips, "the run failed" * bool(report.problems))))
+
+
 def cell(reports: list[Report], op: str) -> str:
     """Every label that one backend's reports give an op. A failure in any of them hides the rest."""
     standings = [report.standing(op) for report in reports]
     if failed := [standing for standing in standings if standing.verdict in ("failed", "known failures")]:
         return f"**{failed[0].verdict}** ({failed[0].evidence})"
-    labels = sorted({standing.evidence for standing in standings if standing.evidence})
+    passes = {(s.evidence, shortfall(r, s)) for r, s in zip(reports, standings, strict=True) if s.evidence}
+    labels = [evidence + f" ({gap})" * bool(gap) for evidence, gap in sorted(passes)]
     fallbacks = [f"uses {standing.provider}" for standing in standings if standing.verdict == "fallback"]
-    return ", ".join(labels or fallbacks[:1]) or "not checked"
+    nothing = "all skipped" if any(standing.skipped for standing in standings) else "not checked"
+    return ", ".join(labels or fallbacks[:1]) or nothing
 
 
 def ops_table(reports: list[Report]) -> str:
@@ -37,11 +48,15 @@ def ops_table(reports: list[Report]) -> str:
     rows: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for op in sorted(OPS):
         rows[tuple(cell(own, op) for own in columns.values())].append(f"`{op}`")
-    on_cpu = {name for name, own in columns.items() if all(report.environment.device == "cpu" for report in own)}
-    header = [f"`{name}`" + " on a CPU" * (name == "eager" and name in on_cpu) for name in columns]
+    only_cpu = {name for name, own in columns.items() if all(on_cpu(report.environment) for report in own)}
+    header = [f"`{name}`" + " on a CPU" * (name == "eager" and name in only_cpu) for name in columns]
     table = markdown([["Ops", *header], *([", ".join(ops), *cells] for cells, ops in rows.items())])
+    for name, own in columns.items():
+        if any(report.own_stream for report in own):
+            table += f"\n\n`{name}` has a random stream of its own, so its tokens are not portable."
+    unrun = {name for name, own in columns.items() if not any(report.ran_on_accelerator for report in own)}
     chips = {"cuda": "NVIDIA GPU, AMD GPU", "ascend": "Ascend NPU", "xpu": "Intel GPU"}
-    if not (unproven := [chip for name, chip in chips.items() if name in on_cpu]):
+    if not (unproven := [chip for name, chip in chips.items() if name in unrun]):
         return table
     named = " or ".join(filter(None, (", ".join(unproven[:-1]), unproven[-1])))
     return (
@@ -72,7 +87,7 @@ def cases_table(reports: list[Report]) -> str:
     for report in (report for report in reports if report.cases):
         cases, counts = report.cases, report.counts()
         compared, excused = sum(c.tokens_compared for c in cases), sum(c.tokens_excused for c in cases)
-        tokens = f"{compared - excused:,} of {compared:,}"
+        tokens = "not portable" if report.own_stream else f"{compared - excused:,} of {compared:,}"
         numbers = (
             counts["passed"],
             sum(c.unexpected for c in cases),
