@@ -112,24 +112,25 @@ def _follow_draws(
 ) -> None:
     for request in range(tl.program_id(0), jobs, tl.num_programs(0)):
         start, owned = request_rows(starts, start_step, request, num_rows)
-        lane = tl.arange(0, RUN)
-        ids, above = tl.full((RUN,), -1, tl.int32), tl.full((RUN,), -2, tl.int32)
+        lane = tl.arange(0, RUN // 2)  # One for each draft.
+        ids, above = tl.full(lane.shape, -1, tl.int32), tl.full(lane.shape, -2, tl.int32)
         if max_drafts > 0:
             at = tl.minimum(lane, max_drafts - 1)
             ids = read_below(row_of(drafts, draft_stride * draft_step, request), draft_step, at, MAX_VOCAB)
             above = read_parent(row_of(parents, parent_stride * parent_step, request), parent_step, at)
-        # The draft's own lane, or RUN if it cannot be accepted.
-        usable = tl.where((lane < tl.minimum(owned - 1, max_drafts)) & (ids >= 0), lane, RUN)
+        ids = tl.where(lane < tl.minimum(owned - 1, max_drafts), ids, -1)
 
-        run, path = tl.full((RUN,), -1, tl.int32), tl.full((RUN,), -1, tl.int32)
+        first = request * (max_drafts + 1)
         count, node = 0, tl.where(owned > 0, 0, RUN)
         while node < RUN:
             token = read_below(sampled, sampled_step, start + node, MAX_VOCAB)
-            run = tl.where(lane == count, token, run)
-            path = tl.where(lane == count, tl.where(token >= 0, start + node, -1), path)
-            count += tl.where(token >= 0, 1, 0)
-            node = tl.min(tl.where((above == node - 1) & (ids == token), usable, RUN)) + 1
-        first = request * (max_drafts + 1)
-        tl.store(tokens + first + lane, run.to(tl.int64), mask=lane <= max_drafts)
-        tl.store(rows + first + lane, path.to(tl.int64), mask=lane <= max_drafts)
+            if token >= 0:
+                tl.store(tokens + first + count, token.to(tl.int64))
+                tl.store(rows + first + count, (start + node).to(tl.int64))
+                count += 1
+            node = tl.min(tl.where((above == node - 1) & (ids == token) & (token >= 0), lane, RUN)) + 1
+        place = tl.arange(0, RUN)
+        unused = (place >= count) & (place <= max_drafts)
+        tl.store(tokens + first + place, tl.full((RUN,), -1, tl.int64), mask=unused)
+        tl.store(rows + first + place, tl.full((RUN,), -1, tl.int64), mask=unused)
         tl.store(num_tokens + request, count)

@@ -224,9 +224,9 @@ def _summarize_edited(
                 row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot),
                 list_length(num_bias, slot, bias_capacity), add_bias, GROUP, SIMT, DIV_RN,
             )  # fmt: skip
-            store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
             if has_edits:
                 store_block(row_of(copy, vocab, row), vocab, first, group, True, x, GROUP, SIMT)
                 is_copied = 1
+            store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
         if first == 0:
             tl.store(copied + row, is_copied)
