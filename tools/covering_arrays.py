@@ -1,4 +1,4 @@
-"""Extends conformance/cases/pairs.json until each op's cases have every pair of levels. Stored cases keep theirs."""
+"""Extends conformance/cases/generated/pairs.json until each op's cases have every pair of levels. Stored cases keep theirs."""
 
 import json
 from itertools import combinations, product
@@ -7,7 +7,7 @@ from covertable import make
 
 from portable_sampling.ops import OPS
 from portable_sampling_conformance.cases import all_cases
-from portable_sampling_conformance.cases.pairs import ARRAYS, stored_points
+from portable_sampling_conformance.cases.generated.pairs import ARRAYS, stored_points
 from portable_sampling_conformance.harness.dimensions import DTYPES, OFF, dimensions_of, requirements_of
 
 ATTEMPTS = 5

@@ -28,13 +28,11 @@ LARGEST = {
     **dict.fromkeys(("num_tokens", "parents", "max_drafts"), MAX_DRAFTS + 1),
     **dict.fromkeys(("store_index", "store_total"), MAX_TOTAL),
     **dict.fromkeys(("mask", "seen", "dry_breakers"), 2**32 - 1),
-
-        "bad_word_offsets": MAX_LIST,
-        "max_depth": MAX_DEPTH,
-        "seeds": 2**64 - 1,
-        "finish": 3,
-        "stops_while_thinking": 1
-    ,
+    "bad_word_offsets": MAX_LIST,
+    "max_depth": MAX_DEPTH,
+    "seeds": 2**64 - 1,
+    "finish": 3,
+    "stops_while_thinking": 1,
 }
 #: The argument whose range each integer result has, where it is not a token id.
 RESULTS = {
@@ -52,7 +50,8 @@ OFF = {
     **dict.fromkeys(("top_k", "min_p", "frequency", "presence", "window_frequency", "window_presence"), 0),
     **dict.fromkeys(("num_bias", "num_allowed", "min_lengths", "num_stop_ids", "num_stop_entries", "num_bad_words"), 0),
     **dict.fromkeys(("penalty_last_n", "dry_multiplier", "ngram_size", "top_n_sigma", "xtc_probability"), 0),
-    "thinking_budgets": -1, "stops_while_thinking": 1,
+    "thinking_budgets": -1,
+    "stops_while_thinking": 1,
 }
 #: Other values to which small differences may be lost.
 NEUTRAL = [("temperature", 0), ("bias_values", 0), ("dry_base", 1), ("xtc_threshold", 0), ("min_token_prob", 0)]
@@ -65,6 +64,8 @@ CALL_OPTIONS = {
     **{name: (name,) for name in ("forced", "parents", "draft_columns", "think_close", "excluded_ids", "max_lengths")},
     **{name: (name,) for name in ("finish", "scaled", "drafting", "pooled", "reach", "longest")},
 }
+# A cap of 65,535 on these shows only after a repeat of that length, which takes too long to search for.
+REPEAT_LENGTHS = ("dry_allowed_length", "ngram_size", "longest")
 SIZES = {"N": (64, 256), "B": (64, 256), "V": (30_000, 2**17), "R": (256, 4096), "L": (2**17,)}
 # A larger table has rows that were never touched, and copying it would cost more than the case.
 MOST_COPIED = 2**23
@@ -122,12 +123,12 @@ def spoilers(name, is_float):
     largest = LARGEST.get(name, MAX_VOCAB - 1)
     for bits in (bits for bits in (8, 15, 16, 24, 32) if 2**bits <= largest):
         yield "kept in too few bits", f"in {bits} bits", partial(narrowed, bits, largest)
-        if largest < 2**32 - 1:
+        if largest < 2**32 - 1 and (bits == 8 or (bits == 16 and name not in REPEAT_LENGTHS)):
             yield "capped", f"capped at {2**bits - 1}", partial(capped, bits, largest)
 
 
 def small_as_off(name, is_float):
-    for off in [OFF[name]] * (name in OFF) + [value for other, value in NEUTRAL if other == name]:
+    for off in (value for other, value in (*OFF.items(), *NEUTRAL) if other == name):
         for distance in (1e-2, 1e-4) if is_float else (1.5,) * (name != "stops_while_thinking"):
             yield (
                 "small values taken as off",
@@ -167,7 +168,10 @@ def with_written(name, spoil, right, given):
     if given.get(name) is None or given[name].numel() > MOST_COPIED:
         return right(**given)
     before, result = given[name].clone(), right(**given)
-    given[name].copy_(torch.where(given[name] == before, before, spoil(given[name])))
+    is_written = given[name] != before
+    if name == "logits":  # As when a row is stored whole.
+        is_written = is_written.any(1, keepdim=True)
+    given[name].copy_(torch.where(is_written, spoil(given[name]), before))
     return result
 
 
@@ -207,7 +211,11 @@ def value_faults(op):
 def is_set(name, given):
     """By slot for a slot's setting, and else for the whole call."""
     value = by_name(given).get(name)
-    return value != OFF[name] if name in OFF and value is not None else torch.tensor(value not in (None, False))
+    return (
+        value != OFF[name]
+        if name in OFF and value is not None
+        else torch.tensor(value is not None and value is not False)
+    )
 
 
 def are_both_set(ignored, other, given, _):

@@ -1,1 +1,8 @@
-HARMLESS = {}
+"""Generated faults that change no result on legal input: shell-style patterns, each with its reason."""
+
+_BANS = ("bitmask", "apply_bad_words", "apply_forced_tokens", "apply_min_tokens", "apply_no_repeat_ngram")
+
+HARMLESS = {
+    **{f"{op} reads logits in *": "a ban does not depend on a finite logit's value" for op in _BANS},
+    "apply_forced_tokens writes logits in *": "it writes only 0 and -inf",
+}

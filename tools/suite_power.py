@@ -51,11 +51,7 @@ class Trial(CaseContext):
 
     def __init__(self, case, ops, backend, uncaught):
         super().__init__(case.id, case.op, ops, Settings())
-        self.backend, self.uncaught, self.wanted = backend, uncaught, None
-
-    def reference(self, *call):
-        self.wanted = self.wanted or super().reference(*call)
-        return self.wanted
+        self.backend, self.uncaught = backend, uncaught
 
     def check(self, op, placement=DENSE, /, **arguments):
         candidates = []
@@ -77,7 +73,7 @@ class Trial(CaseContext):
                 except Failure:
                     self.uncaught.remove(fault)
         finally:
-            self.backend.wrapper = self.wanted = None
+            self.backend.wrapper = None
         return got
 
 

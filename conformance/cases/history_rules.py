@@ -12,7 +12,7 @@ from portable_sampling.ops.rows import BANNED, LARGEST, pack_bits
 from ..harness.case import case
 from ..harness.context import CaseContext
 from ..harness.dimensions import vary
-from ..harness.small_vocab import SmallVocab, hard
+from ..harness.small_vocab import SmallVocab, arguments, hard
 from ..harness.standard import cover
 from ..inputs.batches import INF, NAN, Batch, Shape
 
@@ -67,6 +67,25 @@ for _stage, _tables in TABLES.items():
     case(f"apply_{_stage}", "differential", "looping", quick=True)(partial(_looping, _stage, {}))
     for _name, _sizes in {"short": {"reach": 6, "longest": 2}, "long": {"reach": 300, "longest": 37}}.items():
         case(f"apply_{_stage}", "differential", f"looping-with-{_name}-caps")(partial(_looping, _stage, _sizes))
+
+
+def _long_repeat(context: CaseContext) -> None:
+    """A text said twice. Limits just below its length, just above, and so far above that they wrap to 2."""
+    vocab, length = context.vocab(700), 600
+    text = context.random.permutation(vocab)[: length + 1].int()
+    limits = torch.tensor([length - 2, length + 2, 2**16 + 2], dtype=torch.int32)
+    values = {"logits": torch.zeros(3, vocab).index_fill(1, text[-1:].long(), 9), "temperature": [0.0] * 3}
+    values |= {"history": torch.cat([text, text[:-1]]).repeat(3, 1), "lengths": [2 * length + 1] * 3}
+    values |= {"prompt_lengths": [0] * 3, "longest": 2**16 + 2}
+    dry = {"dry_allowed_length": limits, "dry_breakers": pack_bits(torch.zeros(3, vocab, dtype=torch.bool))}
+    dry |= _each(3, dry_multiplier=3.0, dry_base=2.0, dry_last_n=-1)
+    ngram = {"ngram_size": limits, "ngram_window": [-1] * 3}
+    for rule in {"apply_dry": [dry], "apply_no_repeat_ngram": [ngram], "sample": [dry, ngram]}[context.op]:
+        context.check(context.op, **arguments(context, context.op, values | rule))
+
+
+for _op in ("apply_dry", "apply_no_repeat_ngram", "sample"):
+    case(_op, "hard", "long-repeat")(_long_repeat)
 
 
 def _each(rows: int, **settings: float) -> Arguments:

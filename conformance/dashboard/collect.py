@@ -9,7 +9,7 @@ from ..bench import results
 from ..errors import UsageError
 from ..offline.costs import results as costs_file
 from ..reports import report
-from ..reports.files import FileError, format_of
+from ..reports.files import FileError, format_of, json_files
 
 #: A costs file names no backend: the command measures only this one.
 _COSTED = "cuda"
@@ -42,8 +42,7 @@ def _files(paths: Iterable[str]) -> Iterator[tuple[Path, bool]]:
     """Each file, and whether it was named itself."""
     for path in map(Path, paths):
         if path.is_dir():
-            found = (file for file in sorted(path.rglob("*")) if file.suffix.lower() == ".json" and file.is_file())
-            yield from ((file, False) for file in found if not file.name.startswith("."))
+            yield from ((file, False) for file in json_files(path))
         else:
             yield path, True
 

@@ -14,7 +14,7 @@ from portable_sampling.registry.implementation import Implementation
 from portable_sampling.registry.limits import tensors_of
 
 from ..inputs.exact import Random
-from .axes import one_request
+from .axes import one_request, tensors_by_path
 from .copies import Copied, Copies
 from .inputs_of_a_row import show
 from .matching import Comparison, Got, Tally, Tolerance, assert_matches
@@ -40,6 +40,7 @@ class CaseContext:
         self.remark = ""
         #: Whether this is the case's second run, and whether it needs one: see `vocab`.
         self.aligned = self.has_aligned_form = False
+        self._last: tuple[object, Got, Arguments] | None = None
 
     @property
     def is_slow(self) -> bool:
@@ -140,10 +141,15 @@ class CaseContext:
         return Got(map_tensors(result, lambda tensor: tensor.to("cpu", copy=True)), placed.read(OPS[op].writes))
 
     def reference(self, op: str, arguments: Arguments, repeats: int = 1) -> Got:
-        definition = OPS[op]
-        copies = map_named(arguments, lambda name, t: t.clone() if name.partition(".")[0] in definition.writes else t)
-        results = [definition.reference(**copies) for _ in range(repeats)]
-        return Got(results[-1], copies)
+        """The last answer is kept, since a case may look at it before it checks that call."""
+        versions = [tensor._version for tensor in tensors_by_path(arguments).values()]
+        call = op, repeats, versions, {name: id(value) for name, value in arguments.items()}
+        if self._last is None or self._last[0] != call:
+            writes = OPS[op].writes
+            copies = map_named(arguments, lambda name, t: t.clone() if name.partition(".")[0] in writes else t)
+            results = [OPS[op].reference(**copies) for _ in range(repeats)]
+            self._last = call, Got(results[-1], copies), arguments  # The arguments keep their ids while they live.
+        return self._last[1]
 
     def assert_matches(self, op: str, arguments: Arguments, got: Got) -> None:
         wanted = self.reference(op, arguments)

@@ -55,7 +55,7 @@ class Copied:
 
     def _large(self, path: str, tensor: Tensor) -> Tensor:
         axis, first_rows = axis_of(self._op, path), torch.arange(self._count)[:, None] * self._rows
-        if path == "slots":
+        if path == "slots" and self._slots.numel():
             large = torch.where(tensor < 0, tensor, self._slots[:, tensor.long()]).flatten()
         elif path == "row_starts":
             large = torch.cat([tensor[:1], (tensor[1:] + first_rows).flatten()])

@@ -49,6 +49,8 @@ class Shape:
     runs: tuple[int, ...] = _ROWS_PER_REQUEST
     #: Whether the optional `parents` and `draft_columns` are given too.
     rare: bool = False
+    #: Nearly every id is one of three high ones, so that lists, histories and drafts keep meeting.
+    crowded: bool = False
 
 
 class Batch:
@@ -107,6 +109,8 @@ class Batch:
         """Mostly the favourites, so that what is done to them changes the draw."""
         random = self.random(name)
         anywhere = random.integers(0, self.shape.vocab, *shape)
+        if self.shape.crowded:
+            return torch.where(random.chance(0.95, *shape), random.choice(self.favourites[:3], *shape), anywhere)
         return torch.where(random.chance(0.75, *shape), random.choice(self.favourites, *shape), anywhere)
 
     def by_slot(self, name: str, values: tuple[float, ...], *garbage: float) -> Tensor:
@@ -124,12 +128,14 @@ class Batch:
     def favourites(self) -> Tensor:
         """The ends of the vocabulary, a word's sign bit, both sides of a tile's edge, and two more."""
         vocab = self.shape.vocab
+        if self.shape.crowded:
+            return torch.tensor([vocab - 1, vocab - 3, vocab * 2 // 3, vocab * 3 // 4, 0, 31, 128]) % vocab
         return torch.cat([torch.tensor([0, vocab - 1, 31, 127, 128]), self.random("favourites").words(2)]) % vocab
 
     @cached_property
     def best_tokens(self) -> Tensor:
         """A likely token for each row."""
-        return self.random("leaders").choice(self.favourites, self.shape.rows)
+        return self.random("leaders").choice(self.favourites[: 3 if self.shape.crowded else None], self.shape.rows)
 
     @cached_property
     def logits(self) -> Tensor:
@@ -376,11 +382,11 @@ class Batch:
 
     @cached_property
     def num_allowed(self) -> Tensor:
-        return self.counts_by_slot("num allowed", 0, 0, 0, 3, self.shape.listed)
+        return self.counts_by_slot("num allowed", 0, 0, 0, 3, self.shape.listed, *(0, 1) * self.shape.crowded)
 
     @cached_property
     def min_lengths(self) -> Tensor:
-        return self.counts_by_slot("min lengths", 0, 10, 11, 100_000, 100_000)
+        return self.counts_by_slot("min lengths", 0, 10, 11, 100_000, 100_000, *(1,) * self.shape.crowded)
 
     @cached_property
     def stop_ids(self) -> Tensor:

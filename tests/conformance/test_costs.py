@@ -64,7 +64,7 @@ def test_the_page_is_up_to_date():
         assert "No result is stored yet" in page
 
 
-def test_the_dashboard_passes_over_the_file(tmp_path, capsys):
+def test_the_dashboard_takes_the_file(tmp_path, capsys):
     for name in ("costs-1.json", "report-1.json"):
         shutil.copy(SAMPLES / name, tmp_path)
     assert main(["dashboard", str(tmp_path), "--out", str(tmp_path / "site")]) == 0

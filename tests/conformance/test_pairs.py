@@ -10,7 +10,7 @@ from wrong_backends import Altered
 import portable_sampling as ps
 from portable_sampling.ops import OPS
 from portable_sampling_conformance.cases import all_cases
-from portable_sampling_conformance.cases.pairs import stored_points
+from portable_sampling_conformance.cases.generated.pairs import stored_points
 from portable_sampling_conformance.harness.case import Case, run_case
 from portable_sampling_conformance.harness.copies import Copies
 from portable_sampling_conformance.harness.settings import Settings
