@@ -34,7 +34,8 @@ class PortableSampling(transformers.LogitsProcessor):  # type: ignore[misc]
     """Makes `generate` draw through the ops, with the settings of its `GenerationConfig`. It can be reused and shared.
 
     Args:
-        seed: one for all prompts, or one for each. Copy j of a prompt under `num_return_sequences` gets `seed + j`.
+        seed: one for all prompts, or one for each. Copy j of a prompt under `num_return_sequences` gets `seed + j`,
+            unless there is a seed for each copy.
             None, alone or in the list, takes a seed from torch's generator, so `set_seed` makes a run repeatable.
         ops: what `select` returned. By default, the best backend for the device of the scores.
     """
@@ -62,6 +63,8 @@ class PortableSampling(transformers.LogitsProcessor):  # type: ignore[misc]
             settings["temperature"] = 0.0
 
         batch = frames.batch_of(loop, len(scores))
+        if self._per_prompt and len(self._seeds) == batch.prompts * batch.copies:
+            batch = batch._replace(prompts=len(self._seeds), copies=1)
         seeds = self._row_seeds(batch, bool(config.do_sample))
         if config.do_sample:
             self._check_seeds(loop, batch, seeds, input_ids)

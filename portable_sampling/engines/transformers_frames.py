@@ -52,14 +52,15 @@ class Batch(NamedTuple):
 def batch_of(loop: Locals, rows: int) -> Batch:
     """Whisper copies its inputs itself, and decodes those that are not done, a segment at a time."""
     call = _locals_of("generate", "batch_size", "num_return_sequences", "batch_idx_map", "seek")
-    attempt = _locals_of("generate_with_fallback", "fallback_index_map", "fallback_idx")
+    attempt = _locals_of("generate_with_fallback", "fallback_index_map", "fallback_idx", "temperatures")
     if call is None or attempt is None or call["self"] is not loop["self"]:
         copies = loop["generation_config"].num_return_sequences or 1
         return Batch(rows // copies, copies, list(range(rows)), [0] * rows)
     numbers = [call["batch_idx_map"][row] for row in attempt["fallback_index_map"]]
     numbers += [0] * (rows - len(numbers))  # Padding, for a static cache.
-    segments, retries = call["seek"].tolist(), attempt["fallback_idx"] * _ATTEMPT_POSITIONS
-    offsets = [segments[number] * _SEGMENT_POSITIONS + retries for number in numbers]
+    retries = sum(map(bool, attempt["temperatures"][: attempt["fallback_idx"]]))  # A greedy attempt used no noise.
+    starts = call["seek"].tolist()
+    offsets = [starts[number] * _SEGMENT_POSITIONS + retries * _ATTEMPT_POSITIONS for number in numbers]
     return Batch(call["batch_size"], call["num_return_sequences"] or 1, numbers, offsets)
 
 

@@ -78,6 +78,7 @@ def test_settings_come_from_a_config_object_or_the_model(model, monkeypatch):
 def test_copies_of_a_prompt_count_up_from_its_seed(model):
     out = run(model, [7, 2**64 - 1], PROMPTS[:2], num_return_sequences=2, **SAMPLED)
     assert out.tokens == run(model, [7, 8, -1, 0], [PROMPTS[0]] * 2 + [PROMPTS[1]] * 2, **SAMPLED).tokens
+    assert out.tokens == run(model, [7, 8, -1, 0], PROMPTS[:2], num_return_sequences=2, **SAMPLED).tokens
 
 
 def test_unseeded_rows_differ_and_follow_set_seed(model):
@@ -137,8 +138,8 @@ def whisper():
 
 
 def transcribe(whisper, seed, features, **settings):
-    ours = [PortableSampling(seed)]
-    return whisper.generate(features, logits_processor=ours, temperature=1.0, max_new_tokens=6, **settings).tolist()
+    settings = {"temperature": 1.0, "max_new_tokens": 6} | settings
+    return whisper.generate(features, logits_processor=[PortableSampling(seed)], **settings).tolist()
 
 
 def test_whisper_copies_its_inputs_itself_and_each_copy_gets_its_own_seed(whisper):
@@ -146,6 +147,14 @@ def test_whisper_copies_its_inputs_itself_and_each_copy_gets_its_own_seed(whispe
     singly = [transcribe(whisper, seed, features[:1])[0] for seed in (7, 8, 9)]
     assert transcribe(whisper, 7, features[:1], num_return_sequences=3) == singly and len(set(map(tuple, singly))) == 3
     assert transcribe(whisper, [1, 7], features.flip(0), num_return_sequences=2)[2:] == singly[:2]
+    assert transcribe(whisper, [9, 7, 8], features[:1], num_return_sequences=3) == [singly[2], *singly[:2]]
+
+
+def test_whispers_first_sampled_attempt_has_the_seeds_own_noise_and_a_retry_has_other(whisper):
+    def last_attempt(*temperatures):
+        return transcribe(whisper, 7, torch.zeros(1, 4, 20), temperature=temperatures, logprob_threshold=0.0)
+
+    assert last_attempt(1.0) == last_attempt(0.0, 1.0) != last_attempt(1.0, 1.0)
 
 
 def test_whispers_segments_get_noise_of_their_own_and_keep_their_prompts_seed(whisper, monkeypatch):
