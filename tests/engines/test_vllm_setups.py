@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from planting import environment_with
+from vllm_requests import SEEDED
 
 pytestmark = pytest.mark.engine("vllm")
 
@@ -30,12 +32,10 @@ def run(tmp_path_factory):
         paths = [SUPPORT, *([SOURCES / source] if source else [])]
         assert all(path.exists() for path in paths), "run `make test-vllm`"
         own = {"PORTABLE_SAMPLING_VLLM": "1", "PORTABLE_SAMPLING_BACKEND": "eager", "VLLM_LOGGING_LEVEL": "INFO"}
-        environment = (
-            os.environ | own | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        )
+        own |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         command = [sys.executable, SUPPORT / "vllm_setups.py", folder, folder / "tokens", setup]
         done = subprocess.run(
-            command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
+            command, env=environment_with(own), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
         )
         assert done.returncode == 0, done.stdout[-9000:]
         log = [line for line in done.stdout.splitlines() if "portable-sampling " in line]
@@ -53,28 +53,33 @@ def wanted(run):
 
 
 def test_no_neighbour_changes_a_seeded_request(wanted):
-    assert wanted["penalized"] == wanted["unfused"]
+    assert all(wanted["penalized"][name] == wanted["unfused"][name] for name in SEEDED)
     assert wanted["alone"]["untruncated"] == wanted["penalized"]["untruncated"]
     assert len(set(wanted["alone"]["untruncated"])) == 6
 
 
-def test_we_win_over_vllm_ascend_and_its_functions_are_the_fallback(run, wanted):
-    tokens, (line,), _ = run("ascend", "vllm_ascend-0.35.0rc1")
+@pytest.fixture(scope="module")
+def on_ascend(run):
+    """Two engines: one with the 310P's sampler, and then one with vLLM's."""
+    return run("ascend", "vllm_ascend-0.35.0rc1")
+
+
+def test_the_310ps_sampler_is_left_whole(on_ascend):
+    _, (line, _), _ = on_ascend
+    assert "is off" in line and "Ascend310PSampler, which has a draw of its own" in line
+
+
+def test_we_win_over_vllm_ascend_and_its_functions_are_the_fallback(on_ascend, wanted):
+    tokens, (_, line), _ = on_ascend
     assert tokens == wanted
     assert line.count("(from vllm_ascend)") == 10 and "gumbel_sample (from vllm_ascend)" in line
 
 
-def test_the_310ps_sampler_is_left_whole(run):
-    _, (line,), _ = run("310p", "vllm_ascend-0.35.0rc1")
-    assert "is off" in line and "Ascend310PSampler, which has a draw of its own" in line
+def test_two_tensor_parallel_workers(run, wanted):
+    tokens, log, _ = run("tensor")
+    assert tokens == wanted and ["took over" in line for line in log] == [True, True]
 
 
-@pytest.mark.parametrize(("setup", "samplers"), [("tensor", 2), ("pipeline", 1)])
-def test_two_workers(run, wanted, setup, samplers):
-    tokens, log, _ = run(setup)
-    assert tokens == wanted and ["took over" in line for line in log] == [True] * samplers
-
-
-def test_the_next_release(run, wanted):
-    tokens, (line,), output = run("plain", "vllm-0.36.0")
+def test_two_pipeline_stages_in_the_next_release(run, wanted):
+    tokens, (line,), output = run("pipeline", "vllm-0.36.0")
     assert tokens == wanted and "took over" in line and "v0.36.0" in output

@@ -58,7 +58,8 @@ def _supply_missing_ops():
     torch.ops._C.init_cpu_memory_env = lambda *_: None
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache, _cpu_ops.cpu_attention_with_kv_cache = _store, _causal_attention
-    for heuristics in cpu._TRITON_CPU_KERNEL_HEURISTICS.values():  # The interpreter's cost is per block.
+    # The interpreter's cost is per block. 0.34 has no such table.
+    for heuristics in getattr(cpu, "_TRITON_CPU_KERNEL_HEURISTICS", {}).values():
         heuristics.update({name: 4096 for name in heuristics if name.startswith("BLOCK_SIZE")})
 
 
@@ -75,8 +76,17 @@ def _keep_flags_boolean():
     InterpreterBuilder.create_splat = create_splat
 
 
+def _register_llama():
+    """Otherwise vLLM starts another Python to inspect it."""
+    from vllm import ModelRegistry
+    from vllm.model_executor.models.llama import LlamaForCausalLM
+
+    ModelRegistry.register_model("LlamaForCausalLM", LlamaForCausalLM)
+
+
 @functools.cache
 def prepare():
+    _register_llama()
     _supply_missing_ops()
     _keep_flags_boolean()
 
