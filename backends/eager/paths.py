@@ -26,7 +26,8 @@ def idle(active: Tensor) -> bool:
 
 def chunks(rows: Tensor, width: int) -> list[slice]:
     """Slices of `rows` to work on in turn, when each needs `width` entries of scratch."""
-    if torch.compiler.is_compiling():  # The compiler fuses scratch away, and would unroll the loop.
+    # The compiler fuses scratch away, and would unroll the loop. In a fake op, torch 2.6 shows only by the sizes.
+    if torch.compiler.is_compiling() or isinstance(rows.shape[0] + width, torch.SymInt):
         return [slice(None)] if rows.shape[0] else []
     step = max((_HOST_CHUNK if on_host(rows) else _DEVICE_CHUNK) // max(width, 1), 1)
     return [slice(start, start + step) for start in range(0, rows.shape[0], step)]

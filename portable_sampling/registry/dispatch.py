@@ -87,7 +87,7 @@ class Dispatcher:
         return self.call(*remaining(call, first, applied(self._others, first, call)))
 
     def _entry(self) -> Callable[..., Any]:
-        op, repeats, is_compiling = self._op, self._repeats, torch.compiler.is_compiling
+        op, is_compiling = self._op, torch.compiler.is_compiling
 
         @functools.wraps(op.reference)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -97,6 +97,7 @@ class Dispatcher:
                 if self._exported and is_exporting():
                     return self._function_for(self._exported, given)(**given)
                 return (self._run if self._custom_op is None else self._custom_op)(**given)
+            repeats = self._repeats  # Not from the closure, all of which torch 2.6 traces.
             kind = kind_of((*args, *kwargs.values()) if kwargs else args)
             key = (kind, *kwargs) if kwargs else kind
             if (repeat := repeats.get(key)) is not None:
