@@ -110,9 +110,9 @@ def begin_step(
         assert think_start is not None and think_end is not None
         budget, markers = thinking_budgets[own.slots, None], Markers(think_start, think_end, think_close)
         if not idle(limited := live & (budget >= 0)):
-            tokens = window(history, own.slots, own.length, run, markers.reach)
+            tokens = window(history, own.slots, own.length, run, markers.reach())
             opened = pick(thinking_states(thinking_opened[own.slots, None].long(), tokens, own.length, markers), step)
-            tail = pick(tokens, markers.reach + step - len(think_end) + arange(len(think_end), step))
+            tail = pick(tokens, markers.reach() + step - len(think_end) + arange(len(think_end), step))
             spent = limited & (opened >= 0) & (position - opened >= budget)
             forced = next_of_end(tail, position - opened, think_end).masked_fill(~spent[:, 0], -1)
     return own.slots.masked_fill(~live[:, 0], -1), position[:, 0], forced
@@ -173,7 +173,7 @@ def end_step(
     states = None
     if thinking_opened is not None and think_start is not None and think_end is not None:
         markers = Markers(think_start, think_end, think_close)
-        recent = window(history, own.slots, own.length, run, markers.reach)
+        recent = window(history, own.slots, own.length, run, markers.reach())
         states = thinking_states(thinking_opened[own.slots, None].long(), recent, own.length, markers)
         if stops_while_thinking is not None:
             inside = (states[:, 1:] >= 0) & (states[:, 1:] <= own.length + step)

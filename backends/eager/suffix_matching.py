@@ -56,14 +56,13 @@ class Markers(NamedTuple):
     end: Tensor
     close: Tensor | None
 
-    @property
-    def reach(self) -> int:
+    def reach(self) -> int:  # torch 2.6 cannot trace a named tuple's property.
         return max(len(self.start), len(self.end), 0 if self.close is None else len(self.close))
 
 
 def thinking_states(opened: Tensor, tokens: Tensor, length: Tensor, markers: Markers) -> Tensor:
     """The thinking state before the run and after each of its tokens, as [B, 1 + n]. `tokens` is a `window`."""
-    (start, end, close), reach = markers, markers.reach
+    (start, end, close), reach = markers, markers.reach()
     tails = tokens.unfold(1, reach, 1)[:, 1:]
     after = length + arange(tails.shape[1], tokens) + 1
     opens = (after >= len(start)) & (tails[..., -len(start) :] == start).all(2)

@@ -27,6 +27,13 @@ class Implementation:
     limits: Limits | None = None
     #: For an op that takes a `SlotState`: the stages that the function applies.
     fuses: tuple[str, ...] = tuple(STAGES_BY_NAME)
+    #: The two sets again, since torch 2.6 cannot compile a loop over a frozenset.
+    _keywords: tuple[str, ...] = dataclasses.field(init=False, repr=False, compare=False)
+    _fields: tuple[str, ...] = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_keywords", tuple(self.missing_keywords))
+        object.__setattr__(self, "_fields", tuple(self.missing_fields))
 
     @property
     def lacks(self) -> list[str]:
@@ -55,10 +62,10 @@ class Implementation:
                 return False
             as_if_copied = given["logits"].new_empty((), dtype=torch.float32).expand(given["logits"].shape)
             given = remaining(call_of(given), first, as_if_copied)._asdict()
-        for name in self.missing_keywords:
+        for name in self._keywords:
             if name in given and (isinstance(given[name], Tensor) or given[name] != op.defaults[name]):
                 return False
-        if any(getattr(given["state"], field) is not None for field in self.missing_fields):
+        if any(getattr(given["state"], field) is not None for field in self._fields):
             return False
         return self.limits is None or self.limits.takes(op, given, promised)
 
