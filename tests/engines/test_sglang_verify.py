@@ -16,11 +16,14 @@ if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test
     from sglang_on_cpu import VOCAB, configured, seat  # isort: skip
 
     from sglang.kernels.ops.speculative import spec_tree
+    from sglang.srt import runtime_context
     from sglang.srt.layers.logits_processor import LogitsProcessorOutput
     from sglang.srt.layers.sampler import create_sampler
     from sglang.srt.model_executor.forward_batch_info import ForwardMode
+    from sglang.srt.sampling import sampling_params_pool
     from sglang.srt.speculative import eagle_utils, spec_utils
     from sglang.srt.speculative.eagle_info import EagleVerifyInput
+    from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
     from portable_sampling.engines import sglang_verify
 
@@ -34,10 +37,10 @@ CHAIN, TREE = (1, 4), (3, 9)
 
 
 @contextlib.contextmanager
-def speculating(backend, **arguments):
+def speculating(backend, algorithm="EAGLE", **arguments):
     """SGLang's tree kernels for Intel's GPUs are Triton's, so they run here in its interpreter."""
     with (
-        configured(backend, speculative_algorithm="EAGLE", **arguments),
+        configured(backend, speculative_algorithm=algorithm, **arguments),
         mock.patch.object(spec_tree, "_is_xpu", True),
         mock.patch.object(eagle_utils, "_tree_accept", sglang_verify.stock_tree_accept),
     ):
@@ -68,7 +71,7 @@ def verified(tree, lengths, info):
     results = eagle_utils.eagle_sample(tree, batch, output, output.next_token_logits, info, watermark=False)
     assert [result.dtype for result in results] == [torch.int32] * 3
     predict, counts, rows = results
-    assert rows.shape == (len(lengths), STEPS + 1) and (rows >= 0).sum(1).equal(counts.long())
+    assert rows.shape == (len(lengths), tree.max_tree_depth) and (rows >= 0).sum(1).equal(counts.long())
     return [predict[own[own >= 0].long()].tolist() for own in rows], rows.tolist()
 
 
@@ -149,6 +152,40 @@ def test_a_lossy_rule_stays_with_sglang():
         one = torch.ones(1, dtype=torch.int64)
         (run,), _ = verified(drafted(one, one, *TREE), one, seat([[7, 1]], [{"temperature": 0}])(is_prefill=False))
     assert run[0] == TARGET[1].argmax()
+
+
+def test_an_ngram_tree_whose_spare_nodes_repeat_a_token():
+    """Its depth has no limit but its size. The best path is the root's second child, and that one's child."""
+    second = int(TARGET[1].argmax())
+    third = int(TARGET[second].argmax())
+    tokens, positions = torch.tensor([[1, 0, second, third, 0, 0], [1, 2, 2, 3, 2, 2]])
+    links = torch.tensor([[[0, 1, 2, 3, 4, 5]], [[1, -1, 3, -1, -1, -1]], [[-1, 2, 4, -1, 5, -1]]])
+    tree, results = NgramVerifyInput(tokens, torch.empty(0), positions, *links, 6), []
+    for backend in ("pytorch", "portable"):
+        with speculating(backend, "NGRAM"):
+            assert (eagle_utils._tree_accept is sglang_verify.tree_accept) == (backend == "portable")
+            results.append(verified(tree, positions[:1], seat([[7, 1]], [{"temperature": 0}])(is_prefill=False)))
+    assert results == [([[second, third, int(TARGET[third].argmax())]], [[0, 2, 3, -1, -1, -1]])] * 2
+
+
+def test_every_rank_commits_what_the_first_one_accepted():
+    sent, results, one = [], [], torch.ones(1, dtype=torch.int64)
+    broadcasts = (lambda packed, src: sent.append(packed.clone())), (lambda packed, src: packed.copy_(sent[src]))
+    for last, broadcast in enumerate(broadcasts):
+        with speculating("portable"):
+            vars(runtime_context.get_parallel().tp_group).update(world_size=2, broadcast=broadcast)
+            info = seat([[7, last]], [{"temperature": 0}])(is_prefill=False)
+            results.append(verified(drafted(last * one, one, *TREE), one, info))
+    assert results[0] == results[1] and results[1][0][0][0] == TARGET[0].argmax() != TARGET[1].argmax()
+
+
+def test_another_sglangs_verification_is_refused_by_name_and_left_whole(monkeypatch):
+    monkeypatch.setattr(sampling_params_pool, "_any_row_with_seed", lambda has_seed: False)
+    monkeypatch.setattr(eagle_utils, "_tree_accept", sglang_verify.stock_tree_accept)
+    refusal = pytest.raises(RuntimeError, match="_any_row_with_seed lacks the argument top_ks")
+    with configured("portable", speculative_algorithm="EAGLE"), refusal:
+        create_sampler()
+    assert eagle_utils._tree_accept is sglang_verify.stock_tree_accept
 
 
 def test_links_of_any_tree_become_its_parents():
