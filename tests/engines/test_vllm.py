@@ -27,10 +27,12 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
     import vllm_on_cpu  # isort: skip
 
     import vllm
+    from vllm.exceptions import VLLMClientError
     from vllm.plugins import load_general_plugins
     from vllm.triton_utils.dispatcher import register_kernels
+    from vllm.v1.worker.gpu import structured_outputs
     from vllm.v1.worker.gpu.sample import gumbel, penalties
-    from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
+    from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext, LogitsProcessor
     from vllm.v1.worker.gpu.sample.sampler import Sampler
     from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
@@ -326,6 +328,17 @@ def test_what_we_lack_goes_to_vllms_own_functions(plain, watch, monkeypatch):
     assert count.tolist() == [3] and not watch.calls
 
 
+@pytest.mark.parametrize("block", [{}, {"BLOCK_SIZE": 32}], ids=["0.35", "0.34"])
+def test_a_grammar_mask_beyond_our_limits_goes_to_vllms_kernel(plain, block, monkeypatch):
+    name = "_apply_grammar_bitmask_kernel"
+    if block:  # Without the heuristic that chooses a block.
+        monkeypatch.setitem(replaced, name, [replaced[name][0].fn])
+    logits, first = torch.zeros(1, 64, dtype=torch.float64), torch.tensor([0, 1], dtype=torch.int32)
+    mask = torch.tensor([[4, 1]], dtype=torch.int32)
+    getattr(structured_outputs, name)[(1, 2)](logits, 64, first[:1], first, mask, 2, 64, MASK_STRIDE=1, **block)
+    assert logits[0].isfinite().nonzero().flatten().tolist() == [2, 32]
+
+
 @eager_only
 def test_vllms_own_warm_up_runs_through_us_and_warms_the_ops_once(unused, watch, monkeypatch):
     from vllm.v1.worker.gpu.warmup import warmup_kernels
@@ -367,9 +380,19 @@ def test_opt_in_rules_come_as_extra_arguments_and_leave_with_their_request(engin
 
 @pytest.mark.parametrize("extra", [{"typical_p": 3}, {"dry_multiplier": 1, "dry_sequence_breakers": [10**6]}])
 def test_a_bad_extra_argument_refuses_only_its_request(plain, extra):
-    with pytest.raises(ValueError, match=f"in the extra arguments, {list(extra)[-1]}"):
+    """vLLM's server tells a client the reason only for this kind of error."""
+    with pytest.raises(VLLMClientError, match=f"in the extra arguments, {list(extra)[-1]}"):
         generate(plain, {"bad": ("Hi", {"extra_args": extra})})
     assert generate(plain, {"good": ("Hi", {"max_tokens": 1})})["good"]["tokens"]
+
+
+@eager_only
+def test_a_bad_extra_argument_that_reaches_the_worker_is_ignored(plain, watch, monkeypatch):
+    monkeypatch.setattr(vllm.SamplingParams, "verify", vllm.SamplingParams.verify.__wrapped__)
+    requests = {"bad": ("Hi", {"extra_args": {"typical_p": 3}, "max_tokens": 1}), "good": ("Hi", {"max_tokens": 1})}
+    results = generate(plain, requests)
+    assert results["bad"] == results["good"]
+    assert any("ignores a request's extra arguments: typical_p" in text for _, text in LOG)
 
 
 @eager_only
@@ -419,6 +442,9 @@ def unadopted(llm, kind=None):
         (lambda patch, _: patch.delattr(penalties, "bincount"), "penalties.bincount cannot be loaded"),
         (lambda patch, _: patch.delattr(Sampler, "_sample_random"), "Sampler has no _sample_random"),
         (lambda patch, runner: patch.delattr(runner.sampler.sampling_states, "seeds"), "has no settings.seeds.gpu"),
+        (lambda patch, _: patch.setattr(Sampler, "add_request", renamed), "add_request takes other arguments"),
+        (lambda patch, _: patch.delitem(LogitsContext.__dataclass_fields__, "pos"), "LogitsContext has no pos"),
+        (lambda patch, runner: patch.delattr(runner, "rejection_sampler"), "the runner has no rejection_sampler"),
         (lambda patch, runner: patch.delattr(runner, "sampler"), "no attribute 'sampler'"),
         (lambda patch, runner: patch.setattr(runner, "sampler", object()), "object, which has a draw of its own"),
     ],

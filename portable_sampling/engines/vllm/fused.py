@@ -179,13 +179,14 @@ def sample(
     )
     if state is None:
         return NotImplemented
-    # A later step may go stage by stage, so vLLM's memory profile, which seats no request, must see a float32 copy.
-    _room = None if self.req_states.req_id_to_index else torch.empty_like(logits, dtype=torch.float32)
+    # A later step may go stage by stage, so vLLM's memory profile, which seats no request, must see a float32 copy
+    # that lives as long as vLLM's own: through the logprobs.
+    unread = logits if self.req_states.req_id_to_index else torch.empty_like(logits, dtype=torch.float32)
     # Only the noise and `min_tokens` read a position, so a greedy batch can spare a launch.
     if state.min_lengths is not None or any(self.sampling_states.temperature.np[idx_mapping_np].tolist()):
         pos = pos + 1
     tokens = ops_for(logits.device).sample(logits, expanded_idx_mapping, pos, state).tokens
-    return layouts.playable(tokens), logits
+    return layouts.playable(tokens), unread
 
 
 def _verify(

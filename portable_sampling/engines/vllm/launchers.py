@@ -39,7 +39,8 @@ def _apply_grammar_bitmask_kernel(
     kernel = replaced["_apply_grammar_bitmask_kernel"][0]
     launch = kernel[lambda meta: (len(rows), -(-vocab_size // meta["BLOCK_SIZE"]))]
     tensors = logits_ptr, logits_stride, logits_indices_ptr, cu_num_logits_ptr, bitmask_ptr, bitmask_stride
-    launch(*tensors, vocab_size, MASK_STRIDE=MASK_STRIDE)
+    block = {} if BLOCK_SIZE is None else {"BLOCK_SIZE": BLOCK_SIZE}  # From 0.35 on, the kernel chooses its own.
+    launch(*tensors, vocab_size, MASK_STRIDE=MASK_STRIDE, **block)
 
 
 def apply_logit_bias(

@@ -5,6 +5,7 @@ vLLM has no step after its own cuts, so for such a request we make all the cuts 
 
 import copy
 import dataclasses
+import inspect
 from types import SimpleNamespace
 from typing import Any
 
@@ -28,6 +29,7 @@ _STAGES = [stage for stage in STAGES if stage.is_opt_in or stage.phase == "cut"]
 _OWN_IN_VLLM = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _KEYS = {field.name for stage in _STAGES if stage.settings for field in dataclasses.fields(stage.settings)}
 _KEYS -= set(_OWN_IN_VLLM)
+_CONTEXT_FIELDS = ("idx_mapping_np", "expanded_idx_mapping", "expanded_local_pos", "input_ids", "pos")
 
 
 def _limits(vocab_size: int) -> Any:
@@ -46,11 +48,13 @@ def params_of(theirs: Any, vocab_size: int) -> SamplingParams | None:
 
 
 def verify(theirs: Any, model_config: Any, *_: Any, **__: Any) -> None:
-    """After vLLM's own checks, where a `ValueError` refuses only this request."""
+    """After vLLM's own checks. Its server would answer any other kind of error with a 500, and without the reason."""
     try:
         params_of(theirs, model_config.get_vocab_size())
     except (TypeError, ValueError) as error:
-        raise ValueError(f"in the extra arguments, {error}") from None
+        from vllm.exceptions import VLLMValidationError
+
+        raise VLLMValidationError(f"in the extra arguments, {error}") from None
 
 
 class Rules:
@@ -74,7 +78,11 @@ class Rules:
 
     def admit(self, slot: int, theirs: Any) -> Any:
         """Returns the params that are left for vLLM's own stages."""
-        params = params_of(theirs, self._limits.vocab_size)
+        try:
+            params = params_of(theirs, self._limits.vocab_size)
+        except (TypeError, ValueError) as error:  # A front end without the plugin let it in. Raising ends the engine.
+            logger.warning("portable-sampling ignores a request's extra arguments: %s", error)
+            params = None
         if params is not None and params.penalty_last_n is not None:
             theirs = _with(theirs, repetition_penalty=1.0, frequency_penalty=0.0, presence_penalty=0.0)
         if params is None or not any(stage.is_opt_in and stage.is_used(params) for stage in _STAGES):
@@ -132,6 +140,17 @@ def _with(theirs: Any, **changes: float) -> Any:
     for name, value in changes.items():
         setattr(changed, name, value)
     return changed
+
+
+def mismatches(sampler: Any) -> list[str]:
+    from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext
+
+    given = {field.name for field in dataclasses.fields(LogitsContext)}
+    problems = [f"LogitsContext has no {name}" for name in _CONTEXT_FIELDS if name not in given]
+    arguments = list(inspect.signature(sampler.add_request).parameters)
+    if arguments != ["req_idx", "sampling_params"]:
+        problems.append(f"Sampler.add_request takes other arguments: {', '.join(arguments)}")
+    return problems
 
 
 def adopt(sampler: Any) -> None:

@@ -74,7 +74,7 @@ def take_over(runner: Any) -> None:
         )
     hooks.install()
     _on_admission(sampler)
-    _call_after(sampler, "apply_staged_writes", lambda: _on_admission(sampler))
+    _call_after(sampler, "apply_staged_writes", lambda *_, **__: _on_admission(sampler))
     fused.adopt(sampler, warms_up=config.kernel_config.enable_jit_warmup)
     rules.adopt(sampler)
     _report(runner)
@@ -91,7 +91,9 @@ def mismatches(runner: Any) -> list[str]:
             return [f"the runner samples with {kind.__module__}.{kind.__name__}, which has a draw of its own"]
         problems = missing_fields("Sampler", runner.sampler, fused.SAMPLER_FIELDS)
         problems += missing_fields("VllmConfig", runner.vllm_config, _CONFIG_FIELDS)
-        problems += [] if problems else fused.processor_mismatches(runner.sampler)
+        if not problems:
+            problems = fused.processor_mismatches(runner.sampler) + rules.mismatches(runner.sampler)
+        problems += missing_fields("the runner", runner, ["rejection_sampler"])
         if (drafting := runner.vllm_config.speculative_config) is not None:
             problems += missing_fields("SpeculativeConfig", drafting, _DRAFTING_FIELDS)
             problems += missing_fields("RejectionSampler", runner.rejection_sampler, fused.VERIFIER_FIELDS)
