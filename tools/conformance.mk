@@ -1,4 +1,4 @@
-.PHONY: check-eager check-cpu check-interpreted check-vllm-kernels
+.PHONY: check-eager check-cpu check-interpreted check-vllm-kernels check-power check-all pairs
 
 CHECK := OMP_NUM_THREADS=1 $(BIN)/portable-sampling check --device cpu
 VLLM_KERNELS := .venvs/sources/vllm-0.35.0
@@ -16,3 +16,15 @@ check-interpreted: $(READY)
 # vLLM's own kernels through our cases, in Triton's interpreter. DRAWS=1024 adds the statistical ones.
 check-vllm-kernels: $(READY) $(VLLM_KERNELS)/.ready
 	OMP_NUM_THREADS=1 $(BIN)/python tests/support/vllm_kernels.py $(VLLM_KERNELS) $(if $(DRAWS),--draws $(DRAWS))
+
+# Whether the suite catches every generated fault. It rewrites the count in docs/conformance.md. OPS narrows it.
+check-power: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python tools/suite_power.py $(OPS)
+
+# After adding an op, an option or a range.
+pairs: $(READY)
+	$(BIN)/python tools/covering_arrays.py
+
+# Unabridged, which takes longer than CI has. Run it before `store-reports`, and so before a release.
+check-all: check-cpu check-eager check-interpreted check-cpu-targets check-power \
+	check-cuda check-cuda-oldest check-ascend check-xpu

@@ -1,4 +1,4 @@
-"""Extends conformance/cases/generated/pairs.json until each op's cases have every pair of levels. Stored cases keep theirs."""
+"""Extends pairs.json until each op's cases have every pair of levels. Stored cases keep their numbers."""
 
 import json
 from itertools import combinations, product
@@ -20,6 +20,8 @@ COSTS = {
 }
 # The three largest shapes of logits, which get a dtype each.
 LARGEST = (("most", "262144"), ("hundred", "262144"), ("most", "32000"))
+# With both options off these ops do nothing, so such a case would cover its other pairs in name only.
+EITHER = {"apply_logit_bias": ("allowed_ids", "bias_ids"), "apply_top_k_top_p": ("top_k", "top_p")}
 
 
 def pairs_in(points):
@@ -35,7 +37,7 @@ def missing_pairs(op, points):
             on, off = (one, other) if other_level == OFF else (other, one)
             if (level == OFF) == (other_level == OFF) or (on, off) not in needs:
                 possible.add(((one, level), (other, other_level)))
-    return possible - pairs_in(points)
+    return possible - pairs_in(points) - {tuple((name, OFF) for name in EITHER.get(op, ()))}
 
 
 def cost(point):
@@ -62,6 +64,8 @@ def extended(op, stored):
         {"operator": "fn", "requires": [one, needed], "evaluate": lambda p, a=one, b=needed: p[a] == OFF or p[b] != OFF}
         for one, needed in requirements_of(op)
     ]
+    if either := EITHER.get(op):
+        constraints.append({"operator": "fn", "requires": either, "evaluate": lambda p: {*map(p.get, either)} != {OFF}})
     presets = [{name: level for name, level in point.items() if name in dimensions} for point in stored]
     if not stored and "dtype" in dimensions:
         presets = [

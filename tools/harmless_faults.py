@@ -5,4 +5,7 @@ _BANS = ("bitmask", "apply_bad_words", "apply_forced_tokens", "apply_min_tokens"
 HARMLESS = {
     **{f"{op} reads logits in *": "a ban does not depend on a finite logit's value" for op in _BANS},
     "apply_forced_tokens writes logits in *": "it writes only 0 and -inf",
+    "apply_top_n_sigma reads temperature in *": "it asks only whether a row is greedy",
+    "apply_top_n_sigma reads temperature * is 1": "it asks only whether a row is greedy",
+    **{f"bincount reads {table} *": "it overwrites them" for table in ("seen", "counts")},
 }

@@ -7,12 +7,12 @@ import argparse
 import contextlib
 import fnmatch
 import functools
-import json
+import re
 import sys
 import time
-from collections import Counter
 from pathlib import Path
 
+from backend_table import markdown
 from generated_faults import faults_of
 from harmless_faults import HARMLESS
 
@@ -24,6 +24,8 @@ from portable_sampling_conformance.harness.context import CaseContext
 from portable_sampling_conformance.harness.outcomes import Failure, Skip
 from portable_sampling_conformance.harness.placement import DENSE
 from portable_sampling_conformance.harness.settings import Settings
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "conformance.md"
 
 
 class Faulty(ps.Backend):
@@ -70,7 +72,7 @@ class Trial(CaseContext):
                 self.backend.wrapper = fault.call
                 try:
                     super().check(op, placement, **arguments)
-                except Failure:
+                except (Failure, ValueError):  # An op may refuse what the fault made of an argument.
                     self.uncaught.remove(fault)
         finally:
             self.backend.wrapper = None
@@ -94,31 +96,34 @@ def is_harmless(fault):
     return any(fnmatch.fnmatchcase(f"{fault.op} {fault.name}", pattern) for pattern in HARMLESS)
 
 
+def table(faults, missed):
+    rows = [["Kind of fault", "Generated", "Harmless", "Caught", "Missed"]]
+    for kind in (*dict.fromkeys(fault.kind for fault in faults), "all"):
+        own = [fault for fault in faults if kind in (fault.kind, "all")]
+        harmless, not_caught = sum(map(is_harmless, own)), sum(fault in missed for fault in own)
+        rows.append([kind, *(f"{n:,}" for n in (len(own), harmless, len(own) - harmless - not_caught, not_caught))])
+    return markdown(rows)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ops", nargs="*", default=sorted(OPS))
-    parser.add_argument("--json", type=Path, help="write the counts by kind")
-    parser.add_argument("--harmless", action="store_true", help="try the faults listed as harmless: none may be caught")
+    parser.add_argument("ops", nargs="*", help="only these; without any, the manual's table is rewritten too")
+    parser.add_argument("--harmless", action="store_true", help="try those listed as harmless: none may be caught")
     options = parser.parse_args()
     all_cases()
-    tried, harmless, wrong = Counter(), Counter(), []
-    for op in options.ops:
-        start, every = time.monotonic(), faults_of(op)
-        faults = [fault for fault in every if is_harmless(fault) == options.harmless]
+    every, wrong = [], []
+    for op in options.ops or sorted(OPS):
+        start, faults = time.monotonic(), faults_of(op)
+        every += faults
+        faults = [fault for fault in faults if is_harmless(fault) == options.harmless]
         left = survivors(op, faults)
-        tried.update(fault.kind for fault in faults)
-        harmless.update(fault.kind for fault in every if is_harmless(fault))
         print(f"{op}: {len(faults) - len(left)} of {len(faults)} caught, {time.monotonic() - start:.0f} s", flush=True)
         for fault in (fault for fault in faults if (fault in left) != options.harmless):
             wrong.append(fault)
             print(f"  {'NOT HARMLESS' if options.harmless else 'MISSED'} {op} {fault.name}", flush=True)
-    counts = {
-        kind: {"tried": count, "caught": count - sum(fault.kind == kind for fault in wrong), "harmless": harmless[kind]}
-        for kind, count in tried.items()
-    }
-    if options.json:
-        options.json.write_text(json.dumps(counts, indent=1) + "\n")
-    print(f"{tried.total()} faults tried, {len(wrong)} not as they should be")
+    if not options.ops and not options.harmless:
+        print(counts := table(every, wrong))
+        PAGE.write_text(re.sub(r"(?s)(?<=<!-- power -->\n).*?(?=<!-- end -->)", f"{counts}\n", PAGE.read_text()))
     return 1 if wrong else 0
 
 

@@ -135,8 +135,10 @@ for _name, _value in (("", _ODD / 2), ("-near-one", _NEAR_ONE), ("-near-zero", _
         f"temperature{_name}-in-min-p": Duel(_MIN_P, {"temperature": _value, "min_p": 1e-8}),
         f"temperature{_name}-in-xtc": _xtc(1e-6, _value),
     }
-for _ops, _setting in ((_TOP_P, "top_p"), (_TYPICAL_P, "typical_p")):
-    _DUELS[f"temperature-in-{_setting.replace('_', '-')}"] = Duel(_ops, {"temperature": _ODD / 2, _setting: 0.85})
+for _ops, _name, _setting in ((_TOP_P, "top-p", "top_p"), (_TYPICAL_P, "typical-p", "typical_p")):
+    _DUELS[f"temperature-in-{_name}"] = Duel(_ops, {"temperature": _ODD / 2, _setting: 0.85})
+    # This temperature moves the boundary by just twice its margin.
+    _DUELS[f"temperature-near-one-in-{_name}"] = Duel(_ops, {"temperature": 1.000099, _setting: 0.83}, gap=1.1e-4)
 for _name, _factor, _term in (("", _ODD, _ODD), ("-slight", _NEAR_ONE, _NEAR_ZERO)):
     for _setting, _value in {"repetition": _factor, "frequency": _term, "presence": _term}.items():
         _DUELS[f"{_setting}{_name}"] = _penalty(1, **{_setting: _value})

@@ -251,7 +251,9 @@ class Batch:
 
     @cached_property
     def forced(self) -> Tensor:
-        forced = self.ids("forced", self.shape.rows).masked_fill(torch.arange(self.shape.rows) % 4 != 3, -1)
+        rows = torch.arange(self.shape.rows)
+        is_forced = rows.flip(0) % 5 == 0 if self.shape.crowded else rows % 4 == 3
+        forced = self.ids("forced", self.shape.rows).masked_fill(~is_forced, -1)
         return self.spoiled_ids("forced", forced, self.shape.vocab)
 
     @cached_property

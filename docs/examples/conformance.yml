@@ -59,4 +59,4 @@ jobs:
         run: |
           python3 -m venv .venv
           .venv/bin/pip install --no-deps "$SUITE" msgspec  # Reading reports needs no torch.
-          .venv/bin/portable-sampling compare reports/*.json
+          .venv/bin/portable-sampling compare reports

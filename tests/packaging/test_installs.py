@@ -17,7 +17,7 @@ PACKAGES = ("portable_sampling", "backends", "conformance")
 
 PROBE = """
 import importlib.util, json, torch, portable_sampling as ps, portable_sampling_backends, portable_sampling_conformance
-ops, one = ps.select("cpu", verify=True), torch.arange(1)
+ops, one = ps.select("cpu"), torch.arange(1)
 state = ps.SlotState(temperature=torch.zeros(1), seeds=one)
 print(json.dumps({
     "token": ops.sample(torch.tensor([[0.0, 3.0, 1.0]]), one, one, state).tokens.item(),

@@ -80,9 +80,10 @@ def _check(level: str, vocab: int, rows: int, change: Change | None, context: Ca
 
 for _op in OPS:
     _names = layouts_of(_op).keys()
+    _wide_rows = 48 if "logits" in _names else 120 if "counts" in _names else 600
     _checks = {
         "in-many-rows": partial(_check, "usual", _SMALL_VOCAB, 600, None),
-        "with-high-ids": partial(_check, "usual", _WIDE_VOCAB, 48, None),
+        "with-high-ids": partial(_check, "usual", _WIDE_VOCAB, _wide_rows, None),
     }
     for _level in _LEVELS:
         if any(_level in levels for levels in dimensions_of(_op).values()):

@@ -13,7 +13,7 @@ import torch
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 
-from ...harness.axes import axis_of, one_request, size_of, tensors_by_path
+from ...harness.axes import axis_of, one_request, rows_by_request, size_of, tensors_by_path
 from ...harness.case import case
 from ...harness.context import CaseContext
 from ...harness.copies import Copies
@@ -29,9 +29,10 @@ _MOST_ROWS, _FEWEST_OF_THE_MOST = 4200, 300
 _MOST_SLOTS, _FEWEST_OF_THE_MOST_SLOTS = 70_000, 4200
 # In elements: what the rows of a call fill, and what its widest slot table spans, unless the fewest need more.
 _ROW_BUDGET, _SLOT_BUDGET = 36 * 10**6, 2**28
+_LARGEST_TABLE = 2**32  # Only 33 drafts' logits would pass it.
 # Each further mix of options is one more kernel to compile.
 _CASES_IF_SLOW = 3
-_ATTEMPTS = 6
+_ATTEMPTS = 10
 
 
 def stored_points() -> dict[str, list[Point]]:
@@ -77,6 +78,8 @@ def _copies(op: str, point: Point, small: Arguments, is_slow: bool) -> Copies:
     rows = {"hundred": 100, "most": most}.get(point["batch"], 1)
     count = -(-rows // (size_of(op, small, "N") or size_of(op, small, "B")))
     slots = min(max(_SLOT_BUDGET // width["R"], _FEWEST_OF_THE_MOST_SLOTS), _MOST_SLOTS)
+    slots = min(slots, _LARGEST_TABLE // width["R"])
+    count = min(count, max(_LARGEST_TABLE // 8 // (width["R"] * max(size_of(op, small, "R"), 1)), 1))
     used = point.get("slots used", "few")
     return Copies(min(count, 2) if is_slow else count, 0 if used == "few" else slots, used == "scattered")
 
@@ -99,11 +102,12 @@ def _check(number: int, point: Point, context: CaseContext) -> None:
     op = context.op
     if context.is_slow and number >= _CASES_IF_SLOW:
         raise context.too_slow("the pairs after an op's first three")
-    # A call that does nothing would cover its pairs in name only.
+    # A call that does nothing, above all in its last rows, would cover its pairs in name only.
     for attempt in range(_ATTEMPTS):
         values = values_at(op, point, Batch(_shape(op, point, context.is_slow), f"{op} pairs {number} {attempt}"))
         small = call_from(op, values)
-        if busy := _busy_requests(context, small):
+        busy = _busy_requests(context, small)
+        if busy and (max(busy) == len(rows_by_request(op, small)) - 1 or "logits" not in OPS[op].writes):
             break
 
     def make(lacking: Collection[str]) -> Arguments:
