@@ -72,6 +72,8 @@ def extended(op, stored):
             {"batch": rows, "vocabulary": vocab, "dtype": dtype}
             for (rows, vocab), dtype in zip(LARGEST, DTYPES, strict=True)
         ]
+    if not stored and op in ("post_update", "end_step"):  # Only with these tables is their vocabulary a size.
+        presets = [{"seen": "usual", "vocabulary": "262144", "history size": "140000"}]
     factors = {name: list(levels) for name, levels in dimensions.items()}
     attempts = (make(factors, constraints=constraints, presets=presets, salt=salt) for salt in range(ATTEMPTS))
     points = min((cheapened(op, each, len(presets)) for each in attempts), key=lambda each: sum(map(cost, each)))

@@ -7,5 +7,6 @@ HARMLESS = {
     "apply_forced_tokens writes logits in *": "it writes only 0 and -inf",
     "apply_top_n_sigma reads temperature in *": "it asks only whether a row is greedy",
     "apply_top_n_sigma reads temperature * is 1": "it asks only whether a row is greedy",
+    "post_update reads history *": "it only appends",
     **{f"bincount reads {table} *": "it overwrites them" for table in ("seen", "counts")},
 }

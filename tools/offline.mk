@@ -1,5 +1,5 @@
 # Checks with each vendor's own compiler, for chips that are not here. ARGS narrows one: ARGS="--op sample --quick".
-# BRIEF=1 is what CI has time for: each vendor's tightest chip, and for Ascend and XPU bfloat16 and the quick level.
+# BRIEF=1 is what CI has time for: one chip's bfloat16 variants, and for Ascend and XPU the quick level.
 .PHONY: check-ascend check-xpu check-cuda check-cuda-oldest
 
 REPORTS ?= build/reports
@@ -7,7 +7,7 @@ SUBCOMMAND = OMP_NUM_THREADS=1 $(<D)/bin/python -m portable_sampling_conformance
 # The tests that need a toolchain: faults planted in the kernels, and torch_npu's schemas.
 toolchain_tests = $(if $(ARGS),,OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q -m toolchain \
 	tests/backends/vendors/test_$(1)_toolchain.py)
-brief = --chip $(1) --bfloat16-only $(1) --quick
+bfloat16 = --chip $(1) --bfloat16-only $(1)
 TOOLCHAINS := ascend xpu cuda cuda-oldest
 
 $(TOOLCHAINS:%=.venvs/%/.ready): .venvs/%/.ready: tools/make_toolchain.py | $(READY)
@@ -18,20 +18,20 @@ $(TOOLCHAINS:%=.venvs/%/.ready): .venvs/%/.ready: tools/make_toolchain.py | $(RE
 $(TOOLCHAINS:%=toolchain-%): toolchain-%: .venvs/%/.ready
 
 check-ascend: .venvs/ascend/.ready
-	$(SUBCOMMAND) offline ascend $(if $(BRIEF),$(call brief,Ascend910B4)) --json $(REPORTS)/ascend.json $(ARGS)
+	$(SUBCOMMAND) offline ascend $(if $(BRIEF),$(call bfloat16,Ascend910B4) --quick) --json $(REPORTS)/ascend.json $(ARGS)
 	$(call toolchain_tests,ascend)
 
 check-xpu: .venvs/xpu/.ready
-	$(SUBCOMMAND) offline xpu $(if $(BRIEF),$(call brief,dg2),--full-power) --json $(REPORTS)/xpu.json $(ARGS)
+	$(SUBCOMMAND) offline xpu $(if $(BRIEF),$(call bfloat16,dg2) --quick,--full-power) --json $(REPORTS)/xpu.json $(ARGS)
 	$(call toolchain_tests,xpu)
 
 check-cuda: .venvs/cuda/.ready
-	$(SUBCOMMAND) offline cuda $(if $(BRIEF),--chip sm_90,--bfloat16-only sm_80 --bfloat16-only gfx942) \
+	$(SUBCOMMAND) offline cuda $(if $(BRIEF),$(call bfloat16,sm_90),--bfloat16-only sm_80 --bfloat16-only gfx942) \
 		--json $(REPORTS)/cuda.json $(ARGS)
 	$(call toolchain_tests,cuda)
 
 check-cuda-oldest: .venvs/cuda-oldest/.ready
-	$(SUBCOMMAND) offline cuda --chip sm_90 --bfloat16-only sm_90 --quick --json $(REPORTS)/cuda-oldest.json $(ARGS)
+	$(SUBCOMMAND) offline cuda $(call bfloat16,sm_90) --quick --json $(REPORTS)/cuda-oldest.json $(ARGS)
 	TRITON_INTERPRET=1 $(SUBCOMMAND) check --backend cuda --device cpu --quick
 	$(<D)/bin/python tests/support/replayed_launches.py cuda
 

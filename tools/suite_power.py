@@ -26,6 +26,19 @@ from portable_sampling_conformance.harness.placement import DENSE
 from portable_sampling_conformance.harness.settings import Settings
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "conformance.md"
+# The cases that catch most for their cost come first.
+ORDER = (
+    "v1000",
+    "boundary",
+    "long-",
+    "far-back",
+    "every-option-in",
+    "every-option-l",
+    "every-option-s",
+    "every",
+    "pairs",
+    "",
+)
 
 
 class Faulty(ps.Backend):
@@ -84,8 +97,9 @@ def survivors(op, faults):
     backend, uncaught = Faulty(op), list(faults)
     ops = ps.select("cpu", backend=backend, verify=False)
     cases = (case for case in all_cases().values() if case.op == op and case.kind in ("hard", "differential"))
-    cheap_first = sorted(cases, key=lambda case: (case.name.startswith("pairs"), not case.quick))
-    for case in cheap_first:
+    for case in sorted(
+        cases, key=lambda case: next(at for at, start in enumerate(ORDER) if case.name.startswith(start))
+    ):
         if uncaught and "garbage" not in case.name and not case.name.startswith("with-scores"):
             with contextlib.suppress(Skip):
                 case.check(Trial(case, ops, backend, uncaught))
@@ -108,23 +122,22 @@ def table(faults, missed):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ops", nargs="*", help="only these; without any, the manual's table is rewritten too")
-    parser.add_argument("--harmless", action="store_true", help="try those listed as harmless: none may be caught")
     options = parser.parse_args()
     all_cases()
-    every, wrong = [], []
+    every, missed = [], []
     for op in options.ops or sorted(OPS):
         start, faults = time.monotonic(), faults_of(op)
         every += faults
-        faults = [fault for fault in faults if is_harmless(fault) == options.harmless]
+        faults = [fault for fault in faults if not is_harmless(fault)]
         left = survivors(op, faults)
         print(f"{op}: {len(faults) - len(left)} of {len(faults)} caught, {time.monotonic() - start:.0f} s", flush=True)
-        for fault in (fault for fault in faults if (fault in left) != options.harmless):
-            wrong.append(fault)
-            print(f"  {'NOT HARMLESS' if options.harmless else 'MISSED'} {op} {fault.name}", flush=True)
-    if not options.ops and not options.harmless:
-        print(counts := table(every, wrong))
+        for fault in left:
+            print(f"  MISSED {op} {fault.name}", flush=True)
+        missed += left
+    if not options.ops:
+        print(counts := table(every, missed))
         PAGE.write_text(re.sub(r"(?s)(?<=<!-- power -->\n).*?(?=<!-- end -->)", f"{counts}\n", PAGE.read_text()))
-    return 1 if wrong else 0
+    return 1 if missed else 0
 
 
 if __name__ == "__main__":

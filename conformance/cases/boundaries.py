@@ -3,7 +3,7 @@
 A row has a best token and a rival. The reference finds the rival's logit at which the result changes.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -72,7 +72,11 @@ def _check(duel: Duel, context: CaseContext) -> None:
     while high - low > duel.gap / 8:
         middle = (low + high) / 2
         low, high = (middle, high) if torch.equal(at_low, _verdict(context, duel, middle * nat)) else (low, middle)
-    context.check(context.op, **_call(context, duel, [(low - duel.gap) * nat, (high + duel.gap) * nat]))
+    rivals = [(low - duel.gap) * nat, (high + duel.gap) * nat]
+    context.check(context.op, **_call(context, duel, rivals))
+    if context.op == "sample":  # An allowed list may take a route of its own.
+        allowed = {"allowed_ids": [_LUCKY, _OTHER, _THIRD], "num_allowed": 3}
+        context.check(context.op, **_call(context, replace(duel, settings=duel.settings | allowed), rivals))
 
 
 def _edit(**settings: Any) -> Duel:

@@ -114,3 +114,10 @@ for _op in ("bitmask", "sample"):
 for _op in ("bitmask", "apply_penalties", "sample"):
     case(_op, "hard", "bit-31")(partial(_bit_31, 64, 0))
     case(_op, "hard", "bit-31-spread", quick=_op == "bitmask")(partial(_bit_31, 416, 9))
+
+
+@hard("a-minimum-of-one", 2, "apply_min_tokens", "sample")
+def _(small: SmallVocab) -> None:
+    stops = {"stop_ids": small.at([[0]] * 2), "num_stop_ids": [1] * 2, "min_lengths": [1] * 2}
+    got = small.run(logits=small.rows([[1, 0]] * 2), positions=[0, 1], temperature=[0.0] * 2, **stops)
+    small.expect(got, logits=[[BANNED, 0], [1, 0]], tokens=[1, 0])

@@ -88,6 +88,31 @@ for _op in ("apply_dry", "apply_no_repeat_ngram", "sample"):
     case(_op, "hard", "long-repeat")(_long_repeat)
 
 
+def _far_back(context: CaseContext) -> None:
+    """The text ends as it began, 140,000 tokens before. Windows just reach that, or just do not; one has a breaker."""
+    vocab, length = 64, context.scaled(140_000, 400)
+    history = torch.ones(3, length, dtype=torch.int32)
+    history[:, [0, 1, -1]] = torch.tensor([63, 40, 63], dtype=torch.int32)
+    windows, is_breaker = [length, length - 2, length], torch.zeros(3, vocab, dtype=torch.bool)
+    is_breaker[2, 63] = True
+    values = {"logits": torch.zeros(3, vocab).index_fill(1, torch.tensor([40]), 0.1), "temperature": [0.0] * 3}
+    values |= {"history": history, "lengths": [length] * 3, "prompt_lengths": [0] * 3}
+    dry = _each(3, dry_multiplier=3.0, dry_base=2.0, dry_allowed_length=1) | {"dry_breakers": pack_bits(is_breaker)}
+    rules = {
+        "apply_dry": dry | {"dry_last_n": windows},
+        "apply_no_repeat_ngram": {"ngram_size": [2] * 3, "ngram_window": windows},
+        "apply_penalty_window": _each(3, window_repetition=1.0, window_frequency=0.0, window_presence=1.0),
+    }
+    rules["apply_penalty_window"]["penalty_last_n"] = windows
+    for op, rule in rules.items():
+        if context.op in (op, "sample"):
+            context.check(context.op, **arguments(context, context.op, values | rule))
+
+
+for _op in ("apply_dry", "apply_no_repeat_ngram", "apply_penalty_window", "sample"):
+    case(_op, "hard", "far-back")(_far_back)
+
+
 def _each(rows: int, **settings: float) -> Arguments:
     return {name: [value] * rows for name, value in settings.items()}
 

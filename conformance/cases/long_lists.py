@@ -77,6 +77,15 @@ def _long_word_among_short_ones(context: CaseContext) -> None:
     context.check(context.op, **arguments(context, context.op, {"logits": torch.zeros(_ROWS, vocab)} | values | counts))
 
 
+def _long_prompt(context: CaseContext) -> None:
+    """A bad word whose beginning is the output's only token, or else the prompt's last."""
+    length = 140_000
+    values = {"logits": torch.eye(16)[[9, 9]], "temperature": [0.0] * 2, "history": torch.full((2, length), 4).int()}
+    values |= {"lengths": [length] * 2, "prompt_lengths": [length - 1, length]}
+    values |= {"bad_word_ids": [[4, 9]] * 2, "bad_word_offsets": [[0, 2]] * 2, "num_bad_words": [1] * 2}
+    context.check(context.op, **arguments(context, context.op, values))
+
+
 def _large_top_k(context: CaseContext) -> None:
     vocab = context.vocab(_VOCAB)
     logits = Batch(Shape(vocab=vocab, rows=_ROWS, dtype=torch.bfloat16, styles=("broad",)), "large top-k").logits
@@ -97,6 +106,7 @@ for _op in ("apply_logit_bias", "sample"):
     case(_op, "hard", "1000-allowed-ids")(_many_allowed_ids)
 for _op in ("apply_bad_words", "sample"):
     case(_op, "hard", "long-bad-word")(_long_bad_word)
+    case(_op, "hard", "long-prompt")(_long_prompt)
 case("apply_bad_words", "hard", "long-word-among-short-ones")(_long_word_among_short_ones)
 for _op in ("apply_top_k_top_p", "sampling_mask", "sample"):
     case(_op, "hard", "large-top-k")(_large_top_k)

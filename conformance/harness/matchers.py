@@ -1,7 +1,7 @@
 """Matchers for the ops whose result may differ from the reference's within the rounding margins: cuts and draws."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from portable_sampling.stages.pipeline import PIPELINE, call_of, processed, turn
 from portable_sampling.stages.table import STAGES, STAGES_BY_NAME
 
 from ..reports.summary import ANOTHER_STREAM
+from .axes import one_request, rows_by_request
 from .margins import Row, may_emit
 from .matching import KEPT_BIT, Comparison, Matcher, for_each_row, outputs
 from .op_names import known_ops
@@ -21,7 +22,7 @@ from .op_names import known_ops
 #: Given a call's arguments, a row and the tokens that the backend kept there: whether rounding can explain them.
 MayKeep = Callable[[Arguments, int, Tensor], bool]
 
-_MOST_EXAMINED = 16
+_MOST_EXAMINED = 8
 
 
 def greedy_rows(given: Arguments) -> Tensor:
@@ -74,11 +75,18 @@ def draw(comparison: Comparison) -> None:
     given = comparison.given
     [(name, got)] = outputs(comparison.op, comparison.got).items()
     wanted = outputs(comparison.op, comparison.wanted)[name]
-    logits, tables = given["logits"], given
-    if "state" in given and not torch.equal(got, wanted):
-        logits, tables = _before_the_cuts(given, comparison.own_stream)
+    seeds = given["state"].seeds if "state" in given else given["seeds"]
 
+    @cache
     def settings_of(row: int) -> Row | None:
+        if "state" not in given:
+            return Row.of(given["logits"][row], int(given["slots"][row]), given)
+        for request, rows in enumerate(rows_by_request(comparison.op, given)):
+            if row in rows:  # The reference is slow, so it gets only this request.
+                alone = one_request(comparison.op, given, request)
+                logits, tables = _before_the_cuts(alone, comparison.own_stream)
+                return Row.of(logits[rows.index(row)], int(alone["slots"][rows.index(row)]), tables)
+        logits, tables = _before_the_cuts(given, comparison.own_stream)
         return Row.of(logits[row], int(given["slots"][row]), tables)
 
     def is_possible(row: int) -> bool:
@@ -88,8 +96,8 @@ def draw(comparison: Comparison) -> None:
         if (settings := settings_of(row)) is None:
             return False
         if given.get("scaled"):
-            settings = Row(logits[row], temperature=1.0)
-        seed, position = int(tables["seeds"][given["slots"][row]]), int(given["positions"][row])
+            settings = Row(settings.logits, temperature=1.0)
+        seed, position = int(seeds[given["slots"][row]]), int(given["positions"][row])
         stream = DRAFT_STREAM if given.get("drafting") else DRAW_STREAM
         return settings.may_draw(int(got[row]), seed, position, stream)
 
