@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cache, partial
 
-import torch
 from torch import Tensor
 
 from portable_sampling.ops import OPS

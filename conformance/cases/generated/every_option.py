@@ -23,7 +23,7 @@ _LEVELS = ("slight", "strong", "short", "large")
 _LATE = 140_000
 #: No batch's list has this id, nor any from here to half the wide vocabulary.
 _FILLER = 130
-_POSITIONS = ("positions", "lengths", "prompt_lengths", "max_lengths", "min_lengths")
+_POSITIONS = ("positions", "lengths", "max_lengths", "min_lengths")
 _COUNTS = {"bias_ids": "num_bias", "allowed_ids": "num_allowed", "stop_ids": "num_stop_ids"}
 
 
@@ -35,6 +35,8 @@ def _plus(table: Tensor, amount: int) -> Tensor:
 def _late(context: CaseContext, values: Arguments) -> Arguments:
     """The prompts are longer by a filler. In half of the slots an open thinking block began before it."""
     changed = {name: _plus(values[name], _LATE) for name in _POSITIONS if name in values}
+    if "prompt_lengths" in values:
+        changed["prompt_lengths"] = values["prompt_lengths"] + _LATE
     if "history" in values:
         changed["history"] = pad(values["history"], (_LATE, 0), value=_FILLER)
     if (opened := values.get("thinking_opened")) is not None:
