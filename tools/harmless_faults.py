@@ -8,5 +8,8 @@ HARMLESS = {
     "apply_top_n_sigma reads temperature in *": "it asks only whether a row is greedy",
     "apply_top_n_sigma reads temperature * is 1": "it asks only whether a row is greedy",
     "post_update reads history *": "it only appends",
+    "store_outputs reads store_tokens *": "it only appends",
+    "store_outputs reads store_index *": "a new position is above every stored one",
+    "suffix_drafts reads min_token_prob within *": "one of 32 voters is a larger share",
     **{f"bincount reads {table} *": "it overwrites them" for table in ("seen", "counts")},
 }

@@ -177,6 +177,20 @@ def _listed_token(context: CaseContext) -> None:
     _expect(context, (history, [2, 3]), (history[1:5], []), excluded_ids=_ints(9, 4))
 
 
+@_hard("settings-just-past-a-third")
+def _just_past_a_third(context: CaseContext) -> None:
+    """A match of three tokens; and three voters who disagree."""
+    repeat, votes = _apart([1, 2, 3, 4], [1, 2, 3]), _apart([1, 2], [1, 3], [1, 4], [1])
+    for setting, allows in ((0.3332, False), (0.33335, True)):
+        _expect(context, (repeat, [4] * allows), max_spec_factor=setting)
+        _expect(context, (votes, [4] * (not allows)), max_drafts=1, min_token_prob=setting)
+
+
+@_hard("high-excluded-id")
+def _high_excluded_id(context: CaseContext) -> None:
+    _expect(context, ([1, 2, 200_000, 1], [2]), excluded_ids=_ints(200_000))
+
+
 @_hard("placeholder-ids")
 def _placeholder_ids(context: CaseContext) -> None:
     """An id outside every vocabulary is not drafted, and does not match even itself."""

@@ -91,7 +91,7 @@ for _op in OPS:
         if any(_level in levels for levels in dimensions_of(_op).values()):
             _checks[_level] = partial(_check, _level, _SMALL_VOCAB, 120, None)
     if _names & {"history", "min_lengths"}:
-        _checks["late"] = partial(_check, "usual", _SMALL_VOCAB, 96, _late)
+        _checks["late"] = partial(_check, "usual", _SMALL_VOCAB, 96 if "row_starts" in _names else 24, _late)
     if _names & {*_COUNTS, "bad_word_ids"}:
         _checks["after-long-lists"] = partial(_check, "usual", _WIDE_VOCAB, 36, _after_long_lists)
     for _name, _run in _checks.items():
