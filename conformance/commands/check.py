@@ -49,6 +49,8 @@ def run(options: argparse.Namespace) -> int:
         save=options.save,
         replay=tuple(options.replay),
     )
+    if options.save is not None and options.replay:
+        raise UsageError("--save has nothing to add to --replay, whose inputs are files already")
     if options.list:
         with contextlib.closing(Run(settings)) as listing:
             print("\n".join(listing.ids))

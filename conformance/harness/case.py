@@ -1,5 +1,6 @@
 """What a case is, and how it joins the suite: by `@case` in any module of the `cases` package."""
 
+import contextlib
 import re
 import shlex
 import time
@@ -13,9 +14,10 @@ from portable_sampling import Ops
 
 from ..reports.report import CaseResult, Outcome
 from .context import ALIGNMENT, CaseContext
+from .matching import Tally
 from .op_names import known_ops
 from .outcomes import Failure, Fallback, Skip
-from .saved_call import write_call
+from .saved_call import Call, read_call, write_call
 from .settings import Settings
 
 Kind = Literal["differential", "hard", "statistics", "invariant", "serving", "seeded"]
@@ -68,12 +70,28 @@ def _saved(case: Case, context: CaseContext, failure: Failure) -> str:
     if context.settings.save is None:
         return "\nTo keep these inputs as a file for --replay, add --save FOLDER."
     path = Path(context.settings.save, f"{case.id.replace('/', '.')}.npz")
+    call = failure.call
     try:
         with context.promising_bounds():
-            write_call(path, context.smallest(failure) or failure.call)
+            with contextlib.suppress(Exception):  # The backend may raise on one request alone.
+                call = context.smallest(failure) or call
+            write_call(path, call)
+            caveat = "" if _fails(context, read_call(path)) else "\nThat call alone does not show it: repeat the case."
     except Exception as error:  # The failure itself matters more.
         return f"\nIts inputs could not be saved: {error}"
-    return f"\nIts inputs are saved for --replay {shlex.quote(str(path))}"
+    return f"\nIts inputs are saved for --replay {shlex.quote(str(path))}{caveat}"
+
+
+def _fails(context: CaseContext, call: Call) -> bool:
+    """A fault may need the calls before it, a graph or a fused route, and then its file would pass."""
+    counted, context.tally = context.tally, Tally()
+    try:
+        context.check(call.op, call.placement, **call.arguments)
+    except Exception as error:
+        return not isinstance(error, Skip | Fallback)
+    finally:
+        context.tally = counted
+    return False
 
 
 def run_case(case: Case, ops: Ops, settings: Settings) -> CaseResult:

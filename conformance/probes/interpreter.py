@@ -20,14 +20,15 @@ class _Watch:
     is_on = False
 
     def start(self) -> None:
-        kernel = sys.modules[_MODULE].InterpretedFunction
-        original = kernel.run
+        # Not the kernel's `run`: older releases of Triton launch without it.
+        executor = sys.modules[_MODULE].GridExecutor
+        original = executor.__call__
 
         def run(*args: Any, **kwargs: Any) -> Any:
             self.has_run = True
             return original(*args, **kwargs)
 
-        kernel.run, self.is_on = run, True
+        executor.__call__, self.is_on = run, True
 
 
 _watch = _Watch()

@@ -83,10 +83,15 @@ def _margin(excused: int) -> str:
 
 
 def _with_another_stream(report: Report) -> list[str]:
-    """The ops that failed many of the cases which compare draws in that way, passed no seeded one, and show no bias."""
-    compared = Counter(case.op for case in report.cases if case.tokens_compared)
-    other = Counter(case.op for case in report.cases if case.outcome == "failed" and ANOTHER_STREAM in case.message)
-    right = {case.op for case in report.cases if case.kind == "seeded" and case.outcome == "passed"}
+    """The ops that failed many of their random batches in that way, and show no bias.
+
+    Hard cases mostly leave a draw no choice, and a seeded one may pass by chance, so only all of those clear an op.
+    """
+    batches = [case for case in report.cases if case.kind in ("differential", "seeded")]
+    compared = Counter(case.op for case in batches if case.tokens_compared)
+    other = Counter(case.op for case in batches if case.outcome == "failed" and ANOTHER_STREAM in case.message)
+    seeded = [case for case in batches if case.kind == "seeded"]
+    right = {c.op for c in seeded if c.outcome == "passed"} - {c.op for c in seeded if c.outcome == "failed"}
     biased = {case.op for case in report.cases if case.kind == "statistics" and case.outcome in FAULTS}
     return [op for op, count in other.items() if 4 * count > compared[op] and op not in right | biased]
 

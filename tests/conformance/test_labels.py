@@ -1,5 +1,6 @@
 """What a report says of itself: its evidence, whose random stream it drew from, and which launch shapes it used."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -8,7 +9,8 @@ import pytest
 import portable_sampling as ps
 from portable_sampling.registry.tuning import FORMAT, TABLE_VARIABLE
 from portable_sampling_conformance.cli import main
-from portable_sampling_conformance.reports.report import read_report
+from portable_sampling_conformance.reports.report import CaseResult, read_report
+from portable_sampling_conformance.reports.summary import ANOTHER_STREAM, render
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 
@@ -19,7 +21,8 @@ def check(backend, *words):
 
 
 @pytest.mark.parametrize(
-    ("when", "label"), [("always", "interpreted"), ("sometimes", "interpreted"), ("never", "device")]
+    ("when", "label"),
+    [("always", "interpreted"), ("sometimes", "interpreted"), ("directly", "interpreted"), ("never", "device")],
 )
 def test_a_run_in_the_interpreter_is_never_labelled_device(when, label):
     pytest.importorskip("triton")
@@ -46,6 +49,18 @@ def test_a_bias_gets_no_hint_and_fails_with_the_flag(capsys):
     status, report = check("own_stream_too_hot", "--quick", "--op=gumbel_sample", "--own-stream")
     failed = [case for case in report.cases if case.outcome == "failed"]
     assert status == 1 and {case.kind for case in failed} == {"statistics"} and "--own-stream" in failed[0].repeat
+
+
+@pytest.mark.parametrize(("seeded", "is_hinted"), [("failed", True), ("passed", False)])
+def test_cases_that_pass_with_any_stream_do_not_hide_the_hint(seeded, is_hinted):
+    outcomes = {"differential/a": "failed", "seeded/a": "passed", "seeded/b": seeded}
+    outcomes |= {f"hard/{number}": "passed" for number in range(20)}
+    cases = tuple(
+        CaseResult(id=f"sample/{name}", outcome=outcome, message=ANOTHER_STREAM, tokens_compared=1)
+        for name, outcome in outcomes.items()
+    )
+    report = read_report(Path(__file__).parents[2] / "results/reports/eager-cpu.json")
+    assert ("--own-stream" in render(dataclasses.replace(report, cases=cases))) == is_hinted
 
 
 class Tunable(ps.Backend):

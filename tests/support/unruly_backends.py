@@ -47,7 +47,7 @@ def own_stream_too_hot():
     return Altered("gumbel_sample", lambda right, a: right(seeds=~a.seeds, temperature=a.temperature * 1.5))
 
 
-def interpreted_from(vocab):
+def interpreted_from(vocab, directly=False):
     """It says "device", but launches a Triton kernel in the interpreter for rows of this many tokens or more."""
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -57,7 +57,12 @@ def interpreted_from(vocab):
 
             globals()["tl"] = triton.language  # The interpreter looks for it.
 
-            triton.jit(_nothing)[(1,)](a.logits)
+            if directly:  # As indexing a kernel does in older releases.
+                from triton.runtime.interpreter import GridExecutor
+
+                GridExecutor(_nothing, ["x"], (1,))(a.logits)
+            else:
+                triton.jit(_nothing)[(1,)](a.logits)
         return right()
 
     return Altered("entropy", entropy)
@@ -70,3 +75,4 @@ def _nothing(x):
 always_interpreted, sometimes_interpreted, never_interpreted = (
     functools.partial(interpreted_from, vocab) for vocab in (1, 4000, 2**21)
 )
+directly_interpreted = functools.partial(interpreted_from, 1, directly=True)
