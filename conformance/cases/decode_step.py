@@ -161,6 +161,25 @@ def _(scene: Scene) -> None:
     scene.expect_end(got, [[9, 8, 9, -1], [9, 8, 9, -1], [9, -1, -1, -1]], [Finish.STOP] * 3)
 
 
+@case("end_step", "hard", "stops-and-markers-after-a-long-prompt")
+def _(context: CaseContext) -> None:
+    """The run's first token completes a sequence whose start is just inside the limit that applies, or just outside."""
+    scene, length = Scene(context, 1), 140_000
+    late = partial(scene.check, "end_step", [[3] * (length - 1) + [8]] * 3, length + 2, tokens=[[9, 1]] * 3)
+    sequences = {"stop_sequences": [[8, 9]] * 3, "num_stop_entries": [2] * 3}
+    got = late(**sequences, prompt_lengths=[length - 1, length, 0], min_lengths=[length, 0, length + 1])
+    scene.expect_end(got, [[9, -1], [9, 1], [9, 1]], [Finish.STOP, Finish.LENGTH, Finish.LENGTH])
+    got = late(thinking_opened=[length - 1, length, -1], think_start=[_OPEN], think_end=[8, 9])
+    context.expect("thinking_opened", got.arguments["thinking_opened"], [-1, length, -1])
+
+
+@hard("end_step", "stop-sequence-of-one-token")
+def _(scene: Scene) -> None:
+    sequences = {"stop_sequences": [[8]] * 2, "num_stop_entries": [1] * 2, "min_lengths": [0, 1]}
+    got = scene.check("end_step", [[], []], tokens=[[8], [8]], **sequences)
+    scene.expect_end(got, [[8], [8]], [Finish.STOP, Finish.NONE])
+
+
 @hard("end_step", "full-history")
 def _(scene: Scene) -> None:
     histories = [[0, 1, 2, 3, 4], [0, 1, 2, 3, 4, 7, 9], [5]]

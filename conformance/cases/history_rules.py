@@ -113,6 +113,13 @@ for _op in ("apply_dry", "apply_no_repeat_ngram", "apply_penalty_window", "sampl
     case(_op, "hard", "far-back")(_far_back)
 
 
+@case("apply_dry", "hard", "large-exponent")
+def _(context: CaseContext) -> None:
+    values = {"logits": torch.zeros(1, 16), "history": [[3] * 400], "lengths": [400], "dry_breakers": [[0]]}
+    values |= _each(1, dry_multiplier=1.0, dry_base=1.01, dry_allowed_length=2, dry_last_n=-1)
+    context.check(context.op, **arguments(context, context.op, values))
+
+
 def _each(rows: int, **settings: float) -> Arguments:
     return {name: [value] * rows for name, value in settings.items()}
 

@@ -15,7 +15,7 @@ from portable_sampling.stages.pipeline import PIPELINE, composed
 from ..harness.axes import axis_of
 from ..harness.case import case
 from ..harness.context import CaseContext
-from ..harness.matching import Comparison, Got, assert_matches, outputs, rules_of
+from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs, rules_of
 from ..harness.outcomes import Failure
 from ..harness.placement import Placement, map_named
 from ..harness.small_vocab import arguments, drawn
@@ -97,8 +97,8 @@ def _equals_composition(dtype: torch.dtype, context: CaseContext) -> None:
     result = composed({name: getattr(context.ops, name) for name in PIPELINE})(**to_device(given, context.device))
     stepwise = Got(to_device(result, "cpu"), given)
     try:
-        assert_matches(Comparison("sample", given, fused, stepwise, context.tally))
-        assert_matches(Comparison("sample", given, stepwise, fused, dataclasses.replace(context.tally)))
+        assert_matches(Comparison("sample", given, fused, stepwise, Tally()))
+        assert_matches(Comparison("sample", given, stepwise, fused, Tally()))
     except Failure:
         row = int((drawn(fused) != drawn(stepwise)).nonzero()[0])
         tokens = f"{int(drawn(fused)[row])} for row {row}, but its single ops give {int(drawn(stepwise)[row])}"

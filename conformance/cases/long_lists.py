@@ -86,6 +86,16 @@ def _long_prompt(context: CaseContext) -> None:
     context.check(context.op, **arguments(context, context.op, values))
 
 
+def _last_token_left(context: CaseContext) -> None:
+    """The ban on a stop id yields only if nothing else is left, and the first row has its very last token."""
+    logits = torch.full((2, 140_000), BANNED)
+    logits[:, 7], logits[0, -1] = 1, 0
+    values = {"logits": logits, "temperature": [0.0] * 2, "min_lengths": [9] * 2}
+    context.check(
+        context.op, **arguments(context, context.op, values | {"stop_ids": [[7]] * 2, "num_stop_ids": [1] * 2})
+    )
+
+
 def _large_top_k(context: CaseContext) -> None:
     vocab = context.vocab(_VOCAB)
     logits = Batch(Shape(vocab=vocab, rows=_ROWS, dtype=torch.bfloat16, styles=("broad",)), "large top-k").logits
@@ -113,3 +123,6 @@ for _op in ("apply_top_k_top_p", "sampling_mask", "sample"):
 case("topk_logprobs", "hard", "k1000")(partial(_many_logprobs, _VOCAB, 1000, ("broad", "tied")))
 case("topk_logprobs", "hard", "k1000-wide")(partial(_many_logprobs, 151_936, 1000, ("peaked",)))
 case("topk_logprobs", "hard", "every-token-in-order")(partial(_many_logprobs, 4099, None, ("holes",)))
+case("topk_logprobs", "hard", "k70000")(partial(_many_logprobs, 80_000, 70_000, ("broad",)))
+for _op in ("apply_min_tokens", "sample"):
+    case(_op, "hard", "only-the-last-token-left")(_last_token_left)

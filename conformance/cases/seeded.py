@@ -28,5 +28,6 @@ for _op in ("gumbel_sample", "sample", "rejection_sample"):
         "v2053": Shape(vocab=2053, rows=6, dtype=torch.bfloat16),
         "v32000": Shape(vocab=32_000, rows=18, dtype=torch.float16),
         "v151936": Shape(vocab=151_936, rows=4, dtype=torch.bfloat16),
+        "v32000-flat": Shape(vocab=32_000, rows=18, styles=("flat",), optional=False),  # Nearly every token is a draw.
     }.items():
         case(_op, "seeded", _name, quick=_name == "v2053")(partial(_seeded, _name, _shape))

@@ -105,7 +105,7 @@ class Copied:
             tensor = tensor.cpu()
             if path == _ROW_RESULTS.get(self._op):
                 tensor = torch.where(tensor < 0, tensor, tensor - copy * self._rows)
-            if path == _SLOT_RESULTS.get(self._op):
+            if path == _SLOT_RESULTS.get(self._op) and tensor.ndim == 1:
                 is_own = tensor[:, None] == self._slots[copy]
                 # Any other slot stays out of the small call's range, and so is wrong there too.
                 other = torch.where(tensor < 0, tensor, tensor + is_own.shape[1])
