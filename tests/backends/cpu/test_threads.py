@@ -8,8 +8,11 @@ import torch
 from cpu_calls import OPS_ON_CPU, draws, normal, run_python
 from eager_inputs import arguments, batch, outputs
 
+from portable_sampling.stages.table import StageOps
 from portable_sampling_backends.cpu import Cpu
 from portable_sampling_backends.cpu.native import kernels, threads
+from portable_sampling_conformance.harness.standard import arguments_of
+from portable_sampling_conformance.inputs.batches import Batch, Shape
 
 SHARED = [name for name, op in Cpu().implementations("cpu").items() if "jobs" in op.function.parameters]
 CALL = draws(normal(48, 32_000), top_p=0.9)
@@ -42,6 +45,8 @@ def repetitive_histories():
 def test_any_number_of_threads_gives_the_same_bits(name, shared_calls):
     sizes = {"rows": 24, "num_slots": 12, "requests": 12, "most_drafts": 1}
     values, results = repetitive_histories() if name == "suffix_drafts" else batch(3, 70_000, **sizes), []
+    if name in vars(StageOps):
+        values = arguments_of(name, Batch(Shape(vocab=70_000, rows=24, history=70_000), "threads"))
     for count in (1, 2, 5):
         torch.set_num_threads(count)
         given = arguments(name, values)

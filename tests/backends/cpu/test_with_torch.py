@@ -93,7 +93,7 @@ def test_torch_compile_makes_one_graph_with_custom_ops():
 
 def test_autograd_notices_a_change_in_place():
     result = LOGITS.clone().requires_grad_().exp()
-    OPS_ON_CPU.apply_forced_tokens(result, torch.arange(4))
+    OPS_ON_CPU.apply_forced_tokens(result.detach(), torch.arange(4))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
 
