@@ -100,8 +100,9 @@ class Copied:
             axis = axis_of(self._op, path)
             if axis == "R":
                 tensor = tensor[self._slots[copy, self._used]]
-            elif axis in ("N", "B"):
-                tensor = tensor.tensor_split(self._count)[copy] if tensor.ndim else tensor
+            elif axis in ("N", "B") and tensor.ndim:
+                size = -(-len(tensor) // self._count)
+                tensor = tensor[copy * size : (copy + 1) * size]
             tensor = tensor.cpu()
             if path == _ROW_RESULTS.get(self._op):
                 tensor = torch.where(tensor < 0, tensor, tensor - copy * self._rows)

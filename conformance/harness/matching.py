@@ -158,6 +158,8 @@ def assert_matches(comparison: Comparison) -> None:
         if got[name].dtype != wanted[name].dtype:
             raise Failure(f"{name} has dtype {got[name].dtype}, but must have {wanted[name].dtype}")
     if "logits" in wanted:
+        if torch.equal(bits(got["logits"]), bits(wanted["logits"])):  # The usual end, and much the quickest.
+            return
         _assert_rows_left_alone(comparison, got["logits"], wanted["logits"])
 
     if matcher := rules_of(comparison.op).matcher:

@@ -14,6 +14,7 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import named_tensors
 
 _SAME_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_IN_CACHE = 2**14  # Words. A long run of them is several times quicker to make in parts.
 
 
 class Random:
@@ -54,9 +55,12 @@ class Random:
 
     def bell(self, *shape: int) -> Tensor:
         """Exact float32 in (-4, 4) with a standard deviation of 1.15: the sum of four uniform numbers."""
-        words = self.words(*shape)
-        pairs = (words & 0xFFFF0000FFFF) + (words >> 16 & 0xFFFF0000FFFF)
-        return (pairs.int() + (pairs >> 32).int() - 131070).float() / 32768
+        values = torch.empty(math.prod(shape), dtype=torch.float32)
+        for part in values.split(_IN_CACHE):
+            words = self.words(len(part))
+            pairs = (words & 0xFFFF0000FFFF) + (words >> 16 & 0xFFFF0000FFFF)
+            part.copy_(pairs.int() + (pairs >> 32).int() - 131070)
+        return values.div_(32768).view(shape)
 
 
 def logs(probabilities: Sequence[float]) -> list[float]:
