@@ -96,7 +96,7 @@ def _far_back(context: CaseContext) -> None:
     windows, is_breaker = [length, length - 2, length], torch.zeros(3, vocab, dtype=torch.bool)
     is_breaker[2, 63] = True
     values = {"logits": torch.zeros(3, vocab).index_fill(1, torch.tensor([40]), 0.1), "temperature": [0.0] * 3}
-    values |= {"history": history, "lengths": [length] * 3, "prompt_lengths": [0] * 3}
+    values |= {"history": history, "lengths": [length] * 3, "prompt_lengths": [0] * 3, "reach": length}
     dry = _each(3, dry_multiplier=3.0, dry_base=2.0, dry_allowed_length=1) | {"dry_breakers": pack_bits(is_breaker)}
     rules = {
         "apply_dry": dry | {"dry_last_n": windows},

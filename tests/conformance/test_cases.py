@@ -43,6 +43,7 @@ def test_the_chosen_seeds_are_as_extreme_as_they_claim():
     assert uniform(hard_speculation.LARGEST_UNIFORM, 7, ACCEPT_STREAM, torch.tensor(0)) == 1 - 2**-24
 
 
+@pytest.mark.slow
 def test_the_reference_gives_the_answers_that_the_hard_cases_state():
     ops = ps.select("cpu", backend="reference")
     results = [run_case(case, ops, Settings()) for case in all_cases().values() if case.kind == "hard"]

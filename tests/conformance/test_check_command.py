@@ -37,6 +37,7 @@ def test_eager_passes_the_quick_level(capsys):
     assert "in 3 cases, with 0 disagreements" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_crash_or_a_hang_costs_one_case(capsys):
     names = ("v1", "v2-float16", "v33-int32", "v128-one-row", "v129-bfloat16", "v4099-flat")
     assert main([*UNRULY, *cases(*names), "--timeout", "8", "--json", "r.json", "--junit", "r.xml"]) == 1

@@ -24,12 +24,14 @@ def check(backend, *words):
     ("when", "label"),
     [("always", "interpreted"), ("sometimes", "interpreted"), ("directly", "interpreted"), ("never", "device")],
 )
+@pytest.mark.slow
 def test_a_run_in_the_interpreter_is_never_labelled_device(when, label):
     pytest.importorskip("triton")
     status, report = check(f"{when}_interpreted", "--case=entropy/differential/v4099-flat", "--case=entropy/*/v1")
     assert (status, report.evidence) == (0, label)
 
 
+@pytest.mark.slow
 def test_another_stream_gets_a_hint_and_passes_with_the_flag(capsys):
     status, _ = check("own_stream", "--quick", "--op=gumbel_sample")
     assert status == 1 and "check it with --own-stream" in capsys.readouterr().out
@@ -43,6 +45,7 @@ def test_another_stream_gets_a_hint_and_passes_with_the_flag(capsys):
     assert main(["compare", "r.json"]) == 0 and "not portable" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_bias_gets_no_hint_and_fails_with_the_flag(capsys):
     assert check("own_stream_too_hot", "--quick", "--op=gumbel_sample")[0] == 1
     assert "--own-stream" not in capsys.readouterr().out

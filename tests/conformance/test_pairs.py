@@ -57,6 +57,7 @@ def test_a_slot_of_another_copy_is_wrong():
     assert outcome_of_copies("begin_step", first_copys_slots).outcome == "failed"
 
 
+@pytest.mark.slow
 def test_the_calls_reach_serving_sizes():
     sizes = []
 

@@ -76,6 +76,7 @@ def test_the_plugin_is_inert_until_asked(repository):
     assert "1 passed" in run(sys.executable, "-m", "pytest", "-q", cwd=repository)
 
 
+@pytest.mark.slow
 def test_the_plugin_runs_the_same_cases(repository):
     command = [sys.executable, "-m", "pytest", "-k", "own or temperature/differential or entropy/hard"]
     command += [f"--portable-sampling{option}" for option in ("", "-quick", "-device=cpu", "-json=r.json")]

@@ -16,6 +16,7 @@ SITUATIONS = {
 }
 
 
+@pytest.mark.slow
 def test_eager():
     met = decode_machine.run_traffic(ps.select("cpu", backend="eager"), examples=60, steps=50)
     assert not SITUATIONS - set(+met)
@@ -26,6 +27,7 @@ def test_native_code():
     assert met["STOP"] and met["forced inside a run"] and met["slot reused with results in flight"]
 
 
+@pytest.mark.slow
 def test_reference():
     met = decode_machine.run_traffic(ps.select("cpu", backend="reference"), examples=10, steps=30)
     assert met["STOP"] and met["forced inside a run"]

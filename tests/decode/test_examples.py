@@ -39,6 +39,7 @@ def replay(path, backend):
     return [[token for token in tokens if token >= 0] for tokens in steps.tolist()]
 
 
+@pytest.mark.slow
 def test_generate_streams_text_and_every_backend_replays_its_tokens(run_example, monkeypatch, tmp_path):
     logits, requests, exported, step = [], [], [], ps.Sampler.step
 
@@ -68,6 +69,7 @@ def test_generate_streams_text_and_every_backend_replays_its_tokens(run_example,
 @pytest.mark.parametrize(
     "arguments", [["--same-logits"], pytest.param(["--max-tokens", "40"], marks=pytest.mark.slow)], ids=" ".join
 )
+@pytest.mark.slow
 def test_editing_gives_one_text_with_and_without_drafts_and_overlap(run_example, arguments):
     printed = run_example("edit_code", *arguments)
     assert " in orders:" in printed

@@ -164,6 +164,7 @@ def test_a_step_replayed_from_a_tape_or_a_gpus_graph_serves_requests_added_later
             assert entry.top | entry.named == pytest.approx(other.top | other.named, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_interpreted_triton_kernels_need_no_sync_and_few_launches():
     report = json.loads(in_interpreter(__file__))
     assert report["syncs"] == []

@@ -61,6 +61,7 @@ def broken_links(page):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if program(page.read_text(encoding="utf-8"))], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_python_blocks_run(page, tmp_path):
     done = run_blocks(page, tmp_path)
     assert done.returncode == 0, done.stderr

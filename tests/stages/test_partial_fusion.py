@@ -121,6 +121,7 @@ def test_a_kernel_that_fuses_only_the_cuts_needs_no_other_argument(fields):
 
 
 @pytest.mark.parametrize("backend", ["eager", "reference"])
+@pytest.mark.slow
 def test_stages_compile_both_traced_and_as_a_custom_op(backend):
     torch.compiler.reset()
     ops, given = ps.select("cpu", backend=backend), example(*OPT_IN)

@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import pytest
 from decode_interpreter import in_interpreter
 
 
+@pytest.mark.slow
 def test_the_marked_tests_of_this_folder_pass():
     assert "[100%]" in in_interpreter("-m", "pytest", "-q", "-m", "interpreter", Path(__file__).parent)

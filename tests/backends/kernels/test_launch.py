@@ -84,6 +84,7 @@ def test_the_launchers_of_a_step_can_be_replayed(second_step):
 
 
 @pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") == "1", reason="needs Triton's compiler")
+@pytest.mark.slow
 def test_replayed_launches_reach_a_mock_driver_as_ordinary_ones_do():
     status, output = run(sys.executable, ROOT / "tests/support/replayed_launches.py", "cuda")
     assert status == 0 and output.count("replayed") == 3, output

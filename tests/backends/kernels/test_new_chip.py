@@ -40,6 +40,7 @@ def machine(monkeypatch, tmp_path):
     return machine
 
 
+@pytest.mark.slow
 def test_the_example_installs_and_passes_in_the_interpreter(tmp_path):
     require_interpreter()
     source, site = shutil.copytree(ROOT / "docs/examples/new_chip", tmp_path / "source"), tmp_path / "site"

@@ -8,6 +8,7 @@ import portable_sampling as ps
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_it_accepts_as_many_tokens_as_a_plain_suffix_tree(scenario):
     (drafted, accepted, _), (tree_drafted, tree_accepted, _) = compare(
         ps.select("cpu", backend="eager"), **SCENARIOS[scenario]

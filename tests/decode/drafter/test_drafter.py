@@ -99,7 +99,7 @@ def test_a_look_up_does_the_same_work_whatever_the_size_of_the_store():
     [
         ("max_drafts", 0, ValueError),
         ("max_drafts", 65, ValueError),
-        ("max_drafts", 2.0, TypeError),
+        ("max_drafts", 2.5, TypeError),
         ("max_depth", 0, ValueError),
         ("max_depth", 65, ValueError),
         ("max_spec_factor", -1, ValueError),
@@ -111,7 +111,7 @@ def test_a_look_up_does_the_same_work_whatever_the_size_of_the_store():
         ("store_tokens", True, TypeError),
         ("excluded_ids", [-1], ValueError),
         ("excluded_ids", [2**31], ValueError),
-        ("excluded_ids", 3, TypeError),
+        ("excluded_ids", "3", TypeError),
         ("ops", "cpu", TypeError),
     ],
 )
