@@ -14,7 +14,7 @@ $(OLDEST_NUMBA)/.ready: | $(READY)
 check-cpu-targets: $(READY) $(OLDEST_NUMBA)/.ready
 	$(if $(X86),$(call ON_TARGET,haswell,+avx2$(comma)+fma$(comma)+f16c),OMP_NUM_THREADS=1) \
 		NUMBA_BOUNDSCHECK=1 PYTHONPATH=$(CURDIR)/$(OLDEST_NUMBA) \
-		$(BIN)/portable-sampling check --backend cpu --device cpu $(if $(BRIEF),--quick) --json build/reports/cpu-checked.json
+		$(BIN)/portable-sampling check --backend cpu --device cpu --json build/reports/cpu-checked.json
 	$(call ON_TARGET,generic,) $(BIN)/portable-sampling check --backend cpu --device cpu --quick \
 		--json build/reports/cpu-generic.json
 	$(call ON_TARGET,generic,) $(BIN)/python -m pytest -q tests/backends/cpu/test_results.py

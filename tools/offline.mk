@@ -30,10 +30,13 @@ check-cuda: .venvs/cuda/.ready
 		--json $(REPORTS)/cuda.json $(ARGS)
 	$(call toolchain_tests,cuda)
 
+# BRIEF=1 leaves only the launches, which lean on Triton's internals.
 check-cuda-oldest: .venvs/cuda-oldest/.ready
+	$(<D)/bin/python tests/support/replayed_launches.py cuda
+ifndef BRIEF
 	$(SUBCOMMAND) offline cuda $(call bfloat16,sm_90) --quick --json $(REPORTS)/cuda-oldest.json $(ARGS)
 	TRITON_INTERPRET=1 $(SUBCOMMAND) check --backend cuda --device cpu --quick
-	$(<D)/bin/python tests/support/replayed_launches.py cuda
+endif
 
 # After the checks, keep their reports and rewrite the tables made from them.
 .PHONY: store-reports
