@@ -8,8 +8,7 @@ test-engines: test-vllm test-sglang
 
 # The engines are installed without bytecode, since most of their modules never load. Let Python keep what it compiles.
 test-vllm test-sglang: test-%: .venvs/%/.ready
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venvs/$*/bin/python -m pytest -m engine tests/engines/test_$**.py \
-		$(if $(BRIEF),--deselect tests/engines/test_vllm_setups.py)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= .venvs/$*/bin/python -m pytest -m engine tests/engines/test_$**.py
 
 # Other releases, of which the tests need only the Python files.
 SOURCES := vllm-0.34.0 vllm-0.36.0 vllm_ascend-0.35.0rc1
