@@ -1,6 +1,6 @@
 """A GPU's plan: the default traits, the launch shapes worth tuning, and this package's own kernels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -8,8 +8,8 @@ import triton
 
 from ..chip import Chip, traits_of
 from ..collect import functions_in
-from ..kernels.common.launch import Plan
-from ..triton_builds import interpreting
+from ..kernels.common.launch import Kernel, Plan
+from ..triton_builds import interpreting, release
 from . import fused
 
 _CHOICES = {
@@ -19,12 +19,21 @@ _CHOICES = {
     "summary_chunk": (512, 1024, 2048),
     "row_warps": (4, 8, 16),
 }
+_ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM = 168, 2**16
 
 
 class GpuPlan(Plan):
     def implementations(self) -> dict[str, Callable[..., Any]]:
         """This package's own ops replace the shared ones."""
         return super().implementations() | {name: self.bind(own) for name, own in functions_in(__package__).items()}
+
+    def options_for(self, kernel: Kernel, warps: int) -> Mapping[str, Any]:
+        """Triton 3.6's assembler spills in two kernels, to save registers, unless it is told how many they may have."""
+        options = super().options_for(kernel, warps)
+        is_nvidia = self.architecture.startswith("sm_")
+        if is_nvidia and kernel.name in ("_emit", "_score") and release(triton.__version__) < (3, 7):
+            return {**options, "maxnreg": min(_ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM // (32 * warps))}
+        return options
 
 
 def chip_of(device: torch.device) -> Chip:

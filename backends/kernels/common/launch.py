@@ -142,12 +142,15 @@ class Plan(Chip):
         if jobs == 0:
             return
         variant = kernel.vectorized if self.vectorize and kernel.is_aligned(args) else kernel.general
-        options = {"num_warps": warps, **self.options} if self.has_warps else self.options
+        options = self.options_for(kernel, warps)
         programs = min(jobs, self.max_programs)
         if self.recording is None:
             variant[(programs,)](jobs, *args, **constants, **options)
         else:
             self.recording.launches.append(Launch(variant, programs, (jobs, *args), constants, options))
+
+    def options_for(self, kernel: Kernel, warps: int) -> Mapping[str, Any]:
+        return {"num_warps": warps, **self.options} if self.has_warps else self.options
 
     def launch_rows(self, kernel: Kernel, rows: int, /, *groups: Any, **named: Any) -> None:
         """One job per row."""

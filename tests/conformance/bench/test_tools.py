@@ -74,7 +74,7 @@ def test_workers_share_the_cases_and_one_report(tmp_path):
 def test_essential_cases_that_had_no_time_are_named(tmp_path):
     settings = Settings(backend="eager", device="cpu", patterns=("sample/seeded/*", "entropy/hard/*"))
     report, unchecked = tool("bench_gpu_cases")["check"](settings, tmp_path / "report.json", 0, 1)
-    assert not report.ok and unchecked == [f"sample/seeded/v{vocab}" for vocab in (151936, 2053, 32000)]
+    assert not report.ok and unchecked == [f"sample/seeded/v{vocab}" for vocab in (151936, 2053, 32000, "32000-flat")]
 
 
 def test_a_stopped_runs_result_is_printed_with_its_verdicts(monkeypatch, capsys):
