@@ -23,7 +23,7 @@ from ..harness.small_vocab import arguments
 from .hard_draws import EXTREME_WORDS
 from .hard_speculation import SMALLEST_UNIFORM
 
-_VOCAB = 16
+_VOCAB = 13
 # With this seed the lucky token is drawn unless it is cut, or lies 21 nats below the other.
 _LUCKY_SEED, _, _LUCKY, _ = EXTREME_WORDS[2]
 _OTHER, _THIRD = 5, 9
@@ -47,7 +47,9 @@ class Duel:
 def _call(context: CaseContext, duel: Duel, rivals: list[float]) -> Arguments:
     """A request for each of the rival's logits."""
     values = {name: [value] * len(rivals) for name, value in ({"seeds": _LUCKY_SEED} | duel.settings).items()}
-    logits = torch.full((len(rivals), _VOCAB), BANNED)
+    logits = torch.full((len(rivals), context.vocab(_VOCAB)), BANNED)
+    if "counts" in values:
+        values["counts"] = [row + [0] * (logits.shape[1] - _VOCAB) for row in values["counts"]]
     logits[:, list(duel.others)] = torch.tensor(list(duel.others.values()))
     logits[:, duel.rival] = torch.tensor(rivals)
     if "draft_logits" in values:  # The rival is the draft, and needs a row after it.
@@ -164,7 +166,7 @@ def _coins(context: CaseContext) -> None:
     context.needs_our_stream()
     positions = [1, 1, 2, 2, _LOW_COIN, _LOW_COIN]
     chances = [coin(_COIN_SEED, at) * (1 + (-1) ** row * 1e-6) for row, at in enumerate(positions)]
-    logits = torch.full((6, _VOCAB), BANNED).index_fill(1, torch.tensor([_OTHER]), 0)
+    logits = torch.full((6, context.vocab(_VOCAB)), BANNED).index_fill(1, torch.tensor([_OTHER]), 0)
     logits[:, _THIRD] = -6
     values = {"logits": logits, "seeds": [_COIN_SEED] * 6, "positions": positions}
     values |= {"xtc_probability": chances, "xtc_threshold": [0.001] * 6}

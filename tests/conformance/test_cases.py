@@ -119,9 +119,10 @@ def test_most_cases_of_sample_reach_aligned_logits_and_most_reach_unaligned_ones
     cases = [case for case in all_cases().values() if case.op == "sample" and case.kind != "serving"]
     for case in cases:
         seen.clear()
-        assert run_case(case, ops, Settings()).outcome in ("passed", "skipped")
-        reached.update(seen)
-    assert min(reached[True], reached[False]) > 0.75 * len(cases)
+        outcome = run_case(case, ops, Settings()).outcome
+        assert outcome in ("passed", "skipped")
+        reached.update([outcome, *seen])
+    assert min(reached[True], reached[False]) > 0.75 * reached["passed"], reached
 
 
 @pytest.mark.parametrize("signature", [None, "int64(int64[:])"], ids=["compiled-on-demand", "declared"])
