@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --maxprocesses
 
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup demo test test-slow test-soak lint
+.PHONY: setup demo test test-slow test-long lint
 
 setup: $(READY)
 
@@ -27,8 +27,8 @@ test: $(READY)
 test-slow: $(READY)
 	$(PYTEST) -m slow
 
-test-soak: $(READY)
-	$(PYTEST) -m soak
+test-long: $(READY)
+	$(PYTEST) -m long
 
 lint: $(READY)
 	$(BIN)/ruff check .

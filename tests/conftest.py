@@ -7,7 +7,7 @@ import pytest
 from vendor_toolchains import python_of
 
 #: pyproject.toml says what each needs, and which target runs it.
-OPT_IN = ("toolchain", "engine", "peers", "interpreter", "soak")
+OPT_IN = ("toolchain", "engine", "peers", "interpreter", "long")
 
 
 def opt_in_markers(item):

@@ -27,4 +27,4 @@ pairs: $(READY)
 
 # Unabridged, which takes longer than CI has. Run it before `store-reports`, and so before a release.
 check-all: check-cpu check-eager check-interpreted check-cpu-targets check-power \
-	check-cuda check-cuda-oldest check-ascend check-xpu check-vllm-kernels rehearse-gpu test-peers test-soak
+	check-cuda check-cuda-oldest check-ascend check-xpu check-vllm-kernels rehearse-gpu test-peers test-long

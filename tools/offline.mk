@@ -1,5 +1,5 @@
 # Checks with each vendor's own compiler, for chips that are not here. ARGS narrows one: ARGS="--op sample --quick".
-# BRIEF=1 is what CI has time for: one chip's bfloat16 variants, and for Ascend and XPU the quick level.
+# BRIEF=1 is what CI has time for: one chip's bfloat16 variants, the quick level, and planted faults only for CUDA.
 .PHONY: check-ascend check-xpu check-cuda check-cuda-oldest
 
 REPORTS ?= build/reports
@@ -19,14 +19,14 @@ $(TOOLCHAINS:%=toolchain-%): toolchain-%: .venvs/%/.ready
 
 check-ascend: .venvs/ascend/.ready
 	$(SUBCOMMAND) offline ascend $(if $(BRIEF),$(call bfloat16,Ascend910B4) --quick) --json $(REPORTS)/ascend.json $(ARGS)
-	$(call toolchain_tests,ascend)
+	$(if $(BRIEF),,$(call toolchain_tests,ascend))
 
 check-xpu: .venvs/xpu/.ready
 	$(SUBCOMMAND) offline xpu $(if $(BRIEF),$(call bfloat16,dg2) --quick,--full-power) --json $(REPORTS)/xpu.json $(ARGS)
-	$(call toolchain_tests,xpu)
+	$(if $(BRIEF),,$(call toolchain_tests,xpu))
 
 check-cuda: .venvs/cuda/.ready
-	$(SUBCOMMAND) offline cuda $(if $(BRIEF),$(call bfloat16,sm_90),--bfloat16-only sm_80 --bfloat16-only gfx942) \
+	$(SUBCOMMAND) offline cuda $(if $(BRIEF),$(call bfloat16,sm_90) --quick,--bfloat16-only sm_80 --bfloat16-only gfx942) \
 		--json $(REPORTS)/cuda.json $(ARGS)
 	$(call toolchain_tests,cuda)
 

@@ -27,13 +27,13 @@ def test_native_code():
     assert met["STOP"] and met["forced inside a run"] and met["slot reused with results in flight"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_reference():
     met = decode_machine.run_traffic(ps.select("cpu", backend="reference"), examples=10, steps=30)
     assert met["STOP"] and met["forced inside a run"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_cuda_backend_in_tritons_interpreter():
     met = json.loads(in_interpreter(decode_machine.__file__, "cuda", 3, 12))
     assert met["STOP"] + met["LENGTH"] and met["forced inside a run"]

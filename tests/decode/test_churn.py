@@ -91,8 +91,8 @@ def excess(steps, everything, each_step=lambda sampler: None):
     ("steps", "everything"),
     [
         pytest.param(1_000, True, id="1,000 steps with every feature"),
-        pytest.param(20_000, True, id="20,000 steps with every feature", marks=pytest.mark.soak),
-        pytest.param(100_000, False, id="100,000 lean steps", marks=pytest.mark.soak),
+        pytest.param(20_000, True, id="20,000 steps with every feature", marks=pytest.mark.long),
+        pytest.param(100_000, False, id="100,000 lean steps", marks=pytest.mark.long),
     ],
 )
 def test_memory_stays_flat(steps, everything):

@@ -80,7 +80,7 @@ def session(ops, where=None, interrupter=None):
 
 @pytest.mark.parametrize(
     ("where", "backend"),
-    [("put", "cpu"), ("get", "cpu"), ("step", "cpu"), pytest.param("step", "eager", marks=pytest.mark.slow)],
+    [("put", "cpu"), ("get", "cpu"), ("step", "cpu"), pytest.param("step", "eager", marks=pytest.mark.long)],
 )
 def test_an_interrupt_at_any_line_loses_nothing(where, backend):
     ops = ps.select("cpu", backend=backend)

@@ -65,7 +65,7 @@ def test_across_ranks():
     assert_plain(on_shards(EAGER, VOCAB, slices, lambda shard, cut: decode_with_trees(*seated(shard), wanted, cut)))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_triton_backends_in_the_interpreter():
     assert in_interpreter(__file__, "cuda", "ascend", "xpu").split() == ["cuda", "ascend", "xpu"]
 

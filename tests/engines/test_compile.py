@@ -89,7 +89,7 @@ def test_absent_arguments_compile(reference):
         assert_compiles(reference, name, "aot_eager", optional=False)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_torch_compile_takes_the_interpreted_triton_kernels():
     """In a process of its own: Triton reads the variable when it is imported."""
     in_interpreter(__file__)

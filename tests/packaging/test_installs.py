@@ -82,7 +82,7 @@ def test_a_git_url(checkout):
     install_and_use(f"git+{checkout.as_uri()}", checkout)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_make_env_keeps_the_torch_and_triton_of_the_python_that_runs_it(checkout):
     printed = run(sys.executable, "tools/make_env.py", ".venv", "", cwd=checkout)
     assert "Keeping torch" in printed

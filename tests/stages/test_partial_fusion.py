@@ -68,7 +68,7 @@ def test_a_third_partys_backend_draws_after_stages_that_it_never_heard_of():
     assert len(vendor.calls) == 3 and all(call["state"].stages is None for call in vendor.calls)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_triton_backends_do_in_the_interpreter():
     wanted = tokens_with_every_stage(REFERENCE)
     assert in_interpreter(__file__, "cuda", "ascend", "xpu").splitlines() == [str(wanted)] * 3

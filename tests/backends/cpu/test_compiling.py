@@ -121,7 +121,7 @@ def sample_as_llvm(tmp_path_factory):
     return (path / "sample.ll").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("triple", "processor", "instructions"),
     [

@@ -7,7 +7,7 @@ from triton_interpreter import require_interpreter
 from vendor_toolchains import run
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("vendor", ["ascend", "xpu"])
 def test_every_op_passes_verification(vendor):
     require_interpreter()

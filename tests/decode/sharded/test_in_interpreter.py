@@ -15,7 +15,7 @@ CASES = [f"test_sample_with_every_feature[{seed}]" for seed in (0, 1, 3, 4, 5, 9
 ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_in_the_interpreter():
     require_interpreter()
     module = Path(__file__).with_name("test_against_one_device.py")
