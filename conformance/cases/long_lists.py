@@ -126,3 +126,10 @@ case("topk_logprobs", "hard", "every-token-in-order")(partial(_many_logprobs, 40
 case("topk_logprobs", "hard", "k70000")(partial(_many_logprobs, 80_000, 70_000, ("broad",)))
 for _op in ("apply_min_tokens", "sample"):
     case(_op, "hard", "only-the-last-token-left")(_last_token_left)
+
+
+@case("bincount", "hard", "one-token-70000-times")
+def _(context: CaseContext) -> None:
+    values = {"slots": [0], "history": torch.full((1, 70_000), 5).int(), "prompt_lengths": [0], "lengths": [70_000]}
+    got = context.check(context.op, **arguments(context, context.op, values | {"seen": [[0]], "counts": [[0] * 16]}))
+    context.expect("counts", got.arguments["counts"][0, 5:6], [70_000])
