@@ -46,7 +46,8 @@ class Duel:
 
 def _call(context: CaseContext, duel: Duel, rivals: list[float]) -> Arguments:
     """A request for each of the rival's logits."""
-    values = {name: [value] * len(rivals) for name, value in ({"seeds": _LUCKY_SEED} | duel.settings).items()}
+    settings = {"seeds": _LUCKY_SEED} | duel.settings
+    values: Arguments = {name: [value] * len(rivals) for name, value in settings.items()}
     logits = torch.full((len(rivals), context.vocab(_VOCAB)), BANNED)
     if "counts" in values:
         values["counts"] = [row + [0] * (logits.shape[1] - _VOCAB) for row in values["counts"]]

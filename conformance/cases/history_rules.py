@@ -77,9 +77,9 @@ def _long_repeat(context: CaseContext) -> None:
     values = {"logits": torch.zeros(3, vocab).index_fill(1, text[-1:].long(), 9), "temperature": [0.0] * 3}
     values |= {"history": torch.cat([text, text[:-1]]).repeat(3, 1), "lengths": [2 * length + 1] * 3}
     values |= {"prompt_lengths": [0] * 3, "longest": 2**16 + 2}
-    dry = {"dry_allowed_length": limits, "dry_breakers": pack_bits(torch.zeros(3, vocab, dtype=torch.bool))}
+    dry: Arguments = {"dry_allowed_length": limits, "dry_breakers": pack_bits(torch.zeros(3, vocab, dtype=torch.bool))}
     dry |= _each(3, dry_multiplier=3.0, dry_base=2.0, dry_last_n=-1)
-    ngram = {"ngram_size": limits, "ngram_window": [-1] * 3}
+    ngram: Arguments = {"ngram_size": limits, "ngram_window": [-1] * 3}
     for rule in {"apply_dry": [dry], "apply_no_repeat_ngram": [ngram], "sample": [dry, ngram]}[context.op]:
         context.check(context.op, **arguments(context, context.op, values | rule))
 
@@ -98,7 +98,7 @@ def _far_back(context: CaseContext) -> None:
     values = {"logits": torch.zeros(3, vocab).index_fill(1, torch.tensor([40]), 0.1), "temperature": [0.0] * 3}
     values |= {"history": history, "lengths": [length] * 3, "prompt_lengths": [0] * 3, "reach": length}
     dry = _each(3, dry_multiplier=3.0, dry_base=2.0, dry_allowed_length=1) | {"dry_breakers": pack_bits(is_breaker)}
-    rules = {
+    rules: dict[str, Arguments] = {
         "apply_dry": dry | {"dry_last_n": windows},
         "apply_no_repeat_ngram": {"ngram_size": [2] * 3, "ngram_window": windows},
         "apply_penalty_window": _each(3, window_repetition=1.0, window_frequency=0.0, window_presence=1.0),

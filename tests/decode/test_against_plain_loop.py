@@ -35,5 +35,5 @@ def test_reference():
 
 @pytest.mark.long
 def test_the_cuda_backend_in_tritons_interpreter():
-    met = json.loads(in_interpreter(decode_machine.__file__, "cuda", 3, 12))
+    met = json.loads(in_interpreter(decode_machine.__file__, "cuda", 3, 30))
     assert met["STOP"] + met["LENGTH"] and met["forced inside a run"]
