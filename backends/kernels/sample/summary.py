@@ -12,6 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from portable_sampling.ops.tensors import MAX_ROWS
+
 from ..common.blocks import by_tile, groups_from, job_block, load_block, store_block
 from ..common.launch import Index, Matrix, Plan, index, kernel, matrix, tile_count
 from ..common.scalars import (
@@ -74,9 +76,10 @@ def summarize_edited(plan: Plan, rows: Rows, edits: Edits) -> tuple[Tensor, Tens
     """The summary; a float32 copy of the logits, written only for the rows that have edits; and 1 for those rows."""
     summary = plan.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
     copy, copied = plan.empty(torch.float32, rows.size, rows.vocab), plan.empty(torch.int32, rows.size)
-    plan.launch_blocks(
-        _summarize_edited, rows.size, rows.vocab, rows, edits, summaries=summary, copy=copy, copied=copied
-    )
+    results = {"summaries": summary, "copy": copy, "copied": copied}
+    jobs = rows.size * -(-tile_count(rows.vocab) // plan.block_tiles)
+    loops = plan.max_programs < max(jobs, MAX_ROWS)
+    plan.launch_blocks(_summarize_edited, rows.size, rows.vocab, rows, edits, results, LOOPS=loops)
     return summary, copy, copied
 
 
@@ -208,8 +211,12 @@ def _summarize_edited(
     GROUP: constexpr,
     SIMT: constexpr,
     DIV_RN: constexpr,
+    LOOPS: constexpr,
 ) -> None:
-    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    end, step = jobs, tl.num_programs(0)
+    if not LOOPS:  # The loop then folds away. What would be hoisted out of it spills on DG2.
+        end, step = tl.program_id(0) + 1, tl.full((), 1, tl.int32)
+    for job in range(tl.program_id(0), end, step):
         row, first = job_block(job, vocab, TILES)
         group = groups_from(first, TILES, GROUP)
         loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT)
