@@ -31,9 +31,11 @@ def apply_logit_bias(
     if allowed_ids is not None and allowed_ids.shape[1]:
         # The allowed logits are set aside while the whole row is banned, so no token is looked for in the list.
         rows, capacity = SlotRows.of(logits, slots, allowed_ids), allowed_ids.shape[1]
-        jobs = logits.shape[0] * -(-capacity // _LANES.value)
+        # A vector unit stores whole blocks of memory, so two of its programs must not restore one row.
+        parts = -(-capacity // _LANES.value) if plan.simt else 1
+        jobs = logits.shape[0] * parts
         saved = plan.empty(logits.dtype, logits.shape[0], capacity)
-        lists = {"ids": matrix(allowed_ids), "num_allowed": num_allowed, "saved": saved}
+        lists = {"ids": matrix(allowed_ids), "num_allowed": num_allowed, "saved": saved, "parts": parts}
         plan.launch(_move_allowed, jobs, rows, lists, restoring=0)
         plan.launch_blocks(_ban_all, *logits.shape, rows, capacity=capacity, num_allowed=num_allowed)
         plan.launch(_move_allowed, jobs, rows, lists, restoring=1)
@@ -82,15 +84,15 @@ def _move_allowed(
     capacity: tensor,
     num_allowed: tensor,
     saved: tensor,
+    parts: tensor,
     restoring: tensor,
 ) -> None:
-    parts = tl.cdiv(capacity, _LANES)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        row, first = job // parts, job % parts * _LANES
+        row = job // parts
         slot = read_below(slots, slot_step, row, num_slots)
         if slot >= 0:
             count = list_length(num_allowed, slot, capacity)
-            if first < count:
+            for first in range(job % parts * _LANES, count, parts * _LANES):
                 entry = first + tl.arange(0, _LANES)
                 token = tl.load(row_of(ids, ids_stride, slot) + entry, mask=entry < count, other=-1)
                 at, kept = row_of(logits, stride, row) + clamp(token, vocab - 1), row_of(saved, capacity, row) + entry
