@@ -103,15 +103,17 @@ class Chain:
         for token in history:
             functions["accept"](self._handle, token)
 
-    def run(self, row: Row) -> _TokenDataArray:
-        """What is left of the row is at the front of the candidates."""
+    def run(self, row: Row) -> tuple[NDArray[Any], int]:
+        """The candidates that are left, and the place of the one drawn among them."""
         _fill_natively(self._candidates, row)
         array = _TokenDataArray(self._address, len(row), -1, False)
         self._apply(self._handle, ctypes.byref(array))
-        return array
+        first = (array.data - self._address) // TOKEN_DATA.itemsize  # XTC cuts by moving the array's start.
+        return self._candidates[first : first + array.size], array.selected
 
     def __call__(self, row: Row) -> int:
-        return int(self._candidates["id"][self.run(row).selected])
+        left, selected = self.run(row)
+        return int(left["id"][selected])
 
 
 class LlamaCpp(Peer):

@@ -28,11 +28,8 @@ def llama():
 
 def theirs(llama, samplers, row, history=()):
     """Log-probabilities after these samplers."""
-    candidates = np.empty(VOCAB, TOKEN_DATA)
-    chain = Chain(llama._functions, samplers, candidates, history)
-    array = chain.run(row.numpy())
-    first = (array.data - candidates.ctypes.data) // TOKEN_DATA.itemsize
-    left, logits = candidates[first : first + array.size], np.full(VOCAB, -np.inf, np.float32)
+    left, _ = Chain(llama._functions, samplers, np.empty(VOCAB, TOKEN_DATA), history).run(row.numpy())
+    logits = np.full(VOCAB, -np.inf, np.float32)
     logits[left["id"]] = left["logit"]
     return torch.from_numpy(logits).log_softmax(0)
 
@@ -104,3 +101,9 @@ def test_the_benchmarks_route(llama, rule):
     inputs = workload(case(STEP, rule))
     (route,) = llama.routes(inputs)
     Examiner(inputs).check_peer(route)
+
+
+def test_the_route_does_not_return_a_token_that_xtc_cut(llama):
+    samplers = llama._samplers(ps.SamplingParams(xtc_probability=1.0))
+    chain = Chain(llama._functions, samplers, np.empty(3, TOKEN_DATA), ())
+    assert chain(np.array([-50, 1, 0], np.float32)) == 2
