@@ -19,7 +19,17 @@ _INSTALL = "install this package's `cpu` extra, or pip install 'numba>={}.{}'".f
 class Cpu(Backend):
     name = "cpu"
     priority = 1  # Just above `eager`, so that any backend which outranks that still wins.
-    fuses = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
+    fuses = (
+        "mask",
+        "logit_bias",
+        "min_tokens",
+        "penalties",
+        "bad_words",
+        "forced_tokens",
+        "min_p",
+        "top_k_top_p",
+        "temperature_last",
+    )
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type != "cpu":

@@ -147,12 +147,13 @@ def test_bad_tables_are_refused(stages, message):
         EAGER.sample(**given | {"state": dataclasses.replace(given["state"], stages=stages)})
 
 
-def test_the_default_and_our_backends_name_only_released_stages():
+def test_the_default_and_our_backends_name_their_stages_literally():
     """So a stage that joins the table is fused by nobody until somebody says so."""
     from portable_sampling_backends import ascend, cpu, cuda, eager, xpu
 
-    for backend in (ps.Backend, eager.Eager, cpu.Cpu, cuda.Cuda, ascend.Ascend, xpu.Xpu):
+    for backend in (ps.Backend, eager.Eager, cuda.Cuda, ascend.Ascend, xpu.Xpu):
         assert list(backend.fuses) == RELEASED
+    assert list(cpu.Cpu.fuses) == [*RELEASED, "temperature_last"]
 
 
 def test_the_table_has_every_stages_settings_and_op():

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.state import SlotState
 from portable_sampling.registry.custom_ops import as_custom_op
 from portable_sampling.registry.kinds import REMEMBERED, kind_of
 from portable_sampling.registry.prepared import Preparable
@@ -100,6 +101,13 @@ class Kernel:
         return launch(*arguments)
 
 
+def _tables(state: SlotState) -> Mapping[str, Any]:
+    """A state's fields and its stages' tables, by name."""
+    if state.stages is None:
+        return vars(state)
+    return vars(state) | {name: table for tables in state.stages.values() for name, table in tables.items()}
+
+
 class Launch:
     """Runs the calls of one kind. Its block holds everything about them but their addresses."""
 
@@ -120,7 +128,7 @@ class Launch:
         self._block[offsets["jobs"]] = plan.jobs
         for name, offset in offsets.items():
             owner, _, member = name.partition(".")
-            value = getattr(given[owner], member) if member else given.get(name)
+            value = _tables(given[owner]).get(member) if member else given.get(name)
             if isinstance(value, Tensor):
                 self._describe(offset, value.dtype, value.shape, value.stride())
                 if value.numel() and member:
@@ -155,7 +163,7 @@ class Launch:
         try:
             is_plain = self._write_addresses(block, self._arguments, arguments)
             if self._fields:
-                is_plain &= self._write_addresses(block, self._fields, vars(arguments[self._state]))
+                is_plain &= self._write_addresses(block, self._fields, _tables(arguments[self._state]))
             for offset, allocate, shape in self._results:
                 results.append(result := allocate(*shape))
                 block[offset] = result.data_ptr()

@@ -18,14 +18,14 @@ from ..rows.edits import add_biases, allow_listed, allow_only, ban, leaves_anoth
 from ..rows.nucleus import draw_from_nucleus
 from ..rows.penalties import PENDING, are_neutral, new_penalties
 from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_owners, slot_of
-from ..rows.row import Row, begin, new_row, set_up
+from ..rows.row import Row, begin, new_row, set_temperature, set_up
 from ..rows.summary import first_best, summarize
 from ..rows.values import LOWEST, is_greedy
 from .plans import by_row
 
 
 class State(Struct):
-    """The fields of `SlotState` that `sample` honours."""
+    """The fields of `SlotState`, and the tables of its stages, that `sample` honours."""
 
     temperature: Floats
     seeds: Longs
@@ -51,6 +51,7 @@ class State(Struct):
     history: IntMatrix
     prompt_lengths: Ints
     lengths: Ints
+    cut_temperature: Floats
 
 
 @native
@@ -116,16 +117,21 @@ def _add_edits(row: Row, state: State, slot: int, position: int, drafts: Indices
 
 @native
 def _cut_and_draw(row: Row, state: State, slot: int, position: int) -> int:
-    top_k = state.top_k[slot] if state.top_k.given else 0
-    if is_greedy(state.temperature[slot]) or top_k == 1:
+    temperature, seed = state.temperature[slot], state.seeds[slot]
+    cut_temperature = state.cut_temperature[slot] if state.cut_temperature.given else temperature
+    has_cuts = not is_greedy(cut_temperature)
+    top_k = state.top_k[slot] if has_cuts and state.top_k.given else 0
+    if is_greedy(temperature) or top_k == 1:
         return first_best(row)
-    top_p, seed = state.top_p[slot] if state.top_p.given else 1.0, state.seeds[slot]
-    cutoff = min_p_cutoff(row, state.min_p[slot] if state.min_p.given else 0.0)
-    has_top_k = 0 < top_k < len(row.logits)
-    if has_top_k:
+    top_p = state.top_p[slot] if has_cuts and state.top_p.given else 1.0
+    set_temperature(row, cut_temperature)
+    cutoff = min_p_cutoff(row, state.min_p[slot] if has_cuts and state.min_p.given else 0.0)
+    needs_cutoff = 0 < top_k < len(row.logits) or cut_temperature != temperature
+    if needs_cutoff:
         cutoff = find_cutoff(row, cutoff, top_k, top_p)
+    set_temperature(row, temperature)
     bound_tiles(row, cutoff, seed, position, DRAW_STREAM)
-    if top_p < 1 and not has_top_k:
+    if top_p < 1 and not needs_cutoff:
         return draw_from_nucleus(row, cutoff, top_p, seed, position, DRAW_STREAM)
     return draw_bounded(row, cutoff, seed, position, DRAW_STREAM)
 

@@ -91,12 +91,18 @@ def set_up(row: Row, scratch: Ints, vocab_size: int) -> Ints:
 
 
 @native
+def set_temperature(row: Row, temperature: float) -> None:
+    """The maxima and any cutoff are logits, so they still hold."""
+    row.temperature = min(temperature, MAX_TEMPERATURE)
+    row.scale = 1 / (math.log(2.0) * row.temperature)
+
+
+@native
 def begin(row: Row, logits: LogitRow, temperature: float) -> None:
     """Take other logits, with no edits so far."""
     row.logits, row.best = logits, LARGEST
     row.has_bans = row.has_bias = row.has_penalties = False
-    row.temperature = min(temperature, MAX_TEMPERATURE)
-    row.scale = 1 / (math.log(2.0) * row.temperature)
+    set_temperature(row, temperature)
 
 
 @native

@@ -58,6 +58,14 @@ def test_every_search_for_a_cutoff(kind, dtype):
         assert_matches_reference("sampling_mask", logits=logits[:1], slots=given["slots"][:1], **tables)
 
 
+@pytest.mark.parametrize(("temperature", "for_the_cuts"), [(0.4, 1.0), (3.0, 1.0), (1.0, 1.0), (0.0, 1.0), (2.0, 0.0)])
+def test_cuts_at_another_temperature_than_the_draw(temperature, for_the_cuts):
+    stages = {"temperature_last": {"cut_temperature": torch.tensor([for_the_cuts])}}
+    for cuts in ({}, {"top_k": 1}, {"top_p": 0.5}, {"top_k": 40, "top_p": 0.8}, {"min_p": 0.01, "top_p": 0.6}):
+        given = draws(normal(12, 3001), temperature=temperature, **cuts)
+        assert_matches_reference("sample", **given | {"state": dataclasses.replace(given["state"], stages=stages)})
+
+
 @pytest.mark.parametrize("top_p", [0.3, 0.9])
 def test_top_p_where_many_winners_lie_near_the_cutoff(top_p):
     """Within 6% of the cutoff's mass, the rough exponential cannot decide."""
