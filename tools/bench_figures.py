@@ -9,7 +9,7 @@ from pathlib import Path
 
 from portable_sampling_conformance.bench import generation, peers, targets
 from portable_sampling_conformance.bench.results import STEP, Benchmark, Measurement, read_benchmark
-from portable_sampling_conformance.bench.settings import DRAWS
+from portable_sampling_conformance.bench.settings import DRAWS, RULES
 from portable_sampling_conformance.bench.text import figure, untimed_routes
 from portable_sampling_conformance.bench.verdict import subject
 from portable_sampling_conformance.reports.files import format_of
@@ -46,7 +46,7 @@ def cell(m: Measurement, missed: set[str]) -> str:
 
 def draws(result: Benchmark) -> list[Measurement]:
     """`sample` and the whole step, where a peer was timed too."""
-    found = (m for m in result.measurements if m.case.op in ("sample", STEP) and m.case.setting in DRAWS)
+    found = (m for m in result.measurements if m.case.op in ("sample", STEP) and m.case.setting in DRAWS | RULES)
     return [m for m in found if m.peers and not m.case.drafts]
 
 
