@@ -59,12 +59,15 @@ def churn(everything):
         yield sampler
 
 
-def usage():
-    """Python's live allocations, the entries of its containers, live tensors and requests, and resident bytes."""
-    gc.collect()
+def resident_bytes():
     statm = Path("/proc/self/statm")
+    return int(statm.read_text().split()[1]) * 4096 if statm.exists() else 0
+
+
+def census():
+    """Python's live allocations, the entries of its containers, and live tensors and requests."""
+    gc.collect()
     used = {"blocks": sys.getallocatedblocks(), "entries": 0, "tensors": 0, "requests": 0}
-    used["resident"] = int(statm.read_text().split()[1]) * 4096 if statm.exists() else 0
     for each in gc.get_objects():
         used["entries"] += len(each) if type(each) in (list, dict, set, deque) else 0
         used["tensors"] += type(each) is torch.Tensor
@@ -76,12 +79,15 @@ def excess(steps, everything, each_step=lambda sampler: None):
     """What grew, over the last four fifths, by more than the requests in progress can account for."""
     running = churn(everything)
 
-    def after(count):
+    def run(count):
         for _ in range(count):
             each_step(next(running))
-        return usage()
 
-    early, late = after(steps // 5), after(steps - steps // 5)
+    # A census lists every object in the process, which takes megabytes, so none falls between the resident readings.
+    run(steps // 5)
+    early = census() | {"resident": resident_bytes()}
+    run(steps - steps // 5)
+    late = {"resident": resident_bytes()} | census()
     bounds = {"blocks": 600, "entries": 300, "tensors": 100, "requests": 3 * SLOTS, "resident": 2**22}
     print({name: late[name] - early[name] for name in bounds})
     return {name: late[name] - early[name] for name, bound in bounds.items() if late[name] - early[name] > bound}
@@ -102,3 +108,9 @@ def test_memory_stays_flat(steps, everything):
 def test_a_leak_would_show():
     kept = []
     assert {"entries", "requests"} <= excess(600, False, lambda s: kept.extend(s._requests.values())).keys()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="resident memory is read from /proc")
+def test_a_leak_of_native_memory_would_show():
+    kept = []
+    assert "resident" in excess(10, False, lambda _: kept.append(torch.ones(2**23)))
