@@ -14,10 +14,10 @@ from portable_sampling_conformance.bench.settings import LONG_LISTS, RULES
 pytestmark = pytest.mark.peers("vllm", "flashinfer")
 
 CASES = {each.title: each for each in small_cases(batch=6, dtype="float16")}  # The interpreter cannot compare bfloat16.
-NOT_IN_VLLM = {"apply_forced_tokens", "entropy", "accept_drafts", "gather_inputs", "begin_step", "end_step"}
-NOT_IN_VLLM |= {"store_outputs", "suffix_drafts", "accept_tree"}
+OPS_WITHOUT_VLLM = {"apply_forced_tokens", "entropy", "accept_drafts", "gather_inputs", "begin_step", "end_step"}
+OPS_WITHOUT_VLLM |= {"store_outputs", "suffix_drafts", "accept_tree"}
 # vLLM has none of the opt-in rules. The rest are compared with our own draws.
-WITHOUT_VLLM = {*RULES, *LONG_LISTS, "chain", "tree"}
+SETTINGS_WITHOUT_VLLM = {*RULES, *LONG_LISTS, "chain", "tree"}
 CASES["apply_top_k_top_p, float32"] = case("apply_top_k_top_p", "cuts")
 
 
@@ -58,7 +58,7 @@ def test_vllm_routes_do_the_ops_job_in_the_interpreter(title):
     from portable_sampling_conformance.bench.peers import vllm_kernels
 
     assert bool(check(vllm_kernels.Vllm(), CASES[title])) == (
-        CASES[title].op not in NOT_IN_VLLM and CASES[title].setting not in WITHOUT_VLLM
+        CASES[title].op not in OPS_WITHOUT_VLLM and CASES[title].setting not in SETTINGS_WITHOUT_VLLM
     )
 
 
