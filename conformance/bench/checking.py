@@ -12,7 +12,7 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import map_tensors, to_device
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, unpack_bits
 from portable_sampling.ops.tensors import Layout
-from portable_sampling.stages.pipeline import PIPELINE, processed
+from portable_sampling.stages.pipeline import PIPELINE, call_of, processed
 
 from ..cases import all_cases
 from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs
@@ -137,7 +137,8 @@ class Examiner:
         logits, tables = clean(given["logits"]), given
         if isinstance(state := given.get("state"), SlotState):
             uncut = {name: (lambda *_: None) if name in _CUTS else OPS[name].reference for name in PIPELINE}
-            logits, tables = processed(uncut, **given), state.tensors()
+            logits = processed(uncut, **given)
+            tables = state.tensors() | {"temperature": call_of(given).cut_temperature}
         bounds = []
         for row, slot in zip(logits, given["slots"].tolist(), strict=True):
             values = {

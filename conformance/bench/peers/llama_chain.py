@@ -1,7 +1,7 @@
 """llama.cpp's sampler chain, through its C interface: the library that `LIBLLAMA` names, or else the system's.
 
-The mask and the penalties are NumPy's, except with a window. Its own look up every token of the vocabulary, and count
-the prompt.
+The mask and the penalties are NumPy's: its own look up every token of the vocabulary, and count the prompt. A window of
+penalties is timed both ways.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import os
 import weakref
 from collections.abc import Iterable, Iterator
 from ctypes import c_bool, c_float, c_int32, c_int64, c_size_t, c_void_p
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -135,12 +136,18 @@ class LlamaCpp(Peer):
     def _samplers(self, params: SamplingParams) -> list[int]:
         return [self._functions[f"init_{name}"](*arguments) for name, *arguments in _stages(params)]
 
+    def _chains(self, w: Workload, params: Iterable[SamplingParams]) -> list[Chain]:
+        candidates, histories = np.empty(w.vocab_size, TOKEN_DATA), w.history[:, : LENGTH * bool(w.setting.stages)]
+        requests = zip(map(self._samplers, params), histories.tolist(), strict=True)
+        return [Chain(self._functions, samplers, candidates, history) for samplers, history in requests]
+
     def sample(self, w: Workload) -> Iterator[Route]:
-        if not w.case.drafts:
-            candidates, histories = np.empty(w.vocab_size, TOKEN_DATA), w.history[:, : LENGTH * bool(w.setting.stages)]
-            requests = zip(map(self._samplers, w.params), histories.tolist(), strict=True)
-            chains = [Chain(self._functions, samplers, candidates, history) for samplers, history in requests]
-            yield Route("chain", numpy_rows.by_row(w, chains))
+        if w.case.drafts:
+            return
+        yield Route("chain", numpy_rows.by_row(w, self._chains(w, w.params)))
+        if any(p.penalty_last_n for p in w.params):
+            chains = self._chains(w, (replace(p, penalty_last_n=None) for p in w.params))
+            yield Route("NumPy's window, chain", numpy_rows.by_row(w, chains, numpy_rows.penalizing_windows(w)))
 
     gumbel_sample = sample
 

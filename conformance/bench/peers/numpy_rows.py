@@ -42,22 +42,36 @@ def _masking(w: Workload) -> Callable[[int, Row], None]:
     return ban
 
 
+def _penalize(p: SamplingParams, row: Row, ids: NDArray[np.intp], count: NDArray[np.integer]) -> None:
+    values = row[ids]
+    values = np.where(values > 0, values / p.repetition_penalty, values * p.repetition_penalty)
+    row[ids] = values - p.frequency_penalty * count - p.presence_penalty * (count > 0)
+
+
 def _penalizing(w: Workload) -> Callable[[int, Row], None]:
     seen, counts = [np.unique(tokens).astype(np.intp) for tokens in w.history[:, :LENGTH].numpy()], w.counts.numpy()
 
     def penalize(index: int, row: Row) -> None:
         p, ids = w.params[index], seen[index]
         if (p.repetition_penalty, p.frequency_penalty, p.presence_penalty) != (1, 0, 0):
-            values, count = row[ids], counts[index][ids]
-            values = np.where(values > 0, values / p.repetition_penalty, values * p.repetition_penalty)
-            row[ids] = values - p.frequency_penalty * count - p.presence_penalty * (count > 0)
+            _penalize(p, row, ids, counts[index][ids])
 
     return penalize
 
 
-def by_row(w: Workload, draws: Sequence[Callable[[Row], int]]) -> Callable[[], Tensor]:
-    """Each row's own draw, after the mask and the penalties."""
+def penalizing_windows(w: Workload) -> Callable[[int, Row], None]:
+    """For windows that lie within the output."""
+    texts = zip(w.history[:, :LENGTH].long().numpy(), w.params, strict=True)
+    windows = [np.unique(text[LENGTH - (p.penalty_last_n or 0) :], return_counts=True) for text, p in texts]
+    return lambda index, row: _penalize(w.params[index], row, *windows[index])
+
+
+def by_row(
+    w: Workload, draws: Sequence[Callable[[Row], int]], *edits: Callable[[int, Row], None]
+) -> Callable[[], Tensor]:
+    """Each row's own draw, after the mask, the penalties and these edits."""
     stages = [make(w) for name, make in (("mask", _masking), ("repetition", _penalizing)) if name in w.uses]
+    stages += edits
     read, tokens = _reading(w, copy=bool(stages)), torch.empty(w.num_rows, dtype=torch.int64)
     drawn = tokens.numpy()
 

@@ -99,8 +99,10 @@ def test_dry(llama):
 @pytest.mark.parametrize("rule", LlamaCpp.rules)
 def test_the_benchmarks_route(llama, rule):
     inputs = workload(case(STEP, rule))
-    (route,) = llama.routes(inputs)
-    Examiner(inputs).check_peer(route)
+    routes = llama.routes(inputs)
+    assert len(routes) == (2 if rule == "penalty-window" else 1)
+    for route in routes:
+        Examiner(inputs).check_peer(route)
 
 
 def test_the_route_does_not_return_a_token_that_xtc_cut(llama):
