@@ -2,6 +2,7 @@
 
 import ctypes
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import portable_sampling as ps
 from portable_sampling_conformance.bench.checking import Examiner
 from portable_sampling_conformance.bench.peers.llama_chain import TOKEN_DATA, Chain, LlamaCpp
 from portable_sampling_conformance.bench.results import STEP
+from portable_sampling_conformance.bench.workload import LENGTH
 
 pytestmark = pytest.mark.peers
 
@@ -103,6 +105,21 @@ def test_the_benchmarks_route(llama, rule):
     assert len(routes) == (2 if rule == "penalty-window" else 1)
     for route in routes:
         Examiner(inputs).check_peer(route)
+
+
+@pytest.mark.parametrize("penalty", ["repetition_penalty", "frequency_penalty", "presence_penalty"])
+def test_both_routes_of_a_penalty_window_draw_the_same_tokens(llama, penalty):
+    inputs = workload(case(setting="penalty-window"))
+    inputs._pool.rows[:, inputs.history[:, LENGTH - 8 : LENGTH].flatten().long()] = 30
+    requests = [replace(params, repetition_penalty=1.0) for params in inputs.params]
+
+    def tokens_by_route(strength):
+        inputs.params = [replace(params, **{penalty: strength}) for params in requests]
+        return [[route.call().tolist() for _ in range(20)] for route in llama.sample(inputs)]
+
+    own, numpys = tokens_by_route(2.0)
+    assert own == numpys
+    assert own != tokens_by_route(1.001)[0]
 
 
 def test_the_route_does_not_return_a_token_that_xtc_cut(llama):
