@@ -110,7 +110,7 @@ def test_the_benchmarks_route(llama, rule):
 @pytest.mark.parametrize("penalty", ["repetition_penalty", "frequency_penalty", "presence_penalty"])
 def test_both_routes_of_a_penalty_window_draw_the_same_tokens(llama, penalty):
     inputs = workload(case(setting="penalty-window"))
-    inputs._pool.rows[:, inputs.history[:, LENGTH - 8 : LENGTH].flatten().long()] = 30
+    inputs.logits[:, inputs.history[:, LENGTH - 8 : LENGTH].flatten().long()] = 30
     requests = [replace(params, repetition_penalty=1.0) for params in inputs.params]
 
     def tokens_by_route(strength):
