@@ -11,14 +11,14 @@ import torch
 
 from portable_sampling import Backend
 from portable_sampling.registry.backend import Evidence
-from portable_sampling.registry.errors import Curable, describe
+from portable_sampling.registry.errors import InstallHint, describe
 from portable_sampling.registry.tuning import Shape, Tuning
 
 from .chip import Chip, traits_of
 from .triton_builds import Build, cpu_evidence, interpreting
 
 if TYPE_CHECKING:
-    from .kernels.common.launch import Plan
+    from .kernels.common.launch import Runtime
 
 Functions = Mapping[str, Callable[..., Any]]
 
@@ -79,17 +79,17 @@ class TritonBackend(Backend):
         return self._shared_tuning(device)
 
     def _shared_tuning(self, device: torch.device) -> Tuning:
-        plan = self._untuned_plan(device)
+        runtime = self._untuned_runtime(device)
 
         def implementations(shape: Shape) -> Functions:
-            shared = dataclasses.replace(plan, **dict[str, Any](shape)).implementations()
+            shared = dataclasses.replace(runtime, **dict[str, Any](shape)).implementations()
             return self._overridden(device, shared)
 
         return Tuning(
             backend=self.name,
-            architecture=plan.architecture,
-            defaults={name: getattr(plan, name) for name in plan.choices},
-            choices=plan.choices,
+            architecture=runtime.architecture,
+            defaults={name: getattr(runtime, name) for name in runtime.choices},
+            choices=runtime.choices,
             implementations=implementations,
             table=None if self.launch_shapes is None else Path(self.launch_shapes),
         )
@@ -100,29 +100,29 @@ class TritonBackend(Backend):
             raise ValueError(f"{type(self).__name__}.overrides() drops {unknown[0]!r}, which is not a shared op")
         return {name: function for name, function in {**shared, **own}.items() if function is not None}
 
-    def _untuned_plan(self, device: torch.device) -> "Plan":
+    def _untuned_runtime(self, device: torch.device) -> "Runtime":
         """With the chip's own launch shape, before any table changes it."""
         if not isinstance(chip := self.chip(device), Chip):
             raise TypeError(f"{type(self).__name__}.chip() must return a Chip, not {chip!r}")
-        plan = self._plan_for_chip(chip, device)
+        runtime = self._runtime_for_chip(chip, device)
         if interpreting():
             from .kernels.common.interpreter import interpreted
 
-            return interpreted(plan)
+            return interpreted(runtime)
         if device.type == self.device_type and (module := self._torch_module()) and module.device_count() > 1:
             # Triton launches on the current device.
-            return dataclasses.replace(plan, guard=functools.partial(module.device, device.index))
-        return plan
+            return dataclasses.replace(runtime, guard=functools.partial(module.device, device.index))
+        return runtime
 
-    def _plan_for_chip(self, chip: Chip, device: torch.device) -> "Plan":
-        from .kernels.common.launch import Plan
+    def _runtime_for_chip(self, chip: Chip, device: torch.device) -> "Runtime":
+        from .kernels.common.launch import Runtime
         from .kernels.sample import direct
 
-        return Plan(**traits_of(chip), device=device, draw=direct.draw, cut=direct.cut)
+        return Runtime(**traits_of(chip), device=device, draw=direct.draw, cut=direct.cut)
 
     def _torch_module(self) -> Any:
         return getattr(torch, self.device_type, None)
 
     def _why_no_triton(self) -> str | None:
         build = Build(self.triton_compiler, self.triton_package, self.oldest_triton, self._triton_with_torch)
-        return Curable(problem) if (problem := build.problem()) else None
+        return InstallHint(problem) if (problem := build.problem()) else None

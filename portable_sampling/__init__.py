@@ -5,21 +5,20 @@ The names exported here are the public interface. So are the documented ones of 
 
 from .decode.delivery.output_queue import OutputQueue
 from .decode.draft_vocabulary import DraftVocabulary
+from .decode.output import StepOutput
 from .decode.params import SamplingParams
-from .decode.replay import replay_logprobs
 from .decode.request import Delta, Request, TokenLogprobs
 from .decode.sampler import Sampler
 from .decode.sharded.shard import VocabShard
-from .decode.step import StepOutput
 from .decode.suffix_drafter import SuffixDrafter
+from .decode.training import replay_logprobs
 from .engines.logits_processor import LogitsProcessorStage
 from .ops.state import SlotState
 from .ops.step import Finish
 from .registry.backend import Backend
 from .registry.errors import BackendError, FallbackWarning
 from .registry.limits import accepts
-from .registry.selected import Ops
-from .registry.selection import select
+from .registry.selection import Ops, select
 from .registry.tuning import Tuning
 from .stages.pipeline import SampleResult
 from .stages.user import Stage, StageRows

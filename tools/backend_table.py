@@ -111,7 +111,7 @@ def filled(page: str, reports: list[Report]) -> str:
     )
 
 
-COSTS, COSTS_PAGE = ROOT / "results" / "costs.json", ROOT / "docs" / "costs.md"
+COSTS, COSTS_PAGE = ROOT / "results" / "costs.json", ROOT / "docs" / "benchmarks.md"
 
 
 def with_costs(page: str, costs: Costs) -> str:

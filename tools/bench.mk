@@ -1,4 +1,4 @@
-# The benchmark and the dashboard: docs/benchmarks.md and docs/dashboard.md.
+# The benchmark and the dashboard: docs/benchmarks.md and docs/conformance.md.
 PACK := build/bench
 PACK_ARGS ?=
 LIBLLAMA ?= $(CURDIR)/$(PACK)/llama/lib/libllama.so

@@ -1,4 +1,4 @@
-# The cpu backend on other instruction sets and on the oldest Numba: docs/cpu.md.
+# The cpu backend on other instruction sets and on the oldest Numba: docs/backends.md.
 .PHONY: check-cpu-targets
 
 OLDEST_NUMBA := .venvs/numba-0.65.0

@@ -45,7 +45,7 @@ store-reports: $(READY)
 	cp $(wildcard $(patsubst %,$(REPORTS)/%.json,eager-cpu cpu cuda-interpreted cuda cuda-oldest ascend xpu)) results/reports
 	$(BIN)/python tools/backend_table.py
 
-# Host time, instruction counts and start-up. Run `store-costs` on a quiet machine: it rewrites docs/costs.md's tables.
+# Host time, instruction counts and start-up. Run `store-costs` on a quiet machine: it rewrites docs/benchmarks.md's tables.
 .PHONY: costs store-costs
 costs: .venvs/cuda/.ready .venvs/vllm/.ready build/bench/logits.pt build/bench/peers-cpu/vllm/__init__.py
 	$(SUBCOMMAND) costs --logits build/bench/logits.pt --peers build/bench/peers-cpu --vllm .venvs/vllm/bin/python \

@@ -16,7 +16,7 @@ from portable_sampling.ops.rows import BANNED, LARGEST, clean
 from .. import eager
 from ..collect import functions_in, implements
 from ..eager import cuts
-from ..eager.paths import chunks
+from ..eager.host_or_device import chunks
 from ..eager.settings import temperature_of
 from ..eager.tables import arange, setting
 from ..eager.tiles import scores_of

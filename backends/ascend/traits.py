@@ -21,7 +21,7 @@ _INTERPRETED_CORES = 3  # Few, so that the kernels' loops are exercised.
 
 
 def chip_for(name: str, vector_cores: int, capacity: int = UNIFIED_BUFFER_BYTES) -> Chip:
-    """One program for each core, since more would only queue. docs/kernels.md says why each feature is off."""
+    """One program for each core, since more would only queue. The manual says why each feature is off."""
     return Chip(
         architecture=name,
         block_tiles=block_length(_LIVE_IN_A_PASS, capacity) // TILE,

@@ -9,7 +9,7 @@ from ..chip import Chip
 from ..triton_backend import TritonBackend
 
 if TYPE_CHECKING:
-    from ..kernels.common.launch import Plan
+    from ..kernels.common.launch import Runtime
 
 
 class Cuda(TritonBackend):
@@ -30,11 +30,11 @@ class Cuda(TritonBackend):
         return self._why_no_triton()
 
     def chip(self, device: torch.device) -> Chip:
-        from .plans import chip_of
+        from .runtime import chip_of
 
         return chip_of(device)
 
-    def _plan_for_chip(self, chip: Chip, device: torch.device) -> "Plan":
-        from .plans import plan_for
+    def _runtime_for_chip(self, chip: Chip, device: torch.device) -> "Runtime":
+        from .runtime import runtime_for
 
-        return plan_for(chip, device)
+        return runtime_for(chip, device)

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..kernels.common.launch import Plan, kernel
+from ..kernels.common.launch import Runtime, kernel
 from ..kernels.common.noise import read_key
 from ..kernels.common.scalars import BANNED, MAX_INT, TILE, list_length, read_below, read_temperature, row_of, weight
 from ..kernels.sample.cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts
@@ -16,9 +16,9 @@ from ..kernels.sample.edits import Edits
 from ..kernels.sample.picks import Draws, read_forced
 from ..kernels.sample.summary import Rows, summary_length, summary_of, tiles_in
 from .candidates import exact_cutoff, shortlist_ids
+from .gumbel_argmax import Key, winner_of
 from .lists import MAX_LIST, SHORTLIST
 from .nucleus import check_nucleus, needed_logit
-from .races import Key, winner_of
 from .row_edits import row_table
 from .shortlist import draw_from_shortlist
 from .source import Source, block_shape, open_edited
@@ -29,44 +29,47 @@ from .tile_selection import argmax_tile, refine_tile
 _DRAW_SHARE, _CUT_SHARE = 40, 16
 
 
-def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
+def draw(runtime: Runtime, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
     """As `direct.draw`, for edits from `row_edits.with_tables`."""
-    summary = summarize(plan, rows, edits)
-    return draw_summarized(plan, rows, summary, edits, cuts, draws), summary
+    summary = summarize(runtime, rows, edits)
+    return draw_summarized(runtime, rows, summary, edits, cuts, draws), summary
 
 
 def draw_summarized(
-    plan: Plan, rows: Rows, summary: Tensor, edits: Edits | None, cuts: Cuts | None, draws: Draws
+    runtime: Runtime, rows: Rows, summary: Tensor, edits: Edits | None, cuts: Cuts | None, draws: Draws
 ) -> Tensor:
-    tokens = plan.empty(torch.int64, rows.size)
+    tokens = runtime.empty(torch.int64, rows.size)
     # Three variants, not four: edits without cuts are rare.
     variant = {"CUTS": (cuts or edits) is not None, "EDITS": edits is not None}
-    scratch = _scratch(plan, rows, _DRAW_SHARE if variant["CUTS"] else 0)
+    scratch = _scratch(runtime, rows, _DRAW_SHARE if variant["CUTS"] else 0)
     edits = edits or Edits.none(summary, scratch["scratch"])
-    shape = block_shape(plan, rows.logits, edits.counts, edits.counts_stride)
+    shape = block_shape(runtime, rows.logits, edits.counts, edits.counts_stride)
     groups = rows, scratch, cuts or Cuts.of(rows), draws, edits
-    plan.launch_rows(_draw, rows.size, *groups, summaries=summary, tokens=tokens, **variant, **shape)
+    runtime.launch_rows(_draw, rows.size, *groups, summaries=summary, tokens=tokens, **variant, **shape)
     return tokens
 
 
-def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
+def cut(runtime: Runtime, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
     """As `direct.cut`."""
-    thresholds, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
-    given = {"summaries": summarize(plan, rows), "every_row": int(every_row)}
+    thresholds, only = runtime.empty(torch.float32, rows.size), runtime.empty(torch.int32, rows.size)
+    given = {"summaries": summarize(runtime, rows), "every_row": int(every_row)}
     results = {"thresholds": thresholds, "only_tokens": only}
-    scratch, shape = _scratch(plan, rows, _CUT_SHARE), block_shape(plan, rows.logits)
-    if shape["CHUNK"] == plan.summary_chunk and rows.logits.element_size() == 4:
+    scratch, shape = _scratch(runtime, rows, _CUT_SHARE), block_shape(runtime, rows.logits)
+    if shape["CHUNK"] == runtime.summary_chunk and rows.logits.element_size() == 4:
         shape["CHUNK"] //= 2  # With whole chunks of aligned float32, the assembler chooses to spill a register.
-    plan.launch_rows(_cut, rows.size, rows, cuts, given, scratch, results, **shape)
+    runtime.launch_rows(_cut, rows.size, rows, cuts, given, scratch, results, **shape)
     return thresholds, only
 
 
-def _scratch(plan: Plan, rows: Rows, share: int) -> dict[str, Any]:
+def _scratch(runtime: Runtime, rows: Rows, share: int) -> dict[str, Any]:
     """For each row a list of tiles and a buffer, or nothing if the share is 0."""
     if not share:
-        return {"scratch": plan.empty(torch.int32, 1), "capacity": 0}
+        return {"scratch": runtime.empty(torch.int32, 1), "capacity": 0}
     capacity = min(max(rows.vocab // share // 16 * 16, 4 * SHORTLIST.value), MAX_LIST.value)
-    return {"scratch": plan.empty(torch.int32, rows.size, summary_length(rows.vocab) + capacity), "capacity": capacity}
+    return {
+        "scratch": runtime.empty(torch.int32, rows.size, summary_length(rows.vocab) + capacity),
+        "capacity": capacity,
+    }
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..collect import implements
-from ..kernels.common.launch import IndexMatrix, Plan, index, index_matrix, kernel, matrix
+from ..kernels.common.launch import IndexMatrix, Runtime, index, index_matrix, kernel, matrix
 from ..kernels.common.scalars import BANNED, LARGEST, TILE, clean, read_below, row_of
 from ..kernels.ops.logprobs import PLANES, SORT_ABOVE, as_given, entropy_of, logit_of, sorted_logprobs, store_named
 from ..kernels.sample.summary import mass_of_tiles, summary_length, tiles_in
@@ -27,19 +27,19 @@ _HEADER = constexpr(16)
 
 
 @implements
-def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    moments = moments_for(plan, logits, k)
-    summarize_ranked(plan, logits, tokens, moments)
-    ids, logprobs, ranks, _, _ = scores(plan, logits, tokens, moments, k, ranked=True)
+def topk_logprobs(runtime: Runtime, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    moments = moments_for(runtime, logits, k)
+    summarize_ranked(runtime, logits, tokens, moments)
+    ids, logprobs, ranks, _, _ = scores(runtime, logits, tokens, moments, k, ranked=True)
     return ids, logprobs, ranks
 
 
-def moments_for(plan: Plan, logits: Tensor, k: int) -> Moments:
-    return Moments.empty(plan, logits, with_spans=_SHORT_K < k <= SORT_ABOVE)
+def moments_for(runtime: Runtime, logits: Tensor, k: int) -> Moments:
+    return Moments.empty(runtime, logits, with_spans=_SHORT_K < k <= SORT_ABOVE)
 
 
 def scores(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     tokens: Tensor,
     moments: Moments,
@@ -50,21 +50,21 @@ def scores(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """What `topk_logprobs`, `token_logprobs` and `entropy` return. `ranked` says that the moments hold the ranks."""
     if k > SORT_ABOVE:
-        ids, logprobs, ranks, named, entropies = scores(plan, logits, tokens, moments, 0, token_ids, entropy, ranked)
-        return *sorted_logprobs(plan, logits, (ids, logprobs, ranks), k), named, entropies
+        ids, logprobs, ranks, named, entropies = scores(runtime, logits, tokens, moments, 0, token_ids, entropy, ranked)
+        return *sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k), named, entropies
 
-    (rows, vocab), long, shape = logits.shape, k > _SHORT_K, block_shape(plan, logits)
-    ids, logprobs = plan.empty(torch.int64, rows, 1 + k), plan.empty(torch.float32, rows, 1 + k)
-    ranks, entropies = plan.empty(torch.int64, rows), plan.empty(torch.float32, rows if entropy else 0)
-    named = plan.empty(torch.float32, rows, 0 if token_ids is None else token_ids.shape[1])
+    (rows, vocab), long, shape = logits.shape, k > _SHORT_K, block_shape(runtime, logits)
+    ids, logprobs = runtime.empty(torch.int64, rows, 1 + k), runtime.empty(torch.float32, rows, 1 + k)
+    ranks, entropies = runtime.empty(torch.int64, rows), runtime.empty(torch.float32, rows if entropy else 0)
+    named = runtime.empty(torch.float32, rows, 0 if token_ids is None else token_ids.shape[1])
 
     # Candidates are cut down to `limit` at the end, and whenever another block might not fit.
     limit = -(-(k + k // 16) // 16) * 16 if long else SHORTLIST.value
     capacity = -(-min(4 * limit + shape["ROW_TILES"] * TILE.value, vocab + SHORTLIST.value) // 16) * 16 if k else 0
     length = -(-(_HEADER.value + 2 * capacity + max(summary_length(vocab), 2 * limit)) // 16) * 16
-    lists = {"scratch": plan.empty(torch.int32, rows, length), "scratch_stride": length, "capacity": capacity}
+    lists = {"scratch": runtime.empty(torch.int32, rows, length), "scratch_stride": length, "capacity": capacity}
     best = {"k": k, "ids": ids, "logprobs": logprobs}
-    plan.launch_rows(
+    runtime.launch_rows(
         _score,
         rows,
         moments,
@@ -86,7 +86,7 @@ def scores(
     )
     if long:
         parts = -(-limit // SHORTLIST.value)
-        plan.launch(_place_long, rows * parts, lists, best, parts=parts, warps=_PLACING_WARPS)
+        runtime.launch(_place_long, rows * parts, lists, best, parts=parts, warps=_PLACING_WARPS)
     return ids, logprobs, ranks, named, entropies
 
 

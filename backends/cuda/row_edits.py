@@ -13,7 +13,7 @@ from portable_sampling import SlotState
 from portable_sampling.ops.tensors import words_for
 
 from ..kernels.common.blocks import groups_from, is_set, load_bits, load_logits
-from ..kernels.common.launch import Plan, kernel
+from ..kernels.common.launch import Runtime, kernel
 from ..kernels.common.scalars import BANNED, TILE, clamp, list_length, read_below, row_of
 from ..kernels.ops.bad_words import completed_words
 from ..kernels.ops.min_tokens import LANES, stops_to_ban
@@ -27,7 +27,7 @@ _PROBED_TILES = constexpr(16)
 
 
 def with_tables(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     positions: Tensor,
@@ -41,12 +41,12 @@ def with_tables(
     if not (merging or edits.bias_capacity):
         return edits.with_mask(mask)
     width = words_for(vocab)
-    merged = plan.empty(torch.int32, rows, width + 1) if merging else edits.mask
-    index = plan.empty(torch.int32, rows, 2 * summary_length(vocab) if edits.bias_capacity else 1)
-    values = plan.empty(
+    merged = runtime.empty(torch.int32, rows, width + 1) if merging else edits.mask
+    index = runtime.empty(torch.int32, rows, 2 * summary_length(vocab) if edits.bias_capacity else 1)
+    values = runtime.empty(
         torch.float32, rows, min(max(edits.bias_capacity, 1) * QUAD.value, summary_length(vocab) * TILE.value)
     )
-    plan.launch_rows(
+    runtime.launch_rows(
         _fill_tables,
         rows,
         SlotRows.of(logits, slots, state.temperature),

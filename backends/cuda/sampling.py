@@ -6,7 +6,7 @@ from portable_sampling import SampleResult, SlotState
 from portable_sampling.ops.stream import DRAW_STREAM
 
 from ..collect import implements
-from ..kernels.common.launch import Plan
+from ..kernels.common.launch import Runtime
 from ..kernels.sample.picks import Draws
 from ..kernels.sample.sampling import slot_cuts, slot_edits
 from ..kernels.sample.summary import Rows
@@ -18,7 +18,7 @@ from .summary import Moments, summarize
 
 @implements
 def sample(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     positions: Tensor,
@@ -30,13 +30,13 @@ def sample(
     forced: Tensor | None = None,
     parents: Tensor | None = None,
 ) -> SampleResult:
-    tokens = _sample(plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
+    tokens = _sample(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
     return SampleResult(tokens)
 
 
 @implements
 def sample_and_score(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     positions: Tensor,
@@ -51,15 +51,15 @@ def sample_and_score(
     k: int = 0,
     entropy: bool = False,
 ) -> tuple[Tensor, ...]:
-    moments = moments_for(plan, logits, k)
+    moments = moments_for(runtime, logits, k)
     tokens = _sample(
-        plan, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents, moments
+        runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents, moments
     )
-    return tokens, *scores(plan, logits, tokens, moments, k, token_ids, entropy)
+    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy)
 
 
 def _sample(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     positions: Tensor,
@@ -72,8 +72,10 @@ def _sample(
     parents: Tensor | None,
     moments: Moments | None = None,
 ) -> Tensor:
-    edits = slot_edits(plan, logits, state, drafts, row_starts, parents)
-    edits = with_tables(plan, logits, slots, positions, state, mask, mask_rows, edits)
+    edits = slot_edits(runtime, logits, state, drafts, row_starts, parents)
+    edits = with_tables(runtime, logits, slots, positions, state, mask, mask_rows, edits)
     rows, active = Rows.of(logits, slots, state.temperature), edits if edits.active else None
     draws = Draws.of(state.seeds, positions, DRAW_STREAM, forced)
-    return draw_summarized(plan, rows, summarize(plan, rows, active, moments), active, slot_cuts(rows, state), draws)
+    return draw_summarized(
+        runtime, rows, summarize(runtime, rows, active, moments), active, slot_cuts(rows, state), draws
+    )

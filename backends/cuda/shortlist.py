@@ -5,8 +5,8 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ..kernels.common.scalars import BANNED, LARGEST, SMALLEST, TILE, just_below, weight
+from .gumbel_argmax import Key, winner_of
 from .lists import SHORTLIST, load_for_all
-from .races import Key, winner_of
 
 _AT_ONCE = constexpr(8)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..kernels.common.blocks import groups_from, load_block, open_tile, tokens_of
-from ..kernels.common.launch import Plan, aligned, matrix
+from ..kernels.common.launch import Runtime, aligned, matrix
 from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, clean
 from ..kernels.sample.edits import edited
 from ..kernels.sample.summary import tiles_in
@@ -19,11 +19,11 @@ GROUP = constexpr(8)
 SIMT = constexpr(True)
 
 
-def block_shape(plan: Plan, logits: Tensor, *also_loaded: Tensor | int) -> dict[str, int]:
+def block_shape(runtime: Runtime, logits: Tensor, *also_loaded: Tensor | int) -> dict[str, int]:
     """Larger blocks spill registers: float32 takes twice as many, and unaligned logits each have an address."""
     if aligned(*matrix(logits), *also_loaded):
-        return {"ROW_TILES": plan.row_tiles * 2 // logits.element_size(), "CHUNK": plan.summary_chunk}
-    return {"ROW_TILES": plan.row_tiles // 4, "CHUNK": plan.summary_chunk // 2}
+        return {"ROW_TILES": runtime.row_tiles * 2 // logits.element_size(), "CHUNK": runtime.summary_chunk}
+    return {"ROW_TILES": runtime.row_tiles // 4, "CHUNK": runtime.summary_chunk // 2}
 
 
 class Source(NamedTuple):

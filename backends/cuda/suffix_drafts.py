@@ -15,7 +15,7 @@ from portable_sampling.ops.suffix_store import MAX_SPAN
 from portable_sampling.ops.tensors import MAX_DRAFTS
 
 from ..collect import implements
-from ..kernels.common.launch import Plan, index, kernel, matrix, optional_matrix
+from ..kernels.common.launch import Runtime, index, kernel, matrix, optional_matrix
 from ..kernels.common.scalars import MAX_VOCAB, clamp, list_length, read_below, row_of
 from .suffix_store import GAP, LEVELS, WAYS, context_hash, read_total, scramble, token_at
 
@@ -32,7 +32,7 @@ _WARPS = 4
 
 @implements
 def suffix_drafts(
-    plan: Plan,
+    runtime: Runtime,
     slots: Tensor,
     history: Tensor,
     lengths: Tensor,
@@ -50,7 +50,7 @@ def suffix_drafts(
     store_total: Tensor | None = None,
 ) -> Tensor:
     requests, (num_slots, max_len) = slots.shape[0], history.shape
-    drafts = plan.empty(torch.int64, requests, max_drafts)
+    drafts = runtime.empty(torch.int64, requests, max_drafts)
     if max_drafts == 0:
         return drafts
     ring = {"store_tokens": lengths, "capacity": 0, "store_total": drafts}
@@ -61,14 +61,14 @@ def suffix_drafts(
     parts = min(max_len // _BLOCK.value + 1, _MAX_PARTS.value)
     lists = parts + (store_tokens is not None)
     texts = {"slots": index(slots), "num_slots": num_slots, "history": matrix(history), "lengths": lengths}
-    found = {"keys": plan.empty(torch.int32, requests, lists, _VOTERS.value), "parts": parts, "lists": lists}
-    plan.launch(_find, requests * lists, texts, ring, found, cells, max_depth=max_depth, warps=_WARPS)
+    found = {"keys": runtime.empty(torch.int32, requests, lists, _VOTERS.value), "parts": parts, "lists": lists}
+    runtime.launch(_find, requests * lists, texts, ring, found, cells, max_depth=max_depth, warps=_WARPS)
 
     def optional(name: str, table: Tensor | None, size_name: str) -> dict[str, Tensor | int]:
         return {name: lengths, size_name: 0} if table is None else {name: table, size_name: table.shape[0]}
 
     factor, least_share = definition.in_units(max_spec_factor, min_token_prob)
-    plan.launch(
+    runtime.launch(
         _choose,
         requests,
         texts,

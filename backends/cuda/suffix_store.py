@@ -8,7 +8,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops import suffix_store as definition
 
 from ..collect import implements
-from ..kernels.common.launch import Plan, index, kernel, matrix
+from ..kernels.common.launch import Runtime, index, kernel, matrix
 from ..kernels.common.scalars import MAX_VOCAB, clamp, read_below, row_of
 
 GAP = constexpr(definition.GAP)
@@ -25,7 +25,7 @@ _WARPS = 4
 
 @implements
 def store_outputs(
-    plan: Plan,
+    runtime: Runtime,
     slots: Tensor,
     history: Tensor,
     prompt_lengths: Tensor,
@@ -35,14 +35,14 @@ def store_outputs(
     store_total: Tensor,
 ) -> None:
     requests, (num_slots, max_len) = slots.shape[0], history.shape
-    starts = plan.empty(store_total.dtype, requests)
+    starts = runtime.empty(store_total.dtype, requests)
     outputs = {"slots": index(slots), "num_slots": num_slots, "prompt_lengths": prompt_lengths, "lengths": lengths}
     places = {"starts": starts, "store_total": store_total}
-    plan.launch(_reserve, 1, outputs, places, requests=requests, max_len=max_len, warps=_WARPS)
+    runtime.launch(_reserve, 1, outputs, places, requests=requests, max_len=max_len, warps=_WARPS)
     ring = {"store_tokens": store_tokens, "capacity": store_tokens.shape[0]}
     cells = {"store_index": store_index, "cells": store_index.shape[0]}
     jobs = requests * (max_len // _BLOCK.value + 1)
-    plan.launch(_write, jobs, outputs, places, ring, cells, history=matrix(history), warps=_WARPS)
+    runtime.launch(_write, jobs, outputs, places, ring, cells, history=matrix(history), warps=_WARPS)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..kernels.common.blocks import by_tile, groups_from, job_block, load_block, load_logits
-from ..kernels.common.launch import Plan, aligned, index, kernel, matrix
+from ..kernels.common.launch import Runtime, aligned, index, kernel, matrix
 from ..kernels.common.scalars import BANNED, TILE, clean, list_length, read_below, read_temperature, row_of
 from ..kernels.ops.logprobs import PLANES, logit_of, tile_weights
 from ..kernels.sample import summary as shared
@@ -33,29 +33,29 @@ class Moments(NamedTuple):
     planes: int
 
     @classmethod
-    def empty(cls, plan: Plan, logits: Tensor, with_spans: bool) -> "Moments":
+    def empty(cls, runtime: Runtime, logits: Tensor, with_spans: bool) -> "Moments":
         planes = PLANES.value + with_spans * TILE.value // SPAN.value
-        return cls(plan.empty(torch.float32, logits.shape[0], planes, summary_length(logits.shape[1])), planes)
+        return cls(runtime.empty(torch.float32, logits.shape[0], planes, summary_length(logits.shape[1])), planes)
 
 
-def summarize(plan: Plan, rows: Rows, edits: Edits | None = None, moments: Moments | None = None) -> Tensor:
+def summarize(runtime: Runtime, rows: Rows, edits: Edits | None = None, moments: Moments | None = None) -> Tensor:
     """As the shared `summarize`. It also fills in the moments of every row, all but the plane of ranks."""
     if edits is None and moments is None:
-        return shared.summarize(plan, rows)
-    summary = plan.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
+        return shared.summarize(runtime, rows)
+    summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
     groups = rows, edits or Edits.none(summary, summary.view(torch.int32)), moments or Moments(summary, 0)
     variant = {"EDITS": edits is not None, "MOMENTS": moments is not None}
     if edits is not None and not (
         rows.logits.element_size() == 2 and aligned(*matrix(rows.logits), edits.counts, edits.counts_stride)
     ):
-        plan = dataclasses.replace(plan, block_tiles=plan.block_tiles // 2)  # These take twice the registers.
-    plan.launch_blocks(_summarize_all, rows.size, rows.vocab, *groups, summaries=summary, **variant)
+        runtime = dataclasses.replace(runtime, block_tiles=runtime.block_tiles // 2)  # These take twice the registers.
+    runtime.launch_blocks(_summarize_all, rows.size, rows.vocab, *groups, summaries=summary, **variant)
     return summary
 
 
-def summarize_ranked(plan: Plan, logits: Tensor, tokens: Tensor, moments: Moments) -> None:
+def summarize_ranked(runtime: Runtime, logits: Tensor, tokens: Tensor, moments: Moments) -> None:
     """Fill in the moments with the ranks of known tokens, and without the plane that entropy needs."""
-    plan.launch_blocks(_summarize_ranked, *logits.shape, moments, logits=matrix(logits), tokens=index(tokens))
+    runtime.launch_blocks(_summarize_ranked, *logits.shape, moments, logits=matrix(logits), tokens=index(tokens))
 
 
 @triton.jit

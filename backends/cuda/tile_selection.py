@@ -12,7 +12,7 @@ from ..kernels.common.blocks import by_tile
 from ..kernels.common.noise import uniform
 from ..kernels.common.scalars import SMALLEST, TILE, weight
 from ..kernels.sample.summary import load_summary, tiles_in
-from .races import Key, highest, over_noise
+from .gumbel_argmax import Key, highest, over_noise
 from .source import Source, list_tiles, open_listed
 
 

@@ -9,7 +9,7 @@ from portable_sampling.ops.stream import TILE
 from ..collect import implements
 from .drafts import earlier_drafts
 from .history_window import Windows, repeat_lengths
-from .paths import chunks, idle, on_host, row_by_row
+from .host_or_device import chunks, idle, on_host, row_by_row
 from .tables import arange, ban, listed_ids, pick, put, rows_of, setting
 
 # Up to this many words times tokens, each word is compared by itself. That is quadratic, but takes few launches.

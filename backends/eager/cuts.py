@@ -10,8 +10,8 @@ from portable_sampling.ops.rows import BANNED, clean
 from portable_sampling.ops.tensors import words_for
 
 from ..collect import implements
+from .host_or_device import chunks, idle, row_by_row
 from .mass import nucleus_cutoff
-from .paths import chunks, idle, row_by_row
 from .settings import Cuts, temperature_of
 from .summary import Summary
 from .tables import is_live, packed, pick, setting

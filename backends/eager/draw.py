@@ -9,8 +9,8 @@ from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM, TILE
 from ..collect import implements
 from .cuts import kept
 from .host_draw import draw_row_by_row
+from .host_or_device import chunks, idle, row_by_row
 from .noise import gumbels
-from .paths import chunks, idle, row_by_row
 from .settings import Cuts, Draws, temperature_of
 from .tables import is_live, rows_of
 from .tiles import as_tiles, scores_of, tile_sums, weights_of

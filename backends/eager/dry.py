@@ -9,7 +9,7 @@ from portable_sampling.stages.history_window import capped
 from ..collect import implements
 from .drafts import earlier_drafts
 from .history_window import repeat_lengths, windows
-from .paths import idle, on_host
+from .host_or_device import idle, on_host
 from .tables import arange, leading, pick, put, setting
 
 

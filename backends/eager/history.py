@@ -7,7 +7,7 @@ from portable_sampling.ops.rows import in_vocabulary, listed, live_rows
 from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..collect import implements
-from .paths import chunks, row_by_row
+from .host_or_device import chunks, row_by_row
 from .tables import arange, is_live, leading, packed, setting, tally, valid_or_first
 
 

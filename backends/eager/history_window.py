@@ -8,7 +8,7 @@ from torch import Tensor
 
 from portable_sampling.stages.history_window import capped
 
-from .paths import chunks, idle, on_host
+from .host_or_device import chunks, idle, on_host
 from .tables import arange, pick, setting
 
 

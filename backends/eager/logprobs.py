@@ -7,7 +7,7 @@ from portable_sampling.ops.rows import BANNED, LARGEST, clean, in_vocabulary
 from portable_sampling.ops.stream import TILE
 
 from ..collect import implements
-from .paths import chunks, on_host
+from .host_or_device import chunks, on_host
 from .tables import arange, pick
 from .tiles import as_tiles, best_of, row_sums, scores_of, tile_sums, weights_of
 

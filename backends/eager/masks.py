@@ -6,7 +6,7 @@ from torch import Tensor
 from portable_sampling.ops.rows import BANNED, unpack_bits
 
 from ..collect import implements
-from .paths import chunks, row_by_row
+from .host_or_device import chunks, row_by_row
 from .tables import arange, is_live, rows_of
 
 # For each dtype: the integers of its width, and -inf as one of them.

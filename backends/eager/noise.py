@@ -6,7 +6,7 @@ import sys
 import torch
 from torch import Tensor
 
-from .paths import on_host
+from .host_or_device import on_host
 from .tables import arange
 
 _WORD = 0xFFFFFFFF

@@ -7,7 +7,7 @@ from portable_sampling.ops.rows import BANNED, clean, live_rows, unpack_bits
 
 from ..collect import implements
 from .drafts import earlier_drafts
-from .paths import chunks, row_by_row
+from .host_or_device import chunks, row_by_row
 from .tables import is_live, rows_of, tally
 
 _BITS = 1 << torch.arange(32, dtype=torch.int32, device="cpu")

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .paths import chunks, on_host
+from .host_or_device import chunks, on_host
 
 # Up to this many entries, a call of its own costs more than the padding.
 _SHORT = 256

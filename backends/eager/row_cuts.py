@@ -6,7 +6,7 @@ from torch import Tensor
 
 from portable_sampling.ops.rows import BANNED, clean
 
-from .paths import chunks, idle
+from .host_or_device import chunks, idle
 from .settings import temperature_of
 
 #: From some rows' clean values, their temperatures and their settings, both [n, 1]: the tokens to ban.

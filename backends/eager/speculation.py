@@ -12,8 +12,8 @@ from portable_sampling.ops.trees import Tree, packed_left
 from ..collect import implements
 from .drafts import draft_runs, owners
 from .draw import draw, gumbel_sample
+from .host_or_device import chunks, idle
 from .noise import uniforms
-from .paths import chunks, idle
 from .settings import temperature_of
 from .tables import arange, leading, pick, rows_of
 from .tiles import row_sums, scores_of, weights_of

@@ -11,7 +11,7 @@ from portable_sampling.ops.step import FREE, POOLING, Finish
 from ..collect import implements
 from .drafts import ancestors, draft_runs, owners
 from .history import post_update
-from .paths import idle
+from .host_or_device import idle
 from .suffix_matching import Markers, completes_sequence, next_of_end, thinking_states, window
 from .tables import arange, leading, pick, rows_of, scatter_max
 

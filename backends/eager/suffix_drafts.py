@@ -9,7 +9,7 @@ from portable_sampling.ops.suffix_store import CONTEXTS, GAP, MAX_SPAN, MAX_TOTA
 from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..collect import implements
-from .paths import idle, on_host
+from .host_or_device import idle, on_host
 from .ragged import by_length
 from .suffix_store import gapped, probe, read
 from .tables import arange, is_live, leading, listed_ids, rows_of, setting

@@ -8,7 +8,7 @@ from portable_sampling.ops.suffix_store import CONTEXTS, GAP, MAX_TOTAL, WAYS, c
 from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..collect import implements
-from .paths import chunks, on_host
+from .host_or_device import chunks, on_host
 from .tables import arange, pick, rows_of, scatter_max, setting
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from portable_sampling.ops.rows import BANNED, in_vocabulary
 
-from .paths import on_host
+from .host_or_device import on_host
 
 
 def arange(size: int, like: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from portable_sampling.ops.rows import BANNED, LARGEST
 from portable_sampling.ops.stream import TILE
 
-from .paths import on_host
+from .host_or_device import on_host
 
 # Below this a weight counts as 0. Asking a CPU for the exponential of anything lower is many times slower.
 _LOWEST_SCORE = -80.0

@@ -5,8 +5,8 @@ from torch import Tensor
 from portable_sampling.ops.rows import BANNED
 
 from ..collect import implements
+from .host_or_device import row_by_row
 from .mass import MASSLESS_SCORE, cutoff_of, droppable, masses_of, total_of
-from .paths import row_by_row
 from .row_cuts import cut_rows
 from .tables import pick, setting
 from .tiles import row_sums, scores_of, weights_of

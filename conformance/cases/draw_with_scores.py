@@ -11,24 +11,24 @@ from ..harness.context import CaseContext
 from ..harness.matching import Got
 from ..harness.outcomes import Failure, Skip
 from ..harness.placement import Placed
-from ..harness.standard import PLANS, Plan
+from ..harness.standard import VARIANTS, Variant
 from ..inputs.batches import Batch
 
 _FUSED = "sample_and_score"
-_PLANS = (
+_VARIANTS = (
     *("v33-int32", "v4096-peaked-float16", "v4099-tied-bfloat16", "v151936-bfloat16", "strided-bfloat16-int32"),
     *("no-optional-arguments", "not-finite", "garbage-int32", "long-lists"),
 )
 
 
-def _with_scores(plan: Plan, context: CaseContext) -> None:
+def _with_scores(variant: Variant, context: CaseContext) -> None:
     if (dispatcher := context.ops._chooser.dispatchers.get(_FUSED)) is None:
         raise Skip("the backend scores a draw with the single ops, which have their own cases")
-    vocab, rows = context.vocab(plan.shape.vocab), context.scaled(plan.shape.rows, plan.few_rows)
-    batch = Batch(dataclasses.replace(plan.shape, vocab=vocab, rows=rows), "with scores")
+    vocab, rows = context.vocab(variant.shape.vocab), context.scaled(variant.shape.rows, variant.few_rows)
+    batch = Batch(dataclasses.replace(variant.shape, vocab=vocab, rows=rows), "with scores")
     draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
     k = max(batch.k, 1)
-    placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, plan.placement)
+    placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, variant.placement)
     tokens, *scores = (to_device(result, "cpu") for result in dispatcher.call(**placed.arguments))
     context.assert_matches("sample", draw, Got(SampleResult(tokens), placed.read(writes=())))
 
@@ -45,5 +45,5 @@ def _with_scores(plan: Plan, context: CaseContext) -> None:
             raise Failure(f"in the part that is {op}, over the rows that drew a token, {failure}") from None
 
 
-for _name in _PLANS:
-    case("sample", "differential", f"with-scores-{_name}")(partial(_with_scores, PLANS[_name]))
+for _name in _VARIANTS:
+    case("sample", "differential", f"with-scores-{_name}")(partial(_with_scores, VARIANTS[_name]))

@@ -78,7 +78,7 @@ def _start(settings: Settings) -> tuple["Ops", dict[str, "Case"], Greeting]:
     from portable_sampling.registry.tuning import TABLE_VARIABLE
 
     from ..cases import all_cases
-    from ..harness.replay import replayed
+    from ..harness.saved_call_cases import replayed
 
     covered, choices = {case.op for case in all_cases().values()}, ops._choices
     cases = replayed(settings.replay) or all_cases()

@@ -26,7 +26,7 @@ F16, BF16, I32 = torch.float16, torch.bfloat16, torch.int32
 
 
 @dataclass(frozen=True)
-class Plan:
+class Variant:
     shape: Shape
     #: The rows on a simulator, where each costs about a tenth of a second.
     few_rows: int
@@ -34,55 +34,57 @@ class Plan:
     quick: bool = False
 
 
-def _plan(vocab: int, rows: int, few_rows: int, placement: Placement = DENSE, quick: bool = False, **rest: Any) -> Plan:
-    return Plan(Shape(vocab=vocab, rows=rows, **rest), few_rows, placement, quick)
+def _variant(
+    vocab: int, rows: int, few_rows: int, placement: Placement = DENSE, quick: bool = False, **rest: Any
+) -> Variant:
+    return Variant(Shape(vocab=vocab, rows=rows, **rest), few_rows, placement, quick)
 
 
 _NOT_FINITE = ("holes", "dead", "infinite", "shifted", "holes")
 _ODD = Placement(padding=3, offset=1)
 
-PLANS = {
-    "empty-batch": _plan(300, 0, 0, quick=True),
-    "v1": _plan(1, 12, 3),
-    "v2-float16": _plan(2, 12, 3, dtype=F16),
-    "v33-int32": _plan(33, 24, 4, index_dtype=I32),
-    "v128-one-row": _plan(128, 1, 1),
-    "v129-bfloat16": _plan(129, 24, 4, dtype=BF16),
-    "v1000": _plan(1000, 48, 4, quick=True),
-    "v4096-peaked-float16": _plan(4096, 32, 4, dtype=F16, styles=("peaked",)),
-    "v4099-flat": _plan(4099, 32, 3, styles=("flat",)),
-    "v4099-tied-bfloat16": _plan(4099, 32, 4, dtype=BF16, styles=("tied",)),
-    "v50257-float16": _plan(50_257, 12, 4, dtype=F16, index_dtype=I32),
-    "v151936-bfloat16": _plan(151_936, 8, 2, dtype=BF16, styles=("peaked", "broad", "tied", "flat")),
-    "v262144": _plan(262_144, 4, 1, styles=("broad", "flat", "peaked", "tied")),
-    "v1048576-bfloat16": _plan(MAX_VOCAB, 2, 1, dtype=BF16, styles=("peaked", "broad")),
-    "strided-bfloat16-int32": _plan(777, 32, 4, _ODD, quick=True, dtype=BF16, index_dtype=I32),
-    "strided-aligned": _plan(1024, 24, 3, Placement(padding=64)),
-    "no-optional-arguments": _plan(515, 24, 3, optional=False),
-    "not-finite": _plan(643, 60, 7, styles=_NOT_FINITE),
-    "not-finite-float16": _plan(643, 40, 4, _ODD, dtype=F16, styles=_NOT_FINITE),
-    "garbage-int64": _plan(421, 120, 12, _ODD, garbage=True),
-    "garbage-int32": _plan(421, 120, 8, garbage=True, index_dtype=I32, dtype=BF16),
-    "long-lists": _plan(3001, 16, 3, listed=1100, history=5000),
-    "no-drafts": _plan(300, 12, 2, drafts=0),
-    "most-drafts": _plan(300, 134, 9, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
-    "large-batch": _plan(260, 300, 17),
-    "most-rows": _plan(130, MAX_ROWS, 0, sparse=128, runs=(1,)),
+VARIANTS = {
+    "empty-batch": _variant(300, 0, 0, quick=True),
+    "v1": _variant(1, 12, 3),
+    "v2-float16": _variant(2, 12, 3, dtype=F16),
+    "v33-int32": _variant(33, 24, 4, index_dtype=I32),
+    "v128-one-row": _variant(128, 1, 1),
+    "v129-bfloat16": _variant(129, 24, 4, dtype=BF16),
+    "v1000": _variant(1000, 48, 4, quick=True),
+    "v4096-peaked-float16": _variant(4096, 32, 4, dtype=F16, styles=("peaked",)),
+    "v4099-flat": _variant(4099, 32, 3, styles=("flat",)),
+    "v4099-tied-bfloat16": _variant(4099, 32, 4, dtype=BF16, styles=("tied",)),
+    "v50257-float16": _variant(50_257, 12, 4, dtype=F16, index_dtype=I32),
+    "v151936-bfloat16": _variant(151_936, 8, 2, dtype=BF16, styles=("peaked", "broad", "tied", "flat")),
+    "v262144": _variant(262_144, 4, 1, styles=("broad", "flat", "peaked", "tied")),
+    "v1048576-bfloat16": _variant(MAX_VOCAB, 2, 1, dtype=BF16, styles=("peaked", "broad")),
+    "strided-bfloat16-int32": _variant(777, 32, 4, _ODD, quick=True, dtype=BF16, index_dtype=I32),
+    "strided-aligned": _variant(1024, 24, 3, Placement(padding=64)),
+    "no-optional-arguments": _variant(515, 24, 3, optional=False),
+    "not-finite": _variant(643, 60, 7, styles=_NOT_FINITE),
+    "not-finite-float16": _variant(643, 40, 4, _ODD, dtype=F16, styles=_NOT_FINITE),
+    "garbage-int64": _variant(421, 120, 12, _ODD, garbage=True),
+    "garbage-int32": _variant(421, 120, 8, garbage=True, index_dtype=I32, dtype=BF16),
+    "long-lists": _variant(3001, 16, 3, listed=1100, history=5000),
+    "no-drafts": _variant(300, 12, 2, drafts=0),
+    "most-drafts": _variant(300, 134, 9, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
+    "large-batch": _variant(260, 300, 17),
+    "most-rows": _variant(130, MAX_ROWS, 0, sparse=128, runs=(1,)),
 }
 
 _TREE: dict[str, Any] = {"rare": True, "drafts": 5, "runs": (6, 3, 7, 1), "styles": ("peaked",)}
 
-# For an op that takes `parents` or `draft_columns`, which the plans above leave out.
-_RARE_PLANS = {
-    "v304": _plan(304, 68, 9, quick=True, **_TREE),
-    "garbage-int64": _plan(421, 170, 17, _ODD, garbage=True, **_TREE),
-    "garbage-int32": _plan(421, 170, 9, garbage=True, index_dtype=I32, dtype=BF16, **_TREE),
-    "no-drafts": _plan(300, 6, 2, rare=True, drafts=0),
-    "most-drafts": _plan(300, 134, 0, rare=True, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
+# For an op that takes `parents` or `draft_columns`, which the variants above leave out.
+_RARE_VARIANTS = {
+    "v304": _variant(304, 68, 9, quick=True, **_TREE),
+    "garbage-int64": _variant(421, 170, 17, _ODD, garbage=True, **_TREE),
+    "garbage-int32": _variant(421, 170, 9, garbage=True, index_dtype=I32, dtype=BF16, **_TREE),
+    "no-drafts": _variant(300, 6, 2, rare=True, drafts=0),
+    "most-drafts": _variant(300, 134, 0, rare=True, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
 }
 _RARE_NAMES = {"parents": "tree", "draft_columns": "draft-columns"}
 
-# The plans whose point is neither their vocabulary's size nor their place in memory.
+# The variants whose point is neither their vocabulary's size nor their place in memory.
 _ALSO_ALIGNED = ("no-optional-arguments", "not-finite", "garbage-int32", "long-lists", "no-drafts", "most-drafts")
 
 # The arguments whose rows are long enough for an engine's offsets to pass 2^31.
@@ -104,8 +106,8 @@ def cover(op: str, build: Build = lambda batch: {}) -> None:
     def make(shape: Shape, label: str) -> Arguments:
         return arguments_of(op, Batch(shape, f"{op} {label}"))
 
-    for name, plan in PLANS.items():
-        case(op, "differential", name, quick=plan.quick)(partial(_differential, make, name, plan))
+    for name, variant in VARIANTS.items():
+        case(op, "differential", name, quick=variant.quick)(partial(_differential, make, name, variant))
     for name in _LARGE:
         if name.partition(".")[0] in OPS[op].kinds:
             case(op, "hard", f"32-bit-offsets-{name.replace('.', '-').replace('_', '-')}")(partial(_far, make, name))
@@ -123,25 +125,25 @@ def _cover_rare(op: str, prefix: str, make: serving.Make) -> None:
     def make_rare(shape: Shape, label: str) -> Arguments:
         return make(dataclasses.replace(shape, rare=True), label)
 
-    for name, plan in _RARE_PLANS.items():
+    for name, variant in _RARE_VARIANTS.items():
         named = f"{prefix}-{name}"
-        case(op, "differential", named, quick=plan.quick)(partial(_differential, make, named, plan))
+        case(op, "differential", named, quick=variant.quick)(partial(_differential, make, named, variant))
     for check in (serving.no_host_sync, serving.graph_replay, serving.no_late_compile):
         case(op, "serving", f"{prefix}-{check.__name__.replace('_', '-')}")(partial(_serving, check, make_rare))
 
 
-def _differential(make: serving.Make, name: str, plan: Plan, context: CaseContext) -> None:
-    rows = context.scaled(plan.shape.rows, plan.few_rows)
-    if plan.shape.rows and not rows:
-        raise context.too_slow(f"{plan.shape.rows} rows")
-    vocab = plan.shape.vocab
+def _differential(make: serving.Make, name: str, variant: Variant, context: CaseContext) -> None:
+    rows = context.scaled(variant.shape.rows, variant.few_rows)
+    if variant.shape.rows and not rows:
+        raise context.too_slow(f"{variant.shape.rows} rows")
+    vocab = variant.shape.vocab
     if name in _ALSO_ALIGNED and "logits" in OPS[context.op].kinds:
         vocab = context.vocab(vocab)
-    given = make(dataclasses.replace(plan.shape, rows=rows, vocab=vocab), name)
+    given = make(dataclasses.replace(variant.shape, rows=rows, vocab=vocab), name)
     try:
-        context.check(context.op, plan.placement, **given)
+        context.check(context.op, variant.placement, **given)
     except Fallback as fallback:  # A kernel with limits would otherwise meet few of these sizes and layouts.
-        context.check(context.op, plan.placement, **context.nearest(given))
+        context.check(context.op, variant.placement, **context.nearest(given))
         raise Fallback(f"{fallback}; it passed on the nearest call that it takes") from None
 
 

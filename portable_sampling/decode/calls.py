@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..registry.selected import Ops
+from ..registry.selection import Ops
 
 
 class Calls(dict[str, Callable[..., Any]]):

@@ -7,16 +7,16 @@ from typing import Any
 from torch import Tensor
 
 from .. import values
-from ..registry.selected import Ops
+from ..registry.selection import Ops
 from . import export
 from .config import Config
 from .delivery import notes
 from .delivery.parcel import InFlight
 from .features import Features
-from .live import SlotEditor
 from .params import SamplingParams
 from .request import Request
-from .seats import Seats, Undo, all_or_nothing, assign
+from .request_updates import SlotEditor
+from .slots import Seats, Undo, all_or_nothing, assign
 from .suffix_drafter import SuffixDrafter
 from .tables import SlotTables
 

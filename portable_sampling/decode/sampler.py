@@ -16,18 +16,19 @@ from .. import values
 from ..ops import checks
 from ..ops import tensors as t
 from ..ops.state import SlotState
-from ..registry.capturing import is_capturing, may_be_recorded
-from ..registry.selected import Ops
+from ..registry.devices import is_capturing, may_be_recorded
+from ..registry.selection import Ops
 from ..stages.choosing import chosen_stages
 from ..stages.user import Stage
 from .config import Config
 from .delivery.transfer import upload
 from .lifecycle import Lifecycle
+from .output import StepOutput
 from .params import LogprobsMode
 from .prompt_logprobs import chunked_logprobs
 from .sharded.shard import VocabShard
 from .sharded.step import ShardedStep
-from .step import Given, Step, StepOutput
+from .step import Given, Step
 from .suffix_drafter import SuffixDrafter
 from .tables import SlotTables
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,14 +9,14 @@ from torch import Tensor
 
 from ..ops import OPS
 from ..ops.state import SlotState
-from ..registry.capturing import may_be_recorded
+from ..registry.devices import may_be_recorded
 from ..registry.kinds import REMEMBERED, kind_of
 from ..registry.limits import promise
-from ..registry.selected import Ops
+from ..registry.selection import Ops
 from ..registry.warming import aligned, compiles_for_alignment, is_aligned, warm_up
 from ..stages import fused
 from ..stages.base import Implementations, Stages
-from ..stages.call import Call
+from ..stages.call import SampleCall
 from ..stages.choosing import user_entries
 from ..stages.pipeline import before_fusion, float32_copy, ops_of, remaining, turned_on
 from ..stages.table import STAGES_BY_NAME
@@ -27,6 +26,7 @@ from .calls import Calls, checked_calls
 from .config import Config
 from .features import Features
 from .journal import Journal
+from .output import StepOutput, TreeOutput
 from .params import LOGPROBS_MODES
 from .tables import SlotTables
 
@@ -34,61 +34,6 @@ from .tables import SlotTables
 Given = tuple[Any, ...]
 #: Entries of the table `logprobs_modes`.
 RAW, TEMPERED = map(LOGPROBS_MODES.index, ("raw", "tempered"))
-
-
-@dataclass(frozen=True, eq=False)
-class StepOutput:
-    """What one step made, on the device. Valid until the next step.
-
-    Side outputs are None unless the sampler was built with them. They have one entry per row of logits: token j of
-    request b is described by row `accepted_rows[b, j]`, which without drafts is row b. Other rows mean nothing.
-    """
-
-    #: int64 [B, S+1], padded with -1. S is the width of the step's `drafts`, or 0.
-    tokens: Tensor
-    #: int32 [B].
-    num_tokens: Tensor
-    #: int32 [B]: a `Finish` for each request.
-    finish: Tensor
-    #: As given to the step.
-    row_starts: Tensor | None = None
-    #: int64 [N, 1 + max_logprobs]: the token, then the best ones.
-    logprob_ids: Tensor | None = None
-    #: float32, for `logprob_ids`.
-    logprobs: Tensor | None = None
-    #: int64 [N]: the token's rank, from 1.
-    ranks: Tensor | None = None
-    #: float32 [N, max_logprob_token_ids], in the order of the request's `logprob_token_ids`; then -inf.
-    named_logprobs: Tensor | None = None
-    #: float32 [N], in nats, of the distribution that the request's log-probabilities come from.
-    entropy: Tensor | None = None
-    #: int32 [N, W]: a bit for each token that the draw could have given, in the layout of `mask`.
-    sampling_mask: Tensor | None = None
-    #: [N, ...], as given to the step.
-    routing: Tensor | None = None
-    #: [B, ...], as given to the step.
-    pooled: Tensor | None = None
-
-    @property
-    def accepted_rows(self) -> Tensor:
-        """int64 [B, S+1], padded with -1: the row of logits that gave each token. It is computed at each read."""
-        return self._rows().masked_fill(self.tokens < 0, -1)
-
-    def _rows(self) -> Tensor:
-        (requests, width), device = self.tokens.shape, self.tokens.device
-        first = torch.arange(requests, device=device) if self.row_starts is None else self.row_starts[:-1].clamp(min=0)
-        return first[:, None] + torch.arange(width, device=device)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class TreeOutput(StepOutput):
-    """A chain's rows follow from `row_starts`, so only a tree's output carries them."""
-
-    #: `accepted_rows`, before any stop cut the runs.
-    tree_rows: Tensor
-
-    def _rows(self) -> Tensor:
-        return self.tree_rows
 
 
 class Step:
@@ -268,7 +213,7 @@ class Step:
         copy = uncut = runs = sampled = None
         advances: tuple[Advance, ...] = ()
         if draft_logits is not None or self._copies:
-            stages, copy = turned_on(self._config.stages, call := Call(*draw)), float32_copy(logits)
+            stages, copy = turned_on(self._config.stages, call := SampleCall(*draw)), float32_copy(logits)
             advances = self._apply(tuple(stage for stage in stages if stage.phase != "cut"), copy, call)
             uncut = copy.clone() if self._needs_uncut() else None
             advances += self._apply(tuple(stage for stage in stages if stage.phase == "cut"), copy, call)
@@ -279,7 +224,7 @@ class Step:
                 assert drafts is not None and row_starts is not None
                 runs, _ = self._ops.rejection_sample(*on_copy, drafts, row_starts, draft_logits, False, draft_columns)
                 sampled = None if self._config.max_logprobs is None else _by_row(runs, row_starts, len(logits))
-        elif self._user_stages and turned_on(self._user_stages, call := Call(*draw)):
+        elif self._user_stages and turned_on(self._user_stages, call := SampleCall(*draw)):
             first = before_fusion(self._config.stages, call, [name for name in self._fuses if name in STAGES_BY_NAME])
             advances = self._apply(first, staged := float32_copy(logits), call)
             sampled = calls["sample"](*remaining(call, first, staged)).tokens
@@ -303,7 +248,7 @@ class Step:
             side["tree_rows"] = tree_rows
         return runs, side, [write for advance in advances for write in advance(runs)] if advances else ()
 
-    def _apply(self, stages: Stages, logits: Tensor, call: Call) -> tuple[Advance, ...]:
+    def _apply(self, stages: Stages, logits: Tensor, call: SampleCall) -> tuple[Advance, ...]:
         """Run stages on a float32 copy of the logits. Returns what moves the users' state on after the draw."""
         advances = []
         for stage in stages:

@@ -10,7 +10,7 @@ from .. import values
 from ..ops.suffix_drafts import MAX_DEPTH
 from ..ops.suffix_store import MAX_SPAN
 from ..ops.tensors import MAX_DRAFTS, MAX_VOCAB
-from ..registry.selected import Ops
+from ..registry.selection import Ops
 from ..registry.warming import warm_up
 
 # Each token takes up to four cells, so at least half of the index is free of live entries.

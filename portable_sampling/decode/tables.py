@@ -12,7 +12,7 @@ from ..ops.state import STATE_FIELDS, SlotState
 from ..ops.step import FREE, POOLING, Finish
 from ..ops.tensors import words_for
 from ..ops.thinking import CLOSED, advance, ends_with
-from ..registry.selected import Ops
+from ..registry.selection import Ops
 from ..stages.base import Table
 from ..stages.choosing import user_entries
 from .config import Config, stops_of

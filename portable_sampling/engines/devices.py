@@ -4,8 +4,7 @@ import functools
 
 import torch
 
-from ..registry.selected import Ops
-from ..registry.selection import select
+from ..registry.selection import Ops, select
 
 
 @functools.cache

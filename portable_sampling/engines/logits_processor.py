@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..ops.cuts import overflow_shift
-from ..registry.capturing import is_capturing
+from ..registry.devices import is_capturing
 from ..stages.user import Stage, StageRows
 
 

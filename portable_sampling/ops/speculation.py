@@ -92,7 +92,7 @@ def rejection_sample(
     `max(p - q, 0)`, or from p if rounding leaves that empty. The row after the last draft draws as usual. `scaled`
     is about `logits` only. Submit every draft, even a banned one: withholding drafts by value biases the output.
 
-    For a drafter with a [reduced vocabulary](draft-models.md#a-reduced-vocabulary), `draft_columns` has each token's
+    For a drafter with a [reduced vocabulary](speculation.md#a-reduced-vocabulary), `draft_columns` has each token's
     column of `draft_logits`; one outside them, such as -1, has probability 0. `drafts` still holds the target's ids.
     """
     sampled = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)

@@ -13,7 +13,7 @@ from ..ops import FUSED_OPS, OPS
 from ..stages.table import STAGES_BY_NAME
 from .backend import Backend, Evidence
 from .discovery import discover
-from .errors import BackendError, Curable, describe
+from .errors import BackendError, InstallHint, describe
 from .reference import Reference
 from .tuning import named_table, why_unused
 
@@ -102,7 +102,7 @@ def _examine(name: str, backend: Backend | str, device: torch.device, by_name: b
 
 
 def _text(remark: object) -> str:
-    return remark if isinstance(remark, Curable) else str(remark)
+    return remark if isinstance(remark, InstallHint) else str(remark)
 
 
 def _standing(candidate: Candidate, usable: Mapping[str, Candidate]) -> str:

@@ -17,7 +17,7 @@ from ..stages.call import DRAFT_ARGUMENTS
 from ..stages.pipeline import composed, ops_of
 from ..stages.table import STAGES
 from .candidates import Candidate
-from .capturing import is_capturing
+from .devices import is_capturing
 from .dispatch import Dispatcher
 from .errors import BackendError, FallbackWarning
 from .implementation import Implementation

@@ -11,8 +11,8 @@ from ..ops import Op
 from ..ops.catalog import Arguments
 from ..stages.base import Implementations, Stages
 from ..stages.pipeline import applied, call_of, remaining
-from .capturing import is_exporting
 from .custom_ops import as_custom_op
+from .devices import is_exporting
 from .errors import BackendError
 from .gradients import guard_gradient
 from .implementation import Implementation

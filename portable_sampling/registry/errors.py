@@ -9,7 +9,7 @@ class FallbackWarning(RuntimeWarning):
     """An implementation was refused or failed verification, and another took its place."""
 
 
-class Curable(str):
+class InstallHint(str):
     """A backend's reason or note which says that the device is slower than it need be, and what to install."""
 
 

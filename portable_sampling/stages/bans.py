@@ -11,7 +11,7 @@ from .. import values
 from ..ops import bans
 from ..ops.state import BAD_WORD_FIELDS, HISTORY_FIELDS, MIN_TOKENS_FIELDS
 from .base import BaseStage, Implementations, Limits, check_ids, setting
-from .call import Call
+from .call import SampleCall
 
 
 class Mask(BaseStage[object]):
@@ -19,10 +19,10 @@ class Mask(BaseStage[object]):
     reference = bans.bitmask
     fields = ("mask", "mask_rows")
 
-    def is_on(self, call: Call) -> bool:
+    def is_on(self, call: SampleCall) -> bool:
         return call.mask is not None
 
-    def apply(self, ops: Implementations, logits: Tensor, call: Call) -> None:
+    def apply(self, ops: Implementations, logits: Tensor, call: SampleCall) -> None:
         ops["bitmask"](logits, call.mask, call.mask_rows)
 
 

@@ -12,7 +12,7 @@ from ..ops import OPS, checks
 from ..ops.catalog import Arguments
 from ..ops.state import STATE_FIELDS, STATE_LAYOUTS
 from ..ops.tensors import Layout
-from .call import Call
+from .call import SampleCall
 
 Implementations = Mapping[str, Callable[..., Any]]
 Params = TypeVar("Params")
@@ -75,7 +75,7 @@ class BaseStage(Generic[Params]):
             name: STATE_LAYOUTS[name] for name in self.fields if name in STATE_FIELDS
         }
         if self.op is not None and self.is_opt_in:
-            shared = *Call._fields, *STATE_FIELDS
+            shared = *SampleCall._fields, *STATE_FIELDS
             self.kinds = {name: kind for name, kind in self.op.kinds.items() if name not in shared}
         self._neutral = {} if self.settings is None else vars(self.settings())
 
@@ -126,26 +126,26 @@ class BaseStage(Generic[Params]):
 
     # Running.
 
-    def is_on(self, call: Call) -> bool:
+    def is_on(self, call: SampleCall) -> bool:
         if self.is_opt_in:
             return call.state.stages is not None and self.name in call.state.stages
         return all(self._argument(name, call) is not None for name in self.fields)
 
-    def apply(self, ops: Implementations, logits: Tensor, call: Call) -> None:
+    def apply(self, ops: Implementations, logits: Tensor, call: SampleCall) -> None:
         if self.op is not None:
             ops[self.op.name](logits, *(self._argument(name, call) for name in tuple(self.op.kinds)[1:]))
 
-    def _argument(self, name: str, call: Call) -> Any:
+    def _argument(self, name: str, call: SampleCall) -> Any:
         if name == "temperature" and self.phase == "cut":
             return call.cut_temperature
-        if name in Call._fields:
+        if name in SampleCall._fields:
             return getattr(call, name)
         if name in STATE_FIELDS:
             return getattr(call.state, name)
         assert call.state.stages is not None
         return call.state.stages[self.name].get(name)
 
-    def check_tables(self, call: Call) -> None:
+    def check_tables(self, call: SampleCall) -> None:
         """Refuse an entry of `SlotState.stages` that its op would."""
         state, where = call.state, f"state.stages[{self.name!r}]"
         assert state.stages is not None

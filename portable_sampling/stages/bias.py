@@ -11,7 +11,7 @@ from ..ops.bias import apply_logit_bias
 from ..ops.rows import BANNED
 from ..ops.state import ALLOWED_FIELDS, BIAS_FIELDS
 from .base import BaseStage, Limits, check_ids, setting
-from .call import Call
+from .call import SampleCall
 
 _DIGITS = re.compile("[0-9]{1,18}")  # The keys of a JSON object are strings.
 
@@ -79,5 +79,5 @@ class LogitBias(BaseStage[LogitBiasParams]):
             "allowed_ids": allowed,
         }
 
-    def is_on(self, call: Call) -> bool:
+    def is_on(self, call: SampleCall) -> bool:
         return call.state.bias_ids is not None or call.state.allowed_ids is not None

@@ -10,7 +10,7 @@ from ..ops.state import SlotState
 TEMPERATURE_LAST = "temperature_last"
 
 
-class Call(NamedTuple):
+class SampleCall(NamedTuple):
     """The arguments of `sample`, in order."""
 
     logits: Tensor

@@ -8,7 +8,7 @@ from typing import Any
 from .. import values
 from ..ops import cuts
 from .base import BaseStage, Limits, Params, setting
-from .call import Call
+from .call import SampleCall
 
 
 class _Cut(BaseStage[Params]):
@@ -59,5 +59,5 @@ class TopKTopP(_Cut[TopKTopPParams]):
             return {"top_k": 1, "top_p": 1.0}
         return {"top_k": params.top_k if 0 < params.top_k < limits.vocab_size else 0, "top_p": params.top_p}
 
-    def is_on(self, call: Call) -> bool:
+    def is_on(self, call: SampleCall) -> bool:
         return call.state.top_k is not None or call.state.top_p is not None

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..ops.rows import in_vocabulary
 from ..ops.trees import Tree
-from .call import Call
+from .call import SampleCall
 
 
 class DraftRows(NamedTuple):
@@ -23,7 +23,7 @@ class DraftRows(NamedTuple):
     reachable: Tensor | None = None
 
     @classmethod
-    def of(cls, call: Call) -> "DraftRows":
+    def of(cls, call: SampleCall) -> "DraftRows":
         num_rows, device = call.slots.shape[0], call.slots.device
         drafts, row_starts = call.drafts, call.row_starts
         if drafts is None or row_starts is None:

@@ -14,7 +14,7 @@ from ..ops.bans import mask_rule
 from ..ops.catalog import Arguments, op
 from ..ops.state import HISTORY_FIELDS, SlotState
 from .base import Implementations, Stages
-from .call import DRAFT_ARGUMENTS, Call
+from .call import DRAFT_ARGUMENTS, SampleCall
 from .table import STAGES, STAGES_BY_NAME
 
 
@@ -33,16 +33,16 @@ class SampleResult:
     tokens: Tensor
 
 
-def call_of(given: Arguments) -> Call:
+def call_of(given: Arguments) -> SampleCall:
     """The part of an op's arguments that `sample` has too."""
-    return Call(**{name: given[name] for name in Call._fields if name in given})
+    return SampleCall(**{name: given[name] for name in SampleCall._fields if name in given})
 
 
-def turned_on(stages: Stages, call: Call) -> Stages:
+def turned_on(stages: Stages, call: SampleCall) -> Stages:
     return tuple(stage for stage in stages if stage.is_on(call))
 
 
-def before_fusion(stages: Stages, call: Call, fuses: Collection[str]) -> Stages:
+def before_fusion(stages: Stages, call: SampleCall, fuses: Collection[str]) -> Stages:
     """The call's stages up to the last one that is not fused. The order is fixed, so those before it cannot be."""
     used, end = turned_on(stages, call), 0
     for place, stage in enumerate(used, start=1):
@@ -55,7 +55,7 @@ def float32_copy(logits: Tensor) -> Tensor:
     return logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-def applied(ops: Implementations, stages: Stages, call: Call) -> Tensor:
+def applied(ops: Implementations, stages: Stages, call: SampleCall) -> Tensor:
     """A float32 copy of the logits after these stages."""
     logits = float32_copy(call.logits)
     for stage in stages:
@@ -63,14 +63,14 @@ def applied(ops: Implementations, stages: Stages, call: Call) -> Tensor:
     return logits
 
 
-def remaining(call: Call, done: Stages, logits: Tensor) -> Call:
+def remaining(call: SampleCall, done: Stages, logits: Tensor) -> SampleCall:
     """What is left of a call once these stages have made these logits."""
-    dropped = [name for stage in done for name in stage.fields if name in Call._fields]
+    dropped = [name for stage in done for name in stage.fields if name in SampleCall._fields]
     later = [stage.op for stage in turned_on(STAGES, call) if stage not in done and stage.op is not None]
     if not any("drafts" in each.kinds for each in later):
         dropped += DRAFT_ARGUMENTS
     state = _remaining_state(call.state, done, () if any("history" in each.kinds for each in later) else HISTORY_FIELDS)
-    given = {name: None if name in dropped else getattr(call, name) for name in Call._fields}
+    given = {name: None if name in dropped else getattr(call, name) for name in SampleCall._fields}
     return call_of(given | {"logits": logits, "state": state})
 
 
@@ -97,7 +97,7 @@ def without(state: SlotState, stages: Stages, unread: tuple[str, ...] = ()) -> S
 
 def processed(ops: Implementations, *args: Any, **kwargs: Any) -> Tensor:
     """For the arguments of `sample`: a float32 copy of the logits after every stage, not divided by the temperature."""
-    call = Call(*args, **kwargs)
+    call = SampleCall(*args, **kwargs)
     return applied(ops, turned_on(STAGES, call), call)
 
 
@@ -142,5 +142,5 @@ def sample(
     turns the result into runs. With `parents` they are a [tree](#trees-of-drafts), for `accept_tree`.
     """
     from_references = composed({name: OPS[name].reference for name in PIPELINE})
-    call = Call(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
+    call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
     return from_references(**call._asdict())

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..ops.rows import GREEDY_BELOW, MAX_TEMPERATURE, clean
 from . import user_values
-from .call import Call
+from .call import SampleCall
 from .draft_rows import DraftRows
 from .promises import no_promises
 from .user import StageRows
@@ -24,7 +24,7 @@ Advance = Callable[[Tensor], list[Write]]
 class UserRun:
     """One stage in one call. Its state tables have a spare last row, which takes the writes that must not happen."""
 
-    def __init__(self, entry: UserEntry, tables: Mapping[str, Tensor], call: Call) -> None:
+    def __init__(self, entry: UserEntry, tables: Mapping[str, Tensor], call: SampleCall) -> None:
         self._entry, self._tables, self._call = entry, tables, call
         self._layout = DraftRows.of(call)
         self._num_rows = call.slots.shape[0]

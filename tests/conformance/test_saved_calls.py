@@ -21,8 +21,8 @@ from portable_sampling_conformance.harness.copies import Copies
 from portable_sampling_conformance.harness.matching import Comparison, Got, Tally, outputs
 from portable_sampling_conformance.harness.outcomes import Failure
 from portable_sampling_conformance.harness.placement import Placement, map_named
-from portable_sampling_conformance.harness.replay import replayed
 from portable_sampling_conformance.harness.saved_call import Call, read_call, write_call
+from portable_sampling_conformance.harness.saved_call_cases import replayed
 from portable_sampling_conformance.harness.settings import Settings
 from portable_sampling_conformance.harness.standard import arguments_of
 from portable_sampling_conformance.inputs.batches import Batch, Shape

@@ -75,7 +75,7 @@ def decode(backend, settings, steps=1, rows=None, logits=logits_of, top=None, na
 
 def test_the_plugin_only_adds_a_choice():
     assert "portable_sampling.engines.sglang" in LOADED_BY_THE_PLUGIN
-    assert not {"portable_sampling.engines.sglang_sampler", stock.__name__} & LOADED_BY_THE_PLUGIN
+    assert not {"portable_sampling.engines.sglang.sampler", stock.__name__} & LOADED_BY_THE_PLUGIN
     assert type(sampler_for("pytorch")) is stock.Sampler
     assert type(sampler_for("portable")).__name__ == "PortableSampler"
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser())
@@ -176,7 +176,7 @@ def test_another_sglang_is_refused_by_name(monkeypatch):
 
 
 def test_start_up_warms_and_logs_once_and_warns_of_an_untested_version(monkeypatch, caplog):
-    from portable_sampling.engines import sglang_start
+    from portable_sampling.engines.sglang import start as sglang_start
 
     warmed = []
     monkeypatch.setattr(sglang_start, "warm_up", lambda chooser, *arguments: warmed.append(arguments))

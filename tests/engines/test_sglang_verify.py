@@ -25,7 +25,7 @@ if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test
     from sglang.srt.speculative.eagle_info import EagleVerifyInput
     from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
-    from portable_sampling.engines import sglang_verify
+    from portable_sampling.engines.sglang import verify as sglang_verify
 
     GENERATOR = torch.Generator().manual_seed(0)
     TARGET = 5 * torch.randn(VOCAB, VOCAB, generator=GENERATOR)

@@ -18,7 +18,7 @@ DOES_NOT_COMPILE = """
         tl.store(x, tl.no_such_function(tl.load(x)))
 
     @implements
-    def apply_forced_tokens(plan, logits, forced):
+    def apply_forced_tokens(runtime, logits, forced):
         _unknown[(1,)](logits)
 """
 

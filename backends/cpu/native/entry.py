@@ -21,7 +21,7 @@ class _JobsType(types.SimpleIteratorType):  # type: ignore[misc]
 
 
 _JOBS = _JobsType("Jobs", types.int64)
-#: `for job in jobs` gives each number below the plan's `jobs` to just one of the call's threads.
+#: `for job in jobs` gives each number below the spec's `jobs` to just one of the call's threads.
 Jobs = Annotated[Any, _JOBS]
 
 

@@ -50,7 +50,7 @@ _kept_scratch = _KeptScratch()
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class LaunchSpec:
     """What a call needs. It follows from shapes and plain values alone."""
 
     #: The dtype and shape of each result, in order, by the name of the kernel's parameter. The kernel fills them.
@@ -65,8 +65,8 @@ class Plan:
 class Kernel:
     """A native function that is named after an op, and takes that op's arguments by name."""
 
-    def __init__(self, function: Callable[..., None], plan: Callable[[Arguments], Plan], result: Any) -> None:
-        self.function, self.op, self.plan, self.result = inlined(function), OPS[function.__name__], plan, result
+    def __init__(self, function: Callable[..., None], spec: Callable[[Arguments], LaunchSpec], result: Any) -> None:
+        self.function, self.op, self.spec, self.result = inlined(function), OPS[function.__name__], spec, result
         self.parameters = parameter_types(function)
         self.layout = block_type(function.__name__, self.parameters)
         self._launches: dict[object, Launch] = {}
@@ -113,8 +113,8 @@ class Launch:
 
     def __init__(self, kernel: Kernel, given: Arguments, may_dispatch: bool = True) -> None:
         self._kernel, self._may_dispatch = kernel, may_dispatch
-        plan = kernel.plan(given)
-        if unknown := kernel.parameters.keys() - {*kernel.op.kinds, *plan.results, "jobs", "scratch"}:
+        spec = kernel.spec(given)
+        if unknown := kernel.parameters.keys() - {*kernel.op.kinds, *spec.results, "jobs", "scratch"}:
             raise TypeError(f"{kernel.op.name}'s kernel takes {min(unknown)!r}, which is no argument and no result")
         self._block = array("q", bytes(8 * kernel.layout.size))
         # Pairs of a word of the block, and the place or name of the tensor whose address it takes.
@@ -125,7 +125,7 @@ class Launch:
         names, offsets = list(kernel.op.kinds), kernel.layout.offsets
         self._state = names.index("state") if "state" in names else 0
         self._changes_logits = "logits" in kernel.op.writes
-        self._block[offsets["jobs"]] = plan.jobs
+        self._block[offsets["jobs"]] = spec.jobs
         for name, offset in offsets.items():
             owner, _, member = name.partition(".")
             value = _tables(given[owner]).get(member) if member else given.get(name)
@@ -139,15 +139,15 @@ class Launch:
                 self._block[offset] = struct.unpack("q", struct.pack("d", value))[0]
             elif value is not None:
                 self._block[offset] = int(value)
-        for name, (dtype, shape) in plan.results.items():
+        for name, (dtype, shape) in spec.results.items():
             self._describe(offsets[name], dtype, shape, [math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
             self._results.append((offsets[name], _ALLOCATORS[dtype], tuple(shape)))
 
         # A failed bounds check can raise only in the calling thread.
-        worth_waking = 1 if numba.config.BOUNDSCHECK else plan.jobs * plan.work // _WORK_PER_THREAD
-        self._most_workers = max(min(plan.jobs, worth_waking), 1)
+        worth_waking = 1 if numba.config.BOUNDSCHECK else spec.jobs * spec.work // _WORK_PER_THREAD
+        self._most_workers = max(min(spec.jobs, worth_waking), 1)
         self._workers_at, self._scratch_at = offsets["workers"], offsets.get("scratch", 0)
-        self._scratch_words = words = -(-plan.scratch // _CACHE_LINE_WORDS) * _CACHE_LINE_WORDS
+        self._scratch_words = words = -(-spec.scratch // _CACHE_LINE_WORDS) * _CACHE_LINE_WORDS
         self._is_small = self._scratch_at and self._most_workers == 1 and words <= _KeptScratch.WORDS
         if self._scratch_at:
             self._describe(self._scratch_at, torch.int32, (self._most_workers, words), (words, 1))
@@ -215,16 +215,16 @@ def _as_returned(*results: Tensor) -> Any:
 
 
 def kernel(
-    plan: Callable[[Arguments], Plan] = lambda given: Plan(), result: Callable[..., Any] = _as_returned
+    spec: Callable[[Arguments], LaunchSpec] = lambda given: LaunchSpec(), result: Callable[..., Any] = _as_returned
 ) -> Callable[[Callable[..., None]], Preparable]:
-    """Implement the op of the function's name. `result` makes what the op returns out of the plan's results.
+    """Implement the op of the function's name. `result` makes what the op returns out of the spec's results.
 
     Besides the op's arguments and the results, the function may take `scratch` and `jobs`. With `jobs` it may run on
     several threads at once. A call that uses an argument which it does not name goes to the next backend.
     """
 
     def define(function: Callable[..., None]) -> Preparable:
-        made = Kernel(implements(function), plan, result)
+        made = Kernel(implements(function), spec, result)
         taken = [each for name, each in made.op.signature.parameters.items() if name in made.parameters]
         made.__signature__ = made.op.signature.replace(parameters=taken)  # type: ignore[attr-defined]
         implementation = Preparable(made, made.prepare)

@@ -4,7 +4,7 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.tensors import words_for
 
 from ..native.entry import Jobs
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, Logits
 from ..rows.bitsets import ban_unset, fill, set_listed
 from ..rows.penalties import PENDING, are_neutral, new_penalties, penalize
@@ -12,11 +12,11 @@ from ..rows.requests import NONE, PATH, earlier_drafts, find_owners, slot_of
 from ..rows.values import clean
 
 
-def _bias_plan(given: Arguments) -> Plan:
-    return Plan(scratch=0 if given["allowed_ids"] is None else words_for(given["logits"].shape[1]))
+def _bias_spec(given: Arguments) -> LaunchSpec:
+    return LaunchSpec(scratch=0 if given["allowed_ids"] is None else words_for(given["logits"].shape[1]))
 
 
-@kernel(_bias_plan)
+@kernel(_bias_spec)
 def apply_logit_bias(
     logits: Logits,
     slots: Indices,
@@ -45,12 +45,12 @@ def apply_logit_bias(
                 ban_unset(row, scratch)
 
 
-def _penalties_plan(given: Arguments) -> Plan:
+def _penalties_spec(given: Arguments) -> LaunchSpec:
     rows, vocab_size = given["logits"].shape
-    return Plan(scratch=PENDING + PATH + rows, jobs=rows, work=vocab_size)
+    return LaunchSpec(scratch=PENDING + PATH + rows, jobs=rows, work=vocab_size)
 
 
-@kernel(_penalties_plan)
+@kernel(_penalties_spec)
 def apply_penalties(
     jobs: Jobs,
     logits: Logits,

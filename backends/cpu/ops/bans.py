@@ -2,14 +2,14 @@
 
 from ..native.entry import Jobs
 from ..native.functions import native
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
 from ..rows.bitsets import ban_unset
 from ..rows.edits import leaves_another
 from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_owners, slot_of
 from ..rows.row import begin, new_row, set_up
 from ..rows.values import BANNED, ban_all
-from .plans import by_row
+from .launch_specs import by_row
 
 
 @native
@@ -18,7 +18,7 @@ def _ban(logits: LogitRow, token: int) -> None:
         logits[token] = BANNED
 
 
-@kernel(lambda given: Plan(jobs=given["mask"].shape[0], work=given["logits"].shape[1]))
+@kernel(lambda given: LaunchSpec(jobs=given["mask"].shape[0], work=given["logits"].shape[1]))
 def bitmask(jobs: Jobs, logits: Logits, mask: IntMatrix, rows: Indices) -> None:
     for index in jobs:
         at = rows[index] if rows.given else index
@@ -26,7 +26,7 @@ def bitmask(jobs: Jobs, logits: Logits, mask: IntMatrix, rows: Indices) -> None:
             ban_unset(logits[at], mask[index])
 
 
-@kernel(lambda given: Plan(scratch=by_row(given).scratch))
+@kernel(lambda given: LaunchSpec(scratch=by_row(given).scratch))
 def apply_min_tokens(
     logits: Logits,
     slots: Indices,
@@ -48,7 +48,7 @@ def apply_min_tokens(
                     _ban(logits[at], ids[entry])
 
 
-@kernel(lambda given: Plan(scratch=PATH + given["logits"].shape[0]))
+@kernel(lambda given: LaunchSpec(scratch=PATH + given["logits"].shape[0]))
 def apply_bad_words(
     logits: Logits,
     slots: Indices,

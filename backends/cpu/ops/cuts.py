@@ -7,7 +7,7 @@ from portable_sampling.ops.tensors import words_for
 
 from ..native.entry import Jobs
 from ..native.functions import Float32, native
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.vectors import LANES, bits_of, load
 from ..native.views import Floats, Indices, IntMatrix, Ints, Logits
 from ..rows.bitsets import TILE_WORDS, WORD, fill, set_bit
@@ -16,7 +16,7 @@ from ..rows.requests import NONE, slot_of
 from ..rows.row import Row, begin, new_row, open_tile, set_up
 from ..rows.summary import first_best, summarize
 from ..rows.values import LARGEST, LOWEST, ban_all, is_greedy
-from .plans import by_row
+from .launch_specs import by_row
 
 
 @kernel(by_row)
@@ -65,12 +65,12 @@ def _set_bits_from(row: Row, cutoff: Float32, words: Ints) -> None:
                 own[word] = bits_of(low >= cutoff) | bits_of(high >= cutoff) << LANES
 
 
-def _mask_plan(given: Arguments) -> Plan:
+def _mask_spec(given: Arguments) -> LaunchSpec:
     rows, vocab_size = given["logits"].shape
     return by_row(given, masks=(torch.int32, (rows, words_for(vocab_size))))
 
 
-@kernel(_mask_plan)
+@kernel(_mask_spec)
 def sampling_mask(
     jobs: Jobs,
     logits: Logits,

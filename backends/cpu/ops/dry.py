@@ -5,7 +5,7 @@ from ..native.functions import Float32, float32, native
 from ..native.kernels import kernel
 from ..native.views import Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
 from ..rows.bitsets import has_bit
-from ..rows.history_window import capped, new_windows, repeat_lengths, set_up_windows, window_of, window_plan
+from ..rows.history_window import capped, new_windows, repeat_lengths, set_up_windows, window_of, window_spec
 from ..rows.requests import NONE, slot_of
 from ..rows.values import BANNED, LARGEST, LOWEST, clean
 
@@ -58,7 +58,7 @@ def _penalize(logits: LogitRow, ids: Ints, exponents: Ints, multiplier: Float32,
         largest[token] = _DONE
 
 
-@kernel(lambda given: window_plan(given, scratch=given["logits"].shape[1]))
+@kernel(lambda given: window_spec(given, scratch=given["logits"].shape[1]))
 def apply_dry(
     jobs: Jobs,
     logits: Logits,

@@ -4,13 +4,13 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..native.entry import Jobs
 from ..native.functions import native
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints
 from ..rows.bitsets import fill, set_bit, set_listed
 from ..rows.requests import NONE, slot_of
 
 
-@kernel(lambda given: Plan(jobs=given["slots"].shape[0], work=given["counts"].shape[1]))
+@kernel(lambda given: LaunchSpec(jobs=given["slots"].shape[0], work=given["counts"].shape[1]))
 def bincount(
     jobs: Jobs,
     slots: Indices,

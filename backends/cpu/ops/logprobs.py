@@ -10,7 +10,7 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..native.entry import Jobs
 from ..native.functions import Float32, native
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.vectors import LANES, LOWEST_POWER, bits_of, exp2, load, lowest_bit, maximum, total, vector, where
 from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, Ints, LogitRow, Logits, LongMatrix, Longs
 from ..rows.cutoff import COUNT, find_cutoff, mass_from, split_row
@@ -18,7 +18,7 @@ from ..rows.row import Row, begin, new_row, open_tile, score_of, set_up
 from ..rows.sorting import sort
 from ..rows.summary import summarize
 from ..rows.values import BANNED, LOWEST, clean, sort_key
-from .plans import by_row
+from .launch_specs import by_row
 
 
 @native
@@ -79,12 +79,12 @@ def _rank(row: Row, token: int) -> int:
     return int(split_row(row, logit, COUNT)[0]) if logit > BANNED else len(row.logits)
 
 
-def _topk_plan(given: Arguments) -> Plan:
+def _topk_spec(given: Arguments) -> LaunchSpec:
     shape = given["logits"].shape[0], 1 + given["k"]
     return by_row(given, ids=(torch.int64, shape), logprobs=(torch.float32, shape), ranks=(torch.int64, shape[:1]))
 
 
-@kernel(_topk_plan)
+@kernel(_topk_spec)
 def topk_logprobs(
     jobs: Jobs,
     logits: Logits,

@@ -3,12 +3,12 @@
 from ..native.entry import Jobs
 from ..native.kernels import kernel
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, Logits
-from ..rows.history_window import capped, new_windows, repeat_lengths, set_up_windows, window_of, window_plan
+from ..rows.history_window import capped, new_windows, repeat_lengths, set_up_windows, window_of, window_spec
 from ..rows.requests import NONE, slot_of
 from ..rows.values import BANNED
 
 
-@kernel(window_plan)
+@kernel(window_spec)
 def apply_no_repeat_ngram(
     jobs: Jobs,
     logits: Logits,

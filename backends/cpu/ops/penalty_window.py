@@ -5,7 +5,7 @@ from ..native.functions import native
 from ..native.kernels import kernel
 from ..native.vectors import prefetch
 from ..native.views import Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
-from ..rows.history_window import new_windows, set_up_windows, window_of, window_plan
+from ..rows.history_window import new_windows, set_up_windows, window_of, window_spec
 from ..rows.penalties import Penalties, new_penalties, penalize_token
 from ..rows.requests import NONE, slot_of
 
@@ -29,7 +29,7 @@ def _penalize(penalties: Penalties, logits: LogitRow, tokens: Ints, num_output: 
             counts[token] = _DONE
 
 
-@kernel(lambda given: window_plan(given, scratch=given["logits"].shape[1]))
+@kernel(lambda given: window_spec(given, scratch=given["logits"].shape[1]))
 def apply_penalty_window(
     jobs: Jobs,
     logits: Logits,

@@ -8,7 +8,7 @@ from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 
 from ..native.entry import Jobs
 from ..native.functions import Float32, native
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.structs import Struct
 from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits, Longs
 from ..rows.bitsets import fill
@@ -21,7 +21,7 @@ from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find
 from ..rows.row import Row, begin, new_row, set_temperature, set_up
 from ..rows.summary import first_best, summarize
 from ..rows.values import LOWEST, is_greedy
-from .plans import by_row
+from .launch_specs import by_row
 
 
 class State(Struct):
@@ -146,13 +146,13 @@ def _find_masks(masks: Ints, mask: IntMatrix, mask_rows: Indices) -> None:
             masks[at] = index
 
 
-def _plan(given: Arguments) -> Plan:
+def _spec(given: Arguments) -> LaunchSpec:
     rows, bias_ids = given["logits"].shape[0], given["state"].bias_ids
     biases = 0 if bias_ids is None else bias_ids.shape[1]
     return by_row(given, PENDING + PATH + 2 * rows + biases, tokens=(torch.int64, (rows,)))
 
 
-@kernel(_plan, SampleResult)
+@kernel(_spec, SampleResult)
 def sample(
     jobs: Jobs,
     logits: Logits,

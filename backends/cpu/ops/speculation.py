@@ -10,7 +10,7 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..native.entry import Jobs
 from ..native.functions import Float32, native
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.vectors import LANES, LOWEST_POWER, exp2, load, store, total, vector, where
 from ..native.views import DraftLogits, Floats, IndexMatrix, Indices, Ints, Logits, LongMatrix, Longs
 from ..rows.cutoff import mass_from
@@ -30,7 +30,7 @@ def _runs(given: Arguments) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     return {"tokens": (torch.int64, (requests, max_drafts + 1)), "counts": (torch.int32, (requests,))}
 
 
-@kernel(lambda given: Plan(results=_runs(given)))
+@kernel(lambda given: LaunchSpec(results=_runs(given)))
 def accept_drafts(sampled: Indices, drafts: IndexMatrix, row_starts: Indices, tokens: LongMatrix, counts: Ints) -> None:
     for request in range(len(drafts)):
         start, num_rows = rows_of(row_starts, request, len(sampled))
@@ -45,12 +45,12 @@ def accept_drafts(sampled: Indices, drafts: IndexMatrix, row_starts: Indices, to
         counts[request] = pad_run(tokens[request], count)
 
 
-def _tree_plan(given: Arguments) -> Plan:
+def _tree_spec(given: Arguments) -> LaunchSpec:
     runs = _runs(given)
-    return Plan(results=runs | {"rows": runs["tokens"]})
+    return LaunchSpec(results=runs | {"rows": runs["tokens"]})
 
 
-@kernel(_tree_plan)
+@kernel(_tree_spec)
 def accept_tree(
     sampled: Indices,
     drafts: IndexMatrix,
@@ -140,13 +140,13 @@ def _verify(target: Row, drafter: Row, columns: Ints, draft: int, seed: int, pos
     return _draw_residual(target, drafter, columns, target_mass / draft_mass, seed, position), False
 
 
-def _rejection_plan(given: Arguments) -> Plan:
+def _rejection_spec(given: Arguments) -> LaunchSpec:
     vocab_size, draft_logits = given["logits"].shape[1], given["draft_logits"]
     scratch = scratch_words(vocab_size) + (0 if draft_logits is None else scratch_words(draft_logits.shape[2]))
-    return Plan(results=_runs(given), scratch=scratch, jobs=given["drafts"].shape[0], work=vocab_size)
+    return LaunchSpec(results=_runs(given), scratch=scratch, jobs=given["drafts"].shape[0], work=vocab_size)
 
 
-@kernel(_rejection_plan)
+@kernel(_rejection_spec)
 def rejection_sample(
     jobs: Jobs,
     logits: Logits,

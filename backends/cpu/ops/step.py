@@ -7,7 +7,7 @@ from portable_sampling.ops.step import POOLING, Finish
 from portable_sampling.ops.thinking import CLOSED
 
 from ..native.functions import native
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, LongMatrix, Longs
 from ..rows.requests import NONE, PATH, ends_with, is_listed, pad_run, path_to, rows_of, run_of, slot_of
 from .history import append
@@ -38,8 +38,8 @@ def _drafts_of(
     return drafts[request] if parents.given else run_of(drafts[request], vocab_size)
 
 
-def _by_row(given: Arguments, *names: str) -> Plan:
-    return Plan(results=dict.fromkeys(names, (torch.int64, given["slots"].shape)), scratch=PATH)
+def _by_row(given: Arguments, *names: str) -> LaunchSpec:
+    return LaunchSpec(results=dict.fromkeys(names, (torch.int64, given["slots"].shape)), scratch=PATH)
 
 
 @kernel(lambda given: _by_row(given, "input_ids", "positions", "live"))
@@ -151,13 +151,13 @@ def begin_step(
                 forced[start + step] = _forced_token(opened, budget, made, before, think_end)
 
 
-def _end_plan(given: Arguments) -> Plan:
+def _end_spec(given: Arguments) -> LaunchSpec:
     shape = given["tokens"].shape
     by_request = torch.int32, shape[:1]
-    return Plan(results={"emitted": (torch.int64, shape), "num_emitted": by_request, "reasons": by_request})
+    return LaunchSpec(results={"emitted": (torch.int64, shape), "num_emitted": by_request, "reasons": by_request})
 
 
-@kernel(_end_plan)
+@kernel(_end_spec)
 def end_step(
     slots: Indices,
     tokens: IndexMatrix,

@@ -9,7 +9,7 @@ from portable_sampling.ops.suffix_store import CONTEXTS, GAP, WAYS, cell_of
 
 from ..native.entry import Jobs
 from ..native.functions import native
-from ..native.kernels import Plan, kernel
+from ..native.kernels import LaunchSpec, kernel
 from ..native.structs import Struct, constructor
 from ..native.vectors import lowest_bit
 from ..native.views import Indices, IntMatrix, Ints, LongMatrix, Longs
@@ -138,13 +138,13 @@ def _propose_each_length(search: Search, source: Source) -> None:
             _propose(search, source, voters)
 
 
-def _plan(given: Arguments) -> Plan:
+def _spec(given: Arguments) -> LaunchSpec:
     requests, max_drafts = given["slots"].shape[0], given["max_drafts"]
     results = {"drafts": (torch.int64, (requests, max_drafts))}
-    return Plan(results=results, scratch=2 * VOTERS + max_drafts, jobs=requests, work=given["history"].shape[1])
+    return LaunchSpec(results=results, scratch=2 * VOTERS + max_drafts, jobs=requests, work=given["history"].shape[1])
 
 
-@kernel(_plan)
+@kernel(_spec)
 def suffix_drafts(
     jobs: Jobs,
     slots: Indices,

@@ -15,7 +15,7 @@ from ..native.views import Floats, Indices, LogitRow, Logits, with_code
 from ..rows.requests import NONE, slot_of
 from ..rows.tile_maximum import tile_maximum
 from ..rows.values import BANNED, clean, clean_lanes, is_greedy
-from .plans import by_row_without_scratch
+from .launch_specs import by_row_without_scratch
 
 _FLOAT16_LIMIT = float32(largest_quotient(torch.float16))
 _BFLOAT16_LIMIT = float32(largest_quotient(torch.bfloat16))

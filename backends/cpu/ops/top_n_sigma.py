@@ -14,7 +14,7 @@ from ..rows.requests import NONE, slot_of
 from ..rows.row import Row, begin, new_row, open_tile, set_up
 from ..rows.summary import summarize
 from ..rows.values import BANNED, LARGEST, LOWEST, is_greedy
-from .plans import by_row
+from .launch_specs import by_row
 
 _SMALLEST_SQUARES = 1e-30  # Below this, float32 may have lost some.
 

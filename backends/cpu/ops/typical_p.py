@@ -30,7 +30,7 @@ from ..rows.requests import NONE, slot_of
 from ..rows.row import Row, begin, new_row, open_tile, set_up
 from ..rows.summary import summarize
 from ..rows.values import BANNED, LOWEST, ban_all, is_greedy
-from .plans import by_row
+from .launch_specs import by_row
 
 _WEIGHTLESS = float32(-60)  # A whole vocabulary at this power has 1e-12 of the best token's mass.
 _LEAST_GOAL = 1e-30  # Any token reaches it, and the empty set does not.

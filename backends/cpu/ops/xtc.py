@@ -14,7 +14,7 @@ from ..rows.requests import NONE, slot_of
 from ..rows.row import Row, begin, new_row, set_up
 from ..rows.summary import summarize
 from ..rows.values import LOWEST, is_greedy
-from .plans import by_row
+from .launch_specs import by_row
 
 
 @native

@@ -3,7 +3,7 @@
 from portable_sampling.ops.catalog import Arguments
 
 from ..native.functions import native
-from ..native.kernels import Plan
+from ..native.kernels import LaunchSpec
 from ..native.structs import Struct, constructor
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, Logits
 from .requests import PATH, earlier_drafts, find_owners
@@ -33,11 +33,11 @@ def capped(size: int, limit: int) -> int:
     return min(size, limit) if limit > 0 else size
 
 
-def window_plan(given: Arguments, scratch: int = 0) -> Plan:
+def window_spec(given: Arguments, scratch: int = 0) -> LaunchSpec:
     """Each worker has scratch for `Windows`, and `scratch` words more. What no row needs is never touched."""
     rows, most_drafts = given["logits"].shape[0], 0 if given["drafts"] is None else given["drafts"].shape[1]
     width = capped(given["history"].shape[1] + most_drafts, given["reach"] or 0)
-    return Plan(scratch=PATH + rows + 2 * width + scratch, jobs=rows, work=width)
+    return LaunchSpec(scratch=PATH + rows + 2 * width + scratch, jobs=rows, work=width)
 
 
 @native

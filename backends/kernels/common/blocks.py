@@ -2,7 +2,7 @@
 
 A block is given by its first token and the column vector of its groups' numbers. With SIMT each group is one vector
 load, groups may lie anywhere, and unwanted ones are skipped. Without it the block is one contiguous copy. Where bits
-are read, GROUP is `Plan.group`: a byte of the bitset with SIMT, and a word without.
+are read, GROUP is `Runtime.group`: a byte of the bitset with SIMT, and a word without.
 """
 
 import triton
@@ -14,7 +14,7 @@ from .scalars import BANNED, TILE, clean
 
 @triton.jit
 def job_block(job: tensor, vocab: tensor, TILES: constexpr) -> tuple[tensor, tensor]:
-    """The row and the first token of one job of `Plan.launch_blocks`."""
+    """The row and the first token of one job of `Runtime.launch_blocks`."""
     blocks = (vocab + (TILES * TILE - 1)) // (TILES * TILE)
     row = job // blocks
     return row, (job - row * blocks) * (TILES * TILE)

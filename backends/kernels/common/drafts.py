@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops import tensors
 
-from .launch import Plan, index, index_matrix, kernel
+from .launch import Runtime, index, index_matrix, kernel
 from .scalars import clamp, read_below, read_index, row_of
 
 # Lanes enough for a request's drafts and one token more.
@@ -26,19 +26,26 @@ class Earlier(NamedTuple):
 
 
 def earlier_drafts(
-    plan: Plan, logits: Tensor, drafts: Tensor | None, row_starts: Tensor | None, parents: Tensor | None, dummy: Tensor
+    runtime: Runtime,
+    logits: Tensor,
+    drafts: Tensor | None,
+    row_starts: Tensor | None,
+    parents: Tensor | None,
+    dummy: Tensor,
 ) -> Earlier:
     """With no drafts, the int32 dummy and 0."""
     if drafts is None or row_starts is None or drafts.numel() == 0:
         return Earlier(dummy, 0)
     rows, vocab = logits.shape
-    return Earlier(list_paths(plan, rows, vocab, drafts, row_starts, parents), drafts.shape[1])
+    return Earlier(list_paths(runtime, rows, vocab, drafts, row_starts, parents), drafts.shape[1])
 
 
-def list_paths(plan: Plan, rows: int, vocab: int, drafts: Tensor, row_starts: Tensor, parents: Tensor | None) -> Tensor:
+def list_paths(
+    runtime: Runtime, rows: int, vocab: int, drafts: Tensor, row_starts: Tensor, parents: Tensor | None
+) -> Tensor:
     """The table of `Earlier`. There must be drafts."""
-    earlier = plan.empty(torch.int32, rows, drafts.shape[1])
-    plan.launch(
+    earlier = runtime.empty(torch.int32, rows, drafts.shape[1])
+    runtime.launch(
         _list_earlier if parents is None else _list_ancestors,
         rows,
         {} if parents is None else links(parents),

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy
 
-from .launch import Plan
+from .launch import Runtime
 
 _prepared_modules: set[str] = set()
 
 
-def interpreted(plan: Plan) -> Plan:
+def interpreted(runtime: Runtime) -> Runtime:
     """The interpreter's cost is per operation, whatever the size, so it gets larger blocks than a device."""
     return dataclasses.replace(
-        plan, architecture="interpreter", block_tiles=512, row_tiles=128, guard=_without_repeated_work
+        runtime, architecture="interpreter", block_tiles=512, row_tiles=128, guard=_without_repeated_work
     )
 
 
@@ -24,7 +24,7 @@ def _without_repeated_work() -> Iterator[None]:
     """Two thirds of the interpreter's time goes on patching `triton.language` again at each call of a device function,
     and on overflow tests whose result it drops. Skip both, for our launches only."""
     from triton import language
-    from triton.runtime import interpreter  # Only now: `Plan.implementations` imports every module of this package.
+    from triton.runtime import interpreter  # Only now: `Runtime.implementations` imports every module of this package.
 
     function, builder = interpreter.InterpretedFunction, interpreter.interpreter_builder
     call, options = function.__call__, builder.options

@@ -1,4 +1,4 @@
-"""Launching: a vendor's plan, and kernels that compile into at most two variants per dtype."""
+"""Launching: a vendor's runtime, and kernels that compile into at most two variants per dtype."""
 
 import contextlib
 import dataclasses
@@ -19,8 +19,8 @@ from ...chip import Chip
 from ...collect import functions_in
 from ...triton_builds import interpreting
 from . import compiled
+from .cached_launch import ALIGNMENT, MISS, CachedLaunch
 from .recording import Launch, Recording, Unrepeatable
-from .replay import ALIGNMENT, MISS, Replay
 
 _SHARED_KERNELS = __name__.rsplit(".", 2)[0]
 _kernels: dict[tuple[str, str], "Kernel"] = {}
@@ -99,7 +99,7 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Plan(Chip):
+class Runtime(Chip):
     """How one device runs the shared kernels: its chip's traits, and what no other package may set."""
 
     device: torch.device
@@ -112,7 +112,7 @@ class Plan(Chip):
     recording: Recording | None = None
 
     def __post_init__(self) -> None:
-        """The chip was checked already, and launchers copy plans."""
+        """The chip was checked already, and launchers copy runtimes."""
 
     @property
     def group(self) -> int:
@@ -167,7 +167,7 @@ class Plan(Chip):
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def implementations(self) -> dict[str, Callable[..., Any]]:
-        """Every op of the shared kernels, bound to this plan."""
+        """Every op of the shared kernels, bound to this runtime."""
         return {name: self.bind(function) for name, function in functions_in(_SHARED_KERNELS).items()}
 
     def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -186,13 +186,13 @@ class Plan(Chip):
 class _Launcher:
     """A launcher's Python runs once for each kind of call and alignment. Later calls replay what it did."""
 
-    def __init__(self, plan: Plan, function: Callable[..., Any]) -> None:
-        self._plan, self._function = plan, function
-        self.signature = inspect.signature(functools.partial(function, plan))
+    def __init__(self, runtime: Runtime, function: Callable[..., Any]) -> None:
+        self._runtime, self._function = runtime, function
+        self.signature = inspect.signature(functools.partial(function, runtime))
 
     def prepare(self, **given: Any) -> Callable[..., Any]:
-        plan, function, guard, is_watched = self._plan, self._function, self._plan.guard, compiled.is_watched
-        replays: list[Replay] = []
+        runtime, function, guard, is_watched = self._runtime, self._function, self._runtime.guard, compiled.is_watched
+        replays: list[CachedLaunch] = []
         repeatable = not interpreting()
 
         def run(*args: Any) -> Any:
@@ -206,7 +206,7 @@ class _Launcher:
                         replays.append(new)
                         return new(args)
                     repeatable = False
-                return function(plan, *args)
+                return function(runtime, *args)
 
         return run
 
@@ -220,19 +220,19 @@ class _Launcher:
         return {_variant_of(launch): functools.partial(self._compile, launch) for launch in recording.launches}
 
     def _compile(self, launch: Launch) -> None:
-        with self._plan.guard():
+        with self._runtime.guard():
             compiled.compile_launch(launch)
 
     def _record(self, recording: Recording, args: Sequence[Any]) -> Any:
-        plan = dataclasses.replace(self._plan, recording=recording)
-        return recording.run(functools.partial(self._function, plan), args)
+        runtime = dataclasses.replace(self._runtime, recording=recording)
+        return recording.run(functools.partial(self._function, runtime), args)
 
-    def _replay(self, args: Sequence[Any]) -> Replay | None:
+    def _replay(self, args: Sequence[Any]) -> CachedLaunch | None:
         if not compiled.can_launch_directly():
             return None
         recording = Recording()
         try:
-            return Replay(recording, self._record(recording, args), self._plan.device)
+            return CachedLaunch(recording, self._record(recording, args), self._runtime.device)
         except Unrepeatable:
             return None
 

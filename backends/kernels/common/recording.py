@@ -72,7 +72,7 @@ class Recording(TorchFunctionMode):
 
     def _source(self, tensor: Tensor) -> tuple[Source, Tensor]:
         if id(tensor) not in self._sources:
-            raise Unrepeatable("a tensor is neither an argument nor from plan.empty")
+            raise Unrepeatable("a tensor is neither an argument nor from runtime.empty")
         return self._sources[id(tensor)][:2]
 
     def _follow(self, value: Any, source: Source) -> Any:

@@ -8,14 +8,14 @@ from triton.language import tensor
 
 from ...collect import implements
 from ..common.drafts import RUN, links, load_run, read_parent, request_rows
-from ..common.launch import Plan, index, index_matrix, kernel
+from ..common.launch import Runtime, index, index_matrix, kernel
 from ..common.scalars import MAX_VOCAB, read_below, row_of
 
 
 @implements
-def accept_drafts(plan: Plan, sampled: Tensor, drafts: Tensor, row_starts: Tensor) -> tuple[Tensor, Tensor]:
-    tokens, num_tokens = empty_runs(plan, drafts)
-    plan.launch(
+def accept_drafts(runtime: Runtime, sampled: Tensor, drafts: Tensor, row_starts: Tensor) -> tuple[Tensor, Tensor]:
+    tokens, num_tokens = empty_runs(runtime, drafts)
+    runtime.launch(
         _accept_equal,
         drafts.shape[0],
         sampled=index(sampled),
@@ -30,11 +30,11 @@ def accept_drafts(plan: Plan, sampled: Tensor, drafts: Tensor, row_starts: Tenso
 
 @implements
 def accept_tree(
-    plan: Plan, sampled: Tensor, drafts: Tensor, row_starts: Tensor, parents: Tensor
+    runtime: Runtime, sampled: Tensor, drafts: Tensor, row_starts: Tensor, parents: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    tokens, num_tokens = empty_runs(plan, drafts)
-    rows = plan.empty(torch.int64, *tokens.shape)
-    plan.launch(
+    tokens, num_tokens = empty_runs(runtime, drafts)
+    rows = runtime.empty(torch.int64, *tokens.shape)
+    runtime.launch(
         _follow_draws,
         drafts.shape[0],
         links(parents),
@@ -49,9 +49,9 @@ def accept_tree(
     return tokens, num_tokens, rows
 
 
-def empty_runs(plan: Plan, drafts: Tensor) -> tuple[Tensor, Tensor]:
+def empty_runs(runtime: Runtime, drafts: Tensor) -> tuple[Tensor, Tensor]:
     requests, max_drafts = drafts.shape
-    return plan.empty(torch.int64, requests, max_drafts + 1), plan.empty(torch.int32, requests)
+    return runtime.empty(torch.int64, requests, max_drafts + 1), runtime.empty(torch.int32, requests)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 
 from ...collect import implements
 from ..common.drafts import earlier_drafts
-from ..common.launch import Matrix, Plan, kernel, matrix, optional_matrix
+from ..common.launch import Matrix, Runtime, kernel, matrix, optional_matrix
 from ..common.scalars import MAX_INT, clamp, list_length, read_below, row_of
 from ..sample.summary import SlotRows
 from .min_tokens import LANES, ban_ids
@@ -20,7 +20,7 @@ _TOGETHER = constexpr(8)
 
 @implements
 def apply_bad_words(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     bad_word_ids: Tensor,
@@ -34,14 +34,14 @@ def apply_bad_words(
     parents: Tensor | None = None,
 ) -> None:
     words = WordTables.of(bad_word_ids, bad_word_offsets, num_bad_words, history, prompt_lengths, lengths)
-    earlier = earlier_drafts(plan, logits, drafts, row_starts, parents, history)
-    plan.launch(
+    earlier = earlier_drafts(runtime, logits, drafts, row_starts, parents, history)
+    runtime.launch(
         _ban_words,
         logits.shape[0],
         SlotRows.of(logits, slots, history),
         words,
         earlier,
-        LONG_APART=plan.carried_addresses,
+        LONG_APART=runtime.carried_addresses,
     )
 
 

@@ -6,7 +6,7 @@ from triton.language import constexpr, tensor
 
 from ...collect import implements
 from ..common.blocks import groups_from, job_block, store_block
-from ..common.launch import Plan, kernel, matrix
+from ..common.launch import Runtime, kernel, matrix
 from ..common.scalars import BANNED, TILE, clamp, clean, list_length, read_below, rounded, row_of
 from ..sample.summary import SlotRows
 
@@ -15,7 +15,7 @@ _LANES = constexpr(128)
 
 @implements
 def apply_logit_bias(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     bias_ids: Tensor | None = None,
@@ -27,18 +27,18 @@ def apply_logit_bias(
     if bias_ids is not None and bias_values is not None:
         values = {"values": bias_values, "values_stride": bias_values.stride(0)}
         rows = SlotRows.of(logits, slots, bias_ids)
-        plan.launch(_add_bias, logits.shape[0], rows, values, ids=matrix(bias_ids), num_bias=num_bias)
+        runtime.launch(_add_bias, logits.shape[0], rows, values, ids=matrix(bias_ids), num_bias=num_bias)
     if allowed_ids is not None and allowed_ids.shape[1]:
         # The allowed logits are set aside while the whole row is banned, so no token is looked for in the list.
         rows, capacity = SlotRows.of(logits, slots, allowed_ids), allowed_ids.shape[1]
         # A vector unit stores whole blocks of memory, so two of its programs must not restore one row.
-        parts = -(-capacity // _LANES.value) if plan.simt else 1
+        parts = -(-capacity // _LANES.value) if runtime.simt else 1
         jobs = logits.shape[0] * parts
-        saved = plan.empty(logits.dtype, logits.shape[0], capacity)
+        saved = runtime.empty(logits.dtype, logits.shape[0], capacity)
         lists = {"ids": matrix(allowed_ids), "num_allowed": num_allowed, "saved": saved, "parts": parts}
-        plan.launch(_move_allowed, jobs, rows, lists, restoring=0)
-        plan.launch_blocks(_ban_all, *logits.shape, rows, capacity=capacity, num_allowed=num_allowed)
-        plan.launch(_move_allowed, jobs, rows, lists, restoring=1)
+        runtime.launch(_move_allowed, jobs, rows, lists, restoring=0)
+        runtime.launch_blocks(_ban_all, *logits.shape, rows, capacity=capacity, num_allowed=num_allowed)
+        runtime.launch(_move_allowed, jobs, rows, lists, restoring=1)
 
 
 @kernel()

@@ -10,21 +10,21 @@ from portable_sampling.ops.tensors import words_for
 
 from ...collect import implements
 from ..common.blocks import groups_from, job_block, load_block, load_logits, store_bits, store_block, tokens_of
-from ..common.launch import Plan, kernel, matrix
+from ..common.launch import Runtime, kernel, matrix
 from ..common.scalars import BANNED, banned_like, clean, row_of
 from ..sample.cutoff import BY_THRESHOLD, UNCUT, Cuts
 from ..sample.summary import Rows
 
 
 @implements
-def apply_min_p(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor, min_p: Tensor) -> None:
+def apply_min_p(runtime: Runtime, logits: Tensor, slots: Tensor, temperature: Tensor, min_p: Tensor) -> None:
     rows = Rows.of(logits, slots, temperature)
-    _apply(plan, rows, Cuts.of(rows, min_p=min_p))
+    _apply(runtime, rows, Cuts.of(rows, min_p=min_p))
 
 
 @implements
 def apply_top_k_top_p(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     temperature: Tensor,
@@ -33,12 +33,12 @@ def apply_top_k_top_p(
 ) -> None:
     if top_k is not None or top_p is not None:
         rows = Rows.of(logits, slots, temperature)
-        _apply(plan, rows, Cuts.of(rows, top_k, top_p))
+        _apply(runtime, rows, Cuts.of(rows, top_k, top_p))
 
 
 @implements
 def sampling_mask(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     temperature: Tensor,
@@ -47,17 +47,17 @@ def sampling_mask(
     min_p: Tensor | None = None,
 ) -> Tensor:
     rows = Rows.of(logits, slots, temperature)
-    thresholds, only = plan.cut(plan, rows, Cuts.of(rows, top_k, top_p, min_p), every_row=True)
-    mask = plan.empty(torch.int32, rows.size, words_for(rows.vocab))
-    plan.launch_blocks(
+    thresholds, only = runtime.cut(runtime, rows, Cuts.of(rows, top_k, top_p, min_p), every_row=True)
+    mask = runtime.empty(torch.int32, rows.size, words_for(rows.vocab))
+    runtime.launch_blocks(
         _pack_kept, rows.size, rows.vocab, logits=matrix(logits), thresholds=thresholds, only_tokens=only, mask=mask
     )
     return mask
 
 
-def _apply(plan: Plan, rows: Rows, cuts: Cuts) -> None:
-    thresholds, only = plan.cut(plan, rows, cuts, every_row=False)
-    plan.launch_blocks(
+def _apply(runtime: Runtime, rows: Rows, cuts: Cuts) -> None:
+    thresholds, only = runtime.cut(runtime, rows, cuts, every_row=False)
+    runtime.launch_blocks(
         _ban_dropped, rows.size, rows.vocab, logits=matrix(rows.logits), thresholds=thresholds, only_tokens=only
     )
 

@@ -8,7 +8,7 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ...collect import implements
 from ..common.blocks import groups_from, job_block, load_block, store_bits, store_block
-from ..common.launch import Matrix, Plan, index, index_matrix, kernel, matrix
+from ..common.launch import Matrix, Runtime, index, index_matrix, kernel, matrix
 from ..common.scalars import clamp, read_below, read_index, row_of
 
 _TOKENS_PER_JOB = constexpr(1024)
@@ -17,7 +17,13 @@ _LANES = constexpr(32)
 
 @implements
 def bincount(
-    plan: Plan, slots: Tensor, history: Tensor, prompt_lengths: Tensor, lengths: Tensor, seen: Tensor, counts: Tensor
+    runtime: Runtime,
+    slots: Tensor,
+    history: Tensor,
+    prompt_lengths: Tensor,
+    lengths: Tensor,
+    seen: Tensor,
+    counts: Tensor,
 ) -> None:
     requests, vocab = slots.shape[0], counts.shape[1]
     tables = {
@@ -29,11 +35,11 @@ def bincount(
     }
 
     def clear(mark_counted: bool) -> None:
-        plan.launch_blocks(_clear, requests, vocab, tables, mark_counted=int(mark_counted))
+        runtime.launch_blocks(_clear, requests, vocab, tables, mark_counted=int(mark_counted))
 
     def count(prompt_too: bool) -> None:
         jobs = requests * -(-history.shape[1] // _TOKENS_PER_JOB.value)
-        plan.launch(
+        runtime.launch(
             _count,
             jobs,
             tables,
@@ -41,12 +47,12 @@ def bincount(
             prompt_lengths=prompt_lengths,
             lengths=lengths,
             prompt_too=int(prompt_too),
-            warps=plan.block_warps,
-            MARK=plan.atomic_or,
+            warps=runtime.block_warps,
+            MARK=runtime.atomic_or,
         )
 
     clear(mark_counted=False)
-    if not plan.atomic_or:  # Then the bits come from a count of every token.
+    if not runtime.atomic_or:  # Then the bits come from a count of every token.
         count(prompt_too=True)
         clear(mark_counted=True)
     count(prompt_too=False)
@@ -54,7 +60,7 @@ def bincount(
 
 @implements
 def post_update(
-    plan: Plan,
+    runtime: Runtime,
     slots: Tensor,
     tokens: Tensor,
     num_tokens: Tensor,
@@ -66,7 +72,7 @@ def post_update(
     tables = {"seen": history, "seen_stride": 0, "counts": Matrix(history, 0, MAX_VOCAB), "counting": 0}
     if seen is not None and counts is not None:
         tables = {"seen": seen, "seen_stride": seen.stride(0), "counts": matrix(counts), "counting": 1}
-    plan.launch(
+    runtime.launch(
         _append,
         slots.shape[0],
         tables,

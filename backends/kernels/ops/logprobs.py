@@ -14,7 +14,7 @@ from portable_sampling.ops import rows as row_rules
 
 from ...collect import implements
 from ..common.blocks import by_tile, job_block, load_logits, open_tile
-from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index
+from ..common.launch import Runtime, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, row_of
 from ..sample.summary import best_tile, load_summary, mass_of_tiles, summary_length, tiles_in
 
@@ -28,11 +28,11 @@ _DEEPEST = constexpr(-200.0)
 
 
 @implements
-def token_logprobs(plan: Plan, logits: Tensor, token_ids: Tensor) -> Tensor:
-    logprobs = plan.empty(torch.float32, *token_ids.shape)
+def token_logprobs(runtime: Runtime, logits: Tensor, token_ids: Tensor) -> Tensor:
+    logprobs = runtime.empty(torch.float32, *token_ids.shape)
     if logprobs.numel():
-        summary = _summarize(plan, logits)
-        plan.launch_rows(
+        summary = _summarize(runtime, logits)
+        runtime.launch_rows(
             _look_up,
             logits.shape[0],
             logits=matrix(logits),
@@ -44,26 +44,26 @@ def token_logprobs(plan: Plan, logits: Tensor, token_ids: Tensor) -> Tensor:
 
 
 @implements
-def entropy(plan: Plan, logits: Tensor) -> Tensor:
-    result = plan.empty(torch.float32, logits.shape[0])
-    plan.launch_rows(
-        _entropy, logits.shape[0], vocab=logits.shape[1], summaries=_summarize(plan, logits), result=result
+def entropy(runtime: Runtime, logits: Tensor) -> Tensor:
+    result = runtime.empty(torch.float32, logits.shape[0])
+    runtime.launch_rows(
+        _entropy, logits.shape[0], vocab=logits.shape[1], summaries=_summarize(runtime, logits), result=result
     )
     return result
 
 
 @implements
-def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+def topk_logprobs(runtime: Runtime, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     if k > SORT_ABOVE:
-        return sorted_logprobs(plan, logits, topk_logprobs(plan, logits, tokens, 0), k)
+        return sorted_logprobs(runtime, logits, topk_logprobs(runtime, logits, tokens, 0), k)
     rows = logits.shape[0]
-    ids, logprobs = plan.empty(torch.int64, rows, 1 + k), plan.empty(torch.float32, rows, 1 + k)
-    ranks = plan.empty(torch.int64, rows)
-    plan.launch_rows(
+    ids, logprobs = runtime.empty(torch.int64, rows, 1 + k), runtime.empty(torch.float32, rows, 1 + k)
+    ranks = runtime.empty(torch.int64, rows)
+    runtime.launch_rows(
         _rank,
         rows,
         logits=matrix(logits),
-        summaries=_summarize(plan, logits, tokens),
+        summaries=_summarize(runtime, logits, tokens),
         tokens=index(tokens),
         k=k,
         ids=ids,
@@ -74,23 +74,23 @@ def topk_logprobs(plan: Plan, logits: Tensor, tokens: Tensor, k: int) -> tuple[T
 
 
 def sorted_logprobs(
-    plan: Plan, logits: Tensor, given: tuple[Tensor, Tensor, Tensor], k: int
+    runtime: Runtime, logits: Tensor, given: tuple[Tensor, Tensor, Tensor], k: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Extend the result `given` for k = 0 by sorting whole rows, which costs the same for any k."""
-    ids = plan.empty(torch.int64, logits.shape[0], 1 + k)
+    ids = runtime.empty(torch.int64, logits.shape[0], 1 + k)
     ids[:, :1], _, ranks = given
     rows_at_once = max(_SORTED_AT_ONCE // logits.shape[1], 1)
     for first in range(0, logits.shape[0], rows_at_once):
         part = slice(first, first + rows_at_once)
         values = row_rules.clean(logits[part]) + 0.0  # A radix sort would tell -0 from 0.
         ids[part, 1:] = values.argsort(dim=1, descending=True, stable=True)[:, :k]
-    return ids, token_logprobs(plan, logits, ids), ranks
+    return ids, token_logprobs(runtime, logits, ids), ranks
 
 
-def _summarize(plan: Plan, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
-    summary = plan.empty(torch.float32, logits.shape[0], PLANES.value, summary_length(logits.shape[1]))
+def _summarize(runtime: Runtime, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
+    summary = runtime.empty(torch.float32, logits.shape[0], PLANES.value, summary_length(logits.shape[1]))
     ranked = optional_index(tokens, summary.view(torch.int32))
-    plan.launch_blocks(_summarize_moments, *logits.shape, logits=matrix(logits), tokens=ranked, summaries=summary)
+    runtime.launch_blocks(_summarize_moments, *logits.shape, logits=matrix(logits), tokens=ranked, summaries=summary)
     return summary
 
 

@@ -6,13 +6,13 @@ from triton.language import constexpr, tensor
 
 from ...collect import implements
 from ..common.blocks import groups_from, is_set, job_block, load_bits, load_block, store_block, tokens_of
-from ..common.launch import Plan, index, kernel, matrix, optional_index
+from ..common.launch import Runtime, index, kernel, matrix, optional_index
 from ..common.scalars import BANNED, banned_like, read_below, row_of
 
 
 @implements
-def bitmask(plan: Plan, logits: Tensor, mask: Tensor, rows: Tensor | None = None) -> None:
-    plan.launch_blocks(
+def bitmask(runtime: Runtime, logits: Tensor, mask: Tensor, rows: Tensor | None = None) -> None:
+    runtime.launch_blocks(
         _ban_masked,
         mask.shape[0],
         logits.shape[1],
@@ -24,8 +24,8 @@ def bitmask(plan: Plan, logits: Tensor, mask: Tensor, rows: Tensor | None = None
 
 
 @implements
-def apply_forced_tokens(plan: Plan, logits: Tensor, forced: Tensor) -> None:
-    plan.launch_blocks(_force, *logits.shape, logits=matrix(logits), forced=index(forced))
+def apply_forced_tokens(runtime: Runtime, logits: Tensor, forced: Tensor) -> None:
+    runtime.launch_blocks(_force, *logits.shape, logits=matrix(logits), forced=index(forced))
 
 
 @kernel("logits", "stride", "vocab")

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 
 from ...collect import implements
 from ..common.blocks import groups_from, load_logits, tokens_of
-from ..common.launch import Plan, index, kernel, matrix
+from ..common.launch import Runtime, index, kernel, matrix
 from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
 from ..sample.edits import is_listed
 from ..sample.summary import SlotRows
@@ -17,7 +17,7 @@ LANES = constexpr(128)
 
 @implements
 def apply_min_tokens(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     positions: Tensor,
@@ -25,7 +25,7 @@ def apply_min_tokens(
     stop_ids: Tensor,
     num_stop_ids: Tensor,
 ) -> None:
-    plan.launch_rows(
+    runtime.launch_rows(
         _ban_stops,
         logits.shape[0],
         SlotRows.of(logits, slots, min_lengths),

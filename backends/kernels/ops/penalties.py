@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from ...collect import implements
 from ..common.blocks import groups_from, is_set, job_block, load_bits, load_block, store_block
 from ..common.drafts import earlier_drafts
-from ..common.launch import Plan, kernel
+from ..common.launch import Runtime, kernel
 from ..common.scalars import BANNED, TILE, clean, read_below, rounded, row_of
 from ..sample.edits import penalized, with_ids
 from ..sample.summary import SlotRows
@@ -15,7 +15,7 @@ from ..sample.summary import SlotRows
 
 @implements
 def apply_penalties(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     repetition: Tensor,
@@ -27,11 +27,11 @@ def apply_penalties(
     row_starts: Tensor | None = None,
     parents: Tensor | None = None,
 ) -> None:
-    plan.launch_blocks(
+    runtime.launch_blocks(
         _penalize,
         *logits.shape,
         SlotRows.of(logits, slots, seen),
-        earlier_drafts(plan, logits, drafts, row_starts, parents, seen),
+        earlier_drafts(runtime, logits, drafts, row_starts, parents, seen),
         repetition=repetition,
         frequency=frequency,
         presence=presence,

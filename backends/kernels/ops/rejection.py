@@ -17,7 +17,7 @@ from portable_sampling.ops.rows import in_vocabulary
 from ...collect import implements
 from ..common.blocks import by_tile, job_block, load_logits, open_tile
 from ..common.drafts import RUN, load_run, request_rows
-from ..common.launch import Plan, as_words, index, kernel, matrix
+from ..common.launch import Runtime, as_words, index, kernel, matrix
 from ..common.noise import read_key, uniform
 from ..common.scalars import BANNED, LARGEST, TILE, clamp, clean, read_below, read_temperature, row_of, weight
 from ..sample.picks import Draws, leading_tile, pick_in_tile
@@ -37,7 +37,7 @@ _SCALES = constexpr(6)
 
 @implements
 def rejection_sample(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     temperature: Tensor,
@@ -50,16 +50,16 @@ def rejection_sample(
     draft_columns: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     rows, draws = Rows.of(logits, slots, temperature, scaled), Draws.of(seeds, positions, stream.DRAW_STREAM)
-    sampled, summary = plan.draw(plan, rows, None, None, draws)
+    sampled, summary = runtime.draw(runtime, rows, None, None, draws)
     if draft_logits is None or drafts.numel() == 0:
-        return accept_drafts(plan, sampled, drafts, row_starts)
+        return accept_drafts(runtime, sampled, drafts, row_starts)
 
     (requests, max_drafts), draft_vocab = drafts.shape, draft_logits.shape[2]
-    draft_summary = plan.empty(torch.float32, requests, max_drafts, 2, summary_length(draft_vocab))
-    verdicts = plan.empty(torch.int32, requests, max_drafts)
-    scales = plan.empty(torch.float32, requests, max_drafts, _SCALES.value)
-    residuals = plan.empty(torch.float32, requests, 2, summary_length(rows.vocab))
-    tokens, num_tokens = empty_runs(plan, drafts)
+    draft_summary = runtime.empty(torch.float32, requests, max_drafts, 2, summary_length(draft_vocab))
+    verdicts = runtime.empty(torch.int32, requests, max_drafts)
+    scales = runtime.empty(torch.float32, requests, max_drafts, _SCALES.value)
+    residuals = runtime.empty(torch.float32, requests, 2, summary_length(rows.vocab))
+    tokens, num_tokens = empty_runs(runtime, drafts)
 
     drafter = {
         "draft_logits": draft_logits,
@@ -75,25 +75,27 @@ def rejection_sample(
     target, judged = {"logits": matrix(logits), "slots": index(slots)}, {"verdicts": verdicts, "scales": scales}
 
     settings = {"vocab": rows.vocab, "slots": index(slots), "num_slots": rows.num_slots, "temperature": temperature}
-    plan.launch_blocks(
+    runtime.launch_blocks(
         _summarize_drafter, drafts.numel(), draft_vocab, settings, drafter, runs, summaries=draft_summary
     )
     mapped = draft_columns is not None
     columns = {"columns": draft_columns if mapped else verdicts, "mapped": int(mapped)}
-    plan.launch_rows(_judge, drafts.numel(), rows, drafter, runs, usual, judged, columns, draft_summaries=draft_summary)
+    runtime.launch_rows(
+        _judge, drafts.numel(), rows, drafter, runs, usual, judged, columns, draft_summaries=draft_summary
+    )
     request_stride = 0
     if draft_columns is not None and rows.size and rows.num_slots:
-        if plan.simt:
-            spread = plan.empty(draft_logits.dtype, requests, rows.vocab)
+        if runtime.simt:
+            spread = runtime.empty(draft_logits.dtype, requests, rows.vocab)
             given = {"vocab": rows.vocab, "slots": index(slots), "verdicts": verdicts, "columns": draft_columns}
-            plan.launch_blocks(_spread, requests, rows.vocab, given, drafter, spread=spread)
+            runtime.launch_blocks(_spread, requests, rows.vocab, given, drafter, spread=spread)
         else:
             spread = _spread_in_torch(draft_logits, draft_columns, verdicts, slots, row_starts)
         drafter |= {"draft_logits": spread, "slot_stride": 0, "step_stride": 0, "draft_vocab": rows.vocab}
         request_stride = rows.vocab
     drafter["request_stride"] = request_stride
-    plan.launch_blocks(_summarize_residual, requests, rows.vocab, target, drafter, judged, residuals=residuals)
-    plan.launch_rows(
+    runtime.launch_blocks(_summarize_residual, requests, rows.vocab, target, drafter, judged, residuals=residuals)
+    runtime.launch_rows(
         _emit, requests, target, drafter, runs, usual, judged, residuals=residuals, tokens=tokens, num_tokens=num_tokens
     )
     return tokens, num_tokens

@@ -14,7 +14,7 @@ from portable_sampling.ops.cuts import largest_quotient
 
 from ...collect import implements
 from ..common.blocks import groups_from, job_block, load_logits, store_block
-from ..common.launch import Plan, kernel, tile_count
+from ..common.launch import Runtime, kernel, tile_count
 from ..common.scalars import BANNED, TILE, read_below, read_temperature, rounded, row_of
 from ..sample.summary import Rows
 
@@ -27,11 +27,11 @@ _MAXIMA = constexpr(128)
 
 
 @implements
-def apply_temperature(plan: Plan, logits: Tensor, slots: Tensor, temperature: Tensor) -> None:
+def apply_temperature(runtime: Runtime, logits: Tensor, slots: Tensor, temperature: Tensor) -> None:
     rows = Rows.of(logits, slots, temperature)
-    maxima = plan.empty(torch.float32, rows.size, -(-tile_count(rows.vocab) // plan.block_tiles))
-    plan.launch_blocks(_divide, rows.size, rows.vocab, rows, maxima=maxima)
-    plan.launch(_divide_large, rows.size, rows, maxima=maxima, warps=plan.block_warps)
+    maxima = runtime.empty(torch.float32, rows.size, -(-tile_count(rows.vocab) // runtime.block_tiles))
+    runtime.launch_blocks(_divide, rows.size, rows.vocab, rows, maxima=maxima)
+    runtime.launch(_divide_large, rows.size, rows, maxima=maxima, warps=runtime.block_warps)
 
 
 @triton.jit

@@ -14,7 +14,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops.tensors import MAX_ROWS
 
 from ..common.blocks import load_logits, open_tile
-from ..common.launch import Plan, kernel
+from ..common.launch import Runtime, kernel
 from ..common.noise import read_key
 from ..common.scalars import BANNED, TILE, read_below, read_temperature, row_of, weight
 from .cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts, search
@@ -30,33 +30,33 @@ class _Part(NamedTuple):
     wanted: int
 
 
-def draw(plan: Plan, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
+def draw(runtime: Runtime, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
     """Each row's token, and the summary it was drawn from."""
     if edits is None:
-        summary, parts = summarize(plan, rows), [(rows, _Part(rows.slots, -1))]
+        summary, parts = summarize(runtime, rows), [(rows, _Part(rows.slots, -1))]
     else:
-        summary, copy, copied = summarize_edited(plan, rows, edits)
+        summary, copy, copied = summarize_edited(runtime, rows, edits)
         parts = [(rows, _Part(copied, 0)), (rows._replace(logits=copy, stride=rows.vocab), _Part(copied, 1))]
-    tokens = plan.empty(torch.int64, rows.size)
+    tokens = runtime.empty(torch.int64, rows.size)
     for source, part in parts:
-        thresholds, only = _cut_summarized(plan, source, part, summary, cuts or Cuts.of(rows), every_row=True)
+        thresholds, only = _cut_summarized(runtime, source, part, summary, cuts or Cuts.of(rows), every_row=True)
         found = {"summaries": summary, "thresholds": thresholds, "only_tokens": only}
-        plan.launch_rows(_draw, rows.size, source, part, draws, found, tokens=tokens)
+        runtime.launch_rows(_draw, rows.size, source, part, draws, found, tokens=tokens)
     return tokens, summary
 
 
-def cut(plan: Plan, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
+def cut(runtime: Runtime, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
     """Each row's threshold, and its only token, BY_THRESHOLD or UNCUT. `every_row` includes greedy and uncut rows."""
-    return _cut_summarized(plan, rows, _Part(rows.slots, -1), summarize(plan, rows), cuts, every_row)
+    return _cut_summarized(runtime, rows, _Part(rows.slots, -1), summarize(runtime, rows), cuts, every_row)
 
 
 def _cut_summarized(
-    plan: Plan, rows: Rows, part: _Part, summary: Tensor, cuts: Cuts, every_row: bool
+    runtime: Runtime, rows: Rows, part: _Part, summary: Tensor, cuts: Cuts, every_row: bool
 ) -> tuple[Tensor, Tensor]:
-    thresholds, only = plan.empty(torch.float32, rows.size), plan.empty(torch.int32, rows.size)
+    thresholds, only = runtime.empty(torch.float32, rows.size), runtime.empty(torch.int32, rows.size)
     given = {"summaries": summary, "every_row": int(every_row), "thresholds": thresholds, "only_tokens": only}
-    plan.launch_rows(
-        _cut, rows.size, rows, part, cuts, given, GROUP=plan.search_group, LOOPS=plan.max_programs < MAX_ROWS
+    runtime.launch_rows(
+        _cut, rows.size, rows, part, cuts, given, GROUP=runtime.search_group, LOOPS=runtime.max_programs < MAX_ROWS
     )
     return thresholds, only
 

@@ -14,7 +14,7 @@ from portable_sampling.ops.tensors import words_for
 
 from ..common.blocks import groups_from, is_set, load_bits, load_logits
 from ..common.drafts import Earlier
-from ..common.launch import Plan, index, kernel, optional_index, optional_matrix
+from ..common.launch import Runtime, index, kernel, optional_index, optional_matrix
 from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
 from ..ops.bad_words import WordTables, completed_words
 from ..ops.min_tokens import LANES, stops_to_ban
@@ -56,7 +56,7 @@ def list_arguments(edits: Edits) -> dict[str, Any]:
 
 
 def with_bans(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     positions: Tensor,
@@ -68,12 +68,12 @@ def with_bans(
     """The edits with a mask that holds the grammar, the allowed ids, the minimum length and the bad words."""
     if not needs_merging(state, mask_rows):
         return edits.with_mask(mask)
-    merged = plan.empty(torch.int32, logits.shape[0], words_for(logits.shape[1]) + 1)
+    merged = runtime.empty(torch.int32, logits.shape[0], words_for(logits.shape[1]) + 1)
     rows, bans = (
         SlotRows.of(logits, slots, state.temperature),
         ban_tables(state, positions, mask, mask_rows, edits.mask),
     )
-    plan.launch_rows(_merge_bans, logits.shape[0], rows, bans, list_arguments(edits), merged=merged)
+    runtime.launch_rows(_merge_bans, logits.shape[0], rows, bans, list_arguments(edits), merged=merged)
     return edits.with_merged(merged)
 
 

@@ -8,7 +8,7 @@ from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 
 from ...collect import implements
 from ..common.drafts import earlier_drafts
-from ..common.launch import Plan
+from ..common.launch import Runtime
 from .cutoff import Cuts
 from .edits import Edits
 from .picks import Draws
@@ -18,7 +18,7 @@ from .summary import Rows
 
 @implements
 def gumbel_sample(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     temperature: Tensor,
@@ -28,12 +28,12 @@ def gumbel_sample(
     drafting: bool = False,
 ) -> Tensor:
     draws = Draws.of(seeds, positions, DRAFT_STREAM if drafting else DRAW_STREAM)
-    return plan.draw(plan, Rows.of(logits, slots, temperature, scaled), None, None, draws)[0]
+    return runtime.draw(runtime, Rows.of(logits, slots, temperature, scaled), None, None, draws)[0]
 
 
 @implements
 def sample(
-    plan: Plan,
+    runtime: Runtime,
     logits: Tensor,
     slots: Tensor,
     positions: Tensor,
@@ -45,10 +45,10 @@ def sample(
     forced: Tensor | None = None,
     parents: Tensor | None = None,
 ) -> SampleResult:
-    edits = slot_edits(plan, logits, state, drafts, row_starts, parents)
-    edits = with_bans(plan, logits, slots, positions, state, mask, mask_rows, edits)
+    edits = slot_edits(runtime, logits, state, drafts, row_starts, parents)
+    edits = with_bans(runtime, logits, slots, positions, state, mask, mask_rows, edits)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
-    return SampleResult(plan.draw(plan, rows, edits if edits.active else None, slot_cuts(rows, state), draws)[0])
+    return SampleResult(runtime.draw(runtime, rows, edits if edits.active else None, slot_cuts(rows, state), draws)[0])
 
 
 def slot_cuts(rows: Rows, s: SlotState) -> Cuts | None:
@@ -56,12 +56,17 @@ def slot_cuts(rows: Rows, s: SlotState) -> Cuts | None:
 
 
 def slot_edits(
-    plan: Plan, logits: Tensor, s: SlotState, drafts: Tensor | None, row_starts: Tensor | None, parents: Tensor | None
+    runtime: Runtime,
+    logits: Tensor,
+    s: SlotState,
+    drafts: Tensor | None,
+    row_starts: Tensor | None,
+    parents: Tensor | None,
 ) -> Edits:
     """The edits, but for the mask."""
-    edits = Edits.none(plan.empty(torch.float32, 1), plan.empty(torch.int32, 1))
+    edits = Edits.none(runtime.empty(torch.float32, 1), runtime.empty(torch.int32, 1))
     if s.seen is not None or s.bad_word_ids is not None:
-        edits = edits._replace(**earlier_drafts(plan, logits, drafts, row_starts, parents, edits.earlier)._asdict())
+        edits = edits._replace(**earlier_drafts(runtime, logits, drafts, row_starts, parents, edits.earlier)._asdict())
     if s.seen is not None and s.counts is not None:
         tables = {name: getattr(s, name) for name in ("repetition", "frequency", "presence", "seen", "counts")}
         edits = edits._replace(**tables, seen_stride=s.seen.stride(0), counts_stride=s.counts.stride(0), penalties=1)

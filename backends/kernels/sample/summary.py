@@ -15,7 +15,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops.tensors import MAX_ROWS
 
 from ..common.blocks import by_tile, groups_from, job_block, load_block, store_block
-from ..common.launch import Index, Matrix, Plan, index, kernel, matrix, tile_count
+from ..common.launch import Index, Matrix, Runtime, index, kernel, matrix, tile_count
 from ..common.scalars import (
     BANNED,
     LARGEST,
@@ -65,21 +65,21 @@ class Rows(NamedTuple):
         return self.logits.shape[0]
 
 
-def summarize(plan: Plan, rows: Rows) -> Tensor:
+def summarize(runtime: Runtime, rows: Rows) -> Tensor:
     """Padding rows are not written, nor the sums of greedy rows."""
-    summary = plan.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
-    plan.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
+    summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
+    runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
     return summary
 
 
-def summarize_edited(plan: Plan, rows: Rows, edits: Edits) -> tuple[Tensor, Tensor, Tensor]:
+def summarize_edited(runtime: Runtime, rows: Rows, edits: Edits) -> tuple[Tensor, Tensor, Tensor]:
     """The summary; a float32 copy of the logits, written only for the rows that have edits; and 1 for those rows."""
-    summary = plan.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
-    copy, copied = plan.empty(torch.float32, rows.size, rows.vocab), plan.empty(torch.int32, rows.size)
+    summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
+    copy, copied = runtime.empty(torch.float32, rows.size, rows.vocab), runtime.empty(torch.int32, rows.size)
     results = {"summaries": summary, "copy": copy, "copied": copied}
-    jobs = rows.size * -(-tile_count(rows.vocab) // plan.block_tiles)
-    loops = plan.max_programs < max(jobs, MAX_ROWS)
-    plan.launch_blocks(_summarize_edited, rows.size, rows.vocab, rows, edits, results, LOOPS=loops)
+    jobs = rows.size * -(-tile_count(rows.vocab) // runtime.block_tiles)
+    loops = runtime.max_programs < max(jobs, MAX_ROWS)
+    runtime.launch_blocks(_summarize_edited, rows.size, rows.vocab, rows, edits, results, LOOPS=loops)
     return summary, copy, copied
 
 

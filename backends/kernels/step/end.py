@@ -10,7 +10,7 @@ from portable_sampling.ops import step
 
 from ...collect import implements
 from ..common.drafts import request_rows
-from ..common.launch import Plan, index, index_matrix, kernel, matrix, optional_index, optional_matrix
+from ..common.launch import Runtime, index, index_matrix, kernel, matrix, optional_index, optional_matrix
 from ..common.scalars import MAX_INT, list_length, read_below, row_of
 from .suffix_matching import LANES, advance_lanes, markers, room_of, run_length, sequence_start
 
@@ -23,7 +23,7 @@ _ERROR = constexpr(step.Finish.ERROR.value)
 
 @implements
 def end_step(
-    plan: Plan,
+    runtime: Runtime,
     slots: Tensor,
     tokens: Tensor,
     history: Tensor,
@@ -52,9 +52,9 @@ def end_step(
         return lengths if given is None else given
 
     requests = tokens.shape[0]
-    emitted = plan.empty(torch.int64, *tokens.shape)
-    num_emitted, reasons = plan.empty(torch.int32, requests), plan.empty(torch.int32, requests)
-    plan.launch(
+    emitted = runtime.empty(torch.int64, *tokens.shape)
+    num_emitted, reasons = runtime.empty(torch.int32, requests), runtime.empty(torch.int32, requests)
+    runtime.launch(
         _end_runs,
         requests,
         markers(think_start, think_end, think_close, lengths),

@@ -10,7 +10,7 @@ from triton.language import constexpr, tensor
 
 from ...collect import implements
 from ..common.drafts import list_paths, request_rows
-from ..common.launch import IndexMatrix, Plan, index, index_matrix, kernel, matrix, optional_index
+from ..common.launch import IndexMatrix, Runtime, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import read_below, read_index, row_of
 from .suffix_matching import advance, markers, next_of_end, room_of, run_length, token_at
 
@@ -19,7 +19,7 @@ _SEARCH = constexpr(128)
 
 @implements
 def gather_inputs(
-    plan: Plan,
+    runtime: Runtime,
     slots: Tensor,
     history: Tensor,
     lengths: Tensor,
@@ -32,14 +32,14 @@ def gather_inputs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     thinking = {"budgets": lengths, "opened_at": lengths, **markers(None, None, None, lengths)}
     live, positions, input_ids = _describe_rows(
-        plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents, thinking, True
+        runtime, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents, thinking, True
     )
     return input_ids, positions, live
 
 
 @implements
 def begin_step(
-    plan: Plan,
+    runtime: Runtime,
     slots: Tensor,
     history: Tensor,
     lengths: Tensor,
@@ -58,12 +58,12 @@ def begin_step(
     budgets, opened = (lengths, lengths) if thinking_budgets is None else (thinking_budgets, thinking_opened)
     thinking = {"budgets": budgets, "opened_at": opened, **markers(think_start, think_end, think_close, lengths)}
     return _describe_rows(
-        plan, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents, thinking, False
+        runtime, slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents, thinking, False
     )
 
 
 def _describe_rows(
-    plan: Plan,
+    runtime: Runtime,
     slots: Tensor,
     history: Tensor,
     lengths: Tensor,
@@ -77,12 +77,12 @@ def _describe_rows(
     inputs: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows = slots.shape[0]
-    live_slots, positions, tokens = (plan.empty(torch.int64, rows) for _ in range(3))
+    live_slots, positions, tokens = (runtime.empty(torch.int64, rows) for _ in range(3))
     requests, is_tree = 0 if drafts is None else drafts.shape[0], False
     if parents is not None and parents.numel():
         assert drafts is not None and row_starts is not None
-        drafts, is_tree = list_paths(plan, rows, vocab_size, drafts, row_starts, parents), True
-    plan.launch(
+        drafts, is_tree = list_paths(runtime, rows, vocab_size, drafts, row_starts, parents), True
+    runtime.launch(
         _describe,
         rows,
         thinking,

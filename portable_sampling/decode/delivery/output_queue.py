@@ -12,9 +12,9 @@ import torch
 
 from ... import values
 from ..journal import Journal
+from ..output import StepOutput
 from ..request import Delta, Request
 from ..sampler import Sampler
-from ..step import StepOutput
 from .arrival import StepResults
 from .parcel import Parcel, release_if_held
 from .transfer import Downloader

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from ...ops.rows import BANNED, LARGEST, in_vocabulary
-from ...registry.selected import Ops
+from ...registry.selection import Ops
 from ...stages.bans import ForcedTokens, Mask, MinTokens
 from ...stages.base import Stages
 from ...stages.bias import LogitBias
-from ...stages.call import Call
+from ...stages.call import SampleCall
 from ...stages.penalties import Penalties
 from ..calls import checked_calls
 from .window import Window
@@ -20,7 +20,7 @@ class Edited:
     The minimum length yields when this rank alone has nothing else. That stands only if no rank is firm.
     """
 
-    def __init__(self, ops: Ops, window: Window, call: Call, stages: Stages) -> None:
+    def __init__(self, ops: Ops, window: Window, call: SampleCall, stages: Stages) -> None:
         self._ops, self._window, self._call = ops, window, call
         # A stage with no form of its own here needs the true ids. It also edits the columns outside the window, which
         # are never used.

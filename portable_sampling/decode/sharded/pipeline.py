@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ...ops.rows import BANNED, GREEDY_BELOW, MAX_TEMPERATURE, in_vocabulary
-from ...registry.selected import Ops
+from ...registry.selection import Ops
 from ...stages.base import Stages
-from ...stages.call import Call
+from ...stages.call import SampleCall
 from ...stages.cuts import MinP, TopKTopP
 from ...stages.pipeline import turned_on
 from ...stages.table import STAGES
@@ -45,7 +45,7 @@ def check_stages(stages: Stages) -> None:
         )
 
 
-def sample(ops: Ops, link: Link, window: Window, call: Call, keep_uncut: bool = False) -> Drawn:
+def sample(ops: Ops, link: Link, window: Window, call: SampleCall, keep_uncut: bool = False) -> Drawn:
     """Call it inside the link's guard. Local work comes first, so whatever an op refuses reaches the roll call."""
     state, stages = call.state, turned_on(STAGES, call)
     check_stages(stages)
@@ -86,7 +86,7 @@ def sample(ops: Ops, link: Link, window: Window, call: Call, keep_uncut: bool = 
     return Drawn(tokens.masked_fill(~live | (best == BANNED), -1)[:, 0], x, random, best, uncut)
 
 
-def _exact_dtype(call: Call) -> torch.dtype:
+def _exact_dtype(call: SampleCall) -> torch.dtype:
     """Without arithmetic on them, 16-bit logits keep their 16-bit keys, which take fewer rounds."""
     state = call.state
     has_other_edits = any(stage.is_opt_in and stage.phase == "edit" for stage in turned_on(STAGES, call))
@@ -94,7 +94,7 @@ def _exact_dtype(call: Call) -> torch.dtype:
     return torch.float32 if changed else call.logits.dtype
 
 
-def _facts(call: Call) -> dict[str, object]:
+def _facts(call: SampleCall) -> dict[str, object]:
     """Everything that shapes the collectives, or that must be the same for the tokens to mean anything."""
     optional = {name: getattr(call, name) for name in ("mask", "mask_rows", "drafts", "forced", "parents")}
     tensors = {name: tensor for name, tensor in optional.items() if tensor is not None} | call.state.tensors()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...ops.rows import BANNED, clean, in_vocabulary
-from ...registry.selected import Ops
+from ...registry.selection import Ops
 from .link import Link
 from .sort_keys import UNIT, id_in, keys_of, masses_of, ranked, scores_of, value_in, values_of
 from .window import Window

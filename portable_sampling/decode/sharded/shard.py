@@ -9,8 +9,8 @@ from ... import values
 from ...ops import OPS, checks
 from ...ops import tensors as t
 from ...ops.state import SlotState
-from ...registry.selected import Ops
-from ...stages.call import Call
+from ...registry.selection import Ops
+from ...stages.call import SampleCall
 from ...stages.pipeline import SampleResult
 from . import pipeline
 from .link import Link
@@ -75,7 +75,7 @@ class VocabShard:
         parents: Tensor | None = None,
     ) -> SampleResult:
         """What `ops.sample` gives for the whole rows."""
-        call = Call(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
+        call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
         with self._link.guard():
             return SampleResult(self._draw(call).tokens)
 
@@ -93,8 +93,8 @@ class VocabShard:
             self._link.agree(call="token_logprobs", token_ids=list(token_ids.shape))
             return score(self.ops, self._link, self._window, given["logits"], named_ids=token_ids).named
 
-    def _draw(self, call: Call, keep_uncut: bool = False) -> pipeline.Drawn:
-        checked = Call(**self._checked("sample", **call._asdict()))
+    def _draw(self, call: SampleCall, keep_uncut: bool = False) -> pipeline.Drawn:
+        checked = SampleCall(**self._checked("sample", **call._asdict()))
         return pipeline.sample(self.ops, self._link, self._window, checked, keep_uncut)
 
     def _checked(self, name: str, logits: Tensor, **given: Any) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from ...ops.cuts import overflow_shift
 from ...ops.rows import BANNED, MAX_TEMPERATURE, pack_bits
 from ...ops.tensors import MAX_VOCAB, words_for
 from ...stages.base import Implementations
-from ...stages.call import Call
+from ...stages.call import SampleCall
 from ...stages.user_run import Write
 from ..config import Config
 from ..step import RAW, TEMPERED, Step
@@ -56,7 +56,7 @@ class ShardedStep(Step):
     ) -> tuple[Tensor, dict[str, Any], Sequence[Write]]:
         if draft_logits is not None:
             raise ValueError("a Sampler on a VocabShard verifies token-only drafts, and takes no draft_logits")
-        call = Call(*draw)
+        call = SampleCall(*draw)
         drawn = self._shard._draw(call, self._needs_uncut())
         side = {"sampling_mask": self._sampling_mask(drawn)} if self._config.sampling_mask else {}
         if self._reports_scores:
@@ -76,13 +76,13 @@ class ShardedStep(Step):
         margins = window.low // 32, words_for(window.vocab_size) - words_for(window.high)
         return self._link.sum(torch.nn.functional.pad(own, margins))
 
-    def _divided(self, own: Tensor, drawn: Drawn, call: Call) -> Tensor:
+    def _divided(self, own: Tensor, drawn: Drawn, call: SampleCall) -> Tensor:
         """As `apply_temperature` on the whole rows: one that would overflow is shifted by the best of all ranks."""
         temperature = call.of_rows(call.state.temperature)[:, None].clamp(max=MAX_TEMPERATURE)
         temperature = temperature.masked_fill(~drawn.random, 1.0)
         return (own - overflow_shift(drawn.best, temperature, own.dtype)) / temperature
 
-    def _sharded_scores(self, call: Call, drawn: Drawn) -> dict[str, Any]:
+    def _sharded_scores(self, call: SampleCall, drawn: Drawn) -> dict[str, Any]:
         config, tables, logits = self._config, self._tables, self._window.unpadded(call.logits)
         if self._reports_processed:
             modes = call.of_rows(tables["logprobs_modes"])[:, None]

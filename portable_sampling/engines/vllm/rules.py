@@ -18,7 +18,7 @@ from ...decode.params import SamplingParams
 from ...ops.state import SlotState
 from ...ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ...stages.base import BaseStage
-from ...stages.call import Call
+from ...stages.call import SampleCall
 from ...stages.table import STAGES
 from ...values import MAX_LEN
 from ..devices import ops_for
@@ -120,7 +120,7 @@ class Rules:
             return logits
         rows, slots = logits[:, : self._limits.vocab_size], ctx.expanded_idx_mapping
         drafts, row_starts = layouts.drafts_by_offset(ctx.input_ids, ctx.expanded_local_pos, process.max_drafts)
-        call = Call(rows, slots, ctx.pos + 1, self._state(sizes), drafts=drafts, row_starts=row_starts)
+        call = SampleCall(rows, slots, ctx.pos + 1, self._state(sizes), drafts=drafts, row_starts=row_starts)
         for stage in _STAGES:
             if stage in sizes:
                 stage.apply(checked_calls(ops_for(logits.device)), rows, call)

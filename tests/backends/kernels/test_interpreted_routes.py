@@ -15,16 +15,16 @@ import triton.language as tl
 
 import portable_sampling as ps
 from portable_sampling.ops import stream
-from portable_sampling_backends.cuda import Cuda, candidates, fused, logprobs, nucleus, races, tile_selection
+from portable_sampling_backends.cuda import Cuda, candidates, fused, gumbel_argmax, logprobs, nucleus, tile_selection
 from portable_sampling_backends.kernels.common import noise, scalars
-from portable_sampling_backends.kernels.common.launch import Plan
+from portable_sampling_backends.kernels.common.launch import Runtime
 from portable_sampling_backends.kernels.sample import direct, summary
 
 pytestmark = pytest.mark.interpreter
 
 REFERENCE = ps.select("cpu", backend="reference")
 SHAPES = {
-    "shipped": {name: getattr(Plan, name) for name in ("block_tiles", "row_tiles", "summary_chunk")},
+    "shipped": {name: getattr(Runtime, name) for name in ("block_tiles", "row_tiles", "summary_chunk")},
     "many-chunks": {"block_tiles": 32, "row_tiles": 16, "summary_chunk": 128},
 }
 VOCAB = 20_000
@@ -32,7 +32,7 @@ INF = float("inf")
 
 
 def kernels(shape):
-    return dataclasses.replace(Cuda()._untuned_plan(torch.device("cpu")), **SHAPES[shape]).implementations()
+    return dataclasses.replace(Cuda()._untuned_runtime(torch.device("cpu")), **SHAPES[shape]).implementations()
 
 
 def normal(rows, deviation, vocab=VOCAB):
@@ -182,20 +182,20 @@ def test_every_token_can_have_a_bias():
 
 
 def test_only_rows_with_edits_are_copied_for_the_direct_draw(monkeypatch):
-    plan = Cuda()._untuned_plan(torch.device("cpu"))
-    plan = Plan(architecture="any", device=plan.device, draw=direct.draw, cut=direct.cut, guard=plan.guard)
+    runtime = Cuda()._untuned_runtime(torch.device("cpu"))
+    runtime = Runtime(architecture="any", device=runtime.device, draw=direct.draw, cut=direct.cut, guard=runtime.guard)
     lists = {"bias_ids": torch.tensor([[5], [5]]).int(), "bias_values": torch.full((2, 1), 50.0)}
     state = ps.SlotState(temperature=torch.ones(2), seeds=torch.arange(2), num_bias=torch.tensor([0, 1]).int(), **lists)
     arguments = normal(4, 2, 1000).bfloat16(), torch.tensor([0, 1, -1, 0]), torch.arange(4), state
     copies = watch(monkeypatch, summary, "store_block")
-    assert plan.implementations()["sample"](*arguments).tokens.equal(REFERENCE.sample(*arguments).tokens)
+    assert runtime.implementations()["sample"](*arguments).tokens.equal(REFERENCE.sample(*arguments).tokens)
     assert len(copies) == 1
 
 
 @triton.jit
 def _over_noise(values):
     at = tl.arange(0, 4096)
-    tl.store(values + at, races.over_noise(tl.full((4096,), 1.0, tl.float32), tl.load(values + at)))
+    tl.store(values + at, gumbel_argmax.over_noise(tl.full((4096,), 1.0, tl.float32), tl.load(values + at)))
 
 
 def test_the_noise_is_accurate_from_the_least_uniform_to_the_greatest():

@@ -12,7 +12,7 @@ from vendor_toolchains import ROOT, run
 from portable_sampling.ops import FUSED_OPS, OPS, examples
 from portable_sampling_backends.collect import functions_in
 from portable_sampling_backends.cuda import fused
-from portable_sampling_backends.kernels.common.launch import Plan, index, kernel, matrix
+from portable_sampling_backends.kernels.common.launch import Runtime, index, kernel, matrix
 from portable_sampling_backends.kernels.common.recording import Recording, Unrepeatable
 from portable_sampling_backends.kernels.sample import direct
 
@@ -34,13 +34,15 @@ def _toy(
 
 def recorded(launcher, *args, second_step=direct):
     recording = Recording()
-    plan = Plan(architecture="any", device=CPU, draw=second_step.draw, cut=second_step.cut, recording=recording)
-    recording.run(functools.partial(launcher, plan), args)
+    runtime = Runtime(architecture="any", device=CPU, draw=second_step.draw, cut=second_step.cut, recording=recording)
+    recording.run(functools.partial(launcher, runtime), args)
     return recording
 
 
 def test_the_order_of_named_arguments_does_not_matter():
-    recording = recorded(lambda plan, t, s: plan.launch(_toy, 5, {"slots": index(s)}, table=matrix(t)), TABLE, SLOTS)
+    recording = recorded(
+        lambda runtime, t, s: runtime.launch(_toy, 5, {"slots": index(s)}, table=matrix(t)), TABLE, SLOTS
+    )
     ((_, programs, args, _, _),) = recording.launches
     shown = [recording.pointer(value).source.argument if torch.is_tensor(value) else str(value) for value in args]
     assert (programs, shown) == (5, ["5", 0, "3", "3", 1, "2"])
@@ -58,7 +60,7 @@ def test_the_order_of_named_arguments_does_not_matter():
 )
 def test_a_wrong_list_of_arguments_raises(named, message):
     with pytest.raises(TypeError, match=message):
-        recorded(lambda plan: plan.launch(_toy, 1, **named))
+        recorded(lambda runtime: runtime.launch(_toy, 1, **named))
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_a_wrong_list_of_arguments_raises(named, message):
 def test_a_launcher_that_does_work_of_its_own_is_not_recorded_and_changes_nothing(work):
     table = torch.ones(2, 3)
     with pytest.raises(Unrepeatable):
-        recorded(lambda plan, table: work(table), table)
+        recorded(lambda runtime, table: work(table), table)
     assert table.all()
 
 

@@ -16,7 +16,7 @@ from vendor_toolchains import ROOT, command, run
 
 from portable_sampling.registry.tuning import FORMAT, VERSION
 from portable_sampling_backends import Chip, TritonBackend
-from portable_sampling_backends.kernels.common.launch import Plan
+from portable_sampling_backends.kernels.common.launch import Runtime
 
 CPU, NOVA = torch.device("cpu"), Device("nova", 1)
 
@@ -105,7 +105,7 @@ def test_a_shipped_table_sets_the_launch_shape(machine, monkeypatch, tmp_path):
     (table := tmp_path / "shapes.json").write_text(
         json.dumps({"format": FORMAT, "version": VERSION, "backends": entries})
     )
-    monkeypatch.setattr(Plan, "implementations", lambda plan: {"row_tiles": plan.row_tiles})
+    monkeypatch.setattr(Runtime, "implementations", lambda runtime: {"row_tiles": runtime.row_tiles})
     for architecture, row_tiles in (("nova-1", 16), ("nova-2", 8)):
         chip = Chip(architecture=architecture, row_tiles=16, choices={"row_tiles": (8, 16)})
         backend = nova(launch_shapes=str(table), chip=lambda self, device, chip=chip: chip)
@@ -140,5 +140,7 @@ def test_impossible_traits_are_refused(traits, message):
 
 
 def test_the_guide_describes_every_field():
-    cells = [line.split("|")[1] for line in (ROOT / "docs/new-chip.md").read_text().splitlines() if line[:1] == "|"]
+    cells = [
+        line.split("|")[1] for line in (ROOT / "docs/writing-a-backend.md").read_text().splitlines() if line[:1] == "|"
+    ]
     assert {field.name for field in dataclasses.fields(Chip)} <= set(re.findall(r"`(\w+)`", " ".join(cells)))

@@ -1,4 +1,4 @@
-"""Each vendor's plan also runs in Triton's interpreter."""
+"""Each vendor's runtime also runs in Triton's interpreter."""
 
 import sys
 

@@ -8,7 +8,7 @@ from bench_helpers import CPU, Altered, case, workload
 import portable_sampling as ps
 from portable_sampling.registry import discovery
 from portable_sampling.registry.tuning import TABLE_VARIABLE, read_table
-from portable_sampling_backends.cuda import Cuda, plans
+from portable_sampling_backends.cuda import Cuda, runtime
 from portable_sampling_conformance.bench import clocks, tuner
 from portable_sampling_conformance.cli import main
 
@@ -79,7 +79,7 @@ def test_a_backend_without_shapes_says_so(tmp_path, capsys):
 
 
 def test_the_cuda_plan_takes_its_architectures_entry(monkeypatch):
-    monkeypatch.setattr(plans, "interpreting", lambda: False)
+    monkeypatch.setattr(runtime, "interpreting", lambda: False)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: type("", (), {"major": 9, "minor": 0}))
     monkeypatch.delenv(TABLE_VARIABLE, raising=False)
     shipped = Cuda().tuning(torch.device("cuda:0")).shape()

@@ -11,7 +11,7 @@ from sharded_threads import even_slices, on_shards, slices_between
 
 import portable_sampling as ps
 from portable_sampling.ops.state import BAD_WORD_FIELDS, BIAS_FIELDS, MIN_TOKENS_FIELDS, PENALTY_FIELDS
-from portable_sampling.stages.call import Call
+from portable_sampling.stages.call import SampleCall
 from portable_sampling.stages.pipeline import PIPELINE, processed
 
 OPS, REFERENCE = ps.select("cpu", backend="eager"), ps.select("cpu", backend="reference")
@@ -35,7 +35,7 @@ def sample_on(slices, logits, **given):
     """The tokens, and which tokens survived."""
 
     def work(shard, cut):
-        whole = Call(**dict.fromkeys(Call._fields) | given | {"logits": cut(logits)})
+        whole = SampleCall(**dict.fromkeys(Call._fields) | given | {"logits": cut(logits)})
         with shard._link.guard():
             drawn, window = shard._draw(whole), shard._window
             kept = torch.nn.functional.pad(drawn.processed > -INF, (window.low, window.vocab_size - window.high))

@@ -1,4 +1,4 @@
-"""Print the tables of docs/suffix-drafts.md: PYTHONPATH=tests/support python -m drafter.measure."""
+"""Print the tables of docs/speculation.md: PYTHONPATH=tests/support python -m drafter.measure."""
 
 import statistics
 import time

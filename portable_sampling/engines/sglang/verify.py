@@ -9,14 +9,14 @@ from sglang.srt.sampling import sampling_params_pool
 from sglang.srt.speculative import eagle_utils, spec_utils
 from torch import Tensor
 
-from ..ops.tensors import MAX_DRAFTS, MAX_ROWS
-from ..registry.selected import Ops
-from ..stages.call import Call
-from ..stages.pipeline import applied, turned_on
-from ..stages.table import STAGES
-from .compatibility import signature_mismatch
-from .devices import ops_for
-from .sglang_sampler import state_of
+from ...ops.tensors import MAX_DRAFTS, MAX_ROWS
+from ...registry.selection import Ops
+from ...stages.call import SampleCall
+from ...stages.pipeline import applied, turned_on
+from ...stages.table import STAGES
+from ..compatibility import signature_mismatch
+from ..devices import ops_for
+from .sampler import state_of
 
 #: Every worker that verifies a tree or a chain by `eagle_sample` reaches this.
 stock_tree_accept = eagle_utils._tree_accept
@@ -54,7 +54,7 @@ def tree_accept(
 
     logits = next_token_logits if vocab_shard is None else logits_output.gather_vocab_shard()
     ops, rows = ops_for(logits.device), torch.arange(requests * width + 1, device=logits.device)
-    call = Call(logits, rows[:-1] // width, verify_input.positions.view(-1) + 1, state_of(sampling_info))
+    call = SampleCall(logits, rows[:-1] // width, verify_input.positions.view(-1) + 1, state_of(sampling_info))
     drafts, row_starts = candidates[:, 1:], rows[::width]
     # The drafter's draws have no seed, so a seeded batch is verified by its tokens alone.
     is_free = not sampling_info.facts.all_greedy and sampling_info.sampling_seeds is None
@@ -95,7 +95,7 @@ def _parents(first_child: Tensor, next_sibling: Tensor) -> Tensor:
 
 
 def _against_the_drafter(
-    ops: Ops, call: Call, drafts: Tensor, row_starts: Tensor, verify_input: Any, sampling_info: Any
+    ops: Ops, call: SampleCall, drafts: Tensor, row_starts: Tensor, verify_input: Any, sampling_info: Any
 ) -> tuple[Tensor, Tensor]:
     """SGLang keeps the drafter's probabilities at the request's temperature, by which the op will divide."""
     if (probabilities := verify_input.draft_probs) is None or probabilities.shape[-1] != call.logits.shape[1]:

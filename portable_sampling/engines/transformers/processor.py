@@ -8,15 +8,15 @@ import torch
 import transformers
 from torch import Tensor
 
-from .. import values
-from ..ops.rows import BANNED
-from ..ops.state import SlotState
-from ..registry.selected import Ops
-from ..stages.call import Call
-from ..stages.pipeline import applied, turned_on
-from ..stages.table import STAGES
-from . import transformers_frames as frames
-from .devices import ops_for
+from ... import values
+from ...ops.rows import BANNED
+from ...ops.state import SlotState
+from ...registry.selection import Ops
+from ...stages.call import SampleCall
+from ...stages.pipeline import applied, turned_on
+from ...stages.table import STAGES
+from ..devices import ops_for
+from . import frames
 
 __all__ = ["PortableSampling"]
 
@@ -137,7 +137,7 @@ class _ScoreReport:
         self._swap: tuple[Tensor, Tensor] | None = None
 
     def prepare(self, ops: Ops, state: SlotState, rows: Tensor, scores: Tensor, certain: Tensor) -> None:
-        call = Call(scores, rows, rows, state)
+        call = SampleCall(scores, rows, rows, state)
         real = applied(vars(ops), turned_on(STAGES, call), call)
         ops.apply_temperature(real, rows, state.temperature)
         self._swap = certain, real.log_softmax(dim=1) if self._normalizes else real

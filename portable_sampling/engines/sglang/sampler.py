@@ -6,12 +6,12 @@ import torch
 from sglang.srt.layers import sampler as stock
 from torch import Tensor
 
-from ..decode.delivery.transfer import upload
-from ..ops.cuts import overflow_shift
-from ..ops.rows import LARGEST, clean, unpack_bits
-from ..ops.state import SlotState
-from ..registry.selected import Ops
-from .devices import ops_for
+from ...decode.delivery.transfer import upload
+from ...ops.cuts import overflow_shift
+from ...ops.rows import LARGEST, clean, unpack_bits
+from ...ops.state import SlotState
+from ...registry.selection import Ops
+from ..devices import ops_for
 
 
 class PortableSampler(stock.Sampler):  # type: ignore[misc]

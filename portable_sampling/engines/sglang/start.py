@@ -8,12 +8,12 @@ import torch
 from sglang.srt import runtime_context
 from sglang.srt.layers.sampler import Sampler
 
-from ..registry.devices import resolve_device
-from ..registry.warming import warm_up
-from .compatibility import is_of_series, signature_mismatch
-from .devices import ops_for
-from .sglang import NAME
-from .sglang_sampler import PortableSampler
+from ...registry.devices import resolve_device
+from ...registry.warming import warm_up
+from ..compatibility import is_of_series, signature_mismatch
+from ..devices import ops_for
+from . import NAME
+from .sampler import PortableSampler
 
 TESTED = "1.0"
 #: The speculative algorithms whose workers verify by `eagle_sample`.
@@ -39,7 +39,7 @@ def _require(mismatch: str | None) -> None:
 
 def _take_over_verification() -> None:
     try:
-        from .sglang_verify import take_over
+        from .verify import take_over
 
         mismatch = take_over()
     except (ImportError, AttributeError) as error:

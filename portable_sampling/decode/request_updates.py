@@ -9,8 +9,8 @@ from torch import Tensor
 from ..ops import OPS
 from ..ops.step import Finish
 from ..ops.tensors import MAX_DRAFTS
-from ..registry.selected import Ops
-from ..stages.call import Call
+from ..registry.selection import Ops
+from ..stages.call import SampleCall
 from ..stages.choosing import user_entries
 from ..stages.user_run import UserRun
 from .config import Config
@@ -61,7 +61,7 @@ class SlotEditor:
         live, no_logits = torch.where(positions < length, slots, -1), torch.empty((1, 0), device=slots.device)
         for token, own, position in zip(tokens.split(1), live.split(1), positions.split(1), strict=True):
             for entry in stages:
-                stage = UserRun(entry, self._tables.by_name, Call(no_logits, own, position, self._tables.state))
+                stage = UserRun(entry, self._tables.by_name, SampleCall(no_logits, own, position, self._tables.state))
                 for table, written, values in stage.writes(token, None, stage.rows(only_row)):
                     table[written] = values
 

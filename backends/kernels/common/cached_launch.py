@@ -26,7 +26,7 @@ _SCRATCH = Source(None, None)
 _NULL = Pointer(Source(None, "nothing"), 0)
 
 
-class Replay:
+class CachedLaunch:
     """Each launch picks its arguments from one list: the sources' addresses, offsets from them, and constants."""
 
     def __init__(self, recording: Recording, result: Any, device: torch.device) -> None:
@@ -119,7 +119,7 @@ def _allocation(recording: Recording, tensor: Tensor) -> Source:
     for number, allocation in enumerate(recording.allocations):
         if allocation is tensor:
             return Source(None, number)
-    raise Unrepeatable("a result is not a tensor from plan.empty")
+    raise Unrepeatable("a result is not a tensor from runtime.empty")
 
 
 def _lay_out_scratch(recording: Recording, outputs: Sequence[Source]) -> tuple[dict[Source, int], int]:

@@ -38,6 +38,6 @@ class _RegisterOnImport:
 
 
 def _make_sampler() -> Any:
-    from .sglang_start import make_sampler
+    from .start import make_sampler
 
     return make_sampler()

@@ -1,4 +1,4 @@
-"""A GPU's plan: the default traits, the launch shapes worth tuning, and this package's own kernels."""
+"""A GPU's runtime: the default traits, the launch shapes worth tuning, and this package's own kernels."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import triton
 
 from ..chip import Chip, traits_of
 from ..collect import functions_in
-from ..kernels.common.launch import Kernel, Plan
+from ..kernels.common.launch import Kernel, Runtime
 from ..triton_builds import interpreting, release
 from . import fused
 
@@ -22,7 +22,7 @@ _CHOICES = {
 _ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM = 168, 2**16
 
 
-class GpuPlan(Plan):
+class GpuRuntime(Runtime):
     def implementations(self) -> dict[str, Callable[..., Any]]:
         """This package's own ops replace the shared ones."""
         return super().implementations() | {name: self.bind(own) for name, own in functions_in(__package__).items()}
@@ -40,8 +40,8 @@ def chip_of(device: torch.device) -> Chip:
     return Chip(architecture=_architecture(device), choices=_CHOICES)
 
 
-def plan_for(chip: Chip, device: torch.device) -> Plan:
-    return GpuPlan(**traits_of(chip), device=device, draw=fused.draw, cut=fused.cut)
+def runtime_for(chip: Chip, device: torch.device) -> Runtime:
+    return GpuRuntime(**traits_of(chip), device=device, draw=fused.draw, cut=fused.cut)
 
 
 def _architecture(device: torch.device) -> str:

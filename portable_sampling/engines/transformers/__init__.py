@@ -1,0 +1,5 @@
+"""The adapter for `generate` in transformers."""
+
+from .processor import PortableSampling
+
+__all__ = ["PortableSampling"]
