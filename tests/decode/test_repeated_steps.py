@@ -11,7 +11,7 @@ from preparing_backend import EAGER, Preparing
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
-from portable_sampling.registry import capturing
+from portable_sampling.registry import devices
 from portable_sampling_conformance.probes.graphs import capture
 
 VOCAB = 64
@@ -136,7 +136,7 @@ def test_a_step_told_of_a_capture_gets_the_whole_state_and_refuses_a_list(monkey
     sampler.add([1])
     for _ in range(4):
         sampler.step(LOGITS, [0, 1, 2])
-    monkeypatch.setattr(capturing, "_question", lambda device_type: lambda: True)
+    monkeypatch.setattr(devices, "_question", lambda device_type: lambda: True)
     for call in (functools.partial(sampler.step, LOGITS), sampler.next_inputs):
         with pytest.raises(TypeError, match="slots must be a tensor while a graph is captured"):
             call([0, 1, 2])
@@ -151,7 +151,7 @@ def test_a_device_that_cannot_say_counts_as_capturing():
 
 def test_an_xpu_whose_torch_has_no_graphs_is_never_capturing(monkeypatch):
     monkeypatch.delattr(torch.xpu, "is_current_stream_capturing", raising=False)
-    monkeypatch.setattr(capturing, "_question", capturing._question.__wrapped__)
+    monkeypatch.setattr(devices, "_question", devices._question.__wrapped__)
     assert not capturing.may_be_recorded("xpu")
 
 

@@ -1,5 +1,6 @@
 """Stages as users write them, a model whose logits depend on the last token, and loops that decode with it."""
 
+import math
 import re
 from pathlib import Path
 from types import MappingProxyType
@@ -12,7 +13,8 @@ VOCAB = 48
 TABLE = 2 * torch.randn((VOCAB, VOCAB), generator=torch.Generator().manual_seed(3))
 
 _PAGE = (Path(__file__).parents[2] / "docs" / "stages.md").read_text(encoding="utf-8")
-exec(re.search(r"```python\n(.*?)```", _PAGE, re.DOTALL)[1], _manual := {})
+_BLOCKS = re.findall(r"```python\n(.*?)```", _PAGE, re.DOTALL)
+exec(next(block for block in _BLOCKS if "class Mirostat" in block), _manual := {"math": math, "ps": ps, "torch": torch})
 Mirostat = _manual["Mirostat"]
 
 
