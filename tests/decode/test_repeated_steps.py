@@ -146,13 +146,13 @@ def test_a_step_told_of_a_capture_gets_the_whole_state_and_refuses_a_list(monkey
 
 
 def test_a_device_that_cannot_say_counts_as_capturing():
-    assert capturing.may_be_recorded("meta") and not capturing.may_be_recorded("cpu")
+    assert devices.may_be_recorded("meta") and not devices.may_be_recorded("cpu")
 
 
 def test_an_xpu_whose_torch_has_no_graphs_is_never_capturing(monkeypatch):
     monkeypatch.delattr(torch.xpu, "is_current_stream_capturing", raising=False)
     monkeypatch.setattr(devices, "_question", devices._question.__wrapped__)
-    assert not capturing.may_be_recorded("xpu")
+    assert not devices.may_be_recorded("xpu")
 
 
 def test_bad_arguments_are_still_refused_after_good_steps():
