@@ -20,6 +20,7 @@ from .registry.errors import BackendError, FallbackWarning
 from .registry.limits import accepts
 from .registry.selection import Ops, select
 from .registry.tuning import Tuning
+from .seeds import derive_seed
 from .stages.pipeline import SampleResult
 from .stages.user import Stage, StageRows
 
@@ -48,6 +49,7 @@ __all__ = [
     "Tuning",
     "VocabShard",
     "accepts",
+    "derive_seed",
     "replay_logprobs",
     "select",
 ]
