@@ -89,13 +89,16 @@ class Config:
 
     def max_length(self, prompt_length: int, params: SamplingParams) -> int:
         """How long the request's history may grow."""
-        return self.max_len if params.max_tokens is None else min(prompt_length + params.max_tokens, self.max_len)
+        by_max_tokens = None if params.max_tokens is None else prompt_length + params.max_tokens
+        return min(limit for limit in (self.max_len, params.max_length, by_max_tokens) if limit is not None)
 
     def check_request(self, prompt: Sequence[int], params: SamplingParams) -> None:
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params must be a SamplingParams, not {type(params).__name__}")
-        if len(prompt) > (longest := self.max_len - (not params.pooling and params.max_tokens != 0)):
-            raise ValueError(f"prompt_ids has {len(prompt)} tokens, but max_len = {self.max_len} allows {longest}")
+        makes_tokens = not params.pooling and params.max_tokens != 0
+        for name, limit in (("max_len", self.max_len), ("max_length", params.max_length)):
+            if limit is not None and len(prompt) > (longest := limit - makes_tokens):
+                raise ValueError(f"prompt_ids has {len(prompt)} tokens, but {name} = {limit} allows {longest}")
         self._check_lists(params)
         self._check_features(params)
         check_params(self.stages, params, self)

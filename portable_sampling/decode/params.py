@@ -24,6 +24,10 @@ def _mode(name: str, given: Any) -> Any:
     return given
 
 
+def _seed(name: str, given: Any) -> int | None:
+    return None if values.is_one_of(name, given, -1) else values.seed(name, given)
+
+
 def _max_tokens(name: str, given: Any) -> int | None:
     """-1 is refused: it is as often what remains of a context that is too short."""
     return None if values.is_one_of(name, given, math.inf) else values.count(name, given)
@@ -49,10 +53,12 @@ class SamplingParams(StageParams):
 
     #: Below 1e-5 is greedy.
     temperature: float = setting(1.0, functools.partial(values.real, least=0))
-    #: Any 64-bit int. None takes one from the sampler's seed and a counter.
-    seed: int | None = setting(None, values.seed)
+    #: Any 64-bit int. With None or -1 the request has no seed, and the sampler gives it one of its own.
+    seed: int | None = setting(None, _seed)
     #: None is no limit but the sampler's `max_len`. With 0 the request only has its prompt scored.
     max_tokens: int | None = setting(None, _max_tokens)
+    #: The most tokens that the prompt and the output may have together. If `max_tokens` is also set, both apply.
+    max_length: int | None = setting(None, _max_tokens)
     #: The sampler knows no end-of-text token: list it here.
     stop_token_ids: Sequence[int] = setting((), values.token_set)
     stop_sequences: Sequence[Sequence[int]] = setting((), values.token_sequences)
@@ -80,7 +86,7 @@ class SamplingParams(StageParams):
 
     @classmethod
     def from_openai(cls: type[_Self], body: Mapping[str, Any], /, **overrides: Any) -> _Self:
-        """The settings in the parsed JSON of a chat or completions request. There, a seed of -1 is no seed.
+        """The settings in the parsed JSON of a chat or completions request.
 
         It ignores what is not about sampling, and refuses by name what it cannot honour, such as `stop` strings. An
         override is one of these fields or of the body's: `stop=None` says that the caller sees to those strings.

@@ -112,4 +112,4 @@ def test_seed_minus_one_gives_each_request_its_own_tokens():
     sampler = ps.Sampler(ps.select("cpu", backend="eager"), 1000, 6, 8, seed=0)
     params = [P.from_openai({"seed": -1})] * 3 + [P(seed=-1)] * 3
     tokens = sampler.step(torch.zeros(6, 1000), [sampler.add([1], each) for each in params]).tokens[:, 0].tolist()
-    assert (len(set(tokens[:3])), len(set(tokens[3:]))) == (3, 1)
+    assert (len(set(tokens[:3])), len(set(tokens[3:]))) == (3, 3)
