@@ -24,7 +24,7 @@ from .seeds import derive_seed
 from .stages.pipeline import SampleResult
 from .stages.user import Stage, StageRows
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Backend",

@@ -7,6 +7,7 @@ are rewritten as it goes, so it may be stopped at any moment. Arguments that are
 import argparse
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -37,9 +38,10 @@ def link_project(site: Path) -> None:
     for name, folder in settings["tool"]["setuptools"]["package-dir"].items():
         (site / name).symlink_to(ROOT / folder)
     project, group = settings["project"], "portable_sampling.backends"
-    record = site / f"portable_sampling-{project['version']}.dist-info"
+    (version,) = re.findall(r'__version__ = "(.+)"', (ROOT / "portable_sampling/__init__.py").read_text())
+    record = site / f"portable_sampling-{version}.dist-info"
     record.mkdir()
-    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {project['version']}\n")
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {project['name']}\nVersion: {version}\n")
     entries = "".join(f"{name} = {target}\n" for name, target in project["entry-points"][group].items())
     (record / "entry_points.txt").write_text(f"[{group}]\n{entries}")
 
