@@ -1,13 +1,12 @@
 """Reading and writing the files that people edit and move between machines."""
 
-import codecs
 import json
 import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from ..errors import UsageError
-from .records import RecordError, decode, encode
+from .records import JsonObject, RecordError, decode, encode
 
 MAX_BYTES = 32 * 2**20
 
@@ -32,11 +31,9 @@ def read_text(path: PathLike) -> str:
     if len(data) > MAX_BYTES:
         raise FileError(path, f"is larger than the limit of {MAX_BYTES // 2**20} MiB")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         raise FileError(path, f"is not UTF-8 text (at byte {error.start}): save it as UTF-8") from None
-    if "\0" in text:
-        raise FileError(path, "is not UTF-8 text (it has zero bytes): save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -82,13 +79,13 @@ def json_files(folder: PathLike) -> list[Path]:
 
 def format_of(path: PathLike) -> str:
     """What a JSON document says it is, or "" if it does not say."""
-    return _format(_read_object(path))
+    return str(_read_object(path).get("format", ""))
 
 
 def read_document(path: PathLike, kind: type[Record], format: str, version: int) -> Record:
     """The record that `write_document` wrote, in this version of the format or an earlier one."""
     document = _read_object(path)
-    if (found := _format(document)) != format:
+    if (found := str(document.get("format", ""))) != format:
         raise FileError(path, f"is not a {format}: " + (f"it is a {found[:80]!r}" if found else 'it has no "format"'))
     written = document.get("version")
     if type(written) is not int or written < 1:
@@ -103,16 +100,12 @@ def read_document(path: PathLike, kind: type[Record], format: str, version: int)
         raise FileError(path, str(error)) from None
 
 
-def _format(document: dict[str, Any]) -> str:
-    return str(document.get("format", "")).strip().lower()
-
-
-def _read_object(path: PathLike) -> dict[str, Any]:
+def _read_object(path: PathLike) -> JsonObject:
     text = read_text(path).rstrip()
     if not text:
         raise FileError(path, "is empty")
     try:
-        document = json.loads(text, object_pairs_hook=_without_repeats)
+        document = json.loads(text, object_pairs_hook=JsonObject)
     except json.JSONDecodeError as error:
         ran_out = error.pos >= len(text) or error.msg.startswith("Unterminated") or "}" not in text[error.pos :]
         cut_short = ran_out and text.lstrip().startswith("{") and error.msg != "Extra data"
@@ -120,15 +113,6 @@ def _read_object(path: PathLike) -> dict[str, Any]:
         raise FileError(path, f"{cause} (line {error.lineno}, column {error.colno}: {error.msg})") from None
     except (ValueError, RecursionError) as error:
         raise FileError(path, f"is not usable JSON: {error}") from None
-    if not isinstance(document, dict):
+    if not isinstance(document, JsonObject):
         raise FileError(path, "is JSON, but not one of ours: it is not an object")
-    return {name.lower(): value for name, value in document.items()}
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in found:
-            raise ValueError(f"{name[:80]!r} appears twice in one object")
-        found[name] = value
-    return found
+    return document

@@ -1,17 +1,34 @@
 """Dataclasses to and from JSON values. msgspec checks the values against their annotations."""
 
 import dataclasses
-import functools
 import math
-import reprlib
+from collections import UserDict
 from typing import Any, TypeVar
 
 from ..errors import require
 
 Record = TypeVar("Record")
 
-_NOT_FINITE = ("nan", "inf", "-inf")  # JSON has no such numbers, so they travel as text.
+#: The fields that hold one of a few fixed words, which may be written in any letter case.
+_WORD_FIELDS = ("format", "evidence", "level", "outcome", "source", "clock")
 _LONGEST_MESSAGE = 500
+
+
+class JsonObject(UserDict[str, Any]):
+    """An object of a file that someone may have edited. Its fields are found in any letter case."""
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name in self.data:
+            raise ValueError(f"{name[:80]!r} appears twice in one object")
+        if isinstance(value, str):
+            value = value.strip().lower() if name.lower() in _WORD_FIELDS else _printable(value)
+        self.data[_printable(name)] = value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.data or name in map(str.lower, self.data)
+
+    def __missing__(self, name: str) -> Any:
+        return {key.lower(): value for key, value in self.data.items()}[name]
 
 
 class RecordError(ValueError):
@@ -19,7 +36,7 @@ class RecordError(ValueError):
 
 
 def encode(value: Any) -> Any:
-    """Fields that are at their default are left out."""
+    """Fields that are at their default are left out. JSON has no NaN or infinity, so those become text."""
     if dataclasses.is_dataclass(value):
         pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
         return {field.name: encode(item) for field, item in pairs if item != _default(field)}
@@ -31,51 +48,14 @@ def encode(value: Any) -> Any:
 
 
 def decode(kind: type[Record], value: Any) -> Record:
-    """`value` as a `kind`. Field names and fixed words match in any letter case. Unknown fields are ignored."""
+    """`value` as a `kind`. Unknown fields are ignored."""
     require("msgspec")
     import msgspec  # Not at the top: `info` and `--help` work without the conformance extra.
 
-    annotation: Any = kind  # mypy does not know that a type is hashable.
-    respelled = _respelled(value, _type_info(annotation), "the value")
     try:
-        return msgspec.convert(respelled, kind)
+        return msgspec.convert(value, kind, strict=False)  # Only then does it read "nan" and "inf" as numbers.
     except msgspec.ValidationError as error:
-        cause, _, place = str(error).partition(" - at `$")
-        place = place.strip(".`")
-        message = f"{place}: {cause}" if place else cause
-        raise RecordError(message[:_LONGEST_MESSAGE]) from None
-
-
-@functools.cache
-def _type_info(kind: Any) -> Any:
-    import msgspec
-
-    return msgspec.inspect.type_info(kind)
-
-
-def _respelled(value: Any, expected: Any, name: str) -> Any:
-    """The value of the field `name` in the one spelling that msgspec takes. Other misfits are left for it to refuse."""
-    from msgspec import inspect
-
-    match expected, value:
-        case inspect.DataclassType(fields=fields), dict():
-            given = {key.lower(): item for key, item in value.items()}
-            return {f.name: _respelled(given[f.name], f.type, f.name) for f in fields if f.name in given}
-        case inspect.DictType(value_type=item_type), dict():
-            return {_printable(key): _respelled(item, item_type, name) for key, item in value.items()}
-        case inspect.CollectionType(item_type=item_type), list():
-            return [_respelled(item, item_type, name) for item in value]
-        case inspect.UnionType(types=[unless_none, inspect.NoneType()]), _:
-            return _respelled(value, unless_none, name)
-        case inspect.LiteralType(values=choices), str():
-            if (word := value.strip().lower()) not in choices:  # msgspec's own message would not list them.
-                raise RecordError(f"{name} must be one of {', '.join(map(str, choices))}, not {reprlib.repr(value)}")
-            return word
-        case inspect.FloatType(), str() if value.lower() in _NOT_FINITE:
-            return float(value)
-        case inspect.StrType(), str():
-            return _printable(value)
-    return value
+        raise RecordError(str(error)[:_LONGEST_MESSAGE]) from None
 
 
 def _printable(text: str) -> str:

@@ -79,16 +79,16 @@ BAD = {
     "it is a 'a benchmark'": changed(format="a benchmark"),
     "has version 2, but this release reads up to 1": changed(version=2),
     '"version" must be a whole number': changed(version=True),
-    "evidence must be one of compiled, device": changed(evidence="trust me"),
-    "cases[0]: Object missing required field `outcome`": changed(cases=[{"id": "a/b/c"}]),
-    "cases[0].draws: Expected `int | null`": changed(cases=[{"id": "a/b/c", "outcome": "passed", "draws": True}]),
-    "false_alarm: Expected `float | null`, got `str`": changed(false_alarm="0,5"),
-    "false_alarm: Number out of range": changed(false_alarm=10**400),
+    "'trust me' - at `$.evidence`": changed(evidence="trust me"),
+    "missing required field `outcome` - at `$.cases[0]`": changed(cases=[{"id": "a/b/c"}]),
+    "got `bool` - at `$.cases[0].draws`": changed(cases=[{"id": "a/b/c", "outcome": "passed", "draws": True}]),
+    "got `str` - at `$.false_alarm`": changed(false_alarm="0,5"),
+    "Number out of range - at `$.false_alarm`": changed(false_alarm=10**400),
     "id must be op/kind/name": changed(cases=[{"id": "a", "outcome": "passed"}]),
     "a/b/c appears twice": changed(cases=[{"id": "a/b/c", "outcome": "passed"}] * 2),
     "'level' appears twice": TEXT.replace('"level"', '"level": "full", "level"'),
     "is not usable JSON": "[" * 100_000,
-    "zero bytes": "a\0b",
+    "is not JSON (line 1, column 1": "a\0b",
 }
 
 
