@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         setup=options.setup,
         own_stream=options.own_stream,
         save=options.save,
-        replay=tuple(options.replay),
+        saved_calls=tuple(options.replay),
     )
     if options.save is not None and options.replay:
         raise UsageError("--save has nothing to add to --replay, whose inputs are files already")

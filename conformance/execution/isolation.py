@@ -2,26 +2,23 @@
 
 import contextlib
 import dataclasses
-import json
-import queue
+import multiprocessing
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from typing import Any
 
 from ..errors import UsageError
 from ..harness.settings import DEFAULT_TIMEOUT, Settings
-from ..reports.records import decode, encode
 from ..reports.report import CaseResult, Outcome
 from .worker import Greeting
 
 _GRACE = 10  # Seconds for the worker to report its own timeout, or to leave.
 _LOG_LINES = 12
 # `-c` puts the current folder first on the path, where a checkout would hide the installed package.
-_START = f"import sys; sys.path[:] = filter(None, sys.path); from {__package__}.worker import main; main()"
+_START = f"import sys; sys.path[:] = filter(None, sys.path); from {__package__}.worker import main; main(%d)"
 
 
 class Worker:
@@ -30,28 +27,34 @@ class Worker:
     def __init__(self, settings: Settings) -> None:
         self._timeout = settings.timeout
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115 - `stop` closes it.
-        self._process = subprocess.Popen(
-            [sys.executable, "-c", _START], stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, text=True
-        )
-        self._answers: queue.SimpleQueue[str] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._connection, theirs = multiprocessing.Pipe()
+        # `multiprocessing.Process` would import the caller's script again, and would wait at exit for a stuck worker.
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", _START % theirs.fileno()],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+            )
         try:
-            answer = self._ask(json.dumps(encode(settings)), max(settings.timeout, DEFAULT_TIMEOUT))
+            answer = self._ask(settings, max(settings.timeout, DEFAULT_TIMEOUT))
             if answer is None:
                 raise UsageError(f"the backend's process did not start: {self._ending()}\n{self._end_of_log()}")
-            if "error" in answer:
-                raise UsageError(answer["error"])
+            if isinstance(answer, UsageError):
+                raise answer
         except BaseException:
             self.stop(patient=False)
             raise
-        self.greeting: Greeting = decode(Greeting, answer)
+        self.greeting: Greeting = answer
 
     def run(self, case_id: str) -> CaseResult:
         self._log.truncate(0)
         start = time.monotonic()
         if (answer := self._ask(case_id, self._timeout + _GRACE)) is not None:
-            self.greeting = dataclasses.replace(self.greeting, evidence=answer["evidence"])
-            result: CaseResult = decode(CaseResult, answer)
+            result: CaseResult
+            result, evidence = answer
+            self.greeting = dataclasses.replace(self.greeting, evidence=evidence)
             return result
         seconds = round(time.monotonic() - start, 3)
         outcome: Outcome = "timeout" if seconds >= self._timeout else "crashed"
@@ -61,9 +64,7 @@ class Worker:
         )
 
     def stop(self, patient: bool = True) -> None:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError):
-            self._process.stdin.close()
+        self._connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(_GRACE if patient else 0)
         self._process.kill()
@@ -71,18 +72,12 @@ class Worker:
             self._process.wait(_GRACE)
         self._log.close()
 
-    def _listen(self) -> None:
-        assert self._process.stdout is not None
-        with self._process.stdout as lines:
-            for line in lines:
-                self._answers.put(line)
-        self._answers.put("")
-
-    def _ask(self, line: str, timeout: float) -> Any:
-        assert self._process.stdin is not None
-        with contextlib.suppress(OSError, queue.Empty, json.JSONDecodeError):
-            print(line, file=self._process.stdin, flush=True)
-            return json.loads(self._answers.get(timeout=timeout))
+    def _ask(self, message: object, timeout: float) -> Any:
+        """The worker's answer, or None if it has died or does not answer in time."""
+        with contextlib.suppress(OSError, EOFError):
+            self._connection.send(message)
+            if self._connection.poll(timeout):
+                return self._connection.recv()
         return None
 
     def _ending(self) -> str:

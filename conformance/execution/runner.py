@@ -94,9 +94,10 @@ class Run:
             for case_id in ids
         )
         problems = [p for p in greeting.problems if not self._ops or p.partition(":")[0] in self._ops]
-        if not self.settings.replay:  # Both are about the suite's own cases.
+        if not self.settings.saved_calls:  # Both are about the suite's own cases.
             problems += stale(self.known, [case.id for case in greeting.cases], cases) + too_many_excused(cases)
-        only = (*self._ops, *self.settings.patterns) if set(ids) == set(self.ids) and not self.settings.replay else ids
+        as_chosen = set(ids) == set(self.ids) and not self.settings.saved_calls
+        only = (*self._ops, *self.settings.patterns) if as_chosen else ids
         return Report(
             backend=greeting.backend,
             evidence=greeting.evidence,

@@ -1,21 +1,21 @@
 """The process that runs the backend, so that a crash or a hang costs one case.
 
-It reads the settings and then one case id per line, and answers each line with one line of JSON.
+It talks to `isolation.Worker` over a connection. It receives the settings and answers with a `Greeting`, or with a
+`UsageError` if the backend cannot start. Then it answers each case id with that case's result and evidence label.
 """
 
 import faulthandler
-import json
 import os
 import pkgutil
 import sys
 import warnings
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from ..errors import UsageError
 from ..harness.settings import Listed, Settings
 from ..reports.environment import Environment, capture
-from ..reports.records import decode, encode
 from ..reports.report import Evidence
 from .selecting import select
 
@@ -37,32 +37,34 @@ class Greeting:
     warnings: tuple[str, ...]
 
 
-def main() -> None:
-    # Whatever the backend prints or reads, also from C, must not mix with the conversation.
-    requests, answers = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)
+def main(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)  # A child of the backend that kept the connection open would hide a crash.
+    connection = Connection(descriptor)
     faulthandler.enable(all_threads=False)
-    settings = decode(Settings, json.loads(requests.readline()))
+    settings: Settings = connection.recv()
     try:
         ops, cases, greeting = _start(settings)
     except Exception as error:
         cause = f" ({error.__cause__})" if error.__cause__ else ""
         kind = "" if isinstance(error, UsageError) else f"{type(error).__name__}: "
-        print(json.dumps({"error": f"{kind}{error}{cause}"}), file=answers)
+        connection.send(UsageError(f"{kind}{error}{cause}"))
         return
-    print(json.dumps(encode(greeting)), file=answers)
+    connection.send(greeting)
 
     from ..harness.case import run_case
     from ..probes.interpreter import labelled
 
-    for line in requests:
+    while True:
+        try:
+            case_id = connection.recv()
+        except EOFError:
+            return
         # This shows where a hang is, and ends the process even if the one that started it has gone.
         faulthandler.dump_traceback_later(settings.timeout, exit=True)
-        result = run_case(cases[line.strip()], ops, settings)
+        result = run_case(cases[case_id], ops, settings)
         ops = labelled(ops)
         faulthandler.cancel_dump_traceback_later()
-        print(json.dumps({**encode(result), "evidence": ops.evidence}), file=answers)
+        connection.send((result, ops.evidence))
 
 
 def _start(settings: Settings) -> tuple["Ops", dict[str, "Case"], Greeting]:
@@ -78,10 +80,10 @@ def _start(settings: Settings) -> tuple["Ops", dict[str, "Case"], Greeting]:
     from portable_sampling.registry.tuning import TABLE_VARIABLE
 
     from ..cases import all_cases
-    from ..harness.saved_call_cases import replayed
+    from ..harness.saved_call_cases import cases_of_saved_calls
 
     covered, choices = {case.op for case in all_cases().values()}, ops._choices
-    cases = replayed(settings.replay) or all_cases()
+    cases = cases_of_saved_calls(settings.saved_calls) or all_cases()
     problems = [f"{op}: the suite has no cases for it" for op in choices if op not in covered]
     for op, choice in choices.items():
         if (reason := choice.losers.get(ops.backend, "")).startswith("refused"):

@@ -65,16 +65,16 @@ def _where(error: BaseException) -> str:
 
 def _saved(case: Case, context: CaseContext, failure: Failure) -> str:
     """The end of a failure's message: where its inputs are, or how to get them."""
-    if failure.call is None or context.settings.replay:
+    if failure not in context.failed_calls or context.settings.saved_calls:
         return ""
     if context.settings.save is None:
         return "\nTo keep these inputs as a file for --replay, add --save FOLDER."
     path = Path(context.settings.save, f"{case.id.replace('/', '.')}.npz")
-    call = failure.call
+    call = context.failed_calls[failure]
     try:
         with context.promising_bounds():
             with contextlib.suppress(Exception):  # The backend may raise on one request alone.
-                call = context.smallest(failure) or call
+                call = context.smallest(failure)
             write_call(path, call)
             caveat = "" if _fails(context, read_call(path)) else "\nThat call alone does not show it: repeat the case."
     except Exception as error:  # The failure itself matters more.

@@ -40,6 +40,8 @@ class CaseContext:
         self.remark = ""
         #: Whether this is the case's second run, and whether it needs one: see `vocab`.
         self.aligned = self.has_aligned_form = False
+        #: The call behind each wrong result, which `check --save` writes to a file.
+        self.failed_calls: dict[Failure, Call] = {}
         self._last: tuple[object, Got, Arguments] | None = None
 
     @property
@@ -80,7 +82,7 @@ class CaseContext:
             got = self.call(op, placement, **arguments)
             self.assert_matches(op, arguments, got)
         except Failure as failure:
-            failure.call = Call(op, arguments, placement)
+            self.failed_calls[failure] = Call(op, arguments, placement)
             raise
         return got
 
@@ -156,12 +158,13 @@ class CaseContext:
         try:
             assert_matches(Comparison(op, arguments, got, wanted, self.tally, self.settings.own_stream))
         except Failure as failure:
-            failure.call = Call(op, arguments, DENSE)
+            self.failed_calls[failure] = Call(op, arguments, DENSE)
             raise
 
-    def smallest(self, failure: Failure) -> Call | None:
-        """The call that failed: with the one request alone, if that fails too."""
-        if (call := failure.call) is None or failure.request is None:
+    def smallest(self, failure: Failure) -> Call:
+        """The call that failed. If its wrong request also fails alone, the call holds only that request."""
+        call = self.failed_calls[failure]
+        if failure.request is None:
             return call
         placement = DENSE if isinstance(call.placement, Copies) or call.placement.far else call.placement
         alone = one_request(call.op, call.arguments, failure.request)

@@ -12,17 +12,17 @@ from .context import CaseContext
 from .saved_call import Call, read_call
 
 
-def replayed(paths: Sequence[str]) -> dict[str, Case]:
+def cases_of_saved_calls(paths: Sequence[str]) -> dict[str, Case]:
     """A case for each file, by id."""
     cases = {}
     for path in dict.fromkeys(paths):
         call, name = read_call(path), re.sub(r"[^a-z0-9_]+", "-", Path(path).stem.lower())
-        case = Case(call.op, "differential", f"replay-{name}", partial(_replay, call), quick=True)
+        case = Case(call.op, "differential", f"replay-{name}", partial(_check, call), quick=True)
         if case.id in cases:
-            raise UsageError(f"two files to replay have the name {os.path.basename(path)}: rename one")
+            raise UsageError(f"two saved calls have the name {os.path.basename(path)}: rename one")
         cases[case.id] = case
     return cases
 
 
-def _replay(call: Call, context: CaseContext) -> None:
+def _check(call: Call, context: CaseContext) -> None:
     context.check(call.op, call.placement, **call.arguments)

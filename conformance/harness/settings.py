@@ -26,14 +26,15 @@ class Settings:
     own_stream: bool = False
     #: For a sampler that is not a backend of ours: the draws that it can afford.
     draws: int | None = None
-    #: A folder for the inputs of each wrong result; and such files, to run in place of the cases.
+    #: A folder in which the inputs of each wrong result are saved.
     save: str | None = None
-    replay: tuple[str, ...] = ()
+    #: Files that were saved in that way. They run in place of the suite's cases.
+    saved_calls: tuple[str, ...] = ()
 
     def repeat(self, case_id: str, backend: str, device: str) -> str:
         """A shell command that runs just this case again."""
         command = ["portable-sampling", "check", "--backend", backend, "--device", device]
-        command += [word for path in self.replay for word in ("--replay", path)] + ["--case", case_id]
+        command += [word for path in self.saved_calls for word in ("--replay", path)] + ["--case", case_id]
         command += ["--quick"] * self.quick + ["--full-power"] * self.full_power + ["--own-stream"] * self.own_stream
         command += ["--setup", self.setup] if self.setup else []
         command += ["--timeout", f"{self.timeout:g}"] if self.timeout != DEFAULT_TIMEOUT else []

@@ -22,7 +22,7 @@ from portable_sampling_conformance.harness.matching import Comparison, Got, Tall
 from portable_sampling_conformance.harness.outcomes import Failure
 from portable_sampling_conformance.harness.placement import Placement, map_named
 from portable_sampling_conformance.harness.saved_call import Call, read_call, write_call
-from portable_sampling_conformance.harness.saved_call_cases import replayed
+from portable_sampling_conformance.harness.saved_call_cases import cases_of_saved_calls
 from portable_sampling_conformance.harness.settings import Settings
 from portable_sampling_conformance.harness.standard import arguments_of
 from portable_sampling_conformance.inputs.batches import Batch, Shape
@@ -101,7 +101,7 @@ def test_a_fault_that_needs_the_large_call_keeps_it_in_a_small_file():
     failure = next(result for case in pairs if (result := result_of(case, in_8_bits, save=".")).outcome == "failed")
     assert re.match(r"where row i is row \d+ \+ i of \d+ and slot s is slot \d+ \+ .*of \d{4}", failure.message)
     (path,) = Path().glob("*.npz")
-    (case,) = replayed([str(path)]).values()
+    (case,) = cases_of_saved_calls([str(path)]).values()
     assert read_call(path).placement.num_slots >= 4200
     assert path.stat().st_size < 100_000 and result_of(case, in_8_bits).outcome == "failed"
     assert result_of(case, lambda right, a: right()).outcome == "passed"
@@ -151,7 +151,7 @@ def test_every_op_is_saved_whole_and_can_be_cut_to_one_request(op):
 
 
 def test_a_file_of_version_1_still_runs():
-    (case,) = replayed([str(SAMPLE)]).values()
+    (case,) = cases_of_saved_calls([str(SAMPLE)]).values()
     assert result_of(case, lambda right, a: right()).outcome == "passed"
     assert result_of(case, lambda right, a: right(positions=a.positions % 2**16)).outcome == "failed"
 
