@@ -1,5 +1,6 @@
 .PHONY: docs
 
-# Rewrites the generated half of docs/ops.md.
+# Rewrites docs/reference.md and the generated half of docs/ops.md.
 docs: $(READY)
 	$(BIN)/python tools/op_reference.py
+	$(BIN)/python tools/api_reference.py
