@@ -17,7 +17,7 @@ from portable_sampling_conformance.execution.runner import Run, too_many_excused
 from portable_sampling_conformance.harness.op_names import known_ops
 from portable_sampling_conformance.harness.settings import Listed, Settings
 from portable_sampling_conformance.reports.report import CaseResult, Report, write_report
-from portable_sampling_conformance.reports.summary import render
+from portable_sampling_conformance.reports.text import render
 
 STEP_OPS = known_ops(("sample", "begin_step", "end_step", "topk_logprobs", "rejection_sample"))
 #: The cases that must have run, in order. They show what no emulator can: graphs, waits, the chip's own arithmetic.

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 
-from ..reports.summary import printable, table
+from ..reports.text import printable, table
 from .results import Benchmark, Measurement
 from .verdict import NOT_RUN, Verdict
 

@@ -12,7 +12,7 @@ from ..harness.settings import DEFAULT_TIMEOUT, Settings
 from ..reports.files import check_writable
 from ..reports.junit import write_junit
 from ..reports.report import CaseResult, write_report
-from ..reports.summary import render
+from ..reports.text import render
 from . import add_selection
 
 

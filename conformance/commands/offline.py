@@ -16,7 +16,7 @@ from ..harness.settings import Settings
 from ..offline import vendors
 from ..reports.files import check_writable, read_text
 from ..reports.report import write_report
-from ..reports.summary import render
+from ..reports.text import render
 from .check import Progress
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from ..errors import UsageError
 from ..harness.settings import Settings
 from ..reports.files import check_writable
 from ..reports.report import FAULTS, Report, write_report
-from ..reports.summary import fault, outcome_line, printable
+from ..reports.text import fault, outcome_line, printable
 from .runner import Run
 
 _NAME = "portable-sampling"

@@ -11,7 +11,7 @@ from ..errors import UsageError, require
 from ..harness.settings import Settings
 from ..reports.known_failures import entry_for, matches, read_known_failures, stale
 from ..reports.report import FALSE_ALARM, FAULTS, MAX_EXCUSED, CaseResult, Report
-from ..reports.summary import printable
+from ..reports.text import printable
 from .isolation import Worker
 
 Progress = Callable[[CaseResult, int, int], None]

@@ -12,7 +12,7 @@ from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 from portable_sampling.stages.pipeline import PIPELINE, call_of, processed, turned_on
 from portable_sampling.stages.table import STAGES, STAGES_BY_NAME
 
-from ..reports.summary import ANOTHER_STREAM
+from ..reports.text import ANOTHER_STREAM
 from .axes import one_request, rows_by_request
 from .margins import Row, may_emit
 from .matching import KEPT_BIT, Comparison, Matcher, for_each_row, outputs

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from .report import CaseResult, Report
-from .summary import printable, table, verdict
+from .text import printable, table, verdict
 
 _MOST_SHOWN = 30
 

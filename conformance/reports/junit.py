@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from .files import PathLike, write_text
 from .report import Report
-from .summary import printable
+from .text import printable
 
 
 def write_junit(path: PathLike, report: Report) -> None:

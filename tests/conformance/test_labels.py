@@ -10,7 +10,7 @@ import portable_sampling as ps
 from portable_sampling.registry.tuning import FORMAT, TABLE_VARIABLE
 from portable_sampling_conformance.cli import main
 from portable_sampling_conformance.reports.report import CaseResult, read_report
-from portable_sampling_conformance.reports.summary import ANOTHER_STREAM, render
+from portable_sampling_conformance.reports.text import ANOTHER_STREAM, render
 
 pytestmark = pytest.mark.usefixtures("in_scratch")
 

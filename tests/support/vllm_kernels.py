@@ -21,7 +21,7 @@ from portable_sampling_conformance.execution.runner import Run
 from portable_sampling_conformance.harness.settings import Settings
 from portable_sampling_conformance.reports.known_failures import matches
 from portable_sampling_conformance.reports.report import write_report
-from portable_sampling_conformance.reports.summary import render
+from portable_sampling_conformance.reports.text import render
 
 FOLDER = "VLLM_KERNELS"
 

@@ -1,6 +1,6 @@
 """The figures beside their targets, for a terminal and for the manual."""
 
-from ...reports.summary import printable, table
+from ...reports.text import printable, table
 from .results import VOCAB, Costs, HostCost, Work
 
 Table = list[list[str]]
