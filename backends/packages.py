@@ -4,11 +4,9 @@ from importlib import metadata
 
 import torch
 
-from .triton_builds import release
-
 
 def installed(package: str) -> str | None:
-    """The version of a package, or None."""
+    """The version of a package, or None if it is not installed."""
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -16,8 +14,8 @@ def installed(package: str) -> str | None:
 
 
 def mismatch(package: str) -> str | None:
-    """Such an extension is built for one minor release of torch, whose number it shares."""
+    """Says so if an extension was built for another torch. Its first two version numbers must equal torch's."""
     version = installed(package)
-    if version is None or release(version) == release(torch.__version__):
+    if version is None or version.split(".")[:2] == torch.__version__.split(".")[:2]:
         return None
     return f"{package} {version} is built for another torch than {torch.__version__}"

@@ -32,8 +32,9 @@ class TritonBackend(Backend):
     triton_compiler: str
     triton_package: str = "triton"
     oldest_triton: tuple[int, int] = (3, 2)
+    #: The first torch that installs such a release, if torch installs this Triton.
     _triton_with_torch: str | None = None
-    #: A table from `portable-sampling tune` that the backend ships.
+    #: The path of a table from `portable-sampling tune`, if the backend ships one.
     launch_shapes: str | os.PathLike[str] | None = None
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "TritonBackend":
@@ -50,7 +51,7 @@ class TritonBackend(Backend):
         return {}
 
     def why_no_device(self) -> str | None:
-        """What keeps torch from finding such a chip and how to mend it, or None if it finds one."""
+        """Why torch finds no such chip and how to fix that, or None if it finds one."""
         module, name = self._torch_module(), f"torch.{self.device_type}"
         if module is None:
             return f"there is no {name}: install the chip's extension of torch, and import it"
@@ -101,7 +102,7 @@ class TritonBackend(Backend):
         return {name: function for name, function in {**shared, **own}.items() if function is not None}
 
     def _untuned_runtime(self, device: torch.device) -> "Runtime":
-        """With the chip's own launch shape, before any table changes it."""
+        """The runtime with the chip's default launch shape, before any tuned table changes it."""
         if not isinstance(chip := self.chip(device), Chip):
             raise TypeError(f"{type(self).__name__}.chip() must return a Chip, not {chip!r}")
         runtime = self._runtime_for_chip(chip, device)

@@ -32,7 +32,7 @@ check-cuda: .venvs/cuda/.ready
 
 # BRIEF=1 leaves only the launches, which lean on Triton's internals.
 check-cuda-oldest: .venvs/cuda-oldest/.ready
-	$(<D)/bin/python tests/support/replayed_launches.py cuda
+	$(<D)/bin/python tests/support/cached_launches.py cuda
 ifndef BRIEF
 	$(SUBCOMMAND) offline cuda $(call bfloat16,sm_90) --quick --json $(REPORTS)/cuda-oldest.json $(ARGS)
 	TRITON_INTERPRET=1 $(SUBCOMMAND) check --backend cuda --device cpu --quick

@@ -27,7 +27,7 @@ class Ascend(TritonBackend):
         return why_no_device()
 
     def unavailable(self, device: torch.device) -> str | None:
-        """A real device can do without Triton."""
+        """A real device is available even without Triton, because it can use the torch route."""
         return self.why_no_device() if device.type == "npu" else super().unavailable(device)
 
     def chip(self, device: torch.device) -> Chip:

@@ -11,7 +11,7 @@ from ..packages import installed, mismatch
 
 
 def npu() -> Any:
-    """`torch.npu`, which is there once torch_npu has loaded. Else None."""
+    """Returns `torch.npu`, or None if torch_npu has not been loaded."""
     return getattr(torch, "npu", None)
 
 

@@ -10,9 +10,9 @@ from portable_sampling import Backend
 from portable_sampling.registry.errors import describe
 
 from ..collect import functions_in
-from ..triton_builds import release
+from ..triton_builds import at_least
 
-_OLDEST_NUMBA, _NEWEST_TESTED = (0, 65), (0, 68)
+_OLDEST_NUMBA, _FIRST_UNTESTED = (0, 65), (0, 69)
 _INSTALL = "install this package's `cpu` extra, or pip install 'numba>={}.{}'".format(*_OLDEST_NUMBA)
 
 
@@ -40,7 +40,7 @@ class Cpu(Backend):
             if isinstance(error, ModuleNotFoundError) and error.name == "numba":
                 return f"Numba is not installed: {_INSTALL}"
             return f"Numba fails to import ({describe(error)}): {_INSTALL}"
-        if release(numba.__version__) < _OLDEST_NUMBA:
+        if not at_least(numba.__version__, *_OLDEST_NUMBA):
             return f"Numba {numba.__version__} is too old: {_INSTALL}"
         if numba.config.DISABLE_JIT:
             return "NUMBA_DISABLE_JIT is set, and its kernels cannot run as Python"
@@ -51,4 +51,4 @@ class Cpu(Backend):
 
     def proven(self, device: torch.device) -> bool:
         """The kernels use Numba's internals, so on a later release an op that fails gives way to `eager`'s."""
-        return release(importlib.import_module("numba").__version__) <= _NEWEST_TESTED
+        return not at_least(importlib.import_module("numba").__version__, *_FIRST_UNTESTED)

@@ -9,7 +9,7 @@ import triton
 from ..chip import Chip, traits_of
 from ..collect import functions_in
 from ..kernels.common.launch import Kernel, Runtime
-from ..triton_builds import interpreting, release
+from ..triton_builds import at_least, interpreting
 from . import fused
 
 _CHOICES = {
@@ -31,7 +31,7 @@ class GpuRuntime(Runtime):
         """Triton 3.6's assembler spills in two kernels, to save registers, unless it is told how many they may have."""
         options = super().options_for(kernel, warps)
         is_nvidia = self.architecture.startswith("sm_")
-        if is_nvidia and kernel.name in ("_emit", "_score") and release(triton.__version__) < (3, 7):
+        if is_nvidia and kernel.name in ("_emit", "_score") and not at_least(triton.__version__, 3, 7):
             return {**options, "maxnreg": min(_ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM // (32 * warps))}
         return options
 

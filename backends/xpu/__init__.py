@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
+from portable_sampling.registry.errors import InstallHint
+
 from ..chip import Chip
 from ..triton_backend import TritonBackend
+from ..triton_builds import at_least
 from .detection import load_extension, why_no_device
 from .traits import chip_of
 
@@ -24,6 +27,9 @@ class Xpu(TritonBackend):
     def why_no_device(self) -> str | None:
         return why_no_device()
 
+    def unavailable(self, device: torch.device) -> str | None:
+        return super().unavailable(device) or _why_wrong_card(device)
+
     def chip(self, device: torch.device) -> Chip:
         if device.type == "xpu":
             load_extension()
@@ -31,3 +37,18 @@ class Xpu(TritonBackend):
 
     def notes(self, device: torch.device) -> Mapping[str, str]:
         return {"sample": load_extension()} if device.type == "xpu" else {}
+
+
+def _why_wrong_card(device: torch.device) -> str | None:
+    """Intel's Triton 3.3 loads every kernel on card 0, and then launches it on the current card's queue."""
+    import triton
+
+    if device.type != "xpu" or at_least(triton.__version__, 3, 4):
+        return None
+    index = torch.xpu.current_device() if device.index is None else device.index
+    if index == 0:
+        return None
+    return InstallHint(
+        f"Triton {triton.__version__} builds kernels only for xpu:0: install torch 2.8 or newer for this device, "
+        f"or set ZE_AFFINITY_MASK so that the process sees only this card"
+    )

@@ -7,10 +7,10 @@ import torch
 from portable_sampling.registry.errors import describe
 
 from ..packages import installed, mismatch
-from ..triton_builds import release
+from ..triton_builds import at_least
 
 _EXTENSION = "intel_extension_for_pytorch"
-_LAST_EXTENSION = (2, 8)
+_FIRST_TORCH_WITHOUT_EXTENSION = (2, 9)
 
 
 def why_no_device() -> str | None:
@@ -27,9 +27,9 @@ def why_no_device() -> str | None:
 
 
 def extension_problem() -> str | None:
-    """Why an installed extension is left alone. Importing one that does not match torch ends the process."""
+    """Why an installed extension is not imported. Importing one that does not match torch ends the process."""
     if wrong := mismatch(_EXTENSION):
-        ended = release(torch.__version__) > _LAST_EXTENSION
+        ended = at_least(torch.__version__, *_FIRST_TORCH_WITHOUT_EXTENSION)
         return f"{wrong}: " + ("uninstall it, since torch.xpu needs none" if ended else "install the matching one")
     version = installed(_EXTENSION)
     if version is not None and "xpu" not in version:
@@ -38,7 +38,7 @@ def extension_problem() -> str | None:
 
 
 def load_extension() -> str:
-    """Import the extension if it is installed and fits. Returns which torch.xpu that leaves, for `explain()`."""
+    """Imports the extension if it is installed and matches torch. Returns a note on the outcome, for `explain()`."""
     if wrong := extension_problem():
         return f"native torch.xpu; {wrong}"
     if (version := installed(_EXTENSION)) is None:

@@ -21,10 +21,13 @@ def interpreted(runtime: Runtime) -> Runtime:
 
 @contextlib.contextmanager
 def _without_repeated_work() -> Iterator[None]:
-    """Two thirds of the interpreter's time goes on patching `triton.language` again at each call of a device function,
-    and on overflow tests whose result it drops. Skip both, for our launches only."""
+    """Skips two steps that take two thirds of the interpreter's time, during our launches only.
+
+    The interpreter patches `triton.language` again at every call of a device function, and it runs overflow tests whose
+    results it never uses.
+    """
     from triton import language
-    from triton.runtime import interpreter  # Only now: `Runtime.implementations` imports every module of this package.
+    from triton.runtime import interpreter  # Imported late, because this module is also loaded for real devices.
 
     function, builder = interpreter.InterpretedFunction, interpreter.interpreter_builder
     call, options = function.__call__, builder.options
@@ -36,7 +39,7 @@ def _without_repeated_work() -> Iterator[None]:
         return call(self, *args, **kwargs)
 
     function.__call__ = call_prepared
-    if hasattr(language, "condition"):  # Triton 3.6's interpreter would take one as always true.
+    if hasattr(language, "condition"):  # Triton 3.6's interpreter would treat any `tl.condition` as true.
         language.condition.__bool__ = lambda self: bool(self.condition)
     if hasattr(options, "sanitize_overflow"):
         builder.options = dataclasses.replace(options, sanitize_overflow=False)

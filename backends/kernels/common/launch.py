@@ -1,9 +1,10 @@
-"""Launching: a vendor's runtime, and kernels that compile into at most two variants per dtype."""
+"""Declaring kernels, and the runtime through which an op's launcher allocates memory and launches them."""
 
 import contextlib
 import dataclasses
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch
 import triton
 from torch import Tensor
 from triton.language import constexpr
+from triton.runtime import driver
 
 from portable_sampling.ops.stream import TILE
 from portable_sampling.registry.prepared import Preparable
@@ -19,8 +21,8 @@ from ...chip import Chip
 from ...collect import functions_in
 from ...triton_builds import interpreting
 from . import compiled
-from .cached_launch import ALIGNMENT, MISS, CachedLaunch
-from .recording import Launch, Recording, Unrepeatable
+from .cached_launch import MISS, CachedLaunch
+from .recording import ALIGNMENT, Launch, NotCacheable, Recording, copy_with
 
 _SHARED_KERNELS = __name__.rsplit(".", 2)[0]
 _kernels: dict[tuple[str, str], "Kernel"] = {}
@@ -44,11 +46,21 @@ class IndexMatrix(NamedTuple):
     width: int
 
 
+class _Order(NamedTuple):
+    """How to turn the values that a launcher passes by name into a kernel's arguments."""
+
+    #: The places of the values that are tuples. Their parts are appended to the values.
+    tuples: Sequence[int]
+    pick: Callable[[list[Any]], tuple[Any, ...]]
+
+
 class Kernel:
     """A kernel whose first argument is its number of jobs, which its programs share out in a loop.
 
-    Triton recompiles whenever an integer or an address gains or loses a factor of 16, or an integer becomes 1. Here
-    that is off, except for the `aligned` arguments and only when all of them qualify, which allows vector loads.
+    Triton normally recompiles whenever an integer or an address gains or loses a factor of 16, or an integer becomes
+    1. That is turned off here, so a new batch size compiles nothing. There is one exception, for vector loads: a launch
+    whose `aligned` arguments are all multiples of 16 uses a second function, which is compiled for that case. Each of
+    the two functions still has a variant for every combination of dtypes, constants and launch options.
     """
 
     def __init__(self, function: Callable[..., None], aligned: tuple[str, ...]) -> None:
@@ -58,61 +70,77 @@ class Kernel:
         names = [name for name in parameters if name not in self.constants]
         self.general = triton.jit(function, do_not_specialize=names)
         self.vectorized = triton.jit(function, do_not_specialize=[name for name in names if name not in aligned])
-        self._names = names[1:]
-        self._places = {name: place for place, name in enumerate(self._names)}
-        self._aligned = [self._places[name] for name in aligned]
+        self._names = names
+        self._aligned = [names.index(name) for name in aligned]
+        self._orders: dict[Hashable, _Order] = {}
         _kernels[function.__module__, self.name] = self
 
     def is_aligned(self, args: Sequence[Any]) -> bool:
-        return bool(self._aligned) and aligned(*(args[place] for place in self._aligned))
+        return bool(self._aligned) and aligned(*[args[place] for place in self._aligned])
 
-    def arrange(self, groups: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
-        """The run-time arguments after the number of jobs, in order. Each must be given exactly once."""
-        args: list[Any] = [None] * len(self._names)
-        for group in (*groups, named):
-            for name, value in (group._asdict() if hasattr(group, "_asdict") else group).items():
-                if (first := self._places.get(name)) is None:
-                    raise TypeError(f"{self.name} has no argument {name!r}")
-                for place, part in enumerate(self._parts(first, value), first):
-                    if args[place] is not None:
-                        raise TypeError(f"{self.name} got {self._names[place]!r} twice")
-                    args[place] = part
-        if missing := [name for name, value in zip(self._names, args, strict=True) if value is None]:
+    def arrange(self, jobs: int, groups: Sequence[Any]) -> tuple[Any, ...]:
+        """Puts the run-time arguments in the kernel's order. Each group is a named tuple or a mapping."""
+        names = [self._names[0]]
+        values: list[Any] = [jobs]
+        for group in groups:
+            if hasattr(group, "_fields"):
+                names += group._fields
+                values += group
+            else:
+                names += group.keys()
+                values += group.values()
+        key = *names, *map(type, values)
+        if (order := self._orders.get(key)) is None:
+            order = self._orders[key] = self._find_order(names, values)
+        for place in order.tuples:
+            values += values[place]
+        return order.pick(values)
+
+    def _find_order(self, names: Sequence[str], values: Sequence[Any]) -> _Order:
+        """Also checks that each argument is given exactly once."""
+        if unknown := [name for name in names if name not in self._names]:
+            raise TypeError(f"{self.name} has no argument {unknown[0]!r}")
+        tuples = [place for place, value in enumerate(values) if isinstance(value, tuple)]
+        filled = [None if isinstance(value, tuple | None) else name for name, value in zip(names, values, strict=True)]
+        for place in tuples:
+            filled += self._parts(names[place], values[place])
+        if twice := [name for name in self._names if filled.count(name) > 1]:
+            raise TypeError(f"{self.name} got {twice[0]!r} twice")
+        if missing := [name for name in self._names if name not in filled]:
             raise TypeError(f"{self.name} needs {', '.join(map(repr, missing))}")
-        return args
+        return _Order(tuples, operator.itemgetter(*map(filled.index, self._names)))
 
-    def _parts(self, first: int, value: Any) -> tuple[Any, ...]:
+    def _parts(self, name: str, value: tuple[Any, ...]) -> list[str]:
         """A `matrix` or an `index` fills its own parameter and the next ones, whose names must say what they get."""
-        if not isinstance(value, tuple):
-            return (value,)
-        names = self._names[first : first + len(value)]
-        if not isinstance(value, Matrix | Index | IndexMatrix) or len(names) < len(value):
-            raise TypeError(f"{self.name} cannot take a {type(value).__name__} of {len(value)} as {names[0]!r}")
-        for field, name in zip(value._fields, names, strict=True):
-            if field in ("step", "stride") and not name.endswith(field):
-                raise TypeError(f"{self.name} would get the {field} of {names[0]!r} as {name!r}")
-        return value
+        parts = self._names[self._names.index(name) :][: len(value)]
+        if not isinstance(value, Matrix | Index | IndexMatrix) or len(parts) < len(value):
+            raise TypeError(f"{self.name} cannot take a {type(value).__name__} of {len(value)} as {name!r}")
+        for field, part in zip(value._fields, parts, strict=True):
+            if field in ("step", "stride") and not part.endswith(field):
+                raise TypeError(f"{self.name} would get the {field} of {name!r} as {part!r}")
+        return parts
 
 
 def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
+    """Declares a `Kernel`. The arguments name the parameters that must be aligned for vector loads."""
     return lambda function: Kernel(function, aligned)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Runtime(Chip):
-    """How one device runs the shared kernels: its chip's traits, and what no other package may set."""
+    """How one device runs the shared kernels: its chip's traits, and the fields that only this package sets."""
 
     device: torch.device
     #: The second step, after the summary. `direct.draw` and `direct.cut` work everywhere.
     draw: Callable[..., tuple[Tensor, Tensor]]
     cut: Callable[..., tuple[Tensor, Tensor]]
-    #: Entered around each op, as to make the device current.
+    #: Entered around each op, for example to make the device current.
     guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
-    #: Takes the allocations and launches, which then do not run.
+    #: If set, allocations and launches are only recorded here.
     recording: Recording | None = None
 
     def __post_init__(self) -> None:
-        """The chip was checked already, and launchers copy runtimes."""
+        """Skips the chip's checks. They have passed already, and launchers copy runtimes."""
 
     @property
     def group(self) -> int:
@@ -134,20 +162,22 @@ class Runtime(Chip):
         }
 
     def launch(self, kernel: Kernel, jobs: int, /, *groups: Any, warps: int = 1, **named: Any) -> None:
-        """Arguments go by name: as keywords, or in groups, which are named tuples or mappings."""
-        if missing := [name for name in kernel.constants if name not in named and name not in self.constants]:
-            raise TypeError(f"{kernel.name} needs the constant {missing[0]!r}")
-        constants = {name: named.pop(name) if name in named else self.constants[name] for name in kernel.constants}
-        args = kernel.arrange(groups, named)
+        """Arguments are passed by name, either as keywords or in groups, which are named tuples or mappings."""
+        constants = {}
+        for name in kernel.constants:
+            if name not in named and name not in self.constants:
+                raise TypeError(f"{kernel.name} needs the constant {name!r}")
+            constants[name] = named.pop(name) if name in named else self.constants[name]
+        args = kernel.arrange(jobs, (*groups, named))
         if jobs == 0:
             return
-        variant = kernel.vectorized if self.vectorize and kernel.is_aligned(args) else kernel.general
+        function = kernel.vectorized if self.vectorize and kernel.is_aligned(args) else kernel.general
         options = self.options_for(kernel, warps)
         programs = min(jobs, self.max_programs)
         if self.recording is None:
-            variant[(programs,)](jobs, *args, **constants, **options)
+            function[(programs,)](*args, **constants, **options)
         else:
-            self.recording.launches.append(Launch(variant, programs, (jobs, *args), constants, options))
+            self.recording.launch(function, programs, args, constants, options)
 
     def options_for(self, kernel: Kernel, warps: int) -> Mapping[str, Any]:
         return {"num_warps": warps, **self.options} if self.has_warps else self.options
@@ -163,7 +193,7 @@ class Runtime(Chip):
 
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         if self.recording is not None:
-            return self.recording.empty(shape, dtype, self.device)
+            return self.recording.empty(dtype, shape)  # type: ignore[return-value]
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def implementations(self) -> dict[str, Callable[..., Any]]:
@@ -171,7 +201,7 @@ class Runtime(Chip):
         return {name: self.bind(function) for name, function in functions_in(_SHARED_KERNELS).items()}
 
     def bind(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A launcher as an op's implementation."""
+        """Turns a launcher into an op's implementation."""
         compiled.fix_cache_keys(v for _, each in sorted(_kernels.items()) for v in (each.general, each.vectorized))
         launcher = _Launcher(self, function)
 
@@ -184,62 +214,64 @@ class Runtime(Chip):
 
 
 class _Launcher:
-    """A launcher's Python runs once for each kind of call and alignment. Later calls replay what it did."""
+    """Runs a launcher's Python once for each call signature and alignment. Later calls use a cached launch."""
 
     def __init__(self, runtime: Runtime, function: Callable[..., Any]) -> None:
         self._runtime, self._function = runtime, function
+        self._is_interpreted = interpreting()
         self.signature = inspect.signature(functools.partial(function, runtime))
 
     def prepare(self, **given: Any) -> Callable[..., Any]:
         runtime, function, guard, is_watched = self._runtime, self._function, self._runtime.guard, compiled.is_watched
-        replays: list[CachedLaunch] = []
-        repeatable = not interpreting()
+        cached: list[CachedLaunch] = []
+        is_cacheable = not self._is_interpreted
 
-        def run(*args: Any) -> Any:
-            nonlocal repeatable
+        def run(**given: Any) -> Any:
+            nonlocal is_cacheable
             with guard():
-                if repeatable and not is_watched():
-                    for replay in replays:
-                        if (result := replay(args)) is not MISS:
+                if is_cacheable and not is_watched():
+                    for launch in cached:
+                        if (result := launch.run(given)) is not MISS:
                             return result
-                    if (new := self._replay(args)) is not None:
-                        replays.append(new)
-                        return new(args)
-                    repeatable = False
-                return function(runtime, *args)
+                    if (new := self._cached_launch(given)) is not None:
+                        cached.append(new)
+                        return new.run(given)
+                    is_cacheable = False
+                return function(runtime, **given)
 
-        return run
+        names = tuple(self.signature.parameters)
+        return lambda *args: run(**dict(zip(names, args, strict=False)))
 
     def compilations(self, **given: Any) -> dict[Hashable, Callable[[], object]]:
-        if interpreting() or compiled.is_watched() or not compiled.COMPILES_IN_THREADS:
+        if self._is_interpreted or compiled.is_watched() or not compiled.COMPILES_IN_THREADS:
             return {}
-        call, recording = self.signature.bind(**given), Recording()
-        call.apply_defaults()
-        with contextlib.suppress(Unrepeatable):  # The later launches compile when they are made.
-            self._record(recording, call.args)
-        return {_variant_of(launch): functools.partial(self._compile, launch) for launch in recording.launches}
+        recording = Recording()
+        with contextlib.suppress(NotCacheable):  # Any later launches compile when they are first made.
+            self._record(recording, given)
+        return {
+            compiled.variant_key(launch, driver.active): functools.partial(self._compile, launch)
+            for launch in recording.launches
+        }
 
     def _compile(self, launch: Launch) -> None:
         with self._runtime.guard():
-            compiled.compile_launch(launch)
+            compiled.compile_launch(launch, driver.active, driver.active.get_current_device())
 
-    def _record(self, recording: Recording, args: Sequence[Any]) -> Any:
-        runtime = dataclasses.replace(self._runtime, recording=recording)
-        return recording.run(functools.partial(self._function, runtime), args)
+    def _record(self, recording: Recording, given: Mapping[str, Any]) -> Any:
+        runtime = copy_with(self._runtime, {"recording": recording, "constants": self._runtime.constants})
+        try:
+            return self._function(runtime, **recording.placeholders(given))
+        except Exception as error:  # If the placeholders are not the cause, the run on real tensors raises it again.
+            raise NotCacheable("the launcher needs real tensors") from error
 
-    def _replay(self, args: Sequence[Any]) -> CachedLaunch | None:
-        if not compiled.can_launch_directly():
+    def _cached_launch(self, given: Mapping[str, Any]) -> CachedLaunch | None:
+        if not compiled.takes_addresses(driver.active):
             return None
         recording = Recording()
         try:
-            return CachedLaunch(recording, self._record(recording, args), self._runtime.device)
-        except Unrepeatable:
+            return CachedLaunch(recording, self._record(recording, given), self._runtime.device)
+        except NotCacheable:
             return None
-
-
-def _variant_of(launch: Launch) -> Hashable:
-    dtypes = (value.dtype for value in launch.args if isinstance(value, Tensor))
-    return id(launch.variant), *dtypes, *launch.constants.items(), *launch.options.items()
 
 
 def tile_count(vocab: int) -> int:
@@ -248,7 +280,10 @@ def tile_count(vocab: int) -> int:
 
 def aligned(*values: Tensor | int) -> bool:
     """Whether these addresses and integers allow vector loads."""
-    return not any((value if isinstance(value, int) else value.data_ptr()) % ALIGNMENT for value in values)
+    for value in values:  # noqa: SIM110  A generator would take twice as long.
+        if (value if isinstance(value, int) else value.data_ptr()) % ALIGNMENT:
+            return False
+    return True
 
 
 def matrix(tensor: Tensor) -> Matrix:
@@ -271,7 +306,7 @@ def as_words(tensor: Tensor) -> Tensor:
 
 
 def index(tensor: Tensor) -> Index:
-    """An index vector for `read_index`: int32 words, and how many make one entry. So its dtype selects no variant."""
+    """An index for `read_index`: its int32 words, and how many make one entry. One variant serves both dtypes."""
     return Index(as_words(tensor), tensor.element_size() // 4)
 
 

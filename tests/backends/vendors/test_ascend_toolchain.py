@@ -163,6 +163,6 @@ def test_info_explains_the_real_torch_npu_without_cann(wheel, tmp_path_factory, 
     assert "Traceback" not in result[1]
 
 
-def test_replayed_launches_reach_the_launcher_as_ordinary_ones_do():
-    status, output = run(python_of("ascend"), ROOT / "tests/support/replayed_launches.py", "ascend")
+def test_cached_launches_reach_the_launcher_as_ordinary_ones_do():
+    status, output = run(python_of("ascend"), ROOT / "tests/support/cached_launches.py", "ascend")
     assert status == 0, output

@@ -68,6 +68,7 @@ def test_costs_counts_a_call_and_times_its_launches(tmp_path):
     assert "0.8: not measured" in output and "give --peers" in output
 
 
-def test_replayed_launches_reach_the_launcher_as_ordinary_ones_do():
-    status, output = run(python_of("cuda"), ROOT / "tests/support/replayed_launches.py", "cuda")
+@pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
+def test_cached_launches_reach_the_launcher_as_ordinary_ones_do(chip):
+    status, output = run(python_of("cuda"), ROOT / "tests/support/cached_launches.py", "cuda", chip)
     assert status == 0, output

@@ -175,6 +175,14 @@ def test_a_matching_extension_is_imported_only_for_its_device(machine, source, n
     assert imported.exists()
 
 
+@pytest.mark.parametrize(("version", "card", "serves"), [("3.3.0b1", 0, True), ("3.3.1", 1, False), ("3.4.0", 1, True)])
+def test_intels_triton_serves_a_second_card_only_if_it_builds_for_it(machine, version, card, serves):
+    machine.xpu()
+    machine.triton("intel", version=version)
+    reason = Xpu().unavailable(torch.device("xpu", card))
+    assert reason is None if serves else "builds kernels only for xpu:0: install torch 2.8" in reason
+
+
 def test_selecting_on_a_cpu_imports_no_triton():
     code = "import sys, portable_sampling as ps; ps.select('cpu'); assert 'triton' not in sys.modules"
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}

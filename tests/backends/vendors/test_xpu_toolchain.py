@@ -47,6 +47,6 @@ def test_select_verifies_and_falls_back_from_ops_that_disagree_or_do_not_compile
     assert re.search(r"bitmask +xpu", output)
 
 
-def test_replayed_launches_reach_the_launcher_as_ordinary_ones_do():
-    status, output = run(python_of("xpu"), ROOT / "tests/support/replayed_launches.py", "xpu")
+def test_cached_launches_reach_the_launcher_as_ordinary_ones_do():
+    status, output = run(python_of("xpu"), ROOT / "tests/support/cached_launches.py", "xpu")
     assert status == 0, output

@@ -1,11 +1,10 @@
-"""Checks that replayed launches reach Triton's launcher as ordinary ones do: `python THIS VENDOR [OP ...]`.
+"""Checks that cached launches reach Triton's launcher as ordinary ones do: `python THIS VENDOR [CHIP [OP ...]]`.
 
 Run it with the Python of each toolchain. Nothing is executed, so only what the launcher is handed is compared.
 """
 
 import sys
 import threading
-import weakref
 from itertools import pairwise
 from unittest import mock
 
@@ -15,7 +14,6 @@ from torch import Tensor
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
 from portable_sampling.ops.nested import named_tensors
-from portable_sampling_backends.kernels.common import compiled
 from portable_sampling_conformance.offline.vendors import toolchains_of
 from portable_sampling_conformance.probes.launches import watching_launches
 
@@ -25,9 +23,9 @@ PREAMBLE = 9  # The grid, the stream, the function, two records of metadata and 
 thread = threading.local()
 
 
-def install(vendor):
+def install(vendor, chip):
     """A mock driver that notes each launch in its thread, whose stream is `thread.stream`."""
-    driver = toolchains_of(vendor)[0]
+    driver = next(each for each in toolchains_of(vendor) if chip is None or chip in each.chips)
     driver.takes_addresses = True
     driver.launcher_cls = lambda source, metadata: lambda *args: thread.launches.append(args)
     driver.get_current_stream = lambda device=None: getattr(thread, "stream", 0)
@@ -39,7 +37,7 @@ def launches_of(call, given):
     return call(**given), thread.launches
 
 
-def is_replayed(launches):
+def is_cached(launches):
     return bool(launches) and not any(isinstance(value, Tensor) for launch in launches for value in launch)
 
 
@@ -55,18 +53,18 @@ def base(tensor):
 def compare(call, given):
     with watching_launches(lambda launch: launch.run()):
         wanted, ordinary = launches_of(call, given)
-    assert not is_replayed(ordinary), "a watcher must see every launch"
+    assert not is_cached(ordinary), "a watcher must see every launch"
     blocks, allocate = [], torch.empty_strided
     with mock.patch("torch.empty_strided", lambda *a, **k: blocks.append(allocate(*a, **k)) or blocks[-1]):
-        got, replayed = launches_of(call, given)
-    assert is_replayed(replayed) and type(got) is type(wanted)
+        got, cached = launches_of(call, given)
+    assert is_cached(cached) and type(got) is type(wanted)
 
     moved = {base(tensor): base(tensor) for tensor in tensors_in(given)}
     for old, new in zip(tensors_in(wanted), tensors_in(got), strict=True):
         assert (old.shape, old.stride(), old.dtype) == (new.shape, new.stride(), new.dtype)
         moved[base(old)] = base(new)
     known, scratch = set(moved), set()
-    for old, new in zip(ordinary, replayed, strict=True):
+    for old, new in zip(ordinary, cached, strict=True):
         assert old[:6] == new[:6], "another grid, stream or kernel"
         for value, passed in zip(old[PREAMBLE:], new[PREAMBLE:], strict=True):
             if not isinstance(value, Tensor):
@@ -79,46 +77,24 @@ def compare(call, given):
     for start, stop in scratch:
         assert start % 16 == 0 and base(blocks[-1]) <= start and stop <= base(blocks[-1]) + blocks[-1].nbytes
     assert all(stop <= start for (_, stop), (start, _) in pairwise(sorted(scratch))), "scratch overlaps"
-    return replayed
+    return cached
 
 
 def shifted(tensor):
-    """The same kind of tensor, at an address that allows no vector loads."""
+    """A copy of the tensor, at an address that allows no vector loads."""
     return torch.empty(tensor.numel() + 1, dtype=tensor.dtype)[1:].view(tensor.shape).copy_(tensor)
-
-
-class Uncached:
-    """A compiled kernel that is no longer in Triton's cache."""
-
-    def __init__(self, kernel):
-        self._kernel = kernel
-
-    def __getattr__(self, name):
-        return getattr(self._kernel, name)
-
-
-def record(call, given):
-    kernels, compile_launch = [], compiled.compile_launch
-
-    def uncached(launch):
-        kernels.append(weakref.ref(kernel := Uncached(compile_launch(launch))))
-        return kernel
-
-    with mock.patch.object(compiled, "compile_launch", uncached):
-        for _ in range(2):
-            launches_of(call, given)
-    assert kernels and all(kernel() for kernel in kernels), "Triton would unload a kernel that a replay launches"
 
 
 def check(call, op):
     def fresh():
         return examples.arguments(op, VALUES, examples.Variant(), torch.device("cpu"))
 
-    # What is recorded may have one tensor in two roles.
+    # The recorded call may pass one tensor as two arguments.
     first = fresh()
     if "positions" in first:
         first["positions"] = first["slots"]
-    record(call, first)
+    for _ in range(2):
+        launches_of(call, first)
 
     given = fresh()
     compare(call, given)
@@ -134,7 +110,7 @@ def check(call, op):
     def on_stream(stream):
         thread.stream, own = stream, fresh()
         made = [launches_of(call, own)[1] for _ in range(50)]
-        streams[stream] = {launch[3] for launches in made for launch in launches}, all(map(is_replayed, made))
+        streams[stream] = {launch[3] for launches in made for launch in launches}, all(map(is_cached, made))
 
     threads = [threading.Thread(target=on_stream, args=(stream,)) for stream in (1, 2)]
     for each in threads:
@@ -145,9 +121,9 @@ def check(call, op):
 
 
 if __name__ == "__main__":
-    vendor, *names = sys.argv[1:]
-    install(vendor)
+    vendor, chip = (*sys.argv[1:], None)[:2]
+    install(vendor, chip)
     ops = ps.select("cpu", backend=vendor, verify=False)
-    for name in names or QUICK_TO_COMPILE:
+    for name in sys.argv[3:] or QUICK_TO_COMPILE:
         check(getattr(ops, name), OPS[name])
-        print(f"{name}: replayed")
+        print(f"{name}: cached")
