@@ -22,7 +22,7 @@ from .nucleus import check_nucleus, needed_logit
 from .row_edits import row_table
 from .shortlist import draw_from_shortlist
 from .source import Source, block_shape, open_edited
-from .text import best_of, summarize
+from .summary import best_of, summarize
 from .tile_selection import argmax_tile, refine_tile
 
 # Tokens for each entry of a row's buffer. A draw's share keeps all its scratch memory under half a byte per logit.

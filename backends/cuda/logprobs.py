@@ -17,7 +17,7 @@ from ..kernels.ops.logprobs import PLANES, SORT_ABOVE, as_given, entropy_of, log
 from ..kernels.sample.summary import mass_of_tiles, summary_length, tiles_in
 from .lists import SHORTLIST, append, bracket, compact, from_key, list_above, load_for_all, order_key
 from .source import Source, block_shape, open_listed
-from .text import SPAN, Moments, best_of, summarize_ranked
+from .summary import SPAN, Moments, best_of, summarize_ranked
 
 # Up to this k, whole tiles are the spans and one program does everything.
 _SHORT_K = 96

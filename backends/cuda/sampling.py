@@ -13,7 +13,7 @@ from ..kernels.sample.summary import Rows
 from .fused import draw_summarized
 from .logprobs import moments_for, scores
 from .row_edits import with_tables
-from .text import Moments, summarize
+from .summary import Moments, summarize
 
 
 @implements

@@ -13,8 +13,8 @@ from ..collect import implements
 from .host_or_device import chunks, idle, row_by_row
 from .mass import nucleus_cutoff
 from .settings import Cuts, temperature_of
+from .summary import Summary
 from .tables import is_live, packed, pick, setting
-from .text import Summary
 from .tiles import as_tiles, scores_of
 
 

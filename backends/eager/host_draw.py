@@ -11,7 +11,7 @@ from portable_sampling.ops.stream import TILE
 from .noise import gumbels
 from .settings import Draws, Row
 from .shortlist import draw_from_shortlists, fits
-from .text import Summary
+from .summary import Summary
 
 _NOISE_AT_ONCE = 20_000
 _FEWEST_SHORTLISTS = 4  # Fewer rows do not repay their calls.

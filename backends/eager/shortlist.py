@@ -15,7 +15,7 @@ from .host_or_device import chunks
 from .mass import nucleus_cutoff
 from .noise import gumbels_at
 from .settings import Row
-from .text import min_p_floor
+from .summary import min_p_floor
 from .tiles import scores_of, tile_sums, weights_of
 
 _LARGEST_K = 256

@@ -9,7 +9,7 @@ from ..native.functions import Float32, float32, native
 from ..native.vectors import LANES, bits_of, exp2, load, lowest_bit, maximum, store, vector, where
 from .noise import UNIT, WORDS_AT_ONCE, exponential, random_words
 from .row import Row, weigh_tile
-from .text import argmax
+from .summary import argmax
 
 
 @native

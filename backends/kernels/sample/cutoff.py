@@ -9,7 +9,7 @@ from triton.language import constexpr, tensor
 
 from ..common.launch import optional_index
 from ..common.scalars import BANNED, LARGEST, SMALLEST, TILE, just_below, read_index, weight
-from .text import Rows
+from .summary import Rows
 
 # In place of the only token that a row keeps: its threshold decides, or the row is to be left alone.
 BY_THRESHOLD = constexpr(-1)

@@ -20,7 +20,7 @@ from ..common.scalars import BANNED, TILE, read_below, read_temperature, row_of,
 from .cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts, search
 from .edits import Edits
 from .picks import Draws, pick_in_tile, pick_tile, read_forced
-from .text import Rows, best_tile, summarize, summarize_edited, summary_of, tiles_in
+from .summary import Rows, best_tile, summarize, summarize_edited, summary_of, tiles_in
 
 
 class _Part(NamedTuple):

@@ -11,7 +11,7 @@ from ..common.blocks import open_tile
 from ..common.launch import as_words, index, optional_index
 from ..common.noise import exponential, uniform
 from ..common.scalars import BANNED, LARGEST, MAX_INT, TILE, read_below, weight
-from .text import load_summary, tiles_in
+from .summary import load_summary, tiles_in
 
 
 class Draws(NamedTuple):

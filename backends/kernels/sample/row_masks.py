@@ -19,7 +19,7 @@ from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_
 from ..ops.bad_words import WordTables, completed_words
 from ..ops.min_tokens import LANES, stops_to_ban
 from .edits import Edits, add_bias, bit_of, with_ids
-from .text import SlotRows
+from .summary import SlotRows
 
 
 def needs_merging(state: SlotState, mask_rows: Tensor | None) -> bool:

@@ -13,7 +13,7 @@ from .cutoff import Cuts
 from .edits import Edits
 from .picks import Draws
 from .row_masks import with_bans
-from .text import Rows
+from .summary import Rows
 
 
 @implements
