@@ -1,19 +1,21 @@
-"""What a request asks for."""
+"""`SamplingParams`: the settings of one request."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 from .. import values
 from ..stages import user_values
 from ..stages.base import setting
 from ..stages.table import StageParams
+from ..stages.user import Stage
 from .formats import generation_config, openai
+from .formats.text import Tokenizer
 
 LogprobsMode = Literal["raw", "tempered", "processed"]
-#: A sampler serves its own mode and those before it.
+#: A request may ask for its sampler's mode, or for any mode that is listed before that one.
 LOGPROBS_MODES = ("raw", "tempered", "processed")
 
 _Self = TypeVar("_Self", bound="SamplingParams")
@@ -28,8 +30,8 @@ def _seed(name: str, given: Any) -> int | None:
     return None if values.is_one_of(name, given, -1) else values.seed(name, given)
 
 
-def _max_tokens(name: str, given: Any) -> int | None:
-    """-1 is refused: it is as often what remains of a context that is too short."""
+def _length_limit(name: str, given: Any) -> int | None:
+    """-1 is refused. It may mean "no limit", but it is also what subtracting a prompt that is too long gives."""
     return None if values.is_one_of(name, given, math.inf) else values.count(name, given)
 
 
@@ -45,62 +47,112 @@ def _extra(name: str, given: Any) -> Mapping[str, Any] | None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams(StageParams):
-    """One request's settings: those below, and each stage's, such as `top_p`. Frozen and hashable: lists become tuples.
+    """One request's settings: the fields below, and those of the built-in rules, such as `top_p`.
 
-    None stands for any default. Values are checked here, and `Sampler.add` checks them against the vocabulary and the
-    sampler's limits.
+    The object is frozen and hashable, so lists become tuples. None stands for the default of any field. Each value is
+    checked here, and `Sampler.add` then checks it against the vocabulary and the sampler's limits.
+
+    Example:
+        params = ps.SamplingParams(temperature=0.7, top_p=0.9, max_tokens=100, stop_token_ids=[2])
     """
 
-    #: Below 1e-5 is greedy.
+    #: The logits are divided by it. A temperature below 1e-5 is greedy: it always takes the best token.
     temperature: float = setting(1.0, functools.partial(values.real, least=0))
     #: Any 64-bit int. With None or -1 the request has no seed, and the sampler gives it one of its own.
     seed: int | None = setting(None, _seed)
-    #: None is no limit but the sampler's `max_len`. With 0 the request only has its prompt scored.
-    max_tokens: int | None = setting(None, _max_tokens)
+    #: The most tokens that the output may have. None leaves only the sampler's `max_len`. With 0 the request makes no
+    #: tokens, which is useful for scoring its prompt.
+    max_tokens: int | None = setting(None, _length_limit)
     #: The most tokens that the prompt and the output may have together. If `max_tokens` is also set, both apply.
-    max_length: int | None = setting(None, _max_tokens)
-    #: The sampler knows no end-of-text token: list it here.
+    max_length: int | None = setting(None, _length_limit)
+    #: The request ends once it makes one of these tokens. The sampler knows no end-of-text token, so list that here.
     stop_token_ids: Sequence[int] = setting((), values.token_set)
+    #: The request ends once its output ends with one of these sequences of tokens.
     stop_sequences: Sequence[Sequence[int]] = setting((), values.token_sequences)
-    #: How many tokens each thinking block may hold before the end sequence is forced. -1 is no limit.
+    #: How many tokens a thinking block may hold before the sampler forces its end sequence. None and -1 are no limit.
     thinking_budget: int | None = setting(None, values.limit)
-    #: False ignores stop tokens and sequences that are made inside a thinking block.
+    #: If False, a stop token or stop sequence inside a thinking block does not end the request.
     stops_while_thinking: bool = setting(True, values.flag)
-    #: How many of the best tokens to report beside each emitted one; 0 reports only that one.
+    #: How many of the most likely tokens to report at each position. With 0 only the emitted token is reported, and
+    #: with None nothing is.
     logprobs: int | None = setting(None, _logprobs)
-    #: Ids whose log-probabilities are reported at every step.
+    #: The tokens whose log-probabilities are reported at every position.
     logprob_token_ids: Sequence[int] = setting((), values.token_set)
-    #: None is the sampler's mode.
+    #: Which distribution the log-probabilities describe: "raw", "tempered" or "processed". None is the sampler's mode.
     logprobs_mode: LogprobsMode | None = setting(None, _mode)
-    #: The request makes no tokens. It takes its row of `step(pooled=)` and finishes.
+    #: If True, the request makes no tokens. It takes its row of `step(pooled=)` as its result, and finishes.
     pooling: bool = setting(False, values.flag)
-    #: Values for the sampler's own stages, by their `Stage.params`: flags, numbers and lists of numbers.
+    #: The values for your own stages, by the keys of `Stage.params`. Each is a flag, a number or a list of numbers.
     extra: Mapping[str, Any] | None = setting(None, _extra)
 
     def __post_init__(self) -> None:
-        for name, neutral, check in _SETTINGS:  # Not the fields that a subclass adds.
+        for name, neutral, check in _SETTINGS:  # The fields that a subclass adds are not checked.
             if (value := getattr(self, name)) is not neutral:
                 object.__setattr__(self, name, neutral if value is None else check(name, value))
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens must be at most max_tokens = {self.max_tokens}, not {self.min_tokens}")
 
     @classmethod
-    def from_openai(cls: type[_Self], body: Mapping[str, Any], /, **overrides: Any) -> _Self:
-        """The settings in the parsed JSON of a chat or completions request.
+    def from_openai(
+        cls: type[_Self],
+        body: Mapping[str, Any],
+        /,
+        *,
+        defaults: Any = None,
+        tokenizer: Tokenizer | None = None,
+        stages: Iterable[Stage | str] = (),
+        **overrides: Any,
+    ) -> _Self:
+        """Read the settings in a chat, completions or Responses request, with the keys that other servers add.
 
-        It ignores what is not about sampling, and refuses by name what it cannot honour, such as `stop` strings. An
-        override is one of these fields or of the body's: `stop=None` says that the caller sees to those strings.
+        A setting that would change the draw is either honoured, or refused by name with a `ValueError`. Keys that are
+        not about sampling, such as `messages` and `n`, are ignored.
+
+        Args:
+            body: the request's parsed JSON.
+            defaults: the values for the settings that the body does not send. Pass the model's `GenerationConfig` or
+                its dict to use only what that file states, or a `SamplingParams` to use all of its values.
+            tokenizer: a transformers tokenizer. With it, `bad_words`, `logit_bias` and `dry_sequence_breakers` may
+                hold text.
+            stages: your own stages. The body's values for the keys of their `params` go to `extra`.
+            **overrides: fields of this class or keys of the body, which replace the body's values. For example,
+                `stop=None` says that you match the stop strings yourself. `stop_token_ids` is different: it gives the
+                end-of-text tokens, which join the body's stop ids unless the body sets `ignore_eos`.
+
+        Example:
+            body = {"messages": [], "top_p": 0.9, "stop_token_ids": [9]}
+            params = ps.SamplingParams.from_openai(body, defaults={"temperature": 0.6}, stop_token_ids=[2])
+            assert params == ps.SamplingParams(temperature=0.6, top_p=0.9, stop_token_ids=[9, 2])
         """
-        return cls(**openai.settings_of(body, overrides, dataclasses.fields(cls)))
+        fields = dataclasses.fields(cls)
+        if isinstance(defaults, SamplingParams):
+            base = {field.name: getattr(defaults, field.name) for field in fields if hasattr(defaults, field.name)}
+        else:
+            base = {} if defaults is None else generation_config.defaults_in(defaults, fields)
+        return cls(**openai.settings_of(body, overrides, fields, base, tokenizer, stages))
 
     @classmethod
-    def from_generation_config(cls: type[_Self], config: Any, /, **overrides: Any) -> _Self:
-        """The settings in transformers' `GenerationConfig`, or in its dict.
+    def from_generation_config(
+        cls: type[_Self], config: Any, /, *, prompt_ids: Sequence[int] | None = None, **overrides: Any
+    ) -> _Self:
+        """Read the settings with which a request does what transformers' `generate` does with this config.
 
-        The defaults are those of `generate`: greedy, 20 tokens, and with `do_sample` a `top_k` of 50. What cannot be
-        honoured, such as `num_beams`, is refused by name. An override is one of these fields or of the config's.
+        That includes the defaults of `generate`: it is greedy, makes 20 tokens, and with `do_sample` has a `top_k` of
+        50. A setting that cannot be honoured, such as `num_beams`, is refused by name with a `ValueError`.
+
+        Args:
+            config: a `GenerationConfig`, or the parsed JSON of a `generation_config.json`.
+            prompt_ids: the request's prompt. It is needed only for `min_length` and for banned sequences of several
+                tokens, because both depend on the prompt.
+            **overrides: fields of this class or keys of the config, which replace the config's values. To override
+                the temperature is to ask for sampling.
+
+        Example:
+            config = {"do_sample": True, "temperature": 0.6, "eos_token_id": 2, "max_length": 4096}
+            params = ps.SamplingParams.from_generation_config(config)
+            assert params == ps.SamplingParams(temperature=0.6, top_k=50, stop_token_ids=[2], max_length=4096)
         """
-        return cls(**generation_config.settings_of(config, overrides, dataclasses.fields(cls)))
+        return cls(**generation_config.settings_of(config, overrides, dataclasses.fields(cls), prompt_ids))
 
 
 _SETTINGS = [(field.name, field.default, field.metadata["check"]) for field in dataclasses.fields(SamplingParams)]

@@ -1,1 +1,4 @@
-"""Readers of other formats' sampling settings. Each keeps its format's conventions out of `SamplingParams`."""
+"""Readers that turn a request body or a model's generation config into the arguments of `SamplingParams`.
+
+A reader honours every setting that would change the draw, or refuses it by name. It never drops one.
+"""

@@ -1,19 +1,20 @@
-"""The sampling settings of transformers' `GenerationConfig`, with the defaults that `generate` fills in."""
+"""Reads the sampling settings in transformers' `GenerationConfig`, or in a model's `generation_config.json`."""
 
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import Field
 from typing import Any
 
 from ... import values
 from ...ops.rows import BANNED
-from .reading import Reading, Unsupported, from_text
+from . import order
+from .reading import Reading, Unsupported, from_text, refusal
 
 _DEFAULT_TOP_K = 50
 _DEFAULT_NEW_TOKENS = 20
 
-#: `generate` reads these, and the next table's, only if it samples.
-_SAMPLING_ONLY = ("temperature", "top_k", "top_p", "min_p", "typical_p")
+#: `generate` runs these steps in this order, and only if it samples.
+_SAMPLING_STEPS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _UNSUPPORTED_CUTS = {"top_h": Unsupported(), "epsilon_cutoff": Unsupported((0,)), "eta_cutoff": Unsupported((0,))}
 _UNSUPPORTED = {
     "num_beams": Unsupported((1,)),
@@ -23,76 +24,127 @@ _UNSUPPORTED = {
     **dict.fromkeys(("forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids"), Unsupported(([],))),
     **dict.fromkeys(("begin_suppress_tokens", "force_words_ids", "constraints"), Unsupported(([],))),
     **dict.fromkeys(("exponential_decay_length_penalty", "watermarking_config", "dola_layers"), Unsupported()),
-    "max_time": Unsupported(),
+    **dict.fromkeys(("max_time", "assistant_ensemble_weight"), Unsupported()),
 }
-_KEYS = {
+#: The keys that this reader knows, besides the fields of `SamplingParams`.
+KEYS = {
     *_UNSUPPORTED,
     *_UNSUPPORTED_CUTS,
     *("do_sample", "eos_token_id", "bad_words_ids", "suppress_tokens", "sequence_bias"),
-    *("max_new_tokens", "min_new_tokens", "max_length", "min_length"),
+    *("max_new_tokens", "min_new_tokens", "min_length"),
 }
 
 
-def settings_of(config: Any, overrides: Mapping[str, Any], fields: Iterable[Field[Any]]) -> dict[str, Any]:
+def settings_of(
+    config: Any, overrides: Mapping[str, Any], fields: Iterable[Field[Any]], prompt_ids: Sequence[int] | None
+) -> dict[str, Any]:
+    """Return the arguments of `SamplingParams` that do what `generate` does with this config, its defaults included."""
+    reading = _reading_of("config", config, overrides, fields)
+    # To override the temperature is to ask for sampling, unless `do_sample` is overridden too.
+    is_tempered = "do_sample" not in overrides and overrides.get("temperature") is not None
+    samples = is_tempered or bool(reading.flag("do_sample"))
+    prompt = None if prompt_ids is None else values.prompt_ids("prompt_ids", prompt_ids, values.MAX_LEN)
+    _take_settings(reading, samples, prompt)
+
+    settings = reading.settings
+    if samples:
+        settings.setdefault("top_k", _DEFAULT_TOP_K)
+    else:
+        settings["temperature"] = 0.0
+    if settings.get("max_length") is None:
+        settings.setdefault("max_tokens", _DEFAULT_NEW_TOKENS)
+    _limit_min_tokens(reading)
+    steps = [*_SAMPLING_STEPS[1:], "temperature"] if settings.get("temperature_last") else _SAMPLING_STEPS
+    if samples and (problem := order.conflict(reading, steps, {})):
+        raise ValueError(f"SamplingParams cannot do what generate does with this config, since {problem}")
+    return settings
+
+
+def defaults_in(config: Any, fields: Iterable[Field[Any]]) -> dict[str, Any]:
+    """Return only the settings that the config states, as a server's defaults for its requests.
+
+    `generate`'s own defaults would make every reply greedy and 20 tokens long, so they are left out, as in vLLM.
+    """
+    reading = _reading_of("defaults", config, {}, fields)
+    _take_settings(reading, samples=True, prompt=None)
+    _limit_min_tokens(reading)
+    return reading.settings | ({"temperature": 0.0} if reading.flag("do_sample") is False else {})
+
+
+def _reading_of(name: str, config: Any, overrides: Mapping[str, Any], fields: Iterable[Field[Any]]) -> Reading:
     given = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(given, Mapping):
-        raise TypeError(f"config must be a GenerationConfig or its dict, not {reprlib.repr(config)}")
-    reading = Reading(given, overrides, fields, _KEYS)
-    samples = _samples(reading)
-    reading.refuse(_UNSUPPORTED | (_UNSUPPORTED_CUTS if samples else {}) | _lengths_with_the_prompt(reading))
-    reading.take("max_tokens", "max_new_tokens", "max_tokens")
-    reading.take("min_tokens", "min_new_tokens", "min_tokens")
-    reading.take("stop_token_ids", "eos_token_id", "stop_token_ids")
-    _take_biases_and_bans(reading)
+        raise TypeError(f"{name} must be a GenerationConfig or its dict, not {reprlib.repr(config)}")
+    return Reading(given, overrides, fields, KEYS)
+
+
+def _take_settings(reading: Reading, samples: bool, prompt: tuple[int, ...] | None) -> None:
+    unsupported = _UNSUPPORTED | (_UNSUPPORTED_CUTS if samples else {})
+    if prompt is None and reading.get("min_new_tokens") is None:
+        advice = "it counts the prompt: pass prompt_ids, or override min_tokens"
+        unsupported["min_length"] = Unsupported((0,), advice, "min_tokens")
+    reading.refuse(unsupported)
+
+    reading.take("max_tokens", dict.fromkeys(("max_new_tokens", "max_tokens")))
+    reading.take("min_tokens", dict.fromkeys(("min_new_tokens", "min_tokens")))
+    reading.take("stop_token_ids", dict.fromkeys(("eos_token_id", "stop_token_ids")))
+    # In `generate`, a count of new tokens replaces the length that includes the prompt.
+    if "max_tokens" in reading.settings:
+        reading.settings.setdefault("max_length", None)
+    if prompt is not None:
+        length = len(prompt)
+        reading.take("min_tokens", {"min_length": lambda key, value: max(values.count(key, value) - length, 0)})
+    _take_biases_and_bans(reading, prompt)
     for name in reading.names:
-        if samples or name not in _SAMPLING_ONLY:
-            reading.take(name, name)
-
-    settings = {"max_tokens": _DEFAULT_NEW_TOKENS} | reading.settings
-    if settings["max_tokens"] is not None and "min_tokens" in settings and "min_tokens" not in overrides:
-        settings["min_tokens"] = min(settings["min_tokens"], settings["max_tokens"])  # There the maximum wins.
-    return {"top_k": _DEFAULT_TOP_K} | settings if samples else settings | {"temperature": 0}
+        if samples or name not in _SAMPLING_STEPS:
+            reading.take(name, {name: None})
 
 
-def _samples(reading: Reading) -> bool:
-    """To override the temperature is to ask for sampling, unless `do_sample` is overridden too."""
-    if "do_sample" not in reading.overrides and reading.overrides.get("temperature") is not None:
-        return True
-    return values.flag("do_sample", from_text(reading.get("do_sample")) or False)
+def _limit_min_tokens(reading: Reading) -> None:
+    """In `generate`, the maximum length wins over the minimum."""
+    if "min_tokens" not in reading.overrides and (most := reading.value("max_tokens", {})) is not None:
+        reading.settings["min_tokens"] = min(reading.value("min_tokens", {}), most)
 
 
-def _lengths_with_the_prompt(reading: Reading) -> dict[str, Unsupported]:
-    """They depend on the prompt's length, which is not known here. A count of new tokens supersedes each."""
-    return {
-        f"{end}_length": Unsupported(neutral, f"it counts the prompt: override {end}_tokens", f"{end}_tokens")
-        for end, neutral in (("max", ()), ("min", (0,)))
-        if reading.get(f"{end}_new_tokens") is None
-    }
-
-
-def _take_biases_and_bans(reading: Reading) -> None:
-    biases, words = {}, []
+def _take_biases_and_bans(reading: Reading, prompt: tuple[int, ...] | None) -> None:
+    biases: dict[int, float] = {}
+    words: dict[tuple[int, ...], str] = {}  # Each banned sequence, with the key that bans it.
     for sequence, bias in _sequence_biases(reading.get("sequence_bias")).items():
         if len(sequence) == 1:
             biases[sequence[0]] = bias
         elif bias == BANNED:
-            words.append(sequence)
+            words[sequence] = "sequence_bias"
         elif bias != 0:
             raise ValueError(f"SamplingParams cannot honour sequence_bias for {reprlib.repr(sequence)}: only -inf")
     if (suppressed := reading.get("suppress_tokens")) is not None:
         biases |= dict.fromkeys(values.token_set("suppress_tokens", suppressed), BANNED)
-    if (bad_words := reading.get("bad_words_ids")) is not None and "bad_words" not in reading.overrides:
-        ends = reading.settings.get("stop_token_ids")
-        never_banned = {(token,) for token in (() if ends is None else values.token_set("stop_token_ids", ends))}
-        words += [word for word in values.token_sequences("bad_words_ids", bad_words) if word not in never_banned]
-    if biases:
-        reading.settings.setdefault("logit_bias", biases)
-    if words:
-        reading.settings.setdefault("bad_words", words)
+    if biases and "logit_bias" not in reading.overrides:
+        reading.take("logit_bias", {"logit_bias": None})
+        reading.settings["logit_bias"] = {**(reading.value("logit_bias", {}) or {}), **biases}
+
+    if "bad_words" in reading.overrides:
+        return
+    if (bad_words := reading.get("bad_words_ids")) is not None:
+        never_banned = {(token,) for token in reading.value("stop_token_ids", {})}
+        sequences = values.token_sequences("bad_words_ids", bad_words)
+        words |= {word: "bad_words_ids" for word in sequences if word not in never_banned}
+    for word, key in words.items():
+        _check_starts_in_the_output(key, word, prompt)
+    reading.take("bad_words", {"bad_words": None})
+    reading.settings["bad_words"] = (*reading.value("bad_words", {}), *words)
+
+
+def _check_starts_in_the_output(key: str, word: tuple[int, ...], prompt: tuple[int, ...] | None) -> None:
+    """`generate` also bans a sequence that starts in the prompt, but our `bad_words` match in the output only."""
+    if len(word) > 1 and prompt is None:
+        advice = "it may start in the prompt: pass prompt_ids, or override bad_words, which match in the output only"
+        raise refusal(key, [list(word)], advice)
+    if prompt and any(prompt[-length:] == word[:length] for length in range(1, len(word))):
+        raise refusal(key, [list(word)], "the prompt ends with its start, but bad_words match in the output only")
 
 
 def _sequence_biases(given: Any) -> dict[tuple[int, ...], float]:
-    """A list of [ids, bias], or a dict by tuples of ids."""
+    """Read `sequence_bias`, which is a list of [ids, bias], or a dict whose keys are tuples of ids."""
     name, biases = "sequence_bias", {}
     pairs = given.items() if isinstance(given, Mapping) else () if given is None else given
     for pair in values.items(name, pairs, "[ids, bias]"):

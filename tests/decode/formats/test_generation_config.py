@@ -1,5 +1,6 @@
 """`SamplingParams.from_generation_config`, against what transformers' `generate` does with the same config."""
 
+import dataclasses
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import transformers
 
 import portable_sampling as ps
+from portable_sampling.decode.formats.generation_config import KEYS
 
 P = ps.SamplingParams
 GREEDY = {"temperature": 0, "max_tokens": 20}
@@ -44,7 +46,10 @@ def test_greedy_text_is_that_of_generate(model):
     assert steps(model, P.from_generation_config({}))[0] == plain
     for settings in [
         {"max_new_tokens": 5, "max_length": 30},
+        {"max_length": 8},
+        {"max_length": 30},
         {"eos_token_id": other},
+        {"eos_token_id": [first, other], "min_length": 7},
         {"eos_token_id": [first, other], "min_new_tokens": 4},
         {"eos_token_id": first, "min_new_tokens": 25},
         {"eos_token_id": other, "bad_words_ids": [[other]]},
@@ -57,7 +62,7 @@ def test_greedy_text_is_that_of_generate(model):
         wanted = generate(model, settings)[0, len(PROMPT) :].tolist()
         assert wanted != plain, settings
         for config in (settings, transformers.GenerationConfig(**settings)):
-            assert steps(model, P.from_generation_config(config))[0] == wanted, settings
+            assert steps(model, P.from_generation_config(config, prompt_ids=PROMPT))[0] == wanted, settings
 
 
 @pytest.mark.parametrize(
@@ -79,6 +84,9 @@ def test_sampling_keeps_the_tokens_that_generate_keeps(model, settings):
         ({"temperature": 0.6, "top_p": 0.9, "top_h": 0.4, "length_penalty": 2.0, "use_cache": False}, {}, GREEDY),
         ({"num_beams": 1, "min_length": 0, "suppress_tokens": [], "stop_strings": [], "guidance_scale": 1}, {}, GREEDY),
         ({"num_beams": 4, "max_length": 142}, {"num_beams": 1, "max_tokens": None}, {"temperature": 0}),
+        ({"max_length": 4096, "do_sample": True, "top_k": 0}, {}, {"max_length": 4096}),
+        ({"top_p": 0.9, "min_p": 0.1}, {}, GREEDY),
+        ({"bad_words_ids": [[7, 55]]}, {"bad_words": [[7, 55]]}, GREEDY | {"bad_words": [[7, 55]]}),
         ({"max_length": 142}, {"max_new_tokens": 7}, GREEDY | {"max_tokens": 7}),
         ({"top_p": 0.9}, {"temperature": 0.7}, {"temperature": 0.7, "top_p": 0.9, "top_k": 50, "max_tokens": 20}),
         ({"do_sample": True, "top_p": 0.9}, {"do_sample": False}, GREEDY),
@@ -94,7 +102,10 @@ def test_neutral_settings_and_overrides(config, overrides, wanted):
     ("config", "message"),
     [
         ({"num_beams": 4, "forced_bos_token_id": 0}, "cannot honour num_beams = 4, forced_bos_token_id = 0"),
-        ({"max_length": 142}, r"max_length = 142 \(it counts the prompt: override max_tokens\)"),
+        ({"do_sample": True, "top_p": 0.9, "min_p": 0.1}, "runs top_p before min_p"),
+        ({"bad_words_ids": [[3], [7, 55]]}, r"cannot honour bad_words_ids = \[\[7, 55\]\] .*pass prompt_ids"),
+        ({"sequence_bias": [[[7, 55], -math.inf]]}, r"cannot honour sequence_bias = \[\[7, 55\]\]"),
+        ({"Temperature": 0.5}, "'Temperature' is no setting: write it as temperature"),
         ({"min_length": 56}, "cannot honour min_length = 56"),
         ({"begin_suppress_tokens": [220]}, "cannot honour begin_suppress_tokens"),
         ({"stop_strings": "end"}, "cannot honour stop_strings"),
@@ -109,6 +120,29 @@ def test_neutral_settings_and_overrides(config, overrides, wanted):
 def test_a_refusal_names_the_setting(config, message):
     with pytest.raises((TypeError, ValueError), match=message):
         P.from_generation_config(config)
+
+
+@pytest.mark.parametrize("prompt", [[7], [1, 7, 8]])
+def test_a_bad_word_that_starts_in_the_prompt_is_refused(prompt):
+    with pytest.raises(ValueError, match=r"cannot honour bad_words_ids .*the prompt ends with its start"):
+        P.from_generation_config({"bad_words_ids": [[7, 8, 55]]}, prompt_ids=prompt)
+
+
+#: The fields that do not change the draw, unless beam search is on, which is refused.
+NOT_SAMPLING = """
+    assistant_confidence_threshold assistant_early_exit assistant_lookbehind bos_token_id cache_config
+    cache_implementation compile_config continuous_batching_config decoder_start_token_id disable_compile
+    diversity_penalty early_stopping is_assistant length_penalty low_memory max_cache_len max_matching_ngram_size
+    num_assistant_tokens num_assistant_tokens_schedule num_beam_groups num_return_sequences output_attentions
+    output_hidden_states output_logits output_scores pad_token_id prefill_chunk_size prompt_lookup_num_tokens
+    remove_invalid_values renormalize_logits return_dict_in_generate speculation_type target_lookbehind
+    transformers_version use_cache use_mtp
+"""
+
+
+def test_every_sampling_field_of_transformers_is_known():
+    known = {*KEYS, *(field.name for field in dataclasses.fields(P)), *NOT_SAMPLING.split()}
+    assert [name for name in vars(transformers.GenerationConfig()) if name not in known and name[0] != "_"] == []
 
 
 @pytest.mark.slow
