@@ -1,4 +1,4 @@
-"""Write the tables that come from the stored reports and costs in results/, each between its markers in a page."""
+"""Write the tables that come from the stored summaries and costs in results/, each between its markers in a page."""
 
 import re
 from collections import defaultdict
@@ -11,6 +11,7 @@ from portable_sampling_conformance.reports.report import Report, Standing, on_cp
 
 ROOT = Path(__file__).resolve().parents[1]
 _BACKENDS = ("eager", "cpu", "cuda", "ascend", "xpu")
+_STRONGEST_FIRST = ("device", "simulated", "interpreted", "compiled")
 
 
 def stored(folder: Path = ROOT / "results" / "reports") -> list[Report]:
@@ -22,35 +23,54 @@ def markdown(rows: list[list[str]]) -> str:
 
 
 def shortfall(report: Report, standing: Standing) -> str:
-    """Why a pass is less than a pass of all the op's cases, or "" if it is not."""
+    """The main reason why a pass shows much less than a whole run would, or "" if there is none."""
     if standing.evidence == "compiled":
         return ""
-    skips = "most skipped" if standing.skipped > standing.passed else "some skipped" * bool(standing.skipped)
-    scope = {"full": "", "quick": "quick level", "chosen": "chosen cases"}[standing.scope]
-    return "; ".join(filter(None, (scope, skips, "the run failed" * bool(report.problems))))
+    if report.problems:
+        return "the run failed"
+    if standing.skipped > standing.passed:
+        return "most skipped"
+    return {"full": "", "quick": "quick level", "chosen": "chosen cases"}[standing.scope]
 
 
 def cell(reports: list[Report], op: str) -> str:
-    """Every label that one backend's reports give an op. A failure in any of them hides the rest."""
+    """The strongest evidence that one backend's reports give an op. A failure in any of them is shown instead."""
     standings = [report.standing(op) for report in reports]
     if failed := [standing for standing in standings if standing.verdict in ("failed", "known failures")]:
         return f"**{failed[0].verdict}** ({failed[0].evidence})"
-    passes = {(s.evidence, shortfall(r, s)) for r, s in zip(reports, standings, strict=True) if s.evidence}
-    labels = [evidence + f" ({gap})" * bool(gap) for evidence, gap in sorted(passes)]
-    fallbacks = [f"uses {standing.provider}" for standing in standings if standing.verdict == "fallback"]
-    nothing = "all skipped" if any(standing.skipped for standing in standings) else "not checked"
-    return ", ".join(labels or fallbacks[:1]) or nothing
+    if passes := [(s.evidence, shortfall(r, s)) for r, s in zip(reports, standings, strict=True) if s.evidence]:
+        evidence, gap = min(passes, key=lambda found: (_STRONGEST_FIRST.index(found[0]), bool(found[1])))
+        return f"{evidence} ({gap})" if gap else evidence
+    if fallbacks := [standing.provider for standing in standings if standing.verdict == "fallback"]:
+        return f"uses `{fallbacks[0]}`"
+    return "all skipped" if any(standing.skipped for standing in standings) else "not checked"
+
+
+def op_rows(columns: dict[str, list[Report]]) -> list[list[str]]:
+    """Ops with the same cells share a row. The largest group comes first, and its ops are only counted."""
+    groups: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for op in sorted(OPS):
+        groups[tuple(cell(own, op) for own in columns.values())].append(f"`{op}`")
+    (usual, most), *others = sorted(groups.items(), key=lambda group: -len(group[1]))
+    label = f"The {len(most)} ops that are not named below" if others else f"All {len(most)} ops"
+    return [[label, *usual], *([", ".join(ops), *cells] for cells, ops in others)]
+
+
+def case_rows(columns: dict[str, list[Report]]) -> list[list[str]]:
+    """From each backend's largest run among those with its strongest evidence."""
+
+    def rank(report: Report) -> tuple[int, int]:
+        return _STRONGEST_FIRST.index(report.evidence), -report.counts().total()
+
+    counts = [min(own, key=rank).counts() for own in columns.values()]
+    return [[f"Cases {outcome}", *(f"{each[outcome]:,}" for each in counts)] for outcome in ("passed", "skipped")]
 
 
 def ops_table(reports: list[Report]) -> str:
-    """Ops with the same cells share a row."""
     columns = {name: own for name in _BACKENDS if (own := [report for report in reports if report.backend == name])}
-    rows: dict[tuple[str, ...], list[str]] = defaultdict(list)
-    for op in sorted(OPS):
-        rows[tuple(cell(own, op) for own in columns.values())].append(f"`{op}`")
     only_cpu = {name for name, own in columns.items() if all(on_cpu(report.environment) for report in own)}
     header = [f"`{name}`" + " on a CPU" * (name == "eager" and name in only_cpu) for name in columns]
-    table = markdown([["Ops", *header], *([", ".join(ops), *cells] for cells, ops in rows.items())])
+    table = markdown([["", *header], *op_rows(columns), *case_rows(columns)])
     for name, own in columns.items():
         if any(report.own_stream for report in own):
             table += f"\n\n`{name}` has a random stream of its own, so its tokens are not portable."
@@ -60,8 +80,8 @@ def ops_table(reports: list[Report]) -> str:
         return table
     named = " or ".join(filter(None, (", ".join(unproven[:-1]), unproven[-1])))
     return (
-        f"{table}\n\n**No {named} has run this code.** If you own one, this changes that:\n\n"
-        "```sh\nportable-sampling check --json report.json\n```"
+        f"{table}\n\n**No {named} has run this code.** If you own one, you can run the suite on it:\n\n"
+        '```sh\npip install ".[conformance]"\nportable-sampling check --json report.json\n```'
     )
 
 
@@ -76,7 +96,8 @@ def chips_table(reports: list[Report]) -> str:
                 max((n for result in own if (n := getattr(result, figure)) is not None), default=None)
                 for figure in ("buffer_bytes", "buffer_limit", "registers", "spills")
             )
-            figures = len(own), sum(result.outcome != "passed" for result in own), used, limit, registers, spills
+            failures = sum(result.count for result in own if result.outcome != "passed")
+            figures = sum(result.count for result in own), failures, used, limit, registers, spills
             count, failed, used, limit, registers, spills = ("" if n is None else f"{n:,}" for n in figures)
             rows.append([chip, triton, count, failed, f"{used} of {limit}", registers, spills])
     return markdown(rows)
@@ -84,15 +105,16 @@ def chips_table(reports: list[Report]) -> str:
 
 def cases_table(reports: list[Report]) -> str:
     rows = [["Backend", "Evidence", "Level", "Passed", "Failed", "Skipped", "Statistical", "Tokens that match exactly"]]
-    for report in (report for report in reports if report.cases):
+    for report in (report for report in reports if report.counts()):
         cases, counts = report.cases, report.counts()
-        compared, excused = sum(c.tokens_compared for c in cases), sum(c.tokens_excused for c in cases)
+        compared = sum(each.tokens_compared for each in (*cases, *report.tallies))
+        excused = sum(each.tokens_excused for each in (*cases, *report.tallies))
         tokens = "not portable" if report.own_stream else f"{compared - excused:,} of {compared:,}"
         numbers = (
             counts["passed"],
             sum(c.unexpected for c in cases),
             counts["skipped"],
-            sum(bool(c.draws) for c in cases),
+            sum(bool(c.draws) for c in cases) + sum(tally.statistical for tally in report.tallies),
         )
         rows.append([f"`{report.backend}`", report.evidence, report.extent, *(f"{n:,}" for n in numbers), tokens])
     return markdown(rows)

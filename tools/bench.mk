@@ -4,10 +4,10 @@ PACK_ARGS ?=
 LIBLLAMA ?= $(CURDIR)/$(PACK)/llama/lib/libllama.so
 # Read before a recipe's first result has changed the tree.
 COMMIT = $(shell git describe --always --dirty --abbrev=10 --exclude='*' 2> /dev/null)
-GPU_RESULT ?= results/benchmarks/cuda.json
+GPU_RESULT ?= build/benchmarks/cuda.json
 GPU_REPORT ?= build/reports/cuda-device.json
 
-.PHONY: bench bench-figures bench-pack bench-gpu rehearse-gpu test-peers dashboard chromium test-dashboard
+.PHONY: bench bench-figures bench-pack bench-gpu store-gpu rehearse-gpu test-peers dashboard chromium test-dashboard
 
 bench: $(READY)
 	$(BIN)/portable-sampling bench --quick
@@ -19,10 +19,11 @@ $(CURDIR)/$(PACK)/llama/lib/libllama.so:
 	@command -v micromamba > /dev/null || { echo "Install micromamba, or set LIBLLAMA to llama.cpp's library."; exit 1; }
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(PACK)/llama --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
 
-# Run it on a quiet machine. It rewrites the stored CPU results, the figures in the docs and the headline chart.
+# Run it on a quiet machine. It rewrites the stored CPU summaries, the figures in the docs and the headline chart.
 bench-figures: $(READY) $(PACK)/logits.pt $(LIBLLAMA)
 	OMP_NUM_THREADS=1 LIBLLAMA=$(LIBLLAMA) $(BIN)/portable-sampling bench --backend cpu --device cpu --targets \
-		--logits $(PACK)/logits.pt --json results/benchmarks/cpu.json
+		--logits $(PACK)/logits.pt --json build/benchmarks/cpu.json
+	$(BIN)/python tools/store_results.py build/benchmarks/cpu.json
 	$(BIN)/python tools/bench_generate.py results/benchmarks/cpu-generation.json $(COMMIT)
 	$(BIN)/python tools/bench_figures.py
 
@@ -39,7 +40,13 @@ $(PACK)/peers.tgz: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 bench-gpu:
 	$(PYTHON) tools/bench_gpu.py --report $(GPU_REPORT) --json $(GPU_RESULT)
 
-# The same command on the PTX emulator, with the oldest Triton. REHEARSAL= runs all of it.
+# Store the summaries of what `bench-gpu` wrote, and rewrite the tables made from them.
+store-gpu: $(READY)
+	$(BIN)/python tools/store_results.py $(GPU_REPORT) $(GPU_RESULT)
+	$(BIN)/python tools/backend_table.py
+	$(BIN)/python tools/bench_figures.py
+
+# `bench-gpu`'s command on the PTX emulator, with the oldest Triton. REHEARSAL= runs all of it.
 REHEARSAL ?= --case 'sample/serving/graph-replay' --op sample --setting top-k-top-p
 rehearse-gpu: .venvs/cuda-oldest/.ready $(PACK)/logits.pt
 	$(<D)/bin/python tools/bench_gpu.py --rehearse --batch 1 $(REHEARSAL)

@@ -8,8 +8,9 @@ from itertools import groupby
 from pathlib import Path
 
 from portable_sampling_conformance.bench import generation, peers, targets
-from portable_sampling_conformance.bench.results import STEP, Benchmark, Measurement, read_benchmark
+from portable_sampling_conformance.bench.results import STEP, Benchmark, Measurement
 from portable_sampling_conformance.bench.settings import DRAWS, RULES
+from portable_sampling_conformance.bench.summary import read_result_or_summary
 from portable_sampling_conformance.bench.text import figure, untimed_routes
 from portable_sampling_conformance.bench.verdict import subject
 from portable_sampling_conformance.reports.files import format_of
@@ -163,7 +164,7 @@ def rank(result: Benchmark) -> int:
 def main() -> int:
     paths = sorted((ROOT / "results/benchmarks").glob("*.json"))
     generations = [path for path in paths if format_of(path) == generation.FORMAT]
-    stored = [(read_benchmark(path), path) for path in paths if path not in generations]
+    stored = [(read_result_or_summary(path), path) for path in paths if path not in generations]
     stored = sorted((pair for pair in stored if pair[0].suite == "targets"), key=lambda pair: pair[0].created)
     newest = {(result.backend, result.hardware): (result, path) for result, path in stored}
     shown = sorted(newest.values(), key=lambda pair: rank(pair[0]))

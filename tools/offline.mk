@@ -38,11 +38,11 @@ ifndef BRIEF
 	TRITON_INTERPRET=1 $(SUBCOMMAND) check --backend cuda --device cpu --quick
 endif
 
-# After the checks, keep their reports and rewrite the tables made from them.
+# After the checks, store a summary of each report and rewrite the tables made from them.
 .PHONY: store-reports
 store-reports: $(READY)
-	mkdir -p results/reports
-	cp $(wildcard $(patsubst %,$(REPORTS)/%.json,eager-cpu cpu cuda-interpreted cuda cuda-oldest ascend xpu)) results/reports
+	$(BIN)/python tools/store_results.py \
+		$(wildcard $(patsubst %,$(REPORTS)/%.json,eager-cpu cpu cuda-interpreted cuda cuda-oldest ascend xpu))
 	$(BIN)/python tools/backend_table.py
 
 # Host time, instruction counts and start-up. Run `store-costs` on a quiet machine: it rewrites docs/benchmarks.md's tables.

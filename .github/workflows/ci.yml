@@ -19,3 +19,11 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: bash .ci/run
+      # The repository holds only summaries, so this is where a run's full reports are kept.
+      - uses: actions/upload-artifact@v4
+        if: always()
+        with:
+          name: reports
+          path: |
+            build/reports
+            build/logs/summary

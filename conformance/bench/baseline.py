@@ -25,10 +25,16 @@ def mismatch(old: Benchmark, new: Benchmark) -> str | None:
     return f"it is for the backend {old.backend}, not {new.backend}" if old.backend != new.backend else None
 
 
+def _standard_error(time: Spread) -> float:
+    assert time.deviation is not None and time.samples is not None  # `Measurement` requires both of our own time.
+    return time.deviation / math.sqrt(time.samples)
+
+
 def _limit(old: Measurement, new: Measurement, before: Spread, after: Spread) -> float:
     """A machine that has become slower or busier shows in the floor, which is timed in turn with the op."""
-    drift = max(new.floor.median / old.floor.median, 1) if old.floor and new.floor and old.floor.median else 1
-    error = math.sqrt(before.deviation**2 / before.samples + after.deviation**2 / after.samples)
+    old_read, new_read = (m.floor.median if m.floor else None for m in (old, new))
+    drift = max(new_read / old_read, 1) if old_read and new_read else 1
+    error = math.hypot(_standard_error(before), _standard_error(after))
     return before.mean * drift * (1 + _LEAST_SHARE) + _STANDARD_ERRORS * error
 
 

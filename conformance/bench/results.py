@@ -64,12 +64,14 @@ class Case:
 
 @dataclass(frozen=True, kw_only=True)
 class Spread:
+    """The statistics of some samples. A summary keeps only those that are used, and the others are None."""
+
     mean: float
-    deviation: float
-    median: float
+    deviation: float | None = None
+    median: float | None = None
     #: By nearest rank, so it is the largest of fewer than 100 samples.
-    p99: float
-    samples: int
+    p99: float | None = None
+    samples: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -129,6 +131,8 @@ class Measurement:
     def __post_init__(self) -> None:
         _within("floor.mean", self.floor.mean if self.floor else None, 1e-6)
         _within("logits_bytes", self.logits_bytes, 1)
+        if self.ours.time and None in vars(self.ours.time).values():
+            raise ValueError("our own time must have its mean, deviation, median, p99 and samples")
 
     def best_peer(self, among: Collection[str] | None = None) -> Timing | None:
         timed = [peer for peer in self.peers if peer.time and (among is None or peer.who in among)]

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from ..reports.text import printable, table
 from .results import Benchmark, Measurement
-from .verdict import NOT_RUN, Verdict
+from .verdict import NOT_RUN, Verdict, ratio
 
 
 def figure(value: float | None) -> str:
@@ -24,7 +24,7 @@ def _row(result: Benchmark, m: Measurement) -> list[str]:
         figure(ours.mean) or ours.outcome,
         figure(ours.time.p99 if ours.time else None),
         figure(ours.host.mean if ours.host else None),
-        figure(ours.memory.p99 / 2**20 if ours.memory else None),
+        figure(ratio(ours.memory.p99 if ours.memory else None, 2**20)),
         figure(m.floor.mean if m.floor else None),
         peer.who if peer else "",
         figure(peer.mean if peer else None),

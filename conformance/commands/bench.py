@@ -10,7 +10,8 @@ import sys
 
 from ..bench import baseline, text
 from ..bench.options import add_inputs, selected, whole_number
-from ..bench.results import STEP, Benchmark, read_benchmark, write_benchmark
+from ..bench.results import STEP, Benchmark, write_benchmark
+from ..bench.summary import read_result_or_summary
 from ..errors import UsageError
 from ..reports.files import FileError, check_writable
 from . import add_selection
@@ -44,7 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    old = read_benchmark(options.baseline) if options.baseline else None
+    old = read_result_or_summary(options.baseline) if options.baseline else None
     if options.json:
         check_writable(options.json)
     if options.setup:

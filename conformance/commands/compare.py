@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..reports.comparison import agree, render
 from ..reports.files import FileError, format_of, json_files
-from ..reports.report import FORMAT, read_report
+from ..reports.report import FORMAT, SUMMARY_FORMAT, read_report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +22,6 @@ def _reports_at(path: str) -> list[str]:
     """A folder may hold other results too, as the dashboard's does."""
     if not Path(path).is_dir():
         return [path]
-    if found := [str(file) for file in json_files(path) if format_of(file) == FORMAT]:
+    if found := [str(file) for file in json_files(path) if format_of(file) in (FORMAT, SUMMARY_FORMAT)]:
         return found
     raise FileError(path, "holds no conformance report: `check --json` writes them")

@@ -25,8 +25,12 @@ class Usage:
     variants: list[CompileResult]
 
     @property
+    def count(self) -> int:
+        return sum(variant.count for variant in self.variants)
+
+    @property
     def failed(self) -> int:
-        return sum(variant.outcome != "passed" for variant in self.variants)
+        return sum(variant.count for variant in self.variants if variant.outcome != "passed")
 
     @property
     def buffer(self) -> Peak | None:
@@ -42,7 +46,7 @@ class Usage:
 
     @property
     def spilling(self) -> int:
-        return sum(bool(variant.spills) for variant in self.variants)
+        return sum(variant.count for variant in self.variants if variant.spills)
 
     @property
     def kernels(self) -> list["Usage"]:
@@ -66,5 +70,6 @@ def _grouped(compiled: Iterable[CompileResult], by: str) -> list[Usage]:
 
 
 def _highest(figures: Iterable[tuple[int | None, int | None, str]]) -> Peak | None:
+    """Of several kernels with the same figure, the first by name."""
     peaks = (Peak(used, limit, kernel) for used, limit, kernel in figures if used is not None)
-    return max(peaks, key=lambda peak: peak.used, default=None)
+    return min(peaks, key=lambda peak: (-peak.used, peak.kernel), default=None)

@@ -6,9 +6,11 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from ..bench import results
+from ..bench import summary as benchmark_summary
 from ..errors import UsageError
 from ..offline.costs import results as costs_file
 from ..reports import report
+from ..reports import summary as report_summary
 from ..reports.files import FileError, format_of, json_files
 
 #: A costs file names no backend: the command measures only this one.
@@ -16,7 +18,9 @@ _COSTED = "cuda"
 _Record = report.Report | results.Benchmark | costs_file.Costs
 _READERS: dict[str, Callable[[Path], _Record]] = {
     report.FORMAT: report.read_report,
+    report.SUMMARY_FORMAT: report.read_report,
     results.FORMAT: results.read_benchmark,
+    benchmark_summary.FORMAT: benchmark_summary.read_result_or_summary,
     costs_file.FORMAT: costs_file.read_costs,
 }
 NOT_OURS = "is neither a conformance report, a benchmark result nor a costs file"
@@ -47,10 +51,23 @@ def _files(paths: Iterable[str]) -> Iterator[tuple[Path, bool]]:
             yield path, True
 
 
+def _summary_of(record: _Record) -> _Record:
+    if isinstance(record, report.Report):
+        return report_summary.summarize(record)
+    return benchmark_summary.summarize(record) if isinstance(record, results.Benchmark) else record
+
+
+def _without_copies(records: list[_Record]) -> list[_Record]:
+    """A copy of a run, or its summary, must not become a second point of a trend."""
+    distinct = {repr(record): record for record in records}
+    summaries = {repr(summary) for record in distinct.values() if (summary := _summary_of(record)) != record}
+    return [record for text, record in distinct.items() if text not in summaries]
+
+
 def collect(paths: Iterable[str]) -> tuple[list[Records], list[Path]]:
     """The records by backend, and the JSON files in the given folders that the site has no use for."""
     backends: dict[str, Records] = {}
-    seen, others = set(), []
+    found, others = [], []
     for path, named in _files(paths):
         kind = format_of(path)
         if kind not in _READERS:
@@ -64,9 +81,8 @@ def collect(paths: Iterable[str]) -> tuple[list[Records], list[Path]]:
         except (ValueError, OverflowError):
             problem = f"created must be a time such as 2026-01-31T09:00:00Z, not {record.created[:80]!r}"
             raise FileError(path, problem) from None
-        if (identity := hash(repr(record))) in seen:  # A copy must not become a second point of a trend.
-            continue
-        seen.add(identity)
+        found.append(record)
+    for record in _without_copies(found):
         name = _COSTED if isinstance(record, costs_file.Costs) else record.backend
         records = backends.setdefault(name, Records(name))
         if isinstance(record, report.Report):

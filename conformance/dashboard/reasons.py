@@ -1,27 +1,33 @@
 """The cases that show nothing about a backend, grouped by why."""
 
 from collections import Counter
-from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
-from ..reports.report import CaseResult
+from .standings import Run
 
 
-class Reason(NamedTuple):
+@dataclass
+class Reason:
     outcome: str
     text: str
-    cases: list[CaseResult]
+    #: How many cases of each op it applies to.
+    counts: Counter[str] = field(default_factory=Counter)
+    #: The ids of those cases. A summary does not have them.
+    ids: list[str] = field(default_factory=list)
 
-    @property
-    def ops(self) -> list[tuple[str, int]]:
-        return Counter(case.op for case in self.cases).most_common()
 
+def of(run: Run) -> list[Reason]:
+    """Skips come before fallbacks, and the commonest reason comes first."""
+    reasons: dict[tuple[str, str], Reason] = {}
 
-def of(cases: Iterable[CaseResult]) -> list[Reason]:
-    """Skips before fallbacks, and the commonest first."""
-    groups: dict[tuple[str, str], list[CaseResult]] = {}
-    for case in cases:
-        if case.outcome in ("skipped", "fallback"):
-            groups.setdefault((case.outcome, case.message or "no reason was given"), []).append(case)
-    found = (Reason(outcome, text, own) for (outcome, text), own in groups.items())
-    return sorted(found, key=lambda reason: (reason.outcome != "skipped", -len(reason.cases)))
+    def reason_for(outcome: str, text: str) -> Reason:
+        return reasons.setdefault((outcome, text), Reason(outcome, text or "no reason was given"))
+
+    for case in run.cases:
+        reason = reason_for(case.outcome, case.message)
+        reason.counts[case.op] += 1
+        reason.ids.append(case.id)
+    for tally in run.tallies:
+        reason_for(tally.outcome, tally.reason).counts.update(tally.cases)
+    found = (reason for reason in reasons.values() if reason.outcome in ("skipped", "fallback") and reason.counts)
+    return sorted(found, key=lambda reason: (reason.outcome != "skipped", -reason.counts.total()))

@@ -1,9 +1,9 @@
 """What the newest reports show: a column of the op matrix for each device and Triton that a backend ran with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from ..reports.report import FAULTS, CaseResult, CompileResult, Report, Standing, on_cpu
+from ..reports.report import FAULTS, CaseResult, CompileResult, Report, Standing, Tally, on_cpu
 from .collect import Records, moment
 
 _VERBS = {
@@ -21,6 +21,7 @@ class Run(NamedTuple):
     #: The ops whose standing comes from it.
     ops: list[str]
     cases: list[CaseResult]
+    tallies: list[Tally]
     compiled: list[CompileResult]
 
     @property
@@ -74,11 +75,14 @@ class Column:
     def runs(self) -> list[Run]:
         """The whole of the newest report, then what still stands of earlier ones, newest first."""
         earlier = {id(report): report for report in self.sources.values() if report is not self.newest}
-        found = [Run(self.newest, self._ops_from(self.newest), list(self.newest.cases), list(self.newest.compiled))]
+        newest = self.newest
+        found = [Run(newest, self._ops_from(newest), list(newest.cases), list(newest.tallies), list(newest.compiled))]
         for report in sorted(earlier.values(), key=lambda report: moment(report.created), reverse=True):
             ops = self._ops_from(report)
             compiled = [result for result in report.compiled if set(result.ops) & set(ops)]
-            found.append(Run(report, ops, [case for case in report.cases if case.op in ops], compiled))
+            cases = [case for case in report.cases if case.op in ops]
+            tallies = [replace(t, cases={op: n for op, n in t.cases.items() if op in ops}) for t in report.tallies]
+            found.append(Run(report, ops, cases, tallies, compiled))
         return found
 
     @property
@@ -126,7 +130,7 @@ def columns(records: Records) -> list[Column]:
 def _column(device: str, evidence: str, triton: str, reports: list[Report]) -> Column:
     sources, standings = dict[str, Report](), dict[str, Standing]()
     for report in reversed(reports):
-        for op in dict.fromkeys((*report.providers, *(case.op for case in report.cases))):
+        for op in report.ops:
             if op not in standings or _yields(standings[op], report, op):
                 sources[op], standings[op] = report, report.standing(op)
     for case, report in _unresolved(reports):
@@ -154,6 +158,7 @@ def _unresolved(reports: list[Report]) -> list[_Fault]:
     for report in reports:
         if report.scope == "full":
             ops = {case.op for case in report.cases if case.outcome != "skipped"}
+            ops |= {op for tally in report.tallies if tally.outcome != "skipped" for op in tally.cases}
             faults = {name: fault for name, fault in faults.items() if fault.case.op not in ops}
         for case in report.cases:
             earlier = faults.get(case.id)

@@ -8,11 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from typing import Any
+from typing import Any, cast
 
 from ..errors import UsageError
 from ..harness.settings import DEFAULT_TIMEOUT, Settings
-from ..reports.report import CaseResult, Outcome
+from ..reports.report import CaseResult, Evidence, Outcome
 from .worker import Greeting
 
 _GRACE = 10  # Seconds for the worker to report its own timeout, or to leave.
@@ -52,8 +52,7 @@ class Worker:
         self._log.truncate(0)
         start = time.monotonic()
         if (answer := self._ask(case_id, self._timeout + _GRACE)) is not None:
-            result: CaseResult
-            result, evidence = answer
+            result, evidence = cast(tuple[CaseResult, Evidence], answer)
             self.greeting = dataclasses.replace(self.greeting, evidence=evidence)
             return result
         seconds = round(time.monotonic() - start, 3)

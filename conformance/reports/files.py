@@ -2,6 +2,7 @@
 
 import json
 import os
+import textwrap
 from pathlib import Path
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from ..errors import UsageError
 from .records import JsonObject, RecordError, decode, encode
 
 MAX_BYTES = 32 * 2**20
+_MOST_IN_ROW = 12
 
 Record = TypeVar("Record")
 PathLike = str | os.PathLike[str]
@@ -66,9 +68,23 @@ def write_bytes(path: PathLike, data: bytes) -> None:
         raise FileError(path, f"cannot be written: {error.strerror}") from None
 
 
-def write_document(path: PathLike, record: object, format: str, version: int) -> None:
+def write_document(path: PathLike, record: object, format: str, version: int, as_rows: bool = False) -> None:
+    """`as_rows` gives each small record one line, so that a diff of two files shows which records changed."""
     document = {"format": format, "version": version, **encode(record)}
-    write_text(path, json.dumps(document, indent=1, allow_nan=False) + "\n")
+    write_text(path, (_in_rows(document) if as_rows else json.dumps(document, indent=1, allow_nan=False)) + "\n")
+
+
+def _in_rows(value: object) -> str:
+    """An object that holds no other object is a row, unless it is as long as a table. So is a list of plain values."""
+    items = list(value.values()) if isinstance(value, dict) else value if isinstance(value, list) else []
+    is_table = isinstance(value, dict) and len(value) > _MOST_IN_ROW
+    if not is_table and not any(isinstance(item, dict) for item in items):
+        return json.dumps(value, allow_nan=False)
+    if isinstance(value, dict):
+        opening, lines, closing = "{", [f"{json.dumps(name)}: {_in_rows(item)}" for name, item in value.items()], "}"
+    else:
+        opening, lines, closing = "[", [_in_rows(item) for item in items], "]"
+    return "\n".join((opening, textwrap.indent(",\n".join(lines), " "), closing))
 
 
 def json_files(folder: PathLike) -> list[Path]:

@@ -25,7 +25,7 @@ class JsonObject(UserDict[str, Any]):
         self.data[_printable(name)] = value
 
     def __contains__(self, name: object) -> bool:
-        return name in self.data or name in map(str.lower, self.data)
+        return any(name in (key, key.lower()) for key in self.data)
 
     def __missing__(self, name: str) -> Any:
         return {key.lower(): value for key, value in self.data.items()}[name]

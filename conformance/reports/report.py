@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .environment import Environment
-from .files import PathLike, read_document, write_document
+from .files import PathLike, format_of, read_document, write_document
 
 FORMAT = "portable-sampling conformance report"
 VERSION = 1
+#: A summary is a report with most of its cases only counted. `summary.py` makes one.
+SUMMARY_FORMAT = "portable-sampling conformance summary"
+SUMMARY_VERSION = 1
 
 #: The most tokens, as a share of those compared, that may differ from the reference's within its margin.
 MAX_EXCUSED = 0.001
@@ -21,6 +24,8 @@ Evidence = Literal["device", "simulated", "compiled", "interpreted"]
 Outcome = Literal["passed", "failed", "raised", "crashed", "timeout", "not-run", "skipped", "fallback"]
 Scope = Literal["full", "quick", "chosen"]
 FAULTS = ("failed", "raised", "crashed", "timeout")
+#: The outcomes that a summary only counts.
+COUNTED = ("passed", "skipped", "fallback")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,13 +71,35 @@ class CaseResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Tally:
+    """Cases with the same outcome and reason, which a summary counts and does not list."""
+
+    outcome: Outcome
+    reason: str = ""
+    #: How many cases of each op there were.
+    cases: dict[str, int]
+    #: How many of them were statistical, and the sums of their `CaseResult` fields.
+    statistical: int = 0
+    tokens_compared: int = 0
+    tokens_excused: int = 0
+
+    def __post_init__(self) -> None:
+        if self.outcome not in COUNTED:
+            raise ValueError(f"cases with the outcome {self.outcome!r} must be listed one by one")
+        if min(self.cases.values(), default=1) < 1:
+            raise ValueError("a count of cases must be at least 1")
+
+
+@dataclass(frozen=True, kw_only=True)
 class CompileResult:
     """One kernel variant, compiled for one chip. Its label is "compiled". A figure that was not measured is None."""
 
     kernel: str
-    variant: str
+    variant: str = ""
     chip: str
     outcome: Literal["passed", "failed"]
+    #: In a summary, one result holds the worst figures of this many variants.
+    count: int = 1
     #: The ops that launch it.
     ops: tuple[str, ...] = ()
     message: str = ""
@@ -110,6 +137,8 @@ class Report:
     #: The backend that serves each op. Every op is here, with or without cases.
     providers: dict[str, str]
     cases: tuple[CaseResult, ...]
+    #: In a summary, the cases that are not listed.
+    tallies: tuple[Tally, ...] = ()
     #: The ops and patterns that the run was limited to.
     only: tuple[str, ...] = ()
     #: The backend's remarks by op, such as what its `sample` is composed of.
@@ -144,12 +173,21 @@ class Report:
 
     @property
     def ran_on_accelerator(self) -> bool:
-        ran = any(case.outcome in ("passed", *FAULTS) for case in self.cases)
+        ran = any(self.counts()[outcome] for outcome in ("passed", "known", *FAULTS))
         return ran and self.evidence == "device" and not on_cpu(self.environment)
 
     def counts(self, op: str | None = None) -> Counter[str]:
         """Cases by outcome, with the listed faults under "known"."""
-        return Counter("known" if c.known is not None else c.outcome for c in self.cases if op in (None, c.op))
+        counts = Counter[str]("known" if c.known is not None else c.outcome for c in self.cases if op in (None, c.op))
+        for tally in self.tallies:
+            counts[tally.outcome] += sum(tally.cases.values()) if op is None else tally.cases.get(op, 0)
+        return +counts  # Without the outcomes that have no cases.
+
+    @property
+    def ops(self) -> list[str]:
+        """Every op that it names."""
+        counted = (op for tally in self.tallies for op in tally.cases)
+        return list(dict.fromkeys((*self.providers, *(case.op for case in self.cases), *counted)))
 
     def standing(self, op: str) -> Standing:
         counts, provider = self.counts(op), self.providers.get(op)
@@ -173,6 +211,9 @@ def on_cpu(environment: Environment) -> bool:
 
 
 def read_report(path: PathLike) -> Report:
+    """A full report, or a summary."""
+    if format_of(path) == SUMMARY_FORMAT:
+        return read_document(path, Report, SUMMARY_FORMAT, SUMMARY_VERSION)
     return read_document(path, Report, FORMAT, VERSION)
 
 

@@ -62,7 +62,7 @@ def test_cases_that_pass_with_any_stream_do_not_hide_the_hint(seeded, is_hinted)
         CaseResult(id=f"sample/{name}", outcome=outcome, message=ANOTHER_STREAM, tokens_compared=1)
         for name, outcome in outcomes.items()
     )
-    report = read_report(Path(__file__).parents[2] / "results/reports/eager-cpu.json")
+    report = read_report(Path(__file__).parent / "samples/report-1.json")
     assert ("--own-stream" in render(dataclasses.replace(report, cases=cases))) == is_hinted
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..results import STEP, Benchmark, Case, Measurement, Source
 from ..settings import ONE_LARGE, RULES
-from ..verdict import BATCH, NOT_RUN, SCALE, VOCAB, Verdict, scratch, subject
+from ..verdict import BATCH, NOT_RUN, SCALE, VOCAB, Verdict, ratio, scratch, subject
 
 BACKEND = "cpu"
 DTYPES = ("float32", "bfloat16")
@@ -63,7 +63,7 @@ _behind = partial(_against_peer, lambda ours, theirs: ours - theirs)
 
 
 def _median(m: Measurement) -> float:
-    assert m.ours.time is not None
+    assert m.ours.time is not None and m.ours.time.median is not None
     return m.ours.time.median
 
 
@@ -80,7 +80,7 @@ def _threaded(two: Measurement, one: Measurement) -> Reading:
 def _growth(large: Measurement, small: Measurement) -> Reading:
     """Logits that outgrow the caches make a bare read grow by more than their size, and then that counts."""
     size = large.case.batch * large.case.vocab / (small.case.batch * small.case.vocab)
-    read = large.floor.median / small.floor.median if large.floor and small.floor else size
+    read = ratio(*(m.floor.median if m.floor else None for m in (large, small))) or size
     time = _median(large) / _median(small)
     return time / max(size, read), f"time {time:.1f} times, size {size:.1f}, a read {read:.1f}"
 

@@ -67,7 +67,7 @@ def _speed(found: list[Measurement], absent: list[str]) -> Iterator[Verdict]:
             yield Verdict(group, subject(m.case), bound, True, None, f"{' and '.join(broken)} did not run")
         elif ours is None or peer is None or peer.time is None:
             yield Verdict(group, subject(m.case), bound, True, None, m.ours.message or "no peer ran")
-        elif ours.samples < _POSITIONS:
+        elif (ours.samples or 0) < _POSITIONS:
             yield Verdict(group, subject(m.case), bound, True, None, f"only {ours.samples} positions")
         else:
             remark = f"{ours.mean:.1f} us; {peer.who} {peer.time.mean:.1f} us"

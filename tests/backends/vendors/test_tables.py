@@ -28,7 +28,7 @@ SIMULATED = Report(
 
 def test_a_cell_claims_only_what_its_report_shows():
     cells = [SCRIPT["cell"]([SIMULATED], op) for op in ("sample", "bitmask", "entropy", "bincount", "post_update")]
-    assert cells == ["simulated", "**failed** (compiled)", "compiled", "uses eager", "not checked"]
+    assert cells == ["simulated", "**failed** (compiled)", "compiled", "uses `eager`", "not checked"]
 
 
 def test_the_table_says_that_no_chip_ran_until_one_has():

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -177,9 +176,8 @@ def test_skips_and_fallbacks_are_grouped_by_reason(browser, visit):
     assert "post_update/hard/no graphs-0" in seen(browser, ".reason li")
 
     visit("stored", "backend-ascend")
-    stored = read_report(STORED / "reports/ascend.json").cases
-    reasons = Counter((case.outcome, case.message) for case in stored if case.outcome in ("skipped", "fallback"))
-    assert sorted(seen(browser, ".reason b")) == sorted(f"{n:,} {outcome}:" for (outcome, _), n in reasons.items())
+    stored = [tally for tally in read_report(STORED / "reports/ascend.json").tallies if tally.outcome != "passed"]
+    assert sorted(seen(browser, ".reason b")) == sorted(f"{sum(t.cases.values()):,} {t.outcome}:" for t in stored)
 
 
 def test_each_chip_stands_against_its_limits(browser, visit):

@@ -14,7 +14,7 @@ SCRIPT = runpy.run_path(str(Path(__file__).parents[3] / "tools" / "backend_table
     ("passed", "skipped", "changes", "cell"),
     [
         (3, 0, {}, "device"),
-        (3, 1, {}, "device (some skipped)"),
+        (3, 1, {}, "device"),
         (1, 3, {}, "device (most skipped)"),
         (0, 3, {}, "all skipped"),
         (0, 3, {"compiled": (kernel("sm_90"),)}, "compiled"),
@@ -25,6 +25,13 @@ SCRIPT = runpy.run_path(str(Path(__file__).parents[3] / "tools" / "backend_table
 )
 def test_a_cell_says_what_its_pass_leaves_out(passed, skipped, changes, cell):
     assert SCRIPT["cell"]([report({}, cases=cases("sample", passed, skipped), **changes)], "sample") == cell
+
+
+def test_a_cell_has_only_the_strongest_evidence_and_skips_are_counted_below():
+    full = report({}, cases=cases("sample", 5, 2), evidence="simulated")
+    others = [report({"sample": "passed"}, evidence=label, level="quick") for label in ("interpreted", "simulated")]
+    assert SCRIPT["cell"]([*others, full], "sample") == "simulated"
+    assert "| Cases passed | 5 |\n| Cases skipped | 2 |" in SCRIPT["ops_table"]([*others, full])
 
 
 def test_a_device_that_skipped_everything_has_not_run_the_code():
