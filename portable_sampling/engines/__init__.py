@@ -1,1 +1,1 @@
-"""Thin adapters, each imported only by its engine."""
+"""Adapters for vLLM, SGLang and transformers. Importing this package imports none of those engines."""

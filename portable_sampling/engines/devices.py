@@ -1,4 +1,4 @@
-"""One selection per device, shared by the adapters."""
+"""The selected ops for each device, which all adapters share."""
 
 import functools
 
@@ -9,5 +9,5 @@ from ..registry.selection import Ops, select
 
 @functools.cache
 def ops_for(device: torch.device) -> Ops:
-    """Chosen at first use: a plugin loads before its process knows which device it will drive."""
+    """Select the ops at first use, because a plugin loads before its process knows which device it will drive."""
     return select(device)

@@ -1,4 +1,4 @@
-"""A transformers `LogitsProcessor` as a stage. It needs only the calling convention, not the package."""
+"""Runs a transformers `LogitsProcessor` as a stage. This module does not import transformers."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -14,12 +14,12 @@ from ..stages.user import Stage, StageRows
 class LogitsProcessorStage(Stage):
     """Calls `processor(input_ids, scores)` for each row, with that row's own tokens and a batch of one.
 
-    That costs a wait for the device in every step, and a Python call for each row. The step cannot be captured.
-    A processor that remembers its earlier calls needs `Stage.state` instead: here all requests share it.
-    A prompt's placeholders are left out of `input_ids`, which processors use as indices.
+    This costs a device sync in every step and a Python call for each row, so the step cannot be captured in a graph.
+    All requests share the one processor. If it must remember its earlier calls, write a `Stage` with `state` instead.
+    A prompt's placeholders are left out of `input_ids`, because processors use those ids as indices.
 
     Args:
-        switch: the key of `SamplingParams.extra` with which a request turns it on. Without one, it serves them all.
+        switch: the key of `SamplingParams.extra` with which a request turns it on. By default it is always on.
         phase: a "cut" gets scores that are divided by the temperature, as transformers' warpers do.
     """
 

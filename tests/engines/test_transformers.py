@@ -1,6 +1,6 @@
 """The real `generate`, on small random models and on SmolLM2."""
 
-import warnings
+import random
 
 import pytest
 import torch
@@ -53,9 +53,11 @@ def test_greedy_is_unchanged_by_us(model):
     assert run(model, **settings).tokens == run(model, ours=False, **settings).tokens
 
 
-@pytest.mark.parametrize("cuts", [{"top_k": 0}, {"top_k": 5}, {"top_k": 0, "top_p": 0.7}, SAMPLED])
+@pytest.mark.parametrize(
+    "cuts", [{"top_k": 0}, {"top_k": 5, "min_p": 0.1}, {"top_k": 0, "top_p": 0.7}, {"top_k": 40, "top_p": 0.9}]
+)
 def test_padded_rows_get_the_samplers_tokens(model, cuts):
-    cuts = {name: value for name, value in cuts.items() if name != "do_sample"} | {"repetition_penalty": 1.3}
+    cuts = cuts | {"temperature": 0.8, "repetition_penalty": 1.3}
     out = run(model, SEEDS, do_sample=True, **cuts)
     assert out.tokens == sampler_tokens(out.logits, PROMPTS, SEEDS, **cuts)
 
@@ -66,28 +68,31 @@ def test_a_row_gets_the_same_tokens_alone(model):
 
 
 def test_settings_come_from_a_config_object_or_the_model(model, monkeypatch):
-    expected = run(model, SEEDS, **SAMPLED).sequences
+    expected = run(model, [7, 8, -3], **SAMPLED).sequences
     config = GenerationConfig(max_new_tokens=8, pad_token_id=0, **SAMPLED)
-    ours = [PortableSampling(torch.tensor([7, -1, -3]))]
+    ours = [PortableSampling(torch.tensor([7, 8, -3]))]
     assert model.generate(**padded(PROMPTS), generation_config=config, logits_processor=ours).equal(expected)
     monkeypatch.setattr(model, "generation_config", config)
     assert model.generate(**padded(PROMPTS), logits_processor=ours).equal(expected)
     assert [type(processor) for processor in ours] == [PortableSampling]
 
 
-def test_copies_of_a_prompt_count_up_from_its_seed(model):
+def test_copies_of_a_prompt_get_seeds_derived_from_its_seed(model):
     out = run(model, [7, 2**64 - 1], PROMPTS[:2], num_return_sequences=2, **SAMPLED)
-    assert out.tokens == run(model, [7, 8, -1, 0], [PROMPTS[0]] * 2 + [PROMPTS[1]] * 2, **SAMPLED).tokens
-    assert out.tokens == run(model, [7, 8, -1, 0], PROMPTS[:2], num_return_sequences=2, **SAMPLED).tokens
+    by_row = [ps.derive_seed(seed, copy) for seed in (7, 2**64 - 1) for copy in range(2)]
+    assert out.tokens == run(model, by_row, [PROMPTS[0]] * 2 + [PROMPTS[1]] * 2, **SAMPLED).tokens
+    assert out.tokens == run(model, by_row, PROMPTS[:2], num_return_sequences=2, **SAMPLED).tokens
 
 
 def test_unseeded_rows_differ_and_follow_set_seed(model):
     def unseeded(global_seed):
         transformers.set_seed(global_seed)
-        return run(model, [None, None, 7], [PROMPTS[0]] * 3, **SAMPLED).tokens
+        return run(model, [-1, -1, 7], [PROMPTS[0]] * 3, **SAMPLED).tokens
 
     first, other = unseeded(1), unseeded(2)
     assert first == unseeded(1)
+    transformers.set_seed(1)
+    assert run(model, None, [PROMPTS[0]] * 2, **SAMPLED).tokens == first[:2]
     assert first[0] != first[1] and first[0] != other[0] and first[2] == other[2]
 
 
@@ -113,14 +118,11 @@ def test_continuing_from_a_cache_gives_the_tokens_of_one_long_call(model, prompt
     assert carried and ids[:, -8:].tolist() == run(model, seeds, prompts, **SAMPLED).tokens
 
 
-def test_seeds_that_collide_keep_their_tokens_and_warn(model):
-    with pytest.warns(UserWarning, match="two rows have the seed 8"):
-        tokens = run(model, [7, 8], [PROMPTS[0]] * 2, num_return_sequences=3, **SAMPLED).tokens
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert tokens == run(model, [7, 8, 9, 8, 9, 10], [PROMPTS[0]] * 6, **SAMPLED).tokens
-        run(model, [7, 8], PROMPTS[:2], num_return_sequences=3, **SAMPLED)
-        run(model, [7, 10], [PROMPTS[0]] * 2, num_return_sequences=3, **SAMPLED)
+@pytest.mark.parametrize(("seed", "prompts", "copies"), [(7, 6, 1), (7, 2, 3), (7, 1, 6), ([7, 8], 2, 3)])
+def test_rows_of_one_prompt_are_independent_and_the_first_has_the_seed_itself(model, seed, prompts, copies):
+    out = run(model, seed, [PROMPTS[0]] * prompts, num_return_sequences=copies, do_sample=True)
+    assert len(set(map(tuple, out.tokens))) == 6
+    assert out.tokens[:1] == sampler_tokens([step[:1] for step in out.logits], PROMPTS[:1], [7], top_k=50)
 
 
 @pytest.fixture(scope="module")
@@ -144,10 +146,11 @@ def transcribe(whisper, seed, features, **settings):
 
 def test_whisper_copies_its_inputs_itself_and_each_copy_gets_its_own_seed(whisper):
     features = torch.randn(2, 4, 20)
-    singly = [transcribe(whisper, seed, features[:1])[0] for seed in (7, 8, 9)]
+    seeds = [ps.derive_seed(7, copy) for copy in range(3)]
+    singly = [transcribe(whisper, seed, features[:1])[0] for seed in seeds]
     assert transcribe(whisper, 7, features[:1], num_return_sequences=3) == singly and len(set(map(tuple, singly))) == 3
     assert transcribe(whisper, [1, 7], features.flip(0), num_return_sequences=2)[2:] == singly[:2]
-    assert transcribe(whisper, [9, 7, 8], features[:1], num_return_sequences=3) == [singly[2], *singly[:2]]
+    assert transcribe(whisper, seeds[::-1], features[:1], num_return_sequences=3) == singly[::-1]
 
 
 def test_whispers_first_sampled_attempt_has_the_seeds_own_noise_and_a_retry_has_other(whisper):
@@ -165,11 +168,26 @@ def test_whispers_segments_get_noise_of_their_own_and_keep_their_prompts_seed(wh
     assert len(both) == 12 and both[:6] != both[6:] and [both] == transcribe(whisper, 7, silence[:1], **long)
 
 
-def test_codebooks_that_would_share_a_seed_are_refused(model, monkeypatch):
-    monkeypatch.setattr(model, "num_codebooks", 3, raising=False)
-    with pytest.raises(ValueError, match="a row for each codebook"):
-        run(model, 7, **SAMPLED)
-    assert len(run(model, SEEDS, **SAMPLED).tokens) == 3
+@pytest.mark.parametrize("guidance", [1.0, 3.0])
+def test_each_of_musicgens_codebooks_gets_its_own_seed(guidance):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "ffn_dim": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "num_codebooks": 3}
+    config = transformers.MusicgenDecoderConfig(vocab_size=VOCAB, pad_token_id=VOCAB, bos_token_id=VOCAB, **sizes)
+    model = transformers.MusicgenForCausalLM(config).eval()
+    model.generation_config.update(decoder_start_token_id=VOCAB, num_return_sequences=1)
+    guided = []
+    if guidance > 1:  # The decoder alone has no text to be guided by, so its rows are doubled here.
+        guided = [transformers.ClassifierFreeGuidanceLogitsProcessor(guidance)]
+
+    def codes(seed):
+        processors = [lambda _, scores: scores.repeat(1 + len(guided), 1), PortableSampling(seed), *guided]
+        starts = torch.full((6, 1), VOCAB)
+        return model.generate(starts, logits_processor=processors, do_sample=True, max_new_tokens=8).tolist()
+
+    assert codes(7) == codes([ps.derive_seed(7, row) for row in range(6)])
+    assert codes([7, 8]) == codes([ps.derive_seed(seed, codebook) for seed in (7, 8) for codebook in range(3)])
+    with pytest.raises(ValueError, match="must not share a seed"):
+        codes([7] * 6)
 
 
 def test_typical_p_is_ours(model, monkeypatch):
@@ -206,15 +224,37 @@ def test_scores_are_those_of_transformers_and_the_draw_is_from_them(model, setti
     assert (out.scores[-1].isfinite().sum(dim=1) > 1).any()
 
 
-def test_min_p_comes_before_top_p_here_and_after_it_in_transformers(model):
+def test_top_p_is_a_share_of_what_there_was_before_min_p(model):
     def fixed(input_ids, scores):
-        return torch.tensor([0.5, 0.3] + [0.2 / (VOCAB - 2)] * (VOCAB - 2)).log().expand_as(scores)
+        return torch.tensor([0.6, 0.25, 0.07, 0.04, 0.04] + [0] * (VOCAB - 5)).log().repeat(len(scores), 1)
 
-    def kept(ours):
-        settings = {"do_sample": True, "top_k": 0, "top_p": 0.6, "min_p": 0.1, "output_scores": True}
-        return int(run(model, ours=ours, after=[fixed], max_new_tokens=1, **settings).scores[0][0].isfinite().sum())
+    out = run(model, 7, after=[fixed], do_sample=True, top_p=0.9, min_p=0.1, num_return_sequences=10)
+    assert {token for row in out.tokens for token in row} == {0, 1, 2}
 
-    assert (kept(ours=True), kept(ours=False)) == (1, 2)
+
+def test_random_settings_keep_the_tokens_that_transformers_keeps(model):
+    choices = {
+        "temperature": [1.0, 0.6, 1.7],
+        "top_k": [0, 1, 4, 30, 1000],
+        "top_p": [1.0, 0.3, 0.8, 0.95],
+        "min_p": [None, 0.0, 0.02, 0.2],
+        "typical_p": [1.0, 1.0, 0.7],
+        "epsilon_cutoff": [0.0, 0.0, 0.0, 0.01],
+        "repetition_penalty": [1.0, 1.5],
+    }
+    generator = random.Random(0)
+    for _ in range(80):
+        settings = {name: generator.choice(values) for name, values in choices.items()}
+        settings |= {"do_sample": True, "output_scores": True, "max_new_tokens": 1}
+        ours, theirs = run(model, SEEDS, **settings), run(model, ours=False, **settings)
+        assert ours.scores[0].isfinite().equal(theirs.scores[0].isfinite()), settings
+        assert ours.tokens == sampler_tokens(theirs.scores, PROMPTS, SEEDS), settings
+
+
+def test_a_bad_word_may_start_in_the_prompt(model):
+    settings = {"do_sample": True, "sequence_bias": [[[55], 50.0]], "max_new_tokens": 1}
+    assert run(model, 7, [[5, 7], [7, 5]], bad_words_ids=[[7, 55]], **settings).tokens[0] != [55]
+    assert run(model, 7, [[5, 7], [7, 5]], **settings).tokens == [[55], [55]]
 
 
 def test_a_finished_row_is_padded_and_the_others_go_on(model):
@@ -258,8 +298,10 @@ def test_what_cannot_work_is_refused(model):
             run(model, 7, PROMPTS[:1], **settings)
     with pytest.raises(ValueError, match="a loop of your own"):
         PortableSampling()(torch.zeros(1, 1), torch.zeros(1, VOCAB))
-    with pytest.raises(ValueError, match='"paged" ignores logits_processor'):
+    with pytest.raises(ValueError, match="ignore logits_processor"):
         run(model, cache_implementation="paged")
+    with pytest.raises(ValueError, match="ignore logits_processor"):
+        model.generate_batch(PROMPTS, logits_processor=[PortableSampling(8)])
     with pytest.raises(ValueError, match="2 seeds for 3 prompts"):
         run(model, [1, 2], **SAMPLED)
     with pytest.raises(ValueError, match="more than one"):
