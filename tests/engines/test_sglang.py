@@ -5,7 +5,9 @@ Its server cannot take part: on a CPU it resets the sampling backend.
 
 import argparse
 import importlib.util
+import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +17,7 @@ import portable_sampling as ps
 pytestmark = pytest.mark.engine("sglang")
 
 if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test that is selected.
-    from sglang_on_cpu import LOADED_BY_THE_PLUGIN, VOCAB, configured, seat  # isort: skip
+    from sglang_on_cpu import LOADED_BY_THE_PLUGIN, VOCAB, configured, finish_reasons, seat  # isort: skip
 
     import sglang
     from sglang.srt.layers import sampler as stock
@@ -24,13 +26,14 @@ if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test
     from sglang.srt.sampling.sampling_pipeline import SamplingPipeline
     from sglang.srt.server_args import ServerArgs
 
+    from portable_sampling.engines import cuts
     from portable_sampling.engines.sglang import register
 
 SEEDED = [
     {"sampling_seed": 1},
     {"sampling_seed": -2, "temperature": 0.7, "top_k": 20},
     {"sampling_seed": 2**63 - 1, "temperature": 1.4, "top_p": 0.8, "frequency_penalty": 0.9, "presence_penalty": 0.4},
-    {"sampling_seed": 4, "top_k": 50, "top_p": 0.9, "min_p": 0.05, "logit_bias": {"9": 5.0}},
+    {"sampling_seed": 4, "top_k": 50, "min_p": 0.05, "logit_bias": {"9": 5.0}},
     {"temperature": 0},
 ]
 UNSEEDED = [settings | {"sampling_seed": None} for settings in SEEDED]  # SGLang's own seeded draw needs CUDA.
@@ -150,23 +153,64 @@ def test_sampling_masks_are_those_of_sglang():
         torch.testing.assert_close(ours.selected_logprobs[row], logprobs[ids.index(tokens[row + 1][0])])
 
 
-def test_top_p_is_a_share_of_what_top_k_left_here_and_of_the_whole_row_in_sglang():
+def kept_sets(backend, settings, logits=logits_of):
+    """The tokens that each request could have drawn."""
+    masks = decode(backend, [{}, *settings], logits=logits, masks=True)[1].sampling_mask_output
+    return [set(ids[:length].tolist()) for ids, length in zip(masks.token_ids, masks.lengths, strict=True)]
+
+
+def test_top_p_is_a_share_of_the_whole_row():
     def row(step, rows):
-        return torch.tensor([0.4, 0.2] + [0.4 / (VOCAB - 2)] * (VOCAB - 2)).log().repeat(len(rows), 1)
+        return torch.tensor([0.6, 0.25, 0.07, 0.04, 0.04] + [0] * (VOCAB - 5)).log().repeat(len(rows), 1)
 
-    def kept(backend):
-        return int(
-            decode(backend, [{"top_k": 2, "top_p": 0.5}] * 2, logits=row, masks=True)[1].sampling_mask_output.lengths
-        )
+    settings = [{"top_p": 0.9, "top_k": 3}, {"top_p": 0.9, "min_p": 0.1}]
+    assert kept_sets("portable", settings, row) == kept_sets("pytorch", settings, row) == [{0, 1, 2}] * 2
+    for one in settings:
+        tokens, _ = decode("portable", [one | {"sampling_seed": seed} for seed in range(8)], steps=20, logits=row)
+        assert {token for own in tokens for token in own} == {0, 1, 2}
 
-    assert (kept("portable"), kept("pytorch")) == (1, 2)
+
+def test_random_settings_keep_the_tokens_that_sglang_keeps():
+    choices = {
+        "temperature": [0, 0.6, 1, 1, 1.7],
+        "top_k": [-1, -1, 1, 4, 30, 1000],
+        "top_p": [1, 0.3, 0.8, 0.95],
+        "min_p": [0, 0, 0.05, 0.3],
+    }
+    generator = random.Random(0)
+
+    def flatter(step, rows):
+        """Even at `top_p=1`, SGLang drops a tail that is below the rounding error of its float32 running sum."""
+        return logits_of(step, rows) / 4
+
+    for size in [1, 2, 3, 7] * 15:
+        settings = [{name: generator.choice(values) for name, values in choices.items()} for _ in range(size)]
+        theirs = kept_sets("pytorch", settings, flatter)
+        assert kept_sets("portable", settings, flatter) == theirs, settings
+        tokens, _ = decode("portable", [{}, *settings], logits=flatter)
+        assert all(token in kept for (token,), kept in zip(tokens[1:], theirs, strict=True)), settings
 
 
-def test_a_row_with_nothing_left_harms_no_other():
-    def first_is_nan(step, rows):
-        return logits_of(step, rows).index_fill(0, torch.tensor([0]), torch.nan)
+def test_only_a_request_that_combines_top_p_with_another_cut_leaves_the_fused_route():
+    apart = [{"top_p": 0.8, "sampling_seed": 1}, {"temperature": 0, "top_p": 0.5}, {"top_k": 9, "min_p": 0.1}]
+    with mock.patch.object(cuts, "_float32_copy", wraps=cuts._float32_copy) as copy:
+        fused, _ = decode("portable", apart, steps=6)
+        assert not copy.called
+        unfused, _ = decode("portable", [*apart, {"top_p": 0.8, "top_k": 9}], steps=6)
+        assert copy.call_count == 6 and unfused[:2] == fused[:2]
 
-    assert decode("portable", SEEDED, 2, logits=first_is_nan)[0] == [[0, 0], *decode("portable", SEEDED, 2)[0][1:]]
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_request_with_no_token_left_is_aborted_and_harms_no_other(value, overlap):
+    def first_is_empty(step, rows):
+        return logits_of(step, rows).index_fill(0, torch.tensor([0]), value)
+
+    tokens, output = decode("portable", SEEDED, logits=first_is_empty)
+    assert tokens == [[0], *decode("portable", SEEDED)[0][1:]]
+    reason, *others = finish_reasons(output, torch.tensor(tokens).flatten(), overlap=overlap)
+    assert (reason["type"], reason["status_code"]) == ("abort", 400) and "No token is left" in reason["message"]
+    assert others == [None] * 4
 
 
 def test_another_sglang_is_refused_by_name(monkeypatch):

@@ -13,7 +13,7 @@ import portable_sampling as ps
 pytestmark = pytest.mark.engine("sglang")
 
 if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test that is selected.
-    from sglang_on_cpu import VOCAB, configured, seat  # isort: skip
+    from sglang_on_cpu import VOCAB, configured, finish_reasons, seat  # isort: skip
 
     from sglang.kernels.ops.speculative import spec_tree
     from sglang.srt import runtime_context
@@ -26,6 +26,7 @@ if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test
     from sglang.srt.speculative.ngram_info import NgramVerifyInput
 
     from portable_sampling.engines.sglang import verify as sglang_verify
+    from portable_sampling.engines.sglang.trees import parents_of
 
     GENERATOR = torch.Generator().manual_seed(0)
     TARGET = 5 * torch.randn(VOCAB, VOCAB, generator=GENERATOR)
@@ -89,7 +90,7 @@ def decode(backend, settings, shape, steps=5, **arguments):
 
 @pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
 def test_greedy_verification_is_sglangs_own(shape):
-    with mock.patch.object(sglang_verify, "state_of", wraps=sglang_verify.state_of) as ours:
+    with mock.patch.object(sglang_verify, "sample_arguments", wraps=sglang_verify.sample_arguments) as ours:
         theirs = decode("pytorch", [{"temperature": 0}] * 3, shape)
         assert not ours.called
         assert decode("portable", [{"temperature": 0}] * 3, shape) == theirs and ours.call_count == 5
@@ -97,7 +98,7 @@ def test_greedy_verification_is_sglangs_own(shape):
 
 @pytest.mark.parametrize(("shape", "rejection"), [(CHAIN, False), (CHAIN, True), (TREE, False)], ids=str)
 def test_a_seeded_request_gets_plain_decodings_tokens(shape, rejection):
-    wishes = [{"temperature": 0.8}, {"temperature": 1.3, "top_k": 5}, {"top_p": 0.8, "min_p": 0.05}, {"temperature": 0}]
+    wishes = [{"temperature": 0.8}, {"temperature": 1.3, "top_k": 5}, {"top_p": 0.8}, {"temperature": 0}]
     seeded = [own | {"sampling_seed": 40 + row} for row, own in enumerate(wishes)]
     made, _ = decode("portable", seeded, shape, speculative_use_rejection_sampling=rejection)
     sampler = ps.Sampler(ps.select("cpu", backend="reference"), VOCAB, 4, 64)
@@ -144,10 +145,30 @@ def test_unseeded_requests_follow_the_target(with_probabilities):
         assert (shares - target[last]).abs().max() < 2 / len(tokens) ** 0.5 and not shares[target[last] == 0].any()
 
 
+@pytest.mark.parametrize("rejection", [False, True])
+def test_verification_measures_top_p_against_the_whole_row_and_aborts_a_request_with_no_token_left(rejection):
+    count, one = 300, torch.ones(1, dtype=torch.int64)
+    row = torch.tensor([0.6, 0.25, 0.07, 0.04, 0.04] + [0] * (VOCAB - 5)).log()
+    output = LogitsProcessorOutput(next_token_logits=row.repeat(count * CHAIN[1], 1))
+    output.next_token_logits[CHAIN[1]] = -torch.inf
+    torch.manual_seed(0)
+    with speculating("portable", speculative_use_rejection_sampling=rejection):
+        info = seat([[7, 1]] * count, [{"top_p": 0.9, "top_k": 3}] * count)(is_prefill=False)
+        tree = repeated(drafted(one, one, *CHAIN), count)
+        tree.draft_probs = torch.full((count, STEPS, VOCAB), 1 / VOCAB)
+        batch = SimpleNamespace(device="cpu", forward_mode=ForwardMode.TARGET_VERIFY, seq_lens=one.repeat(count))
+        tokens, counts, _ = eagle_utils.eagle_sample(
+            tree, batch, output, output.next_token_logits, info, watermark=False
+        )
+    assert set(tokens[:: CHAIN[1]].tolist()) == {0, 1, 2} and tokens.min() == 0 and counts[1] == 1
+    reasons = finish_reasons(output, tokens, counts)
+    assert "No token is left" in reasons.pop(1)["message"] and not any(reasons)
+
+
 def test_a_lossy_rule_stays_with_sglang():
     with (
         speculating("portable", speculative_accept_threshold_acc=0.5),
-        mock.patch.object(sglang_verify, "state_of", None),
+        mock.patch.object(sglang_verify, "sample_arguments", None),
     ):
         one = torch.ones(1, dtype=torch.int64)
         (run,), _ = verified(drafted(one, one, *TREE), one, seat([[7, 1]], [{"temperature": 0}])(is_prefill=False))
@@ -193,4 +214,4 @@ def test_links_of_any_tree_become_its_parents():
         first_child, next_sibling = torch.full((2, 1, 66), -1)  # The last node is not linked.
         for node in range(64, 0, -1):
             next_sibling[0, node], first_child[0, parents[node - 1]] = first_child[0, parents[node - 1]].item(), node
-        assert sglang_verify._parents(first_child, next_sibling)[0].tolist() == [*(parents - 1).tolist(), -2]
+        assert parents_of(first_child, next_sibling)[0].tolist() == [*(parents - 1).tolist(), -2]

@@ -22,6 +22,7 @@ def _load_plugins():
     assert not transformers.utils.is_torchvision_available()  # Asked first, so that it remembers the truth.
     for name in ("torchvision", "torchvision.io", "torchvision.transforms", "torchvision.transforms.functional"):
         sys.modules[name] = mock.MagicMock(__spec__=importlib.util.spec_from_loader(name, None))
+    sys.modules["einops"] = mock.MagicMock(__spec__=importlib.util.spec_from_loader("einops", None))  # Never called.
     importlib.import_module("sglang.srt.runtime_context")
     plugins = importlib.import_module("sglang.srt.plugins")
     before = set(sys.modules)
@@ -67,3 +68,31 @@ def seat(prompts, settings, **asks):
         return made
 
     return info
+
+
+def finish_reasons(logits_output, tokens, counts=None, overlap=True):
+    """Hand a decode step's result to SGLang's own result processing. Returns each request's finish reason as JSON."""
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.scheduler_components.batch_result_processor import SchedulerBatchResultProcessor
+    from sglang.srt.managers.utils import GenerationBatchResult
+    from sglang.srt.model_executor.forward_batch_info import ForwardMode
+    from sglang.srt.sampling.sampling_params import SamplingParams
+    from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+    size = len(tokens if counts is None else counts)
+    params = SamplingParams()
+    params.normalize(None)
+    requests = [Req(str(row), "", array("q", [1]), params) for row in range(size)]
+    algorithm = SpeculativeAlgorithm.NONE if counts is None else SpeculativeAlgorithm.EAGLE
+    batch = SimpleNamespace(reqs=requests, chunked_req=None, forward_mode=ForwardMode.DECODE, spec_algorithm=algorithm)
+    result = GenerationBatchResult(logits_output=logits_output, next_token_ids=tokens, accept_lens=counts)
+    result.speculative_num_draft_tokens = len(tokens) // size
+    if overlap:
+        result.copy_done = mock.Mock()
+        result.copy_to_cpu(return_logprob=False)
+    processor = SimpleNamespace(_rows_still_in_batch=lambda batch: [True] * size)
+    runs = SchedulerBatchResultProcessor.resolve_output_ids(processor, result, batch)
+    for request, run in zip(requests, runs, strict=True):
+        request.output_ids.extend(run)
+        request.update_finish_state(len(run))
+    return [request.finished_reason and request.finished_reason.to_json() for request in requests]
