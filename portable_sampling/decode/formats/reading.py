@@ -64,7 +64,7 @@ class Reading:
     Args:
         given: the body or the config.
         overrides: the caller's keywords. One that names a field gives that field's value, and the mapping's own value
-            is not even checked. Any other must be one of `keys`, and replaces the mapping's entry.
+            is not even checked. Any other must be one of `keys`, and replaces the mapping's top-level entry.
         fields: the dataclass fields of `SamplingParams`, or of its subclass.
         keys: the keys that the format has besides the names of those fields.
         sections: the keys whose values are mappings with more of the same keys.
@@ -87,12 +87,11 @@ class Reading:
         #: The fields that a mapping may set under their own names. The fields that a subclass adds are not among them.
         self.names = [name for name, f in self._fields.items() if "check" in f.metadata and name not in _NEVER_READ]
 
-        replaced = {key: value for key, value in overrides.items() if key not in self._fields}
-        top = {**given, **replaced}
+        top = {**given, **{key: value for key, value in overrides.items() if key not in self._fields}}
         self._mappings = {"": top}  # Each mapping is stored under the prefix that error messages give its keys.
         for section in sections:
             if isinstance(inner := top.get(section) or {}, Mapping):
-                self._mappings[f"{section}."] = {key: value for key, value in inner.items() if key not in replaced}
+                self._mappings[f"{section}."] = dict(inner)
             else:
                 raise TypeError(f"{section} must be an object of settings, not {reprlib.repr(inner)}")
         self._check_spelling(frozenset((*keys, *self.names)))
@@ -167,7 +166,7 @@ class Reading:
             _described(path, value, setting.advice)
             for key, setting in unsupported.items()
             for path, value in self.entries(key).items()
-            if not setting.is_neutral(value) and setting.replaced_by not in self.overrides
+            if not setting.is_neutral(value) and not (path == key and setting.replaced_by in self.overrides)
         ]
         if refused:
             raise ValueError(f"SamplingParams cannot honour {', '.join(refused)}")

@@ -100,8 +100,8 @@ KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
     **_each("samplers sampler_priority best_of dynatemp_low dynatemp_high min_temp max_temp", Role.COMBINED),
     #
     # Settings that the caller can honour with other parts of this package.
-    **_each("stop stop_sequence stopping_strings", Unsupported(("", [], [""]), _STOP_TEXT, "stop_sequences")),
-    "stop_regex": Unsupported(("", []), _STOP_TEXT),
+    "stop": Unsupported(("", [], [""]), _STOP_TEXT, "stop_sequences"),
+    **_each("stop_sequence stopping_strings stop_regex", Unsupported(("", [], [""]), _STOP_TEXT)),
     **_each("response_format text.format", Unsupported(({}, {"type": "text"}), _GRAMMAR)),
     **_each("json_schema guided_json structural_tag", Unsupported((), _GRAMMAR)),
     **_each("grammar grammar_string ebnf guided_grammar format", Unsupported(("",), _GRAMMAR)),

@@ -138,8 +138,10 @@ def test_overrides():
     assert P.from_openai({"max_tokens": 5, "n_predict": 6}, n_predict=None) == P(max_tokens=5)
     with pytest.raises(TypeError, match="the override temprature is no setting"):
         P.from_openai({}, temprature=1)
-    body = {"text": {"format": {"type": "json_object"}}, "options": {"stop": ["x"]}, "prompt_logprobs": 1}
-    assert P.from_openai(body, text=None, stop=None, prompt_logprobs=None) == P()
+    body = {"text": {"format": {"type": "json_object"}}, "prompt_logprobs": 1}
+    assert P.from_openai(body, text=None, prompt_logprobs=None) == P()
+    with pytest.raises(ValueError, match=r"cannot honour options\.stop"):  # The caller has seen only the outer `stop`.
+        P.from_openai({"options": {"stop": ["x"]}}, stop=None, stop_sequences=[[4, 5]])
     assert P.from_openai({"max_length": 5}, max_length=9) == P(max_tokens=5, max_length=9)
 
 
