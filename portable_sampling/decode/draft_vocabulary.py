@@ -1,4 +1,4 @@
-"""`DraftVocabulary`: which of the target's tokens a draft model's columns stand for."""
+"""`DraftVocabulary` maps the columns of a draft model's logits to the target model's tokens."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -11,13 +11,17 @@ from ..ops.tensors import MAX_VOCAB
 
 
 class DraftVocabulary:
-    """A draft model's reduced vocabulary, checked once on the host. Give one of `token_ids` and `offsets`.
+    """The reduced vocabulary of a draft model. Give either `token_ids` or `offsets`; it is checked once, on the host.
 
     Args:
-        vocab_size: the target's.
-        token_ids: column c of the drafter's logits is the target's token `token_ids[c]`.
-        offsets: it is token `c + offsets[c]`. This is EAGLE-3's `d2t`.
-        device: where the tensors go. By default that of the map, or the CPU.
+        vocab_size: the size of the target model's vocabulary.
+        token_ids: column c of the draft model's logits is the target's token `token_ids[c]`.
+        offsets: column c is the target's token `c + offsets[c]`. EAGLE-3's `d2t` has this form.
+        device: the device for the two tensors. The default is that of the given tensor, or the CPU for a list.
+
+    Example:
+        vocabulary = ps.DraftVocabulary(5, offsets=[1, 2])
+        assert vocabulary.token_ids.tolist() == [1, 3] and vocabulary.columns.tolist() == [-1, 0, -1, 1, -1]
     """
 
     def __init__(
@@ -40,9 +44,9 @@ class DraftVocabulary:
             ids = [column + offset for column, offset in enumerate(ids)]
         _check_ids(name, ids, vocab_size)
 
-        #: int64 [V']: each column's token. `token_ids[drawn]` turns the drafter's draws into `drafts`.
+        #: int64 [V']: the target's token for each column. Index it with the columns that were drawn to get `drafts`.
         self.token_ids = torch.tensor(ids, dtype=torch.int64, device=device)
-        #: int32 [V]: each token's column, or -1. This is `draft_columns`.
+        #: int32 [V]: the column of each of the target's tokens, or -1 if it has none. Pass it as `draft_columns`.
         self.columns = torch.full((vocab_size,), -1, dtype=torch.int32, device=device)
         self.columns[self.token_ids] = torch.arange(len(ids), dtype=torch.int32, device=device)
 

@@ -1,4 +1,4 @@
-"""`replay_logprobs`: the sampler's log-probabilities again, from a trainer's logits and with their gradient."""
+"""`replay_logprobs` computes the sampler's log-probabilities again from a trainer's logits, with a gradient."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from ..ops import tensors as t
 from ..ops.rows import BANNED, GREEDY_BELOW, LARGEST, MAX_TEMPERATURE, in_vocabulary, unpack_bits
 
 _CHUNK_LOGITS = 2**23
+_ALL_BITS = -1
 
 
 def replay_logprobs(
@@ -21,21 +22,39 @@ def replay_logprobs(
     mask: Tensor | None = None,
     chunk_rows: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The log-probability of each token, and the entropy of its row. Both are shaped like `tokens`, and differentiable.
+    """Return the log-probability of each token and the entropy of its row. Both are differentiable.
 
-    It is plain torch on any device, and never waits for it. The results are float32, or float64 for such logits.
+    The results have the shape of `tokens`. They are float32, or float64 if the logits are. The function is plain torch,
+    runs on any device, and never waits for the device.
 
     Args:
-        logits: [..., V], with any strides. NaN counts as -inf, and a row with nothing left has entropy 0.
-        tokens: [...]. An id outside the vocabulary, such as -100, is padding: it gets 0 for both, and no gradient.
-        temperature: one for all, or a tensor that broadcasts to `tokens`. A greedy one counts as 1, as in the sampler.
-        mask: int32 [..., W], the sampling masks. The distribution is over their tokens only.
-        chunk_rows: how many rows are worked on at a time, forward and backward. By default 2^23 logits' worth.
+        logits: [..., V], with any strides. NaN counts as -inf. A row in which every token is banned has entropy 0.
+        tokens: [...]. An id outside the vocabulary, such as -100, is padding: both results are 0, with no gradient.
+        temperature: a number, or a tensor that broadcasts to `tokens`. As in the sampler's log-probabilities, a greedy
+            row has temperature 1 and is never cut, so its mask is not used.
+        mask: int32 [..., W], the sampling masks as the sampler returns them, with one bit for each token. Each row's
+            distribution covers only the tokens in its mask.
+        chunk_rows: how many rows are computed at a time, in both passes. The default is as many as hold 2^23 logits.
+
+    Example:
+        logits = torch.randn(2, 100, requires_grad=True)
+        logprobs, entropy = ps.replay_logprobs(logits, torch.tensor([4, 7]), temperature=0.7)
+        (-logprobs - 0.01 * entropy).sum().backward()
     """
     _check(logits, tokens, mask)
     if chunk_rows is None:
         chunk_rows = max(_CHUNK_LOGITS // logits.shape[-1], 1)
-    rows = _Rows(tokens.long(), _divisors(temperature, logits), mask, values.integer("chunk_rows", chunk_rows, 1))
+    chunk_rows = values.integer("chunk_rows", chunk_rows, 1)
+    temperature = _by_row(temperature, logits)
+    is_random = temperature >= GREEDY_BELOW
+    # The backward pass gets copies of its own. Autograd cannot save a tensor that was made under `inference_mode`, and
+    # a later step may write over a `StepOutput`.
+    rows = _Rows(
+        tokens=tokens.to(torch.int64, copy=True),
+        temperature=torch.where(is_random, temperature.clamp(max=MAX_TEMPERATURE), 1.0),
+        mask=None if mask is None else torch.where(is_random[..., None], mask, _ALL_BITS),
+        chunk_rows=chunk_rows,
+    )
     logprobs, entropy = _Replay.apply(logits, rows)  # type: ignore[no-untyped-call]
     return logprobs, entropy
 
@@ -43,36 +62,44 @@ def replay_logprobs(
 def _check(logits: Tensor, tokens: Tensor, mask: Tensor | None) -> None:
     if not isinstance(logits, Tensor) or not logits.is_floating_point() or logits.shape[-1:] in ((), (0,)):
         raise TypeError(f"logits must be a floating-point tensor of shape [..., V], not {logits!r:.80}")
-    rows = logits.shape[:-1]
-    wanted: dict[str, Any] = {"tokens": (tokens, t.INDEX_DTYPES, rows)}
-    if mask is not None:
-        wanted["mask"] = mask, (torch.int32,), (*rows, t.words_for(logits.shape[-1]))
-    for name, (tensor, dtypes, shape) in wanted.items():
-        if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
-            found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-            raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {found}")
-        if tensor.device != logits.device:
-            raise ValueError(f"{name} is on {tensor.device}, but the logits are on {logits.device}")
-        # A mask from a sampler is narrower than the logits of a padded output layer.
-        if tensor.shape != shape and not (name == "mask" and tensor.dim() and tensor.shape[:-1] == rows):
-            raise ValueError(f"{name} has shape {list(tensor.shape)}, but these logits need {list(shape)}")
+    _check_tensor("tokens", tokens, t.INDEX_DTYPES, logits)
+    rows, words = list(logits.shape[:-1]), t.words_for(logits.shape[-1])
+    if list(tokens.shape) != rows:
+        raise ValueError(f"tokens has shape {list(tokens.shape)}, but these logits need {rows}")
+    if mask is None:
+        return
+    _check_tensor("mask", mask, (torch.int32,), logits)
+    # An output layer may be padded beyond the sampler's vocabulary, but the padding is never half of it.
+    if mask.dim() == 0 or list(mask.shape[:-1]) != rows or not words // 2 < mask.shape[-1] <= words:
+        raise ValueError(
+            f"mask has shape {list(mask.shape)}, but these logits need {[*rows, words]}. "
+            "A mask holds one bit for each token, and is not a list of ids"
+        )
 
 
-def _divisors(temperature: float | Tensor, logits: Tensor) -> Tensor:
+def _check_tensor(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], logits: Tensor) -> None:
+    if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {found}")
+    if tensor.device != logits.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the logits are on {logits.device}")
+
+
+def _by_row(temperature: float | Tensor, logits: Tensor) -> Tensor:
+    """Return the temperature of each row, as float32."""
     if not isinstance(temperature, Tensor):
         temperature = logits.new_full((), values.real("temperature", temperature, 0), dtype=torch.float32)
     elif temperature.requires_grad:
         raise ValueError("temperature requires a gradient, but gets none: divide the logits by it yourself")
     try:
-        by_row = temperature.to(logits.device, torch.float32).expand(logits.shape[:-1])
+        return temperature.to(logits.device, torch.float32).expand(logits.shape[:-1])
     except RuntimeError:
         shapes = list(temperature.shape), list(logits.shape[:-1])
         raise ValueError("temperature has shape {}, which does not broadcast to {}".format(*shapes)) from None
-    return torch.where(by_row >= GREEDY_BELOW, by_row.clamp(max=MAX_TEMPERATURE), 1.0)
 
 
 def _chunks(shape: torch.Size, most_rows: int) -> Iterator[tuple[Any, ...]]:
-    """Indices that cover the rows. They make views, where flattening `logits[:, :-1]` would copy it."""
+    """Yield indices that together cover the rows. Each gives a view, whereas flattening `logits[:, :-1]` copies it."""
     if shape.numel() <= most_rows:
         yield (...,)
     elif step := most_rows // shape[1:].numel():
@@ -82,6 +109,8 @@ def _chunks(shape: torch.Size, most_rows: int) -> Iterator[tuple[Any, ...]]:
 
 
 class _Rows(NamedTuple):
+    """Everything about the rows except their logits."""
+
     tokens: Tensor
     temperature: Tensor
     mask: Tensor | None
@@ -104,7 +133,7 @@ def _result_dtype(logits: Tensor) -> torch.dtype:
 
 
 class _Replay(torch.autograd.Function):
-    """The backward pass computes each chunk's softmax again, so nothing of the logits' size is kept for it."""
+    """The backward pass computes each chunk's softmax again, so that no second tensor of the logits' size is saved."""
 
     @staticmethod
     def forward(context: Any, logits: Tensor, rows: _Rows) -> tuple[Tensor, Tensor]:

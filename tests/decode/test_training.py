@@ -29,11 +29,12 @@ def test_the_recipe_divides_by_the_temperature_inside_the_mask():
 @pytest.mark.parametrize("mode", ["raw", "tempered", "processed"])
 def test_it_matches_what_the_sampler_reported(mode, dtype):
     options = {"max_logprobs": 0, "entropy": True, "sampling_mask": True, "logprobs_mode": "processed"}
-    sampler, logits = ps.Sampler(ps.select("cpu"), 700, 3, 9, seed=0, **options), randn(3, 700, dtype=dtype)
+    sampler, logits = ps.Sampler(ps.select("cpu"), 700, 4, 9, seed=0, **options), randn(4, 700, dtype=dtype)
     wishes = [
         {"temperature": 0.7, "top_k": 20},
         {"temperature": 1.4, "top_p": 0.8},
         {"temperature": 0.3, "min_p": 0.01},
+        {"temperature": 0, "top_k": 2},
     ]
     out = sampler.step(logits, [sampler.add([0], P(**own, logprobs_mode=mode)) for own in wishes])
     given = {} if mode == "raw" else {"temperature": sampler.state.temperature}
@@ -88,6 +89,25 @@ def test_the_gradient(chunk_rows):
     assert logprobs[:, 2].tolist() == entropy[:, 2].tolist() == [0, 0]
 
 
+def test_a_mask_leaves_out_the_padding_of_an_output_layer():
+    mask = pack_bits(torch.ones(1, 100, dtype=torch.bool))
+    logprobs, _ = ps.replay_logprobs(torch.zeros(1, 192), torch.tensor([0]), mask=mask)
+    assert float(logprobs) == pytest.approx(-math.log(100))
+
+
+def test_a_step_under_inference_mode_can_be_trained_on_even_after_its_output_is_overwritten():
+    logits = torch.tensor([[4.0, 3, 0, 0]], requires_grad=True)
+    with torch.inference_mode():
+        sampler = ps.Sampler(EAGER, 4, 1, 9, sampling_mask=True)
+        out = sampler.step(logits.detach(), [sampler.add([0], P(temperature=0.5, top_k=2, seed=0))])
+        tokens, mask, temperature = out.tokens[:, 0].long(), out.sampling_mask, sampler.state.temperature
+    wanted = torch.autograd.grad((logits[0, :2] / 0.5).log_softmax(0)[int(tokens)], logits)
+    logprobs, _ = ps.replay_logprobs(logits, tokens, temperature=temperature, mask=mask)
+    with torch.inference_mode():
+        tokens.fill_(3), mask.fill_(-1), temperature.fill_(2)
+    torch.testing.assert_close(torch.autograd.grad(logprobs.sum(), logits), wanted)
+
+
 def test_rows_with_nothing_left_or_huge_logits_give_no_nan():
     logits = torch.tensor([[math.nan, -math.inf, 1], [math.nan] * 3, [3e38, -3e38, math.inf]], requires_grad=True)
     mask = pack_bits(torch.tensor([[1, 1, 1], [1, 1, 1], [1, 1, 0]]))
@@ -120,6 +140,8 @@ def test_nothing_but_the_gradient_is_as_large_as_the_logits():
         ({"tokens": torch.zeros(3, dtype=torch.int64)}, r"tokens has shape \[3\], but these logits need \[2\]"),
         ({"tokens": [0, 1]}, "tokens must be a tensor"),
         ({"mask": torch.ones((2, 5), dtype=torch.bool)}, "mask must be a tensor of torch.int32"),
+        ({"mask": torch.tensor([[0, 3], [1, -1]], dtype=torch.int32)}, r"need \[2, 1\]. .* not a list of ids"),
+        ({"logits": randn(2, 4096), "mask": torch.ones((2, 20), dtype=torch.int32)}, r"need \[2, 128\]"),
         ({"temperature": -1}, "temperature must be"),
         ({"temperature": torch.ones(3)}, "does not broadcast"),
         ({"temperature": torch.ones(2, requires_grad=True)}, "gets none"),
@@ -193,3 +215,17 @@ def test_a_score_that_would_be_a_silent_constant_warns(name):
     with pytest.warns(UserWarning, match="replay_logprobs") as caught:
         getattr(EAGER, name)(**given | {"logits": given["logits"].requires_grad_()})
     assert caught[0].filename == __file__
+
+
+@pytest.mark.parametrize("trained", ["head", "hidden"])
+def test_backward_through_prompt_logprobs_raises_and_the_call_itself_works(trained):
+    sampler, hidden, head = ps.Sampler(EAGER, 9, 1, 9), randn(4, 3), torch.nn.Linear(3, 9).requires_grad_(False)
+    slot = sampler.add([1, 2, 3, 4])
+    _, constant, _ = sampler.prompt_logprobs(slot, hidden, head, chunk_rows=2)
+    leaf = (head.weight if trained == "head" else hidden).requires_grad_()
+    _, logprobs, _ = sampler.prompt_logprobs(slot, hidden, head, chunk_rows=2)
+    assert logprobs.equal(constant) and not constant.requires_grad
+    with pytest.raises(RuntimeError, match=r"prompt_logprobs has no gradient.*replay_logprobs"):
+        torch.autograd.grad(logprobs.sum() + leaf.sum(), leaf)
+    with torch.no_grad():
+        assert not sampler.prompt_logprobs(slot, hidden, head)[1].requires_grad
