@@ -17,7 +17,7 @@ SLOTS, MAX_LEN, MAX_LOGPROBS = 8, 256, 20
 
 
 class Piece(NamedTuple):
-    """What is new in one choice. The first token of an echoed prompt has None for its log-probabilities."""
+    """The new text and tokens of one choice. The first token of an echoed prompt has None for its log-probabilities."""
 
     index: int
     text: str
@@ -29,34 +29,68 @@ class Piece(NamedTuple):
 
 @dataclasses.dataclass
 class Job:
-    """One HTTP request."""
+    """One HTTP request. It has `n` choices for each of its prompts."""
 
-    prompt_ids: list
+    prompts: list
     params: ps.SamplingParams
     n: int
     stops: list
-    matcher: llguidance.LLMatcher | None
+    keeps_stop: bool
+    skips_special_tokens: bool
     echo: bool
-    #: Gets None once the job is admitted, or the error that refuses it; and then each `Piece`.
+    matcher: llguidance.LLMatcher | None
+    #: The engine first calls it with None if it admits the job, or with the error if not. Then it sends each `Piece`.
     send: Callable
     aborted: bool = False
 
+    @property
+    def num_choices(self):
+        return len(self.prompts) * self.n
+
+    def params_of(self, index):
+        """Give each choice a seed of its own, or they would all get the same text."""
+        seed = None if self.params.seed is None else ps.derive_seed(self.params.seed, index)
+        return dataclasses.replace(self.params, seed=seed)
+
 
 class Choice:
-    """Turns one request's tokens into text, and finds its stop strings."""
+    """Turns the tokens of one choice into text, and finds its stop strings."""
 
-    def __init__(self, job, index):
+    def __init__(self, job, index, tokenizer):
         self.job, self.index, self.matcher = job, index, job.matcher and job.matcher.deep_copy()
-        self.decoder, self.unsent, self.num_tokens = DecodeStream(skip_special_tokens=True), "", 0
+        self.tokenizer = tokenizer.backend_tokenizer
+        self.decoder = DecodeStream(skip_special_tokens=job.skips_special_tokens)
+        self.text, self.num_sent, self.num_tokens = "", 0, 0
+        self.undecoded = []  # The decoder holds these tokens back, because they end in the middle of a character.
 
-    def read(self, text, is_last):
-        """The text that may be sent now, and whether a stop string ends it."""
-        self.unsent += text
-        found = [at for stop in self.job.stops if (at := self.unsent.find(stop)) >= 0]
-        held = 0 if is_last else max(map(len, self.job.stops), default=1) - 1  # It may begin a stop string.
-        end = min(found, default=max(len(self.unsent) - held, 0))
-        ready, self.unsent = self.unsent[:end], "" if found else self.unsent[end:]
-        return ready, bool(found)
+    def read(self, delta):
+        """Return the text that may be sent now, and whether a stop string ends it."""
+        old_length = len(self.text)
+        self.num_tokens += len(delta.tokens)
+        self.decode(delta)
+        is_stopped = self.num_tokens > self.job.params.min_tokens and self.cut_at_stop(old_length)
+        # The end of the text may be the start of a stop string, so it waits for the next token.
+        held = 0 if is_stopped or delta.finish else max(map(len, self.job.stops), default=1) - 1
+        ready = self.text[self.num_sent : max(len(self.text) - held, 0)]
+        self.num_sent += len(ready)
+        return ready, is_stopped
+
+    def decode(self, delta):
+        hides_stop_token = delta.finish and isinstance(delta.request.stop_reason, int) and not self.job.keeps_stop
+        for token in delta.tokens[:-1] if hides_stop_token else delta.tokens:
+            text = self.decoder.step(self.tokenizer, token)
+            self.text += text or ""
+            self.undecoded = [] if text else [*self.undecoded, token]
+        if delta.finish:
+            self.text += self.tokenizer.decode(self.undecoded, self.job.skips_special_tokens)
+
+    def cut_at_stop(self, old_length):
+        """Cut the text at the first stop string that ends in its new part. Return whether there is one."""
+        starts = {stop: self.text.find(stop, max(old_length - len(stop) + 1, 0)) for stop in self.job.stops}
+        if found := [(start, start + len(stop)) for stop, start in starts.items() if start >= 0]:
+            start, end = min(found, key=lambda span: span[1])
+            self.text = self.text[: end if self.job.keeps_stop else start]
+        return bool(found)
 
 
 class Engine:
@@ -64,6 +98,7 @@ class Engine:
         ops = ps.select()
         self.model = SmolModel(ops.device, SLOTS, MAX_LEN)
         self.tokenizer = self.model.tokenizer
+        self.defaults = self.model.model.generation_config.to_dict()  # It names the end-of-text token.
         self.grammar_tokenizer = llguidance.hf.from_tokenizer(self.tokenizer)
         self.sampler = ps.Sampler(ops, self.model.vocab_size, SLOTS, MAX_LEN, max_logprobs=MAX_LOGPROBS)
         self.sampler.warm_up(torch.float32)
@@ -75,44 +110,52 @@ class Engine:
         while True:
             if waiting is None and not (self.running and self.jobs.empty()):
                 waiting = self.jobs.get()
-            if waiting is not None and waiting.n <= self.sampler.num_free_slots:
+            if waiting is not None and waiting.num_choices <= self.sampler.num_free_slots:
                 self.admit(waiting)
                 waiting = None
             else:
                 self.step()
 
     def admit(self, job):
+        slots = []
         try:
-            slot = self.sampler.add(job.prompt_ids, job.params)
-        except (TypeError, ValueError) as error:  # Nothing has changed, so the others go on.
+            for number, prompt_ids in enumerate(job.prompts):
+                slots.append(self.sampler.add(prompt_ids, job.params_of(number * job.n)))
+        except (TypeError, ValueError) as error:  # A refused `add` changes nothing, so the other jobs go on.
+            for slot in slots:
+                self.sampler.remove(slot)
             job.send(error)
             return
         job.send(None)
-        prompt = torch.tensor(job.prompt_ids, device=self.model.device)
+        for number, slot in enumerate(slots):
+            self.prefill(job, slot, range(number * job.n, (number + 1) * job.n))
+
+    def prefill(self, job, slot, indices):
+        """Run the model over one prompt, and start the choices with these indices from it."""
+        prompt = torch.tensor(self.sampler.request(slot).prompt_ids, device=self.model.device)
         positions = torch.arange(len(prompt), device=self.model.device)
         hidden = self.model.hidden(prompt, positions, torch.full_like(prompt, slot))
         if job.echo:
-            self.echo(job, slot, hidden)
-        self.running[self.sampler.request(slot)] = Choice(job, 0)
-        for index in range(1, job.n):
-            seed = None if job.params.seed is None else (job.params.seed + index) % 2**64
-            child = self.sampler.fork(slot, dataclasses.replace(job.params, seed=seed))
+            self.echo(job, slot, hidden, indices)
+        self.running[self.sampler.request(slot)] = Choice(job, indices[0], self.tokenizer)
+        for index in indices[1:]:
+            child = self.sampler.fork(slot, job.params_of(index))
             self.model.copy(slot, child)
-            self.running[self.sampler.request(child)] = Choice(job, index)
+            self.running[self.sampler.request(child)] = Choice(job, index, self.tokenizer)
 
-    def echo(self, job, slot, hidden):
-        logprobs = []
+    def echo(self, job, slot, hidden, indices):
+        prompt_ids, logprobs = self.sampler.request(slot).prompt_ids, []
         if job.params.logprobs is not None:
             scores = self.sampler.prompt_logprobs(slot, hidden, self.model.model.lm_head, k=job.params.logprobs)
             logprobs = [None] + [
                 ps.TokenLogprobs(values[0], rank, dict(zip(ids[1:], values[1:], strict=True)), {})
                 for ids, values, rank in zip(*(tensor.tolist() for tensor in scores), strict=True)
             ]
-        for index in range(job.n):
-            job.send(Piece(index, self.tokenizer.decode(job.prompt_ids), job.prompt_ids, logprobs, is_echo=True))
+        for index in indices:
+            job.send(Piece(index, self.tokenizer.decode(prompt_ids), prompt_ids, logprobs, is_echo=True))
 
     def step(self):
-        """The forward pass needs no token on the host, so the last step is read while it runs."""
+        """The forward pass needs no token on the host, so the host reads the previous step while the model runs."""
         requests = list(self.running)
         slots = [request.slot for request in requests]
         logits = self.model(*self.sampler.next_inputs(slots))
@@ -139,9 +182,7 @@ class Engine:
             return
         if choice.matcher:
             choice.matcher.consume_tokens(list(delta.tokens))
-        choice.num_tokens += len(delta.tokens)
-        new = [choice.decoder.step(self.tokenizer.backend_tokenizer, token) or "" for token in delta.tokens]
-        text, is_stopped = choice.read("".join(new), is_last=bool(delta.finish))
+        text, is_stopped = choice.read(delta)
         if is_stopped and not delta.finish:  # The last delta will follow, with `STOP`.
             self.sampler.finish(delta.request.slot, keep=choice.num_tokens)
         finish = ps.Finish.STOP if is_stopped and delta.finish else delta.finish

@@ -41,6 +41,11 @@ def client(tmp_path_factory):
         server.wait()
 
 
+@pytest.fixture(scope="module")
+def tokenizer():
+    return transformers.AutoTokenizer.from_pretrained(MODEL)
+
+
 def health(client):
     return client.get(str(client.base_url.join("/health")), cast_to=object)
 
@@ -70,8 +75,7 @@ def test_the_client_can_join_a_stream_into_messages(client):
         assert [choice.message.role for choice in stream.current_completion_snapshot.choices] == ["assistant"] * 2
 
 
-def test_stop_token_ids_join_the_end_of_text_unless_that_is_ignored(client):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+def test_stop_token_ids_join_the_end_of_text_unless_that_is_ignored(client, tokenizer):
     stops, ends = {"stop_token_ids": tokenizer.encode(" six")}, {"logit_bias": {str(tokenizer.eos_token_id): 100}}
     bodies = stops, stops | ends, ends | {"ignore_eos": True}
     made = [client.completions.create(**COUNTING, extra_body=body).usage.completion_tokens for body in bodies]
@@ -81,7 +85,7 @@ def test_stop_token_ids_join_the_end_of_text_unless_that_is_ignored(client):
 def test_n(client):
     choices = client.chat.completions.create(**CHAT, seed=7, n=3).choices
     assert len({choice.message.content for choice in choices}) == 3
-    assert choices[2].message == client.chat.completions.create(**CHAT, seed=9).choices[0].message
+    assert choices[2].message == client.chat.completions.create(**CHAT, seed=ps.derive_seed(7, 2)).choices[0].message
 
 
 @pytest.mark.parametrize("max_tokens", [5, 30])
@@ -90,6 +94,56 @@ def test_a_stop_string_across_tokens(client, max_tokens):
     whole, chunks = client.completions.create(**given), list(client.completions.create(**given, stream=True))
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == (" five, s", "stop")
     assert "".join(chunk.choices[0].text for chunk in chunks) == " five, s" and whole.usage.completion_tokens == 5
+
+
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        ({"stop": ",", "min_tokens": 2}, " five, six"),
+        ({"stop": "e,", "min_tokens": 1}, " fiv"),
+        ({"stop": ["e, six", ", s"]}, " five"),
+        ({"stop": "si", "include_stop_str_in_output": True}, " five, si"),
+        ({"stop_token_ids": [28]}, " five"),  # Token 28 is the comma.
+        ({"stop_token_ids": [28], "include_stop_str_in_output": True}, " five,"),
+    ],
+)
+def test_stops_cut_the_text_as_in_vllm(client, body, text):
+    whole = client.completions.create(**COUNTING, extra_body=body).choices[0]
+    chunks = client.completions.create(**COUNTING, extra_body=body, stream=True)
+    assert (whole.text, whole.finish_reason, "".join(chunk.choices[0].text for chunk in chunks)) == (text, "stop", text)
+
+
+def test_a_reply_that_ends_inside_a_character_keeps_its_text(client, tokenizer):
+    token = tokenizer.convert_tokens_to_ids("Ġâ")  # A space, and the first of a character's three bytes.
+    reply = client.completions.create(**COUNTING | {"max_tokens": 2}, logit_bias={str(token): 100})
+    assert reply.choices[0].text == " \ufffd \ufffd"
+
+
+def test_top_tokens_with_one_text_report_the_likeliest(client):
+    [choice] = client.completions.create(**COUNTING | {"prompt": "今天天气很好", "max_tokens": 2}, logprobs=20).choices
+    pairs = zip(choice.logprobs.token_logprobs, choice.logprobs.top_logprobs, strict=True)
+    assert "\ufffd" in choice.logprobs.tokens and all(best == max(top.values()) for best, top in pairs)
+
+
+def test_prompts_as_lists_and_as_token_ids(client, tokenizer):
+    texts = [COUNTING["prompt"], "a, b, c, d,"]
+    ids = [tokenizer.encode(text) for text in texts]
+    for prompt, wanted in [(ids[0], [" five"]), (ids, [" five", " e"]), (texts, [" five", " e"])]:
+        choices = client.completions.create(**COUNTING | {"prompt": prompt, "max_tokens": 1}, n=2).choices
+        assert [choice.text for choice in choices] == [text for text in wanted for _ in range(2)]
+
+
+def test_a_message_in_parts_and_a_stream_with_usage(client):
+    whole = client.chat.completions.create(**CHAT, temperature=0)
+    parts = [{"role": "user", "content": [{"type": "text", "text": CHAT["messages"][0]["content"]}]}]
+    options = {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = client.chat.completions.create(**CHAT | {"messages": parts}, **options)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == whole.choices[0].message.content
+    assert (last.choices, last.usage) == ([], whole.usage)
+
+
+def test_text_in_bad_words(client):
+    assert "five" not in client.completions.create(**COUNTING, extra_body={"bad_words": ["five"]}).choices[0].text
 
 
 def test_logprobs_and_echo_are_the_models(client):
@@ -144,6 +198,9 @@ def test_an_abort_frees_its_slots(client):
         ({"prompt": "word " * 300}, "max_len"),
         ({"prompt": "a" * 70_000}, "bytes"),
         ({"prompt": "\x04"}, "at least one token"),
+        ({"prompt": [1, 999999]}, "the model's token ids"),
+        ({"prompt": ["a", "word " * 300]}, "max_len"),
+        ({"echo": "perhaps"}, "echo"),
         ({"n": 9}, "n must be"),
         ({"extra_body": {"mirostat": 2}}, "mirostat"),
         (
