@@ -16,9 +16,10 @@ from ..kernels.common.blocks import groups_from, is_set, load_bits, load_logits
 from ..kernels.common.launch import Runtime, kernel
 from ..kernels.common.scalars import BANNED, TILE, clamp, list_length, read_below, row_of
 from ..kernels.ops.bad_words import completed_words
+from ..kernels.ops.masks import mask_of
 from ..kernels.ops.min_tokens import LANES, stops_to_ban
 from ..kernels.sample.edits import Edits
-from ..kernels.sample.row_masks import ban_tables, grammar_of, list_arguments, needs_merging
+from ..kernels.sample.row_masks import ban_tables, list_arguments, needs_merging
 from ..kernels.sample.summary import SlotRows, summary_length, tiles_in
 from .biases import QUAD, add_from_table, build_table, most_values
 
@@ -191,7 +192,7 @@ def _fill_tables(
             ids, biases = row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot)
             build_table(ids, biases, biased, vocab, index, values, _LANES)
         if merging != 0:
-            grammar = grammar_of(row, num_masks, mask_rows, mask_row_step)
+            grammar, grammar_words = mask_of(row, num_masks, mask_words, mask_rows, mask_row_step)
             allowed_count = list_length(num_allowed, slot, allowed_capacity)
             stop_count = stops_to_ban(row, slot, positions, position_step, min_lengths, num_stop_ids, stop_capacity)
             word_count, width = list_length(num_words, slot, max_words), (vocab + 31) // 32
@@ -205,7 +206,7 @@ def _fill_tables(
             while masked:
                 grammar_bits = row_of(mask, mask_stride, tl.maximum(grammar, 0))
                 allowed = row_of(allowed_ids, allowed_stride, slot)
-                _permit(bits, vocab, grammar_bits, tl.where(grammar >= 0, mask_words, -1), allowed, allowed_count)
+                _permit(bits, vocab, grammar_bits, tl.where(grammar >= 0, grammar_words, -1), allowed, allowed_count)
                 masked = stop_count > 0
                 if masked:
                     for first in range(0, stop_count, _LANES):

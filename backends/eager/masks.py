@@ -18,21 +18,26 @@ _BITS = {
 
 
 def mask_of_each_row(logits: Tensor, mask: Tensor, rows: Tensor | None) -> Tensor:
-    """For each row of logits, its row of the mask, or -1."""
+    """For each row of logits, its row of the mask: -1 if it has none, and `len(mask)` if it has several."""
     if rows is None:
         return arange(logits.shape[0], logits)
     spare = logits.shape[0]
-    index = torch.full((spare + 1,), -1, dtype=torch.int64, device=logits.device)
-    return index.scatter_(0, rows.long().masked_fill(~is_live(rows, logits), spare), arange(mask.shape[0], mask))[:-1]
+    targets = rows.long().masked_fill(~is_live(rows, logits), spare)
+    index = targets.new_full((spare + 1,), -1).scatter_(0, targets, arange(mask.shape[0], mask))
+    mentions = mask.new_zeros(spare + 1).scatter_add_(0, targets, mask.new_ones(mask.shape[0]))
+    return index.masked_fill_(mentions > 1, mask.shape[0])[:-1]
 
 
 def apply_mask(logits: Tensor, mask: Tensor, index: Tensor) -> None:
     if row_by_row(logits):
         for row, own in enumerate(index.tolist()):
-            if own >= 0:
+            if own == mask.shape[0]:
+                logits[row].fill_(BANNED)
+            elif own >= 0:
                 _mask_row(logits[row], mask[own])
     else:
-        logits.masked_fill_(~unpack_bits(rows_of(mask, index), logits.shape[1]) & (index >= 0)[:, None], BANNED)
+        words = rows_of(mask, index).masked_fill((index == mask.shape[0])[:, None], 0)
+        logits.masked_fill_(~unpack_bits(words, logits.shape[1]) & (index >= 0)[:, None], BANNED)
 
 
 def _mask_row(row: Tensor, words: Tensor) -> None:

@@ -29,6 +29,15 @@ def _(small: SmallVocab) -> None:
     small.expect(got, [masked[0], [BANNED, BANNED, -50]], [1, 2])
 
 
+@hard("row-with-two-masks", 3, "bitmask", "sample", quick=True)
+def _(small: SmallVocab) -> None:
+    """Row 0 is named twice, by entries that are more than a kernel's block apart. Padding may repeat."""
+    rows = [0, 1, *[-1] * 130, 0]
+    mask = small.bits([[0, 1], [1, 2], *[[]] * 130, [1, 2]])
+    got = small.run(logits=small.rows([[9, 1, 5]] * 3), temperature=[0.0] * 3, mask=mask, rows=rows, mask_rows=rows)
+    small.expect(got, [[BANNED] * 3, [BANNED, 1, 5], [9, 1, 5]], [-1, 2, 0])
+
+
 @hard("minimum-yields-before-bad-words", 3, "sample")
 def _(small: SmallVocab) -> None:
     """The minimum length sees the token that a bad word bans later, so it does not yield, and nothing is left."""

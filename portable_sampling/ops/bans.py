@@ -28,10 +28,15 @@ def bitmask(logits: t.Logits, mask: t.Mask, rows: t.MaskRows | None = None) -> N
     """Ban the tokens whose bit is 0, in place. `mask[i]` is for row `rows[i]`, or for row i.
 
     The layout is xgrammar's and llguidance's: bit `t % 32` of word `t // 32`. Tokens past the mask's width are banned.
-    Entries of `rows` outside the batch are ignored, and the others must be distinct.
+    Entries of `rows` outside the batch are ignored. Naming a row more than once is a mistake that a device cannot
+    refuse, so every token of that row is banned.
     """
-    for index, row in live_rows(torch.arange(len(mask)) if rows is None else rows, logits):
-        logits[row, ~unpack_bits(mask[index], logits.shape[1])] = BANNED
+    rows = torch.arange(len(mask)) if rows is None else rows
+    for index, row in live_rows(rows, logits):
+        if (rows == row).sum() > 1:
+            logits[row] = BANNED
+        else:
+            logits[row, ~unpack_bits(mask[index], logits.shape[1])] = BANNED
 
 
 @op(writes=("logits",))

@@ -1,12 +1,14 @@
 """Grammar masks, the minimum length, bad words and forced tokens, in place."""
 
+from portable_sampling.ops.catalog import Arguments
+
 from ..native.entry import Jobs
 from ..native.functions import native
 from ..native.kernels import LaunchSpec, kernel
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
 from ..rows.bitsets import ban_unset
 from ..rows.edits import leaves_another
-from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_owners, slot_of
+from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_masks, find_owners, mask_words, slot_of
 from ..rows.row import begin, new_row, set_up
 from ..rows.values import BANNED, ban_all
 from .launch_specs import by_row
@@ -18,12 +20,19 @@ def _ban(logits: LogitRow, token: int) -> None:
         logits[token] = BANNED
 
 
-@kernel(lambda given: LaunchSpec(jobs=given["mask"].shape[0], work=given["logits"].shape[1]))
-def bitmask(jobs: Jobs, logits: Logits, mask: IntMatrix, rows: Indices) -> None:
+def _mask_spec(given: Arguments) -> LaunchSpec:
+    num_rows, vocab_size = given["logits"].shape
+    return LaunchSpec(scratch=num_rows, jobs=given["mask"].shape[0], work=vocab_size)
+
+
+@kernel(_mask_spec)
+def bitmask(jobs: Jobs, logits: Logits, mask: IntMatrix, rows: Indices, scratch: Ints) -> None:
+    masks = scratch[: len(logits)]
+    find_masks(masks, mask, rows)
     for index in jobs:
         at = rows[index] if rows.given else index
         if 0 <= at < len(logits):
-            ban_unset(logits[at], mask[index])
+            ban_unset(logits[at], mask_words(masks, mask, at))
 
 
 @kernel(lambda given: LaunchSpec(scratch=by_row(given).scratch))

@@ -11,13 +11,12 @@ from ..native.functions import Float32, native
 from ..native.kernels import LaunchSpec, kernel
 from ..native.structs import Struct
 from ..native.views import FloatMatrix, Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits, Longs
-from ..rows.bitsets import fill
 from ..rows.cutoff import find_cutoff, min_p_cutoff
 from ..rows.draw import bound_tiles, draw_bounded
 from ..rows.edits import add_biases, allow_listed, allow_only, ban, leaves_another
 from ..rows.nucleus import draw_from_nucleus
 from ..rows.penalties import PENDING, are_neutral, new_penalties
-from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_owners, slot_of
+from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_masks, find_owners, mask_words, slot_of
 from ..rows.row import Row, begin, new_row, set_temperature, set_up
 from ..rows.summary import first_best, summarize
 from ..rows.values import LOWEST, is_greedy
@@ -136,16 +135,6 @@ def _cut_and_draw(row: Row, state: State, slot: int, position: int) -> int:
     return draw_bounded(row, cutoff, seed, position, DRAW_STREAM)
 
 
-@native
-def _find_masks(masks: Ints, mask: IntMatrix, mask_rows: Indices) -> None:
-    """Fill in each row's place in `mask`, or NONE."""
-    fill(masks, NONE)
-    for index in range(len(mask)):
-        at = mask_rows[index] if mask_rows.given else index
-        if 0 <= at < len(masks):
-            masks[at] = index
-
-
 def _spec(given: Arguments) -> LaunchSpec:
     rows, bias_ids = given["logits"].shape[0], given["state"].bias_ids
     biases = 0 if bias_ids is None else bias_ids.shape[1]
@@ -174,7 +163,7 @@ def sample(
     row.penalties.pending, scratch = scratch[:PENDING], scratch[PENDING:]
     path, scratch = scratch[:PATH], scratch[PATH:]
     masks, owners, row.next_bias = scratch[:num_rows], scratch[num_rows : 2 * num_rows], scratch[2 * num_rows :]
-    _find_masks(masks, mask, mask_rows)
+    find_masks(masks, mask, mask_rows)
     find_owners(owners, row_starts)
     for at in jobs:
         slot, token = slot_of(slots, at, len(state.temperature)), forced[at] if forced.given else NONE
@@ -183,7 +172,7 @@ def sample(
         elif not 0 <= token < vocab_size:
             begin(row, logits[at], state.temperature[slot])
             if masks[at] != NONE:
-                allow_only(row, mask[masks[at]])
+                allow_only(row, mask_words(masks, mask, at))
             earlier = earlier_drafts(drafts, row_starts, parents, owners, at, vocab_size, path)
             _add_edits(row, state, slot, positions[at], earlier)
             token = _cut_and_draw(row, state, slot, positions[at]) if summarize(row) else NONE

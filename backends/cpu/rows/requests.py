@@ -3,10 +3,11 @@
 from portable_sampling.ops.tensors import MAX_DRAFTS
 
 from ..native.functions import native
-from ..native.views import IndexMatrix, Indices, Ints, Longs, as_indices
+from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, Longs, as_indices
 from .bitsets import fill
 
 NONE = -1
+_SEVERAL = -2
 #: The scratch words that `path_to` needs.
 PATH = MAX_DRAFTS
 
@@ -42,6 +43,22 @@ def find_owners(owners: Ints, row_starts: Indices) -> None:
     for request in range(len(row_starts) - 1):
         start, count = rows_of(row_starts, request, len(owners))
         fill(owners[start : start + count], request)
+
+
+@native
+def find_masks(masks: Ints, mask: IntMatrix, mask_rows: Indices) -> None:
+    """Fill in what `mask_words` needs to know about each row. A row without a mask gets NONE."""
+    fill(masks, NONE)
+    for index in range(len(mask)):
+        at = mask_rows[index] if mask_rows.given else index
+        if 0 <= at < len(masks):
+            masks[at] = index if masks[at] == NONE else _SEVERAL
+
+
+@native
+def mask_words(masks: Ints, mask: IntMatrix, row: int) -> Ints:
+    """The words of a row that has a mask. A row that was named more than once gets none, which bans every token."""
+    return mask[0][:0] if masks[row] == _SEVERAL else mask[masks[row]]
 
 
 @native

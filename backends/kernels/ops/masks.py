@@ -1,5 +1,7 @@
 """Grammar masks and forced tokens in place."""
 
+import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
@@ -7,11 +9,19 @@ from triton.language import constexpr, tensor
 from ...collect import implements
 from ..common.blocks import groups_from, is_set, job_block, load_bits, load_block, store_block, tokens_of
 from ..common.launch import Runtime, index, kernel, matrix, optional_index
-from ..common.scalars import BANNED, banned_like, read_below, row_of
+from ..common.scalars import BANNED, banned_like, read_below, read_index, row_of
+
+_SEARCH = constexpr(128)
 
 
 @implements
 def bitmask(runtime: Runtime, logits: Tensor, mask: Tensor, rows: Tensor | None = None) -> None:
+    widths = mask
+    if rows is not None:
+        count, words = mask.shape
+        targets, widths = runtime.empty(torch.int32, count), runtime.empty(torch.int32, count)
+        runtime.launch(_pair_masks, count, rows=index(rows), mask_words=words, targets=targets, widths=widths)
+        rows = targets
     runtime.launch_blocks(
         _ban_masked,
         mask.shape[0],
@@ -20,12 +30,44 @@ def bitmask(runtime: Runtime, logits: Tensor, mask: Tensor, rows: Tensor | None 
         num_rows=logits.shape[0],
         mask=matrix(mask),
         rows=optional_index(rows, mask),
+        widths=widths,
     )
 
 
 @implements
 def apply_forced_tokens(runtime: Runtime, logits: Tensor, forced: Tensor) -> None:
     runtime.launch_blocks(_force, *logits.shape, logits=matrix(logits), forced=index(forced))
+
+
+@triton.jit
+def mask_of(
+    row: tensor, num_masks: tensor, mask_words: tensor, rows: tensor, row_step: tensor
+) -> tuple[tensor, tensor]:
+    """Which mask is this row's, or -1, and how many of its words count.
+
+    No word counts for a row that is named more than once, which bans all its tokens.
+    """
+    found, mentions = tl.where(row < num_masks, row, -1), tl.where(row < num_masks, 1, 0)
+    if row_step > 0:
+        found, mentions = -1, 0
+        for first in range(0, num_masks, _SEARCH):
+            entry = first + tl.arange(0, _SEARCH)
+            names_it = (entry < num_masks) & (read_index(rows, row_step, tl.minimum(entry, num_masks - 1)) == row)
+            found = tl.maximum(found, tl.max(tl.where(names_it, entry, -1)))
+            mentions += tl.sum(tl.where(names_it, 1, 0))
+    return found, tl.where(mentions == 1, mask_words, 0)
+
+
+@kernel()
+def _pair_masks(
+    jobs: tensor, rows: tensor, row_step: tensor, mask_words: tensor, targets: tensor, widths: tensor
+) -> None:
+    """Each mask's row, and how many of its words count. Only one mask keeps a shared row, so no writes race."""
+    for entry in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        row = read_index(rows, row_step, entry)
+        found, words = mask_of(row, jobs, mask_words, rows, row_step)
+        tl.store(targets + entry, tl.where(found == entry, row, -1))
+        tl.store(widths + entry, words)
 
 
 @kernel("logits", "stride", "vocab")
@@ -40,6 +82,7 @@ def _ban_masked(
     mask_words: tensor,
     rows: tensor,
     row_step: tensor,
+    widths: tensor,
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
@@ -50,6 +93,7 @@ def _ban_masked(
         bits = load_bits(row_of(mask, mask_stride, entry), mask_words, first, group, GROUP, SIMT)
         if row_step > 0:
             row = read_below(rows, row_step, entry, num_rows)
+            bits = tl.where(tl.load(widths + entry) > 0, bits, 0)
         if row >= 0:
             # With SIMT, a wholly allowed group of 8 is left alone, and a wholly banned one is only written.
             source, changes = row_of(logits, stride, row), bits != 0xFF

@@ -15,8 +15,9 @@ from portable_sampling.ops.tensors import words_for
 from ..common.blocks import groups_from, is_set, load_bits, load_logits
 from ..common.drafts import Earlier
 from ..common.launch import Runtime, index, kernel, optional_index, optional_matrix
-from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
+from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, row_of
 from ..ops.bad_words import WordTables, completed_words
+from ..ops.masks import mask_of
 from ..ops.min_tokens import LANES, stops_to_ban
 from .edits import Edits, add_bias, bit_of, with_ids
 from .summary import SlotRows
@@ -75,18 +76,6 @@ def with_bans(
     )
     runtime.launch_rows(_merge_bans, logits.shape[0], rows, bans, list_arguments(edits), merged=merged)
     return edits.with_merged(merged)
-
-
-@triton.jit
-def grammar_of(row: tensor, num_masks: tensor, mask_rows: tensor, mask_row_step: tensor) -> tensor:
-    """Which of the grammar masks is this row's, or -1."""
-    found = tl.where(row < num_masks, row, -1)
-    if mask_row_step > 0:
-        found = -1
-        for first in range(0, num_masks, 4 * LANES):
-            entry = tl.minimum(first + tl.arange(0, 4 * LANES), num_masks - 1)
-            found = tl.maximum(found, tl.max(tl.where(read_index(mask_rows, mask_row_step, entry) == row, entry, -1)))
-    return found
 
 
 @triton.jit
@@ -162,8 +151,7 @@ def _merge_bans(
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         slot = read_below(slots, slot_step, row, num_slots)
         if slot >= 0:
-            grammar = grammar_of(row, num_masks, mask_rows, mask_row_step)
-            grammar_words = tl.where(grammar >= 0, mask_words, 0)
+            grammar, grammar_words = mask_of(row, num_masks, mask_words, mask_rows, mask_row_step)
             grammar_bits = row_of(mask, mask_stride, tl.maximum(grammar, 0))
             allowed = row_of(allowed_ids, allowed_stride, slot)
             allowed_count = list_length(num_allowed, slot, allowed_capacity)

@@ -192,3 +192,9 @@ def a_ban_leaves_nan(right, a):
 @wrong("apply_logit_bias/hard/300-biases", r"logits\[0, \d+\] is .* but the reference has")
 def only_the_first_block_of_biases_applies(right, a):
     right(num_bias=a.num_bias.clamp(max=256))
+
+
+@wrong("bitmask/hard/row-with-two-masks", r"logits\[0, \d\] is")
+def only_the_last_mask_of_a_row_counts(right, a):
+    is_overruled = (a.rows[:, None] == a.rows).triu(1).any(1)
+    return right(rows=a.rows.masked_fill(is_overruled, -1))
