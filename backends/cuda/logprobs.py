@@ -22,7 +22,8 @@ from .summary import SPAN, Moments, best_of, summarize_ranked
 # Up to this k, whole tiles are the spans and one program does everything.
 _SHORT_K = 96
 _PLACING_WARPS = 4
-# A row's scratch memory begins with its number of candidates, its best logit and the log of its total mass.
+# A row's scratch memory begins with its number of candidates, its best logit, the log of its total mass, and whether
+# its scores are to be 0.
 _HEADER = constexpr(16)
 
 
@@ -47,11 +48,21 @@ def scores(
     token_ids: Tensor | None = None,
     entropy: bool = False,
     ranked: bool = False,
+    drawn: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """What `topk_logprobs`, `token_logprobs` and `entropy` return. `ranked` says that the moments hold the ranks."""
+    """What `topk_logprobs`, `token_logprobs` and `entropy` return.
+
+    `ranked` says that the moments hold the ranks. `drawn` says that the tokens come from `sample`, and then the scores
+    of a row without a token are 0.
+    """
     if k > SORT_ABOVE:
-        ids, logprobs, ranks, named, entropies = scores(runtime, logits, tokens, moments, 0, token_ids, entropy, ranked)
-        return *sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k), named, entropies
+        ids, logprobs, ranks, named, entropies = scores(
+            runtime, logits, tokens, moments, 0, token_ids, entropy, ranked, drawn
+        )
+        ids, logprobs, ranks = sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k)
+        if drawn:
+            logprobs.masked_fill_(tokens[:, None] < 0, 0)
+        return ids, logprobs, ranks, named, entropies
 
     (rows, vocab), long, shape = logits.shape, k > _SHORT_K, block_shape(runtime, logits)
     ids, logprobs = runtime.empty(torch.int64, rows, 1 + k), runtime.empty(torch.float32, rows, 1 + k)
@@ -74,6 +85,7 @@ def scores(
         tokens=index(tokens),
         limit=limit,
         ranked=int(ranked),
+        drawn=int(drawn),
         ranks=ranks,
         named_ids=index_matrix(token_ids)
         if token_ids is not None and named.numel()
@@ -142,14 +154,14 @@ def _collect_best(
 
 
 @triton.jit
-def _fill_with_banned(source: Source, size: tensor, k: tensor, ids: tensor, logprobs: tensor) -> None:
+def _fill_with_banned(source: Source, size: tensor, k: tensor, blank: tensor, ids: tensor, logprobs: tensor) -> None:
     """The columns that too few candidates leave go to the first tokens at -inf, which are among the first k."""
     for first in range(0, k, 2 * SHORTLIST):
         token = first + tl.arange(0, 2 * SHORTLIST)
         banned = (clean(tl.load(source.logits + token, mask=token < k, other=0.0)) == BANNED).to(tl.int32)
         column = size + tl.cumsum(banned)
         tl.store(ids + column, token.to(tl.int64), mask=(banned != 0) & (column <= k))
-        tl.store(logprobs + column, BANNED, mask=(banned != 0) & (column <= k))
+        tl.store(logprobs + column, tl.where(blank, 0.0, BANNED), mask=(banned != 0) & (column <= k))
         size += tl.sum(banned)
 
 
@@ -161,12 +173,13 @@ def _place(
     first: tensor,
     best: tensor,
     log_total: tensor,
+    blank: tensor,
     k: tensor,
     ids: tensor,
     logprobs: tensor,
     AT_ONCE: constexpr,
 ) -> None:
-    """Write SHORTLIST candidates, from `first`, to their columns."""
+    """Write SHORTLIST candidates, from `first`, to their columns. In a `blank` row their scores are 0."""
     own = first + tl.arange(0, SHORTLIST)
     x = tl.load(values + own, mask=own < size, other=LARGEST)
     below, before = _next_below(x), tl.zeros((SHORTLIST, AT_ONCE), tl.int32)
@@ -178,7 +191,7 @@ def _place(
     column = 1 + tl.sum(before, axis=1)
     wanted = (own < size) & (column <= k)
     tl.store(ids + column, tl.load(tokens + own, mask=own < size).to(tl.int64), mask=wanted)
-    tl.store(logprobs + column, x - best - log_total, mask=wanted)
+    tl.store(logprobs + column, tl.where(blank, 0.0, x - best - log_total), mask=wanted)
 
 
 @kernel("logits", "stride", "vocab", "moments", "scratch", "scratch_stride", "capacity")
@@ -199,6 +212,7 @@ def _score(
     ids: tensor,
     logprobs: tensor,
     ranked: tensor,
+    drawn: tensor,
     ranks: tensor,
     named_ids: tensor,
     named_step: tensor,
@@ -217,30 +231,36 @@ def _score(
     source = Source(row_of(logits, stride, row), vocab, (), summary, span_list, buffer, capacity)
     own_ids, own_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
     token = read_below(tokens, token_step, row, vocab)
-    logit = logit_of(source.logits, token)
+    logit, blank = logit_of(source.logits, token), (drawn != 0) & (token < 0)
 
     best = tl.maximum(best_of(summary, tiles, CHUNK), -LARGEST)
     total = tl.maximum(mass_of_tiles(summary, tiles, BANNED, best, 1.0, CHUNK), 1.0)
     log_total = tl.log(total)
     tl.store(own_ids, as_given(tokens, token_step, row))
-    tl.store(own_logprobs, logit - best - log_total)
+    tl.store(own_logprobs, tl.where(blank, 0.0, logit - best - log_total))
     tl.store(ranks + row, tl.where(token < 0, 0, _rank(source, logit, ranked, ROW_TILES, CHUNK)).to(tl.int64))
-    own_named = row_of(named_ids, named_stride * named_step, row)
-    store_named(source.logits, vocab, own_named, named_step, num_named, best, total, row_of(named, num_named, row))
+    own_named_ids, own_named = row_of(named_ids, named_stride * named_step, row), row_of(named, num_named, row)
+    if blank:
+        for first in range(0, num_named, SHORTLIST):
+            column = first + tl.arange(0, SHORTLIST)
+            tl.store(own_named + column, 0.0, mask=column < num_named)
+    else:
+        store_named(source.logits, vocab, own_named_ids, named_step, num_named, best, total, own_named)
     if has_entropy != 0:
-        tl.store(entropies + row, entropy_of(summary, tiles, best, total, CHUNK))
+        tl.store(entropies + row, tl.where(blank, 0.0, entropy_of(summary, tiles, best, total, CHUNK)))
 
     if k > 0:
         size = _collect_best(source, best, k, limit, SPAN, ROW_TILES, CHUNK)
         if size < k:
-            _fill_with_banned(source, size, k, own_ids, own_logprobs)
+            _fill_with_banned(source, size, k, blank, own_ids, own_logprobs)
         if SPAN == TILE:
             tl.debug_barrier()
-            _place(buffer, _candidate_ids(source), size, 0, best, log_total, k, own_ids, own_logprobs, 8)
+            _place(buffer, _candidate_ids(source), size, 0, best, log_total, blank, k, own_ids, own_logprobs, 8)
         else:
             tl.store(header, size)
             tl.store(header + 1, best.to(tl.int32, bitcast=True))
             tl.store(header + 2, log_total.to(tl.int32, bitcast=True))
+            tl.store(header + 3, blank.to(tl.int32))
 
 
 @kernel("scratch", "scratch_stride", "capacity")
@@ -258,6 +278,7 @@ def _place_long(
     header = row_of(scratch, scratch_stride, row)
     floats, size = header.to(tl.pointer_type(tl.float32)), tl.load(header)
     if first < size:
-        best, log_total = tl.load(floats + 1), tl.load(floats + 2)
+        best, log_total, blank = tl.load(floats + 1), tl.load(floats + 2), tl.load(header + 3) != 0
+        values, tokens = floats + _HEADER, header + _HEADER + capacity
         own_ids, own_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
-        _place(floats + _HEADER, header + _HEADER + capacity, size, first, best, log_total, k, own_ids, own_logprobs, 4)
+        _place(values, tokens, size, first, best, log_total, blank, k, own_ids, own_logprobs, 4)

@@ -55,7 +55,7 @@ def sample_and_score(
     tokens = _sample(
         runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents, moments
     )
-    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy)
+    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy, drawn=True)
 
 
 def _sample(

@@ -21,18 +21,18 @@ _VARIANTS = (
 )
 
 
-def _with_scores(variant: Variant, context: CaseContext) -> None:
+def _with_scores(variant: Variant, least_k: int, context: CaseContext) -> None:
     if (dispatcher := context.ops._chooser.dispatchers.get(_FUSED)) is None:
         raise Skip("the backend scores a draw with the single ops, which have their own cases")
     vocab, rows = context.vocab(variant.shape.vocab), context.scaled(variant.shape.rows, variant.few_rows)
     batch = Batch(dataclasses.replace(variant.shape, vocab=vocab, rows=rows), "with scores")
     draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
-    k = max(batch.k, 1)
+    k = min(max(batch.k, least_k), vocab)
     placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, variant.placement)
     tokens, *scores = (to_device(result, "cpu") for result in dispatcher.call(**placed.arguments))
     context.assert_matches("sample", draw, Got(SampleResult(tokens), placed.read(writes=())))
 
-    live = tokens >= 0  # The other rows' scores mean nothing.
+    live = tokens >= 0
     ids, logprobs, ranks, named, entropies = (score[live] for score in scores)
     for op, given, result in (
         ("topk_logprobs", {"tokens": tokens[live], "k": k}, (ids, logprobs, ranks)),
@@ -43,7 +43,12 @@ def _with_scores(variant: Variant, context: CaseContext) -> None:
             context.assert_matches(op, {"logits": draw["logits"][live], **given}, Got(result, {}))
         except Failure as failure:
             raise Failure(f"in the part that is {op}, over the rows that drew a token, {failure}") from None
+    for name, score in (("logprobs", scores[1]), ("named logprobs", scores[3]), ("entropy", scores[4])):
+        if score[~live].any():
+            raise Failure(f"a row without a token has {name} other than 0")
 
 
 for _name in _VARIANTS:
-    case("sample", "differential", f"with-scores-{_name}")(partial(_with_scores, VARIANTS[_name]))
+    case("sample", "differential", f"with-scores-{_name}")(partial(_with_scores, VARIANTS[_name], 1))
+for _k in (200, 2100):  # Longer lists take other routes.
+    case("sample", "differential", f"with-{_k}-scores")(partial(_with_scores, VARIANTS["v4099-tied-bfloat16"], _k))

@@ -296,6 +296,9 @@ class Step:
             side["named_logprobs"] = ops.token_logprobs(logits, tables["named_ids"][live])
         if config.entropy:
             side["entropy"] = ops.entropy(logits)
+        if sampled is not None:
+            for name in side.keys() - {"logprob_ids", "ranks"}:
+                side[name] = side[name].masked_fill(sampled < 0 if name == "entropy" else sampled[:, None] < 0, 0)
         return side
 
 

@@ -25,11 +25,14 @@ def from_parts(ops: Implementations) -> Callable[..., Scored]:
     ) -> Scored:
         tokens = ops["sample"](logits=logits, **draw).tokens
         ids, logprobs, ranks = ops["topk_logprobs"](logits=logits, tokens=tokens, k=k)
+        no_token = tokens < 0
         named = logits.new_empty((logits.shape[0], 0), dtype=torch.float32)
         if token_ids is not None:
-            named = ops["token_logprobs"](logits=logits, token_ids=token_ids)
-        entropies = ops["entropy"](logits=logits) if entropy else logits.new_empty(0, dtype=torch.float32)
-        return tokens, ids, logprobs, ranks, named, entropies
+            named = ops["token_logprobs"](logits=logits, token_ids=token_ids).masked_fill(no_token[:, None], 0)
+        entropies = logits.new_empty(0, dtype=torch.float32)
+        if entropy:
+            entropies = ops["entropy"](logits=logits).masked_fill(no_token, 0)
+        return tokens, ids, logprobs.masked_fill(no_token[:, None], 0), ranks, named, entropies
 
     return call
 
@@ -41,8 +44,7 @@ def _rule(given: Arguments) -> None:
 
 
 def _example(vocab_size: int) -> Arguments:
-    """No row is padding, so every score means something."""
-    return {"slots": torch.tensor([2, 2, 2, 0, 0, 3, 3, 1]), "entropy": True}
+    return {"entropy": True}
 
 
 @op(together=(("drafts", "row_starts"),), rule=_rule, example=_example, optional=True, catalog=FUSED_OPS)
@@ -63,8 +65,8 @@ def sample_and_score(
 ) -> Scored:
     """The tokens of `sample`; the three results of `topk_logprobs` for them; `token_logprobs`; and `entropy`.
 
-    The scores are those of the logits as given, and mean nothing in a row whose token is -1. Without `token_ids` the
-    fifth result is [N, 0], and without `entropy` the sixth is [0].
+    The scores are those of the logits as given. In a row whose token is -1, every log-probability and the entropy are
+    0. Without `token_ids` the fifth result is [N, 0], and without `entropy` the sixth is [0].
     """
     return from_parts({name: OPS[name].reference for name in PARTS})(
         logits,
