@@ -13,7 +13,7 @@ from .drafts import ancestors, draft_runs, owners
 from .history import post_update
 from .host_or_device import idle
 from .suffix_matching import Markers, completes_sequence, next_of_end, thinking_states, window
-from .tables import arange, leading, pick, rows_of, scatter_max
+from .tables import arange, leading, pick, rows_of, tally
 
 
 class _Standing(NamedTuple):
@@ -78,8 +78,10 @@ def gather_inputs(
         return _filled(slots, 0), _filled(slots, 0), _filled(slots, -1)
     own = _standing(slots, history, lengths, max_lengths, finish)
     live, step, run = _rows_in_use(slots, own.room, vocab_size, drafts, row_starts, parents)
-    token, position = pick(window(history, own.slots, own.length, run, 1), step), own.length + step - 1
-    live = live & (position >= 0) & in_vocabulary(token, vocab_size)
+    inputs = window(history, own.slots, own.length, run, 1)
+    has_input = (own.length > 0) & in_vocabulary(inputs[:, :1], vocab_size)
+    finish.masked_fill_(tally(own.slots[None], (live & ~has_input).T, finish.shape[0])[0] > 0, Finish.ERROR.value)
+    token, position, live = pick(inputs, step), own.length + step - 1, live & has_input
     return (token * live)[:, 0], (position * live)[:, 0], own.slots.masked_fill(~live[:, 0], -1)
 
 
@@ -118,6 +120,13 @@ def begin_step(
     return own.slots.masked_fill(~live[:, 0], -1), position[:, 0], forced
 
 
+def _without_repeats(slots: Tensor) -> Tensor:
+    """The slots, with -1 in place of each one that an earlier entry names too."""
+    ordered, order = slots.sort(stable=True)
+    repeats = ordered == torch.nn.functional.pad(ordered, (1, 0), value=-1)[:-1]
+    return torch.empty_like(ordered).scatter_(0, order, ordered.masked_fill(repeats, -1))
+
+
 def _assign(table: Tensor, slots: Tensor, values: Tensor, changes: Tensor) -> None:
     """Adds differences, so the padding that shares a clamped slot with a request cannot undo its write."""
     table.index_add_(0, slots, (values[:, 0].int() - table[slots]) * changes[:, 0])
@@ -153,11 +162,9 @@ def end_step(
         return _filled(tokens, -1), nothing, nothing.clone()
     if row_starts is not None or slots.shape[0] != tokens.shape[0]:
         slots = _first_slots(slots, arange(tokens.shape[0] + 1, slots) if row_starts is None else row_starts)
-    own, run, step = (
-        _standing(slots, history, lengths, max_lengths, finish),
-        tokens.long(),
-        arange(tokens.shape[1], tokens),
-    )
+    slots = _without_repeats(slots)
+    own = _standing(slots, history, lengths, max_lengths, finish)
+    run, step = tokens.long(), arange(tokens.shape[1], tokens)
     valid = leading(in_vocabulary(run, vocab_size)) & (step < own.room)
 
     stops = torch.zeros_like(valid)
@@ -189,7 +196,6 @@ def end_step(
     running = own.finish == Finish.NONE.value
     if thinking_opened is not None and states is not None:
         _assign(thinking_opened, own.slots, pick(states, count), running)
-    # Not a sum, which would make a reason that does not exist out of a slot that is named twice by mistake.
-    scatter_max(finish, own.slots, torch.where(running, reason, finish[own.slots, None])[:, 0])
+    _assign(finish, own.slots, reason, running)
     post_update(slots, run, count[:, 0], history, lengths, seen, counts)
     return run.masked_fill(~emitted, -1), count[:, 0], torch.where(running, reason, own.finish.clamp(min=0))[:, 0]

@@ -233,12 +233,44 @@ def _(scene: Scene) -> None:
 
 @hard("gather_inputs", "placeholder-ids", quick=True)
 def _(scene: Scene) -> None:
-    """No id that an embedding would fail on is passed to the model."""
-    rows = {"slots": [0, 0, 0, 1, 1, 2, 3], "drafts": [[5, -1], [16, 2], [1, 1], [1, 1]], "row_starts": [0, 3, 5, 6, 7]}
-    got = scene.check("gather_inputs", [[1, 2], [3], [2, -1], []], **rows)
-    scene.expect_ids("input_ids", got.result[0], [2, 5, 0, 3, 0, 0, 0])
-    scene.context.expect("positions", got.result[1], [1, 2, 0, 0, 0, 0, 0])
-    scene.context.expect("slots", got.result[2], [0, 0, -1, 1, -1, -1, -1])
+    """The model gets no id that an embedding would fail on, and no token is drawn from a row that it skipped.
+
+    Slots 2 to 4 have no input. Nor have slots 5 and 6, but the first is full and the second is not in the step.
+    """
+    histories = [[1, 2], [3], [2, -1], [], [16], [-1], [-1]]
+    rows = {
+        "slots": [0, 0, 0, 1, 1, 2, 2, 3, 4, 5],
+        "drafts": [[5, -1], [16, 2], *[[1, 1]] * 4],
+        "row_starts": [0, 3, 5, 7, 8, 9, 10],
+        "max_lengths": [9, 9, 9, 9, 9, 1, 9],
+    }
+    got = scene.check("gather_inputs", histories, **rows)
+    scene.expect_ids("input_ids", got.result[0], [2, 5, 0, 3, *[0] * 6])
+    scene.context.expect("positions", got.result[1], [1, 2, *[0] * 8])
+    scene.context.expect("slots", got.result[2], [0, 0, -1, 1, *[-1] * 6])
+    scene.context.expect("finish", got.arguments["finish"], [0, 0, *[Finish.ERROR] * 3, 0, 0])
+    begun = scene.check("begin_step", histories, **rows, finish=got.arguments["finish"])
+    scene.context.expect("begin_step's slots", begun.result[0], got.result[2])
+
+
+@hard("end_step", "slot-named-twice", quick=True)
+def _(scene: Scene) -> None:
+    """The first entry counts, even if it ends the request. A request that owns no row names no slot."""
+    stops = {"stop_ids": [[_E]] * 2, "num_stop_ids": [1] * 2}
+    got = scene.check("end_step", [[1], [1]], slots=[0, 1, 0, 1], tokens=[[4], [_E], [_E], [5]], **stops)
+    scene.expect_end(got, [[4], [_E], [-1], [-1]], [Finish.NONE, Finish.STOP, Finish.NONE, Finish.NONE])
+    scene.context.expect("lengths", got.arguments["lengths"], [2, 2])
+    rows = {"slots": [0, 1, 1, 1, 0], "row_starts": [0, 0, 2, 3, 4, 5]}
+    got = scene.check("end_step", [[1], [1]], tokens=[[2, 2], [3, 4], [5, -1], [6, -1], [7, -1]], **rows)
+    scene.expect_end(got, [[-1, -1], [3, 4], [5, -1], [-1, -1], [-1, -1]], [Finish.NONE] * 5)
+
+
+@case("end_step", "hard", "slot-named-twice-far-apart")
+def _(context: CaseContext) -> None:
+    """The two entries lie in different blocks of a kernel's search."""
+    slots = [0, *[-1] * 256, 1, *[-1] * 4, 0, 1]
+    got = Scene(context, 1).check("end_step", [[1], [1]], slots=slots, tokens=[[4]] * len(slots))
+    context.expect("lengths", got.arguments["lengths"], [2, 2])
 
 
 @hard("end_step", "second-thinking-block")

@@ -1,5 +1,9 @@
 """Hard cases of speculation that need one chosen random number. Those about its distribution are in `distributions`."""
 
+import torch
+
+from ..harness.case import case
+from ..harness.context import CaseContext
 from ..harness.outcomes import Failure
 from ..harness.small_vocab import SmallVocab, arguments, hard
 from ..inputs.exact import logs
@@ -56,3 +60,16 @@ def _(small: SmallVocab) -> None:
     )
     small.context.expect("tokens", got.result[0], small.at([[1, 0, -1, -1], [-1] * 4]))
     small.context.expect("counts", got.result[1], [2, 0])
+
+
+def _wide_draft(context: CaseContext) -> None:
+    """The int64 draft equals the int32 token in its low 32 bits only."""
+    given = {"sampled": torch.tensor([0, 5], dtype=torch.int32), "drafts": torch.tensor([[2**32]])}
+    if context.op == "accept_tree":
+        given["parents"] = torch.tensor([[-1]], dtype=torch.int32)
+    got = context.check(context.op, **given, row_starts=torch.tensor([0, 2], dtype=torch.int32))
+    context.expect("tokens", got.result[0], [[0, -1]])
+
+
+for _op in ("accept_drafts", "accept_tree"):
+    case(_op, "hard", "draft-wider-than-the-token", quick=True)(_wide_draft)

@@ -21,10 +21,10 @@ def accept_drafts(sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts
     tokens = torch.full((len(drafts), drafts.shape[1] + 1), -1)
     for request, rows in enumerate(request_rows(row_starts, len(sampled))):
         for step, (row, draft) in enumerate(zip(rows, [*drafts[request].tolist(), -1], strict=False)):
-            if not 0 <= sampled[row] < t.MAX_VOCAB:
+            if not 0 <= (token := int(sampled[row])) < t.MAX_VOCAB:
                 break
-            tokens[request, step] = sampled[row]
-            if sampled[row] != draft:
+            tokens[request, step] = token
+            if token != draft:
                 break
     return tokens, (tokens >= 0).sum(dim=1, dtype=torch.int32)
 

@@ -34,7 +34,7 @@ class Finish(enum.IntEnum):
     NONE = 0  #: It has not.
     STOP = 1  #: It made a stop token or sequence, or it is a pooling request and has its tensor.
     LENGTH = 2  #: It reached `max_tokens` or `max_len`.
-    ERROR = 3  #: Its row had no token left, or the step had no tensor for a pooling request.
+    ERROR = 3  #: Its row had no token left, the model had no input for it, or a pooling request got no tensor.
 
 
 def _rule(given: Arguments) -> None:
@@ -124,7 +124,7 @@ def _rows_in_use(
                 yield row, slot, listed(history, lengths, slot).tolist() + paths[step]
 
 
-@op(together=(_DRAFTS,), rule=_rule, example=_example)
+@op(writes=("finish",), together=(_DRAFTS,), rule=_rule, example=_example)
 def gather_inputs(
     slots: t.RowIndex,
     history: t.History,
@@ -138,14 +138,21 @@ def gather_inputs(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """What the model reads next. Returns input ids, their positions from 0, and slots, each int64 [N].
 
-    A request's first row gets the last token of its history, and the following rows its drafts. A row that
-    `begin_step` would make padding, or that has no token of the vocabulary to read, gets id 0, position 0 and slot -1.
+    A request's first row gets the last token of its history, and the following rows get its drafts. A row gets id 0,
+    position 0 and slot -1 exactly if `begin_step` then makes it padding.
+
+    A history that is empty, or ends in an id outside the vocabulary, has no token for the model to read. If such a
+    request would run, its `finish` becomes `ERROR`, in place, so that nothing is drawn from a row that the model
+    skipped. To draw its first token from the logits of a prefill, leave it out of this call.
     """
+    for _, _, slot in _requests(slots, row_starts, finish):
+        would_run = finish[slot] == Finish.NONE and _room(slot, history, lengths, max_lengths) > 0
+        if would_run and not run_of(listed(history, lengths, slot)[-1:], vocab_size):
+            finish[slot] = Finish.ERROR
     input_ids, positions, live = (torch.full((len(slots),), value) for value in (0, 0, -1))
     in_use = _rows_in_use(slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents)
     for row, slot, before in in_use:
-        if before and 0 <= before[-1] < vocab_size:
-            input_ids[row], positions[row], live[row] = before[-1], len(before) - 1, slot
+        input_ids[row], positions[row], live[row] = before[-1], len(before) - 1, slot
     return input_ids, positions, live
 
 
@@ -235,9 +242,9 @@ def end_step(
     """Cut each run at its first stop or at `max_length`, append it as `post_update` does, and set `finish`, in place.
 
     Returns the emitted tokens, int64 [B, S+1] padded with -1; their counts, int32 [B]; and a `Finish` each, int32 [B].
-    `slots` is what `begin_step` was given, so without `row_starts` request b has row b. The requests' slots must be
-    distinct. One whose `finish` is below 0 is free and counts as padding. A finished request emits nothing, changes
-    nothing, and reports its reason again.
+    `slots` is what `begin_step` was given, so without `row_starts` request b has row b. If several requests name one
+    slot, the first counts and the others are padding. A slot whose `finish` is below 0 is free, and is padding too.
+    A finished request emits nothing, changes nothing, and reports its reason again.
 
     A run ends at the first id outside the vocabulary, and an empty one is an `ERROR`. A stop is emitted, and wins over
     the length limit on the same token. The first `num_stop_entries` of `stop_sequences` are sequences separated by -1.
@@ -250,7 +257,10 @@ def end_step(
     """
     emitted = torch.full(tokens.shape, -1)
     reasons = torch.zeros(len(tokens), dtype=torch.int32)
+    first_request: dict[int, int] = {}
     for request, _, slot in _requests(slots[: len(tokens)] if row_starts is None else slots, row_starts, finish):
+        if first_request.setdefault(slot, request) != request:
+            continue
         reasons[request] = finish[slot]
         if finish[slot] != Finish.NONE:
             continue

@@ -40,11 +40,20 @@ def test_it_takes_a_position_and_survives_a_move(ops):
     assert tokens[0] == tokens[1] == tokens[2] and len(set(tokens[0])) > 1
 
 
-def test_a_prompt_that_ends_in_one_gives_the_model_no_such_id(ops):
+def test_a_prompt_that_ends_in_one_fails_alone_if_the_model_is_to_read_it(ops):
+    sampler = ps.Sampler(ops, VOCAB, len(PLACEHOLDERS) + 1, 16)
+    slots = [sampler.add([1, last], P(temperature=0)) for last in (5, *PLACEHOLDERS)]
+    input_ids, _, row_slots = sampler.next_inputs(slots)
+    out = sampler.step(torch.eye(VOCAB)[input_ids], slots)
+    assert row_slots.tolist() == [slots[0], *[-1] * len(PLACEHOLDERS)]
+    assert out.tokens[:, 0].tolist() == [5, *[-1] * len(PLACEHOLDERS)]
+    assert out.finish.tolist() == [ps.Finish.NONE, *[ps.Finish.ERROR] * len(PLACEHOLDERS)]
+
+
+def test_a_prompt_that_ends_in_one_goes_on_from_the_logits_of_its_prefill(ops):
     sampler = ps.Sampler(ops, VOCAB, len(PLACEHOLDERS), 16)
     slots = [sampler.add([1, placeholder], P(temperature=0)) for placeholder in PLACEHOLDERS]
-    assert [set(x.tolist()) for x in sampler.next_inputs(slots)] == [{0}, {0}, {-1}]
-    sampler.step(torch.eye(VOCAB)[[9] * len(slots)], slots)  # With the logits of the prefill.
+    sampler.step(torch.eye(VOCAB)[[9] * len(slots)], slots)
     assert [x.tolist() for x in sampler.next_inputs(slots)] == [[9] * len(slots), [2] * len(slots), slots]
 
 

@@ -67,12 +67,15 @@ def gather_inputs(
         start, num_rows = rows_of(row_starts, request, len(slots))
         made, run = history[slot][: lengths[slot]], _drafts_of(drafts, row_starts, parents, request, vocab_size)
         room = _room(lengths[slot], max_lengths[slot], history.width)
+        if room and not (len(made) and 0 <= made[len(made) - 1] < vocab_size):
+            finish[slot] = _ERROR
+            continue
         for step in range(min(num_rows, len(run) + 1)):
             before = path_to(run, parents[request], step, vocab_size, scratch) if parents.given else run[:step]
             if len(before) >= room or (step and not len(before)):
                 continue
-            at, token = start + step, run[step - 1] if step else made[len(made) - 1] if len(made) else NONE
-            if slots[at] == slot and 0 <= token < vocab_size:
+            at, token = start + step, run[step - 1] if step else made[len(made) - 1]
+            if slots[at] == slot:
                 input_ids[at], positions[at], live[at] = token, len(made) + len(before) - 1, slot
 
 
@@ -154,7 +157,8 @@ def begin_step(
 def _end_spec(given: Arguments) -> LaunchSpec:
     shape = given["tokens"].shape
     by_request = torch.int32, shape[:1]
-    return LaunchSpec(results={"emitted": (torch.int64, shape), "num_emitted": by_request, "reasons": by_request})
+    results = {"emitted": (torch.int64, shape), "num_emitted": by_request, "reasons": by_request}
+    return LaunchSpec(results=results, scratch=given["finish"].shape[0])
 
 
 @kernel(_end_spec)
@@ -184,9 +188,17 @@ def end_step(
     emitted: LongMatrix,
     num_emitted: Ints,
     reasons: Ints,
+    scratch: Ints,
 ) -> None:
+    first_request = scratch  # By slot. Only the entries of this step's slots are written and read.
+    for request in range(len(tokens) - 1, -1, -1):
+        slot = _slot_of_request(slots, row_starts, request, finish)
+        if slot != NONE:
+            first_request[slot] = request
     for request in range(len(tokens)):
         slot, count = _slot_of_request(slots, row_starts, request, finish), 0
+        if slot != NONE and first_request[slot] != request:
+            slot = NONE
         if slot != NONE and finish[slot] == _RUNNING:
             room, stopped = _room(lengths[slot], max_lengths[slot], history.width), False
             run = run_of(tokens[request], vocab_size)[:room]

@@ -11,9 +11,10 @@ from portable_sampling.ops import step
 from ...collect import implements
 from ..common.drafts import request_rows
 from ..common.launch import Runtime, index, index_matrix, kernel, matrix, optional_index, optional_matrix
-from ..common.scalars import MAX_INT, list_length, read_below, row_of
+from ..common.scalars import MAX_INT, list_length, read_below, read_index, row_of
 from .suffix_matching import LANES, advance_lanes, markers, room_of, run_length, sequence_start
 
+_SEARCH = constexpr(256)
 _POOLING = constexpr(step.POOLING)
 _NONE = constexpr(step.Finish.NONE.value)
 _STOP = constexpr(step.Finish.STOP.value)
@@ -89,6 +90,28 @@ def end_step(
 
 
 @triton.jit
+def _earlier_mentions(
+    slot: tensor,
+    request: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_rows: tensor,
+    starts: tensor,
+    start_step: tensor,
+) -> tensor:
+    """More than 0 if a request before this one names the same slot. It reads nothing that the kernel writes."""
+    mentions = 0
+    for done in range(0, request, _SEARCH):
+        other = tl.minimum(done + tl.arange(0, _SEARCH), request - 1)
+        first, owned = other, num_rows - other
+        if start_step != 0:
+            first, owned = request_rows(starts, start_step, other, num_rows)
+        named = read_index(slots, slot_step, tl.minimum(first, num_rows - 1))
+        mentions += tl.sum(tl.where((owned > 0) & (named == slot), 1, 0))
+    return mentions
+
+
+@triton.jit
 def _append(
     run: tensor, step: tensor, count: tensor, future: tensor, seen: tensor, counts: tensor, counting: tensor
 ) -> None:
@@ -161,7 +184,9 @@ def _end_runs(
         if owned > 0:
             slot = read_below(slots, slot_step, first, num_slots)
         if slot >= 0:
-            reason = tl.load(finish + slot)
+            mentions = _earlier_mentions(slot, request, slots, slot_step, num_rows, starts, start_step)
+            if mentions == 0:
+                reason = tl.load(finish + slot)
         run = row_of(runs, run_stride * run_step, request)
 
         if reason == _NONE:

@@ -8,13 +8,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from portable_sampling.ops.step import Finish
+
 from ...collect import implements
 from ..common.drafts import list_paths, request_rows
 from ..common.launch import IndexMatrix, Runtime, index, index_matrix, kernel, matrix, optional_index
-from ..common.scalars import read_below, read_index, row_of
-from .suffix_matching import advance, markers, next_of_end, room_of, run_length, token_at
+from ..common.scalars import clamp, read_below, read_index, row_of
+from .suffix_matching import advance, markers, next_of_end, room_of, run_length
 
 _SEARCH = constexpr(128)
+_ERROR = constexpr(Finish.ERROR.value)
 
 
 @implements
@@ -171,14 +174,26 @@ def _describe(
 
         live, position, token = -1, 0, -1
         if slot >= 0:
-            length = tl.load(lengths + slot)
-            if (tl.load(finish + slot) == 0) & (before < room_of(length, tl.load(max_lengths + slot), max_len)):
-                past, run = row_of(history, history_stride, slot), row_of(drafts, draft_stride * draft_step, request)
+            past, length = row_of(history, history_stride, slot), tl.load(lengths + slot)
+            runs = before < room_of(length, tl.load(max_lengths + slot), max_len)
+            if INPUTS:
+                last = tl.load(past + tl.maximum(clamp(length, max_len) - 1, 0))
+                has_input = (length > 0) & ((last >= 0) & (last < vocab))
+                # Without an input, only the request's first row touches `finish`, so its rows do not race.
+                if (runs & (before == 0)) & (has_input == 0):  # noqa: SIM102  Triton would load for every row.
+                    if tl.load(finish + slot) == 0:
+                        tl.store(finish + slot, _ERROR)
+                reason = -1
+                if has_input:
+                    reason = tl.load(finish + slot)
+            else:
+                reason = tl.load(finish + slot)
+            if runs & (reason == 0):
+                run = row_of(drafts, draft_stride * draft_step, request)
                 live, position = slot, length + before
                 if INPUTS:
-                    token = token_at(past, length, run, draft_step, before, position - 1)
-                    readable = (position > 0) & ((token >= 0) & (token < vocab))
-                    live, position = tl.where(readable, slot, -1), tl.where(readable, position - 1, 0)
+                    position -= 1
+                    token = tl.where(before > 0, tl.load(run + tl.maximum(before - 1, 0) * draft_step), last)
                 elif end_size > 0:
                     budget, opened = tl.load(budgets + slot), tl.load(opened_at + slot)
                     if (budget >= 0) & (before > 0):

@@ -44,3 +44,18 @@ def only_the_first_closing_marker_is_read(right, a):
 def stops_are_ignored_for_a_whole_run_that_began_in_a_block(right, a):
     counts = (a.stops_while_thinking != 0) | (a.thinking_opened < 0)
     return right(num_stop_ids=a.num_stop_ids * counts, num_stop_entries=a.num_stop_entries * counts)
+
+
+@wrong("gather_inputs/hard/placeholder-ids", r"finish\[2\] is 0, but the reference has 3")
+def a_request_without_an_input_keeps_running(right, a):
+    return right(finish=a.finish.clone())
+
+
+@wrong("end_step/hard/slot-named-twice", r"result\[0\]\[0, 0\] is -1, but the reference has 4")
+def the_last_entry_of_a_slot_counts(right, a):
+    return tuple(result.flip(0) for result in right(slots=a.slots.flip(0), tokens=a.tokens.flip(0)))
+
+
+@wrong("accept_drafts/hard/draft-wider-than-the-token", r"result\[0\]\[0, 1\] is 5, but the reference has -1")
+def drafts_are_narrowed_to_the_tokens_dtype(right, a):
+    return right(drafts=a.drafts.to(a.sampled.dtype))
