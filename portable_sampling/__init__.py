@@ -7,7 +7,8 @@ from .decode.delivery.output_queue import OutputQueue
 from .decode.draft_vocabulary import DraftVocabulary
 from .decode.output import StepOutput
 from .decode.params import SamplingParams
-from .decode.request import Delta, Request, TokenLogprobs
+from .decode.request import Delta, Request
+from .decode.request_output import TokenLogprobs
 from .decode.sampler import Sampler
 from .decode.sharded.shard import VocabShard
 from .decode.suffix_drafter import SuffixDrafter

@@ -18,23 +18,21 @@ from ..ops.tensors import words_for
 from ..ops.thinking import ends_with
 from ..stages.choosing import user_entries
 from .config import Config
-from .delivery.change import Change, joined_routing, matched_stop
 from .params import SamplingParams
-from .request import Placeholders, Request, StopReason, TokenLogprobs, wants_logprobs
-from .tables import Progress
+from .request import Request
+from .request_output import Change, RequestOutput, StopReason, TokenLogprobs, matched_stop, wants_logprobs
+from .step_log import StepLog
 
 FORMAT = "portable-sampling-request"
-#: A request that needs nothing of a later version is written as version 1, so that every release opens it.
+#: The version that is written. Every earlier one can be read.
 VERSION = 2
 
-_VERSION_1_PARAMS = (
+#: Every version writes these settings. It writes any other only if that is not neutral.
+_REQUIRED_PARAMS = (
     *("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty"),
     *("seed", "min_tokens", "max_tokens", "stop_token_ids", "stop_sequences", "logit_bias", "allowed_token_ids"),
     *("bad_words", "thinking_budget", "logprobs", "logprob_token_ids", "logprobs_mode", "pooling"),
 )
-
-_VERSION_1_MODEL = {"vocab_size", "think_start", "think_end", "logprobs_mode"}
-_VERSION_1_MODES = (None, "raw", "processed")
 
 #: What reading damaged data may raise. `RecursionError` is a `RuntimeError`.
 _DAMAGE = (TypeError, ValueError, LookupError, AttributeError, RuntimeError, OverflowError)
@@ -42,70 +40,43 @@ _LONGEST_MESSAGE = 400
 _WHOLE_NUMBERS = re.compile("bool|u?int(8|16|32|64)")
 
 
-def encode(request: Request, progress: Progress, config: Config) -> dict[str, Any]:
-    """`progress` comes from the device; side outputs are those that have reached the request."""
-    params, stages = _encode_params(request.params), _encode_stages(request.params, progress, config)
-    model, routing, count = _model(request.params, config), joined_routing(request), len(progress.tokens)
-    stop_reason = usual_reason = _usual_stop_reason(request.params, progress.tokens, progress.finish)
-    if request._ended and request.tokens == progress.tokens:
-        stop_reason = request.stop_reason
-    # Every step brings routing, so if tokens have arrived without any, `append` gave them all.
-    all_appended = config.routing and routing is None and len(request.tokens) == count > 0
-    is_version_1 = (
-        len(params) == len(_VERSION_1_PARAMS)
-        and _has_version_1_values(request, model, count)
-        and stop_reason == usual_reason
-        and not stages
-        and not all_appended
-    )
-    later = {"stages": stages, "stop_reason": _listed(stop_reason), "all_appended": all_appended}
+def encode(
+    request: Request, output: RequestOutput, stage_state: Mapping[str, list[int]], config: Config
+) -> dict[str, Any]:
+    """Return the data of a request with this output. A side output that never reached the host is written as None."""
+    routing = None if output.missing else output.joined_routing()
     return {
         "format": FORMAT,
-        "version": 1 if is_version_1 else VERSION,
-        "model": model,
-        "params": params,
+        "version": VERSION,
+        "model": _model(request.params, config),
+        "params": _encode_params(request.params),
         "seed": request.seed,
         "prompt_ids": list(request.prompt_ids),
-        "tokens": progress.tokens,
-        "finish": progress.finish.name,
-        "logprobs": [entry and _encode_logprobs(entry) for entry in request.logprobs[:count]],
-        "entropy": request.entropy[:count],
-        "sampling_mask": [None if mask is None else mask.tolist() for mask in request.sampling_mask[:count]],
-        "routing": _encode_tensor(None if routing is None else routing[:count]),
-        "pooled": _encode_tensor(request.pooled),
-        **({} if is_version_1 else later),
+        "tokens": output.tokens,
+        "finish": output.ended.name,
+        "logprobs": [entry and _encode_logprobs(entry) for entry in output.by_token["logprobs"]],
+        "entropy": output.by_token["entropy"],
+        "sampling_mask": [None if mask is None else mask.tolist() for mask in output.by_token["sampling_mask"]],
+        "routing": _encode_tensor(routing),
+        "pooled": _encode_tensor(output.pooled),
+        "stages": _encode_stages(request.params, stage_state, config),
+        "stop_reason": _listed(output.stop_reason),
+        # Every step brings routing, so tokens that have arrived without any must all have come from `append`.
+        "all_appended": config.routing and routing is None and bool(output.tokens) and not output.missing,
+        "num_forks": request._num_forks,
     }
 
 
-def _has_version_1_values(request: Request, model: Mapping[str, Any], num_tokens: int) -> bool:
-    """Whether a reader of version 1 takes them all, and with the same meaning."""
-    params, prompt = request.params, request.prompt_ids or (0,)
-    return (
-        params.top_p > 0
-        and (params.max_tokens is None or params.max_tokens >= max(num_tokens, 1))
-        and 0 <= min(prompt) <= max(prompt) < model["vocab_size"]
-        and params.logprobs_mode in _VERSION_1_MODES
-        and model.get("logprobs_mode") in _VERSION_1_MODES
-        and model.keys() <= _VERSION_1_MODEL
-        and (wants_logprobs(params) or not any(request.logprobs))
-    )
-
-
-def _usual_stop_reason(params: SamplingParams, tokens: Sequence[int], finish: Finish) -> StopReason:
-    """That of a request which the host never changed."""
-    return matched_stop(params, tokens) if finish == Finish.STOP else None
-
-
-def decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request, dict[str, list[int]]]:
-    """The request and its stages' state, checked against the sampler that is to take them."""
+def decode(data: Any, config: Config, log: StepLog) -> tuple[Request, dict[str, list[int]]]:
+    """Return the request and its stages' state, after checking them against the sampler that is to take them."""
     try:
-        return _decode(data, config, in_flight)
+        return _decode(data, config, log)
     except _DAMAGE as error:
         message = str(error)
     raise ValueError(message if len(message) <= _LONGEST_MESSAGE else f"{message[:_LONGEST_MESSAGE]}...")
 
 
-def _decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request, dict[str, list[int]]]:
+def _decode(data: Any, config: Config, log: StepLog) -> tuple[Request, dict[str, list[int]]]:
     if not isinstance(data, Mapping) or data.get("format") != FORMAT:
         raise ValueError(f"data is not an exported request: it must be a dict whose 'format' is {FORMAT!r}")
     if (version := data.get("version", 0)) not in range(1, VERSION + 1):
@@ -141,35 +112,34 @@ def _decode(data: Any, config: Config, in_flight: Placeholders) -> tuple[Request
     def read_mask(words: Any) -> Tensor:
         return torch.frombuffer(array("i", list(words)), dtype=torch.int32).view(words_for(config.vocab_size))
 
-    request = Request(prompt, params, field("seed", lambda seed: values.seed("it", seed)), in_flight)
-    request.pooled, routing = field("pooled", _decode_tensor), field("routing", _decode_tensor)
+    request = Request(prompt, params, field("seed", lambda seed: values.seed("it", seed)), config, log)
+    if "num_forks" in data:  # The first writers of version 2 left it out.
+        request._num_forks = field("num_forks", lambda count: values.integer("it", count, 0, 2**63))
+    pooled, routing = field("pooled", _decode_tensor), field("routing", _decode_tensor)
     rows = 0 if routing is None or routing.dim() == 0 else len(routing)
-    stop_reason, all_appended = _usual_stop_reason(params, tokens, finish), False
-    if version > 1:
+    if version == 1:
+        stop_reason, all_appended = matched_stop(params, tokens) if finish == Finish.STOP else None, False
+    else:
         stop_reason = field("stop_reason", lambda given: _decode_stop_reason(given, tokens))
         all_appended = field("all_appended", lambda given: values.flag("it", given))
     if config.routing and rows != len(tokens) and not (all_appended and routing is None):
         raise ValueError(f"the exported request has routing for {rows} of its {len(tokens)} tokens")
-    whole = Change(
-        request,
-        0,
-        tokens,
-        finish,
-        stop_reason,
-        logprobs=by_token(
-            "logprobs", wants_logprobs(params) or (version > 1 and bool(data.get("logprobs"))), _decode_logprobs
-        ),
-        entropy=by_token("entropy", config.entropy, lambda entry: values.real("an entry", entry)),
-        sampling_mask=by_token("sampling_mask", config.sampling_mask, read_mask),
-        routing={0: routing} if config.routing and rows else None,
-    )
-    whole.apply()
+    has_logprobs = wants_logprobs(params) or (version > 1 and bool(data.get("logprobs")))
+    side_outputs = {
+        "logprobs": by_token("logprobs", has_logprobs, _decode_logprobs),
+        "entropy": by_token("entropy", config.entropy, lambda entry: values.real("an entry", entry)),
+        "sampling_mask": by_token("sampling_mask", config.sampling_mask, read_mask),
+    }
+    kept = {name: entries for name, entries in side_outputs.items() if entries is not None}
+    runs = {0: routing} if config.routing and rows else None
+    request._output.apply(Change(0, tokens, finish, stop_reason, kept, runs, pooled))
+    request._side_outputs |= kept.keys()
     stages = {} if version == 1 else field("stages", lambda given: _decode_stages(given, params, config))
     return request, stages
 
 
 def _model(params: SamplingParams, config: Config) -> dict[str, Any]:
-    """What two samplers must share for the request to go on as it would have."""
+    """Return the settings that two samplers must share for the request to go on as it would have."""
     model: dict[str, Any] = {"vocab_size": config.vocab_size}
     if params.thinking_budget is not None or not params.stops_while_thinking:
         model |= {"think_start": list(config.think_start), "think_end": list(config.think_end)}
@@ -180,7 +150,7 @@ def _model(params: SamplingParams, config: Config) -> dict[str, Any]:
 
 
 def _same_model(theirs: dict[str, Any], ours: dict[str, Any], params: SamplingParams) -> bool:
-    """For entropy alone, the mode matters only if both samplers report it."""
+    """If the request asks for no log-probabilities, their mode matters only when both samplers report entropy."""
     if wants_logprobs(params) or ("logprobs_mode" in theirs and "logprobs_mode" in ours):
         return theirs == ours
     return theirs | {"logprobs_mode": None} == ours | {"logprobs_mode": None}
@@ -207,9 +177,8 @@ def _unpair(pairs: Any) -> dict[int, float]:
 
 
 def _encode_params(params: SamplingParams) -> dict[str, Any]:
-    """A setting that version 1 lacks is written only if it is not neutral."""
     later = [field.name for field in fields(SamplingParams) if getattr(params, field.name) != field.default]
-    encoded = {name: _listed(getattr(params, name)) for name in (*_VERSION_1_PARAMS, *later)}
+    encoded = {name: _listed(getattr(params, name)) for name in (*_REQUIRED_PARAMS, *later)}
     if params.logit_bias is not None:
         encoded["logit_bias"] = _pairs(params.logit_bias)
     if params.extra is not None:
@@ -217,7 +186,9 @@ def _encode_params(params: SamplingParams) -> dict[str, Any]:
     return encoded
 
 
-def _encode_stages(params: SamplingParams, progress: Progress, config: Config) -> dict[str, dict[str, Any]]:
+def _encode_stages(
+    params: SamplingParams, stage_state: Mapping[str, list[int]], config: Config
+) -> dict[str, dict[str, Any]]:
     """The users' stages that the request uses, each with its state."""
     stages: dict[str, dict[str, Any]] = {}
     for entry in user_entries(config.stages):
@@ -225,7 +196,7 @@ def _encode_stages(params: SamplingParams, progress: Progress, config: Config) -
             stages[entry.name], tables = {}, entry.state_tables()
             for key in entry.state:
                 name = entry.state_table(key)
-                words = torch.tensor(progress.stage_state[name], dtype=torch.int32, device="cpu")
+                words = torch.tensor(stage_state[name], dtype=torch.int32, device="cpu")
                 stages[entry.name][key] = _encode_tensor(words.view(tables[name].dtype))
     return stages
 
@@ -253,8 +224,10 @@ def _decode_params(given: Any) -> SamplingParams:
     params = dict(given)
     if params.get("logit_bias") is not None:
         params["logit_bias"] = _unpair(params["logit_bias"])
+    if params.get("seed") == -1:  # It was a seed when this was written, and its unsigned form gives the same tokens.
+        params["seed"] = 2**64 - 1
     decoded = SamplingParams(**params)
-    for name in _VERSION_1_PARAMS:  # Every version writes these, and None only where that is their value.
+    for name in _REQUIRED_PARAMS:  # A None here would silently stand for the default.
         if name not in params or (params[name] is None and getattr(decoded, name) is not None):
             raise ValueError(f"it lacks {name!r}")
     return decoded
@@ -284,7 +257,7 @@ def _decode_logprobs(entry: Any) -> TokenLogprobs:
 
 
 def _encode_tensor(tensor: Tensor | None) -> dict[str, Any] | None:
-    """As bytes, which keeps every dtype and NaN exact."""
+    """Write the tensor's bytes, which keeps every dtype and every NaN exact."""
     if tensor is None:
         return None
     if data := bytearray(tensor.numel() * tensor.element_size()):

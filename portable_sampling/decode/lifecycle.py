@@ -1,22 +1,24 @@
-"""The half of the `Sampler` that admits requests, changes them and lets them go."""
+"""The methods of `Sampler` that admit requests, change them and let them go."""
 
-import hashlib
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import values
 from ..registry.selection import Ops
+from ..seeds import default_seed, derive_seed
 from . import export
 from .config import Config
-from .delivery import notes
-from .delivery.parcel import InFlight
+from .delivery import host_events
 from .features import Features
 from .params import SamplingParams
-from .request import Request
-from .request_updates import SlotEditor
-from .slots import Seats, Undo, all_or_nothing, assign
+from .request import Request, StopChange
+from .request_updates import RequestUpdates
+from .slots import Slots, Undo, all_or_nothing, set_attributes
+from .step_log import StepLog
 from .suffix_drafter import SuffixDrafter
 from .tables import SlotTables
 
@@ -24,92 +26,135 @@ _DEFAULT_PARAMS = SamplingParams()
 
 
 class Lifecycle:
-    """A call that is refused or interrupted changes nothing. Only `export_request` waits for the device."""
+    """The base class of `Sampler`.
+
+    Each call takes effect after the steps launched so far. One that is refused or interrupted changes nothing. Only
+    `export_request` waits for the device.
+    """
 
     def __init__(
-        self, ops: Ops, config: Config, tables: SlotTables, features: Features, drafter: SuffixDrafter | None, seed: int
+        self,
+        ops: Ops,
+        config: Config,
+        tables: SlotTables,
+        features: Features,
+        drafter: SuffixDrafter | None,
+        seed: int,
+        log: StepLog,
+        group: "torch.distributed.ProcessGroup | None",
     ) -> None:
         self.ops, self._config, self._tables, self._drafter = ops, config, tables, drafter
-        #: The seed that unseeded requests' seeds come from.
+        #: The seed from which the requests that name no seed get theirs.
         self.seed = seed
         self._seeds_given = 0
-        self._in_flight = InFlight(ops.device)
-        self._seats = Seats(tables, features, self._in_flight, config.max_requests)
-        self._requests = self._seats.requests
-        self._editor = SlotEditor(ops, config, tables)
+        self._log = log
+        self._group = group  # The ranks of a sharded sampler.
+        self._slots = Slots(config, tables, features, log)
+        self._requests = self._slots.requests
+        self._updates = RequestUpdates(ops, config, tables)
 
     @property
     def num_free_slots(self) -> int:
-        return len(self._seats.free)
+        """How many more requests the sampler can take."""
+        return len(self._slots.free)
 
     def request(self, slot: int) -> Request:
-        """The request that holds a slot."""
+        """Return the request that holds a slot.
+
+        Args:
+            slot: a slot that `add`, `fork`, `resume` or `import_request` returned.
+        """
         if (request := self._requests.get(values.slot_number(slot))) is None:
             raise ValueError(f"slot {slot} holds no request")
         return request
 
     def add(self, prompt_ids: Sequence[int], params: SamplingParams = _DEFAULT_PARAMS) -> int:
-        """Give a request the lowest free slot, and return it."""
+        """Give a new request the lowest free slot, and return that slot.
+
+        Args:
+            prompt_ids: the prompt's token ids. An id outside the vocabulary is a placeholder, such as an image's.
+            params: the request's settings.
+
+        Raises:
+            ValueError: no slot is free, or the request is beyond the sampler's limits.
+        """
         prompt = values.prompt_ids("prompt_ids", prompt_ids, self._config.max_len)
         self._config.check_request(prompt, params)
 
         def change(undo: Undo) -> int:
-            request = Request(prompt, params, self._seed_for(params, undo), self._in_flight)
-            return self._seats.seat(request, self._seats.vacant(), self._tables.record(request), undo)
+            request = self._new_request(prompt, params, self._seed_for(params, undo))
+            return self._slots.assign(request, self._slots.vacant(), self._tables.record(request), undo)
 
         return all_or_nothing(change)
 
     def remove(self, slot: int) -> None:
-        """Free a slot, whether or not its request has finished. Until it is given out again it counts as padding."""
+        """Free a slot, whether or not its request has finished. The `Request` keeps its output.
+
+        Args:
+            slot: the request's slot. Until it is assigned again, a step treats it as padding.
+        """
         request = self.request(slot)
         if self._drafter is not None:
             output = self._tables.named(("history", "prompt_lengths", "lengths"))
             self._drafter.remember(self._tables.slot_tensor(slot), **output)
-        all_or_nothing(lambda undo: self._seats.unseat(request, undo))
+        all_or_nothing(lambda undo: self._slots.release(request, False, undo))
 
     def update(self, slot: int, params: SamplingParams) -> None:
-        """Replace a request's params, from the next step on. A seed of None keeps the one in use.
+        """Replace a request's params, from the next step on.
 
         If its output already reaches the new `max_tokens`, it keeps those tokens and ends with `LENGTH`. A finished
         request stays finished.
+
+        Args:
+            slot: the request's slot.
+            params: the new settings. If they name no seed, the request keeps the one in use.
         """
-        request = self._changeable(slot, params)
-        wanted = Request(
-            request.prompt_ids, params, request.seed if params.seed is None else params.seed, self._in_flight
-        )
+        request = self._request_for_params(slot, params)
+        wanted = self._new_request(request.prompt_ids, params, request.seed if params.seed is None else params.seed)
 
         def change(undo: Undo) -> None:
-            self._tables.write(slot, self._editor.with_settings(self._seats.saved(slot, undo), request.params, wanted))
-            self._seats.resettle(request, wanted, undo)
-            self._seats.report(notes.Updated(request, params, self._config), request, undo)
+            status = self._before_change(request, undo)
+            set_attributes(request, undo, _stop_changes=_stop_changes(request, status, params))
+            record = self._updates.with_settings(self._slots.save_settings(slot, undo), request.params, wanted)
+            self._tables.write(slot, record, recount=False)
+            self._slots.change_params(request, wanted, undo)
+            if status is not None:
+                self._slots.report(host_events.Updated(request, params, self._config), status, undo)
 
         all_or_nothing(change)
 
     def fork(self, slot: int, params: SamplingParams | None = None) -> int:
-        """Copy a request, as it stands after the steps launched so far, to the lowest free slot. Returns that slot.
+        """Copy a request to the lowest free slot, and return that slot.
 
-        Without params the child draws as its parent would. With them it is as if updated, but a seed of None gives it
-        a new seed. Its first delta holds the output that it inherits.
+        The child's first delta holds the output that it inherits. The child gets a seed of its own, unless `params`
+        names one. Without `params`, a request's n-th child gets `derive_seed(parent.seed, n)`.
+
+        Args:
+            slot: the parent's slot.
+            params: the child's settings, which apply as in `update`. The default is the parent's settings.
         """
-        parent = self.request(slot) if params is None else self._changeable(slot, params)
+        parent = self.request(slot) if params is None else self._request_for_params(slot, params)
 
         def change(undo: Undo) -> int:
-            vacant, record = self._seats.vacant(), self._tables.read(slot)
-            if params is None:
-                child = Request(parent.prompt_ids, parent.params, parent.seed, self._in_flight)
-            else:
-                child = Request(parent.prompt_ids, params, self._seed_for(params, undo), self._in_flight)
-                record = self._editor.with_settings(record, parent.params, child)
-            self._seats.seat(child, vacant, record, undo)
-            self._seats.report(notes.Forked(parent, child, self._config, params is not None), child, undo)
+            vacant, status = self._slots.vacant(), _status(parent)
+            child = self._child_of(parent, params, undo)
+            child._stop_changes = _stop_changes(parent, status, child.params)
+            record = self._tables.read(slot, self._slots.length_bound(parent))
+            record = self._updates.with_settings(record, parent.params, child, applies_limit=params is not None)
+            if self._slots.inbox is None:  # Otherwise the queue brings the child its output.
+                child._output = parent._output.copy()
+            self._slots.assign(child, vacant, record, undo)
+            self._slots.report(host_events.Forked(parent, child, self._config, params is not None), status, undo)
             return vacant
 
         return all_or_nothing(change)
 
     def append(self, slot: int, token_ids: Sequence[int]) -> None:
-        """Add tokens to a request's output as if it had drawn them, except that no stop matches them.
+        """Add tokens to a request's output as if it had drawn them, except that they cannot match a stop.
 
-        They are cut at the length limits, and a finished request takes none.
+        Args:
+            slot: the request's slot. A finished request takes no tokens.
+            token_ids: the tokens. Those beyond the request's length limit are dropped.
         """
         request, tokens = self.request(slot), values.token_ids("token_ids", token_ids)
         values.check_vocabulary("token_ids", tokens, self._config.vocab_size)
@@ -119,16 +164,23 @@ class Lifecycle:
             return
 
         def change(undo: Undo) -> None:
-            self._seats.saved(slot, undo)
-            self._editor.append(slot, request.params, tokens)
-            self._seats.report(notes.Appended(request, tokens, self._config), request, undo)
+            status = self._before_change(request, undo)
+            self._slots.length_bound(request, appended=len(tokens))
+            self._slots.save_settings(slot, undo)
+            self._updates.append(slot, request.params, tokens)
+            if status is not None:
+                self._slots.report(host_events.Appended(request, tokens, self._config), status, undo)
 
         all_or_nothing(change)
 
     def finish(self, slot: int, keep: int | None = None) -> None:
-        """End a request with `STOP`, and keep its first `keep` output tokens, or all. It holds its slot until removed.
+        """End a request with `STOP`. It holds its slot until it is removed.
 
         A request that has finished by itself keeps its reason, unless its output reaches `keep`.
+
+        Args:
+            slot: the request's slot.
+            keep: how many tokens of the output to keep. The default is all of them.
         """
         request, kept_length = self.request(slot), None
         if keep is not None:
@@ -137,77 +189,139 @@ class Lifecycle:
             kept_length = len(request.prompt_ids) + keep
 
         def change(undo: Undo) -> None:
-            self._seats.saved(slot, undo)
-            self._editor.finish(slot, kept_length)
+            status = self._before_change(request, undo)
+            self._slots.save_settings(slot, undo)
+            self._updates.finish(slot, kept_length)
+            set_attributes(request, undo, _stop_changes=_stop_changes(request, status, None), _finished_by_host=True)
             if keep is not None:
-                assign(request, undo, _keep=keep)
-            self._seats.report(notes.Finished(request, keep), request, undo)
+                set_attributes(request, undo, _keep=keep)
+            if status is not None:
+                self._slots.report(host_events.Finished(request, keep), status, undo)
+            elif keep is not None:  # The host has the whole output, so it need not wait for any step.
+                output = request._output.copy()
+                output.apply(output.finished_by_host(keep))
+                set_attributes(request, undo, _output=output)
 
         all_or_nothing(change)
 
     def preempt(self, slot: int) -> Request:
-        """Free a slot but keep its request, to `resume` later. Steps in flight still reach it."""
+        """Free a slot but keep its request, and return that for `resume`. Steps in flight still reach the request.
+
+        Args:
+            slot: the request's slot.
+        """
         request = self.request(slot)
 
         def change(undo: Undo) -> Request:
-            assign(request, undo, _parked=self._tables.read(slot))
-            self._seats.unseat(request, undo)
-            if self._seats.listener is not None and self._seats.listener.delivers:
-                self._seats.report(notes.Preempted([request]), request, undo)
+            set_attributes(request, undo, _saved_record=self._tables.read(slot, self._slots.length_bound(request)))
+            self._slots.release(request, True, undo)
             return request
 
         return all_or_nothing(change)
 
     def resume(self, request: Request) -> int:
-        """Give a preempted request a slot again, and return it. It goes on as if nothing had happened."""
-        record = self._parked(request)
+        """Give a preempted request the lowest free slot, and return that slot. It goes on as if it had never left.
+
+        Args:
+            request: what `preempt` returned.
+        """
+        record = self._saved_record(request)
 
         def change(undo: Undo) -> int:
-            assign(request, undo, _parked=None)
-            return self._seats.seat(request, self._seats.vacant(), record, undo)
+            set_attributes(request, undo, _saved_record=None)
+            return self._slots.assign(request, self._slots.vacant(), record, undo)
 
         return all_or_nothing(change)
 
     def export_request(self, request: int | Request) -> dict[str, Any]:
-        """A slot's request, or a preempted one, as versioned plain data for `import_request`. It stays where it is.
+        """Return a request as versioned plain data for `import_request`. The request stays where it is.
 
         This waits for the device, and for the steps that were put in the `OutputQueue`.
+
+        Args:
+            request: a slot, a request that holds one, or a preempted request.
         """
         if not isinstance(request, Request):
             request = self.request(request)
-        seated = request.slot is not None and self._requests.get(request.slot) is request
-        record = self._tables.read(request.slot or 0) if seated else self._parked(request)
-        self._in_flight.settle()
-        return export.encode(request, self._tables.progress(record), self._config)
+        holds_slot = request.slot is not None and self._requests.get(request.slot) is request
+        record = self._tables.read(request.slot or 0, 0) if holds_slot else self._saved_record(request)
+        if (inbox := self._slots.inbox) is not None:
+            inbox.apply()
+        output = request._current().copy()
+        if request._may_be_stale():  # The last step may not have been put yet.
+            request._read_device(output)
+        return export.encode(request, output, self._tables.stage_state(record), self._config)
 
     def import_request(self, data: Mapping[str, Any], slot: int | None = None) -> int:
-        """Take over an exported request in this free slot, or else in the lowest. Returns its slot."""
+        """Take over an exported request, and return its slot. Its deltas will hold only the tokens that follow.
+
+        Args:
+            data: what `export_request` returned, in this release or an earlier one.
+            slot: the free slot to use. The default is the lowest.
+
+        Raises:
+            ValueError: the data is damaged, or the request does not fit this sampler.
+        """
         if slot is not None:
             slot = values.integer("slot", values.slot_number(slot), 0, self._config.max_requests - 1)
-        request, stage_state = export.decode(data, self._config, self._in_flight)
-        vacant, record = self._seats.vacant(slot), self._tables.record(request, stage_state)
-        return all_or_nothing(lambda undo: self._seats.seat(request, vacant, record, undo))
+        request, stage_state = export.decode(data, self._config, self._log)
+        vacant, record = self._slots.vacant(slot), self._tables.record(request, stage_state)
+        return all_or_nothing(lambda undo: self._slots.assign(request, vacant, record, undo))
+
+    def _new_request(self, prompt: tuple[int, ...], params: SamplingParams, seed: int) -> Request:
+        return Request(prompt, params, seed, self._config, self._log)
 
     def _seed_for(self, params: SamplingParams, undo: Undo) -> int:
-        """Hashed, so that samplers with neighbouring seeds share no request seeds."""
         if params.seed is not None:
             return params.seed
-        message = (self.seed % 2**64).to_bytes(8, "little") + self._seeds_given.to_bytes(8, "little")
-        assign(self, undo, _seeds_given=self._seeds_given + 1)
-        return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")
+        set_attributes(self, undo, _seeds_given=self._seeds_given + 1)
+        return default_seed(self.seed, self._seeds_given - 1)
 
-    def _changeable(self, slot: int, params: SamplingParams) -> Request:
+    def _child_of(self, parent: Request, params: SamplingParams | None, undo: Undo) -> Request:
+        if params is None:
+            set_attributes(parent, undo, _num_forks=parent._num_forks + 1)
+            seed = derive_seed(parent.seed, parent._num_forks)
+            params = parent.params if parent.params.seed is None else dataclasses.replace(parent.params, seed=seed)
+        else:
+            seed = self._seed_for(params, undo)
+        child = self._new_request(parent.prompt_ids, params, seed)
+        child._side_outputs |= parent._side_outputs
+        child._steps_when_read, child._changed_since_read = parent._steps_when_read, True
+        child._finished_by_host = parent._finished_by_host
+        return child
+
+    def _before_change(self, request: Request, undo: Undo) -> Tensor | None:
+        """Note that the host's copy of the output may go out of date, and return the request's `_status`."""
+        set_attributes(request, undo, _changed_since_read=True)
+        return _status(request)
+
+    def _request_for_params(self, slot: int, params: SamplingParams) -> Request:
+        """Return the slot's request, after checking that it can take these params."""
         request = self.request(slot)
         self._config.check_request(request.prompt_ids, params)
         if params.pooling != request.params.pooling:
             raise ValueError(f"pooling is {params.pooling}, but it cannot change: slot {slot} holds the other kind")
         return request
 
-    def _parked(self, request: Request) -> Tensor:
+    def _saved_record(self, request: Request) -> Tensor:
         if not isinstance(request, Request):
             raise TypeError(f"request must be what preempt returned, not {type(request).__name__}")
-        if request._in_flight is not self._in_flight:
+        if request._log is not self._log:
             raise ValueError(f"{request} belongs to another Sampler: move it with export_request and import_request")
-        if request._parked is None:
+        if request._saved_record is None:
             raise ValueError(f"{request} is not preempted")
-        return request._parked
+        return request._saved_record
+
+
+def _status(request: Request) -> Tensor | None:
+    """Return a copy of the request's length and finish reason, or None if the host knows that it has finished."""
+    return None if request._output.finish or request._on_device is None else request._on_device.status()
+
+
+def _stop_changes(request: Request, status: Tensor | None, params: SamplingParams | None) -> tuple[StopChange, ...]:
+    """Return the request's `_stop_changes` after it takes these params, or after `finish` if they are None."""
+    old = request.params
+    is_same = params and (params.stop_token_ids, params.stop_sequences) == (old.stop_token_ids, old.stop_sequences)
+    if status is None or is_same or request._finished_by_host:
+        return request._stop_changes
+    return *request._stop_changes, StopChange(status, old)

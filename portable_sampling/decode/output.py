@@ -6,12 +6,41 @@ import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True, eq=False)
-class StepOutput:
-    """What one step made, on the device. Valid until the next step.
+@dataclass(eq=False)
+class Origin:
+    """Where a step's output comes from. The queue needs this to give each token to the right request."""
+
+    #: The sampler's `StepLog`.
+    log: object
+    #: How many host events came before the step. A recorded step has a tensor here, which each replay fills again.
+    events: int | Tensor
+    #: As given to the step.
+    slots: Tensor
+    #: Each row's slot, or -1 if the row could give no token, and its position. A step without logits has neither.
+    live: Tensor | None
+    positions: Tensor | None
+    #: For a tree of drafts: `accepted_rows`, before any stop cut the runs.
+    tree_rows: Tensor | None
+    is_put: bool = False
+
+
+class _HasOrigin:
+    """Keeps the origin out of `vars(out)` and the dataclass's fields, which hold only tensors."""
+
+    __slots__ = ("_origin",)
+    _origin: Origin
+
+
+@dataclass(eq=False)
+class StepOutput(_HasOrigin):
+    """The results of one step, as tensors on the device. Treat them as read-only.
+
+    Every step allocates new tensors, so an output stays valid for as long as you keep it. There are two exceptions.
+    A step that was captured in a graph has one output, which each replay overwrites. And `row_starts`, `routing` and
+    `pooled` are the very tensors that you passed to the step, so they change if you write to those.
 
     Side outputs are None unless the sampler was built with them. They have one entry per row of logits: token j of
-    request b is described by row `accepted_rows[b, j]`, which without drafts is row b. Other rows mean nothing.
+    request b is described by row `accepted_rows[b, j]`, which without drafts is row b.
     """
 
     #: int64 [B, S+1], padded with -1. S is the width of the step's `drafts`, or 0.
@@ -42,20 +71,9 @@ class StepOutput:
     @property
     def accepted_rows(self) -> Tensor:
         """int64 [B, S+1], padded with -1: the row of logits that gave each token. It is computed at each read."""
-        return self._rows().masked_fill(self.tokens < 0, -1)
-
-    def _rows(self) -> Tensor:
-        (requests, width), device = self.tokens.shape, self.tokens.device
-        first = torch.arange(requests, device=device) if self.row_starts is None else self.row_starts[:-1].clamp(min=0)
-        return first[:, None] + torch.arange(width, device=device)
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class TreeOutput(StepOutput):
-    """A chain's rows follow from `row_starts`, so only a tree's output carries them."""
-
-    #: `accepted_rows`, before any stop cut the runs.
-    tree_rows: Tensor
-
-    def _rows(self) -> Tensor:
-        return self.tree_rows
+        rows = self._origin.tree_rows
+        if rows is None:
+            (batch, width), device = self.tokens.shape, self.tokens.device
+            first = torch.arange(batch, device=device) if self.row_starts is None else self.row_starts[:-1].clamp(min=0)
+            rows = first[:, None] + torch.arange(width, device=device)
+        return rows.masked_fill(self.tokens < 0, -1)

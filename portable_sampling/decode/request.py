@@ -1,28 +1,218 @@
-"""A request as the host sees it."""
+"""A request as the user sees it."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
 from ..ops.step import Finish
+from .config import Config
 from .params import SamplingParams
+from .request_output import (
+    BY_TOKEN,
+    Change,
+    DeviceOutput,
+    RequestOutput,
+    StopReason,
+    TokenLogprobs,
+    matched_stop,
+    wants_logprobs,
+)
+from .step_log import StepLog
 
-#: A stop token, a stop sequence, or neither.
-StopReason = int | tuple[int, ...] | None
+
+class Deliverer(Protocol):
+    """What a request needs from the queue that fills it in."""
+
+    is_closed: bool
+
+    def placeholders(self, request: "Request") -> int: ...
+
+    def apply_remaining(self) -> None: ...
 
 
-@dataclass(frozen=True)
-class TokenLogprobs:
-    """The log-probabilities reported with one token."""
+class StopChange(NamedTuple):
+    """A call that changed how a request can stop. The device does not record which stop ended a request."""
 
-    logprob: float
-    #: How many tokens are at least as likely, so the best has rank 1.
-    rank: int
-    #: The request's `logprobs` best tokens by id, the best first. Banned ones are left out.
-    top: dict[int, float]
-    #: Its `logprob_token_ids`.
-    named: dict[int, float]
+    #: `DeviceOutput.status` just before the call.
+    status: Tensor
+    #: The params up to the call.
+    params: SamplingParams
+
+
+class Request:
+    """One request, as `Sampler.request` returns it. It outlives its slot. Treat it as read-only.
+
+    While an `OutputQueue` delivers the sampler's steps, a request holds the output that has arrived, and reading it
+    never waits. At any other time, reading `tokens`, `finish` or `stop_reason` waits for the device and gives the
+    result of every step launched so far.
+
+    Side outputs reach the host only through a queue. Reading one raises a `RuntimeError` if some token came from a step
+    that was never put in a queue.
+    """
+
+    def __init__(
+        self, prompt_ids: tuple[int, ...], params: SamplingParams, seed: int, config: Config, log: StepLog
+    ) -> None:
+        self.prompt_ids = prompt_ids
+        self.params = params
+        #: The seed in use: the params' own, or the one that the sampler gave it.
+        self.seed = seed
+        #: None once the request is removed, and while it is preempted.
+        self.slot: int | None = None
+
+        self._log = log
+        self._output = RequestOutput(params)
+        is_on = {name: getattr(config, name) for name in ("entropy", "sampling_mask", "routing")}
+        self._side_outputs = {name for name, on in (is_on | {"logprobs": wants_logprobs(params)}).items() if on}
+        self._num_forks = 0
+        self._saved_record: Tensor | None = None  # A copy of its slot, while it is preempted.
+
+        self._deliverer: Deliverer | None = None
+        self._keep: int | None = None  # The least `keep` that `Sampler.finish` has been given.
+
+        # These serve to read the output from the device.
+        self._on_device: DeviceOutput | None = None  # None if the host has all that there is to read.
+        self._steps_when_read = log.steps
+        self._changed_since_read = False
+        self._stop_changes: tuple[StopChange, ...] = ()
+        self._finished_by_host = False
+
+    @property
+    def tokens(self) -> list[int]:
+        """The output, without the prompt."""
+        return self._current().tokens
+
+    @property
+    def finish(self) -> Finish:
+        """Why the request ended, or `Finish.NONE` if it has not."""
+        return self._current().finish
+
+    @property
+    def stop_reason(self) -> StopReason:
+        """The stop token, or the stop sequence as a tuple, that the output ends on. It is None for any other end."""
+        return self._current().stop_reason
+
+    @property
+    def logprobs(self) -> list[TokenLogprobs | None]:
+        """An entry for each token, or an empty list if the request asks for none. An appended token has None."""
+        return self._by_token("logprobs")
+
+    @property
+    def entropy(self) -> list[float | None]:
+        """An entry for each token, or an empty list without `Sampler(entropy=True)`. An appended token has None."""
+        return self._by_token("entropy")
+
+    @property
+    def sampling_mask(self) -> list[Tensor | None]:
+        """An int32 [W] bitmask for each token, or an empty list without `Sampler(sampling_mask=True)`."""
+        return self._by_token("sampling_mask")
+
+    @property
+    def routing(self) -> Tensor | None:
+        """[len(tokens), ...]: the routing of the row that gave each token.
+
+        It is None until the request has finished, or has been removed and has no more tokens on their way.
+        """
+        is_removed = self.slot is None and self._saved_record is None and not self.num_placeholders
+        output = self._with_side_output("routing")
+        routing = output.joined_routing() if output.finish or is_removed else None
+        if routing is not None and output.finish:
+            output.routing = {0: routing}
+        return routing
+
+    @property
+    def pooled(self) -> Tensor | None:
+        """A pooling request's tensor. It is None until the request finishes."""
+        output = self._current()
+        if self.params.pooling and output.finish == Finish.STOP and output.pooled is None and output.end_is_missing:
+            raise _never_delivered("pooled")
+        return output.pooled
+
+    @property
+    def num_placeholders(self) -> int:
+        """The most tokens that are still on their way in the queue: for each step, one more than its drafts."""
+        deliverer = self._deliverer
+        return 0 if deliverer is None or deliverer.is_closed or self._output.finish else deliverer.placeholders(self)
+
+    def __repr__(self) -> str:
+        return f"<Request slot={self.slot} tokens={len(self.tokens)} finish={self.finish.name}>"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds the output so far, and has no tie to the sampler or the device."""
+        return self._detached_state(self._current())
+
+    def _detached_state(self, output: RequestOutput) -> dict[str, Any]:
+        ties = dict.fromkeys(("_log", "_saved_record", "_deliverer", "_on_device"))
+        return vars(self) | ties | {"_stop_changes": (), "_output": output}
+
+    def _by_token(self, name: str) -> list[Any]:
+        output = self._with_side_output(name)
+        entries = output.by_token[name]
+        if output.finish and name in self._side_outputs:  # New params may have asked for it after the end.
+            entries += [None] * (len(output.tokens) - len(entries))
+        return entries
+
+    def _with_side_output(self, name: str) -> RequestOutput:
+        output = self._current()
+        if output.missing and name in self._side_outputs:
+            raise _never_delivered(name)
+        return output
+
+    def _current(self) -> RequestOutput:
+        """Return the output, after bringing it up to date unless a queue is doing so."""
+        if (deliverer := self._deliverer) is not None:
+            if not deliverer.is_closed:
+                return self._output
+            deliverer.apply_remaining()
+            self._deliverer = None
+        if self._may_be_stale():
+            self._read_device(self._output)
+            self._steps_when_read, self._changed_since_read = self._log.steps, False
+            if self.slot is None:
+                self._on_device = None
+            if not self._output.finish:
+                self._stop_changes = ()
+        return self._output
+
+    def _may_have_stepped(self) -> bool:
+        return self._log.has_recorded or self._log.steps != self._steps_when_read
+
+    def _may_be_stale(self) -> bool:
+        if self._on_device is None or self._output.finish:
+            return False
+        return self._changed_since_read or self._may_have_stepped()
+
+    def _read_device(self, output: RequestOutput) -> None:
+        """Wait for the device, and bring `output` up to date."""
+        prompt_length, known = len(self.prompt_ids), len(output.tokens)
+        if (source := self._on_device) is None:
+            return
+        length, finish, tokens = source.read(prompt_length + known)
+        if source is not self._on_device:  # Another thread has freed the slot meanwhile.
+            return self._read_device(output)
+        start = min(known, length - prompt_length)
+        stop_params = self._params_of_stop(length) if finish == Finish.STOP else None
+        stop_reason = stop_params and matched_stop(stop_params, output.tokens, tokens)
+        blanks = {name: [None] * len(tokens) for name in BY_TOKEN if name in self._side_outputs}
+        missing = range(start, start + len(tokens)) if self._may_have_stepped() else ()  # Or else they were appended.
+        output.end_is_missing = bool(finish) and self._may_have_stepped()
+        output.apply(Change(start, tokens, finish, stop_reason, blanks, params=self.params, missing=missing))
+
+    def _params_of_stop(self, length: int) -> SamplingParams | None:
+        """Return the params under which a step stopped the request at this length, or None if the host stopped it."""
+        for status, params in self._stop_changes:
+            length_before, finish_before = status.tolist()
+            if finish_before:
+                return params if (length_before, finish_before) == (length, Finish.STOP) else None
+        return None if self._finished_by_host else self.params
+
+
+def _never_delivered(name: str) -> RuntimeError:
+    return RuntimeError(
+        f"this request's {name} did not reach the host: put every step of the request in an OutputQueue that delivers "
+        "on this rank, or read the value from each step's StepOutput"
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,11 +220,14 @@ class Delta:
     """What is new for one request. Each side output has an entry per token, or is empty if it is off.
 
     The entries of a token that `Sampler.append` added are None.
+
+    A delta can be pickled, and its size does not grow with the output. The copy's `request` therefore has no `tokens`
+    and no lists of side outputs, and it has `prompt_ids` only in the delta that begins the output.
     """
 
-    request: "Request"
+    request: Request
     tokens: tuple[int, ...] = ()
-    #: Not `NONE` in a request's last delta, and only there.
+    #: Why the request ended. It is `NONE` in every delta but the request's last.
     finish: Finish = Finish.NONE
     #: True in one delta, without tokens, for each preemption.
     preempted: bool = False
@@ -42,57 +235,40 @@ class Delta:
     entropy: tuple[float | None, ...] = ()
     #: Each is int32 [W], with a bit for each token that the draw could have given.
     sampling_mask: tuple[Tensor | None, ...] = ()
-    #: In the last delta: how many tokens of the earlier ones `Sampler.finish` took back from the end.
+    #: In the last delta: how many tokens `Sampler.finish` took back from the end of the earlier deltas.
     dropped: int = 0
-
-
-class Placeholders(Protocol):
-    def placeholders(self, request: "Request") -> int: ...
-
-
-class Request:
-    """One request, from `Sampler.request`. It outlives its slot, and an `OutputQueue` fills it in. Only read it."""
-
-    def __init__(self, prompt_ids: tuple[int, ...], params: SamplingParams, seed: int, in_flight: Placeholders) -> None:
-        self.prompt_ids = prompt_ids
-        self.params = params
-        #: The seed in use: the params' own, or the one that the sampler gave it.
-        self.seed = seed
-        #: None once it is removed, and while it is preempted.
-        self.slot: int | None = None
-        #: The output that has arrived. It never holds a placeholder.
-        self.tokens: list[int] = []
-        self.finish = Finish.NONE
-        #: The stop token, or the stop sequence as a tuple, that the output ends on. None for any other end.
-        self.stop_reason: StopReason = None
-        #: Side outputs by token, or empty if off. None stands for a token without one, as from `append`.
-        self.logprobs: list[TokenLogprobs | None] = []
-        self.entropy: list[float | None] = []
-        self.sampling_mask: list[Tensor | None] = []
-        #: [len(tokens), ...]: the routing of each row that gave a token. Set when the request finishes.
-        self.routing: Tensor | None = None
-        #: A pooling request's tensor. Set when it finishes.
-        self.pooled: Tensor | None = None
-        self._routing: dict[int, Tensor] = {}  # Runs of rows, by their first token.
-        self._arriving_params = params  # Those that the next step to arrive ran with.
-        self._ended = Finish.NONE  # As `finish`, but set even while a `keep` is on its way.
-        self._keep: int | None = None  # The least that `Sampler.finish` was given.
-        self._delivered = 0  # How many of its tokens the reader has.
-        self._in_flight = in_flight
-        self._parked: Tensor | None = None  # Its record, while it is preempted.
-
-    @property
-    def num_placeholders(self) -> int:
-        """How many more tokens are at most on their way: for each step in flight, one more than its drafts."""
-        return 0 if self.finish else self._in_flight.placeholders(self)
+    #: How many tokens of the request's output come before `tokens`.
+    start: int = 0
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy is for reading, so it takes nothing from the device."""
-        return vars(self) | {"_parked": None, "_routing": {}}
+        if isinstance(self.request, _RequestSummary):
+            return vars(self)
+        return vars(self) | {"request": _RequestSummary(self)}
+
+    def __copy__(self) -> "Delta":
+        return Delta(**vars(self))
+
+
+class _RequestSummary(Request):
+    """The request of a pickled delta. It leaves out whatever grows with the request's length."""
+
+    _LEFT_OUT = ("prompt_ids", "tokens", "routing", *BY_TOKEN)
+
+    def __init__(self, delta: Delta) -> None:
+        request, whole = delta.request, delta.request._output
+        output = RequestOutput(request.params, finish=delta.finish)
+        if delta.finish:
+            output.stop_reason, output.pooled = whole.stop_reason, whole.pooled
+        vars(self).update(request._detached_state(output))
+        if delta.start:
+            del self.prompt_ids
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _RequestSummary._LEFT_OUT and name not in vars(self):
+            raise AttributeError(
+                f"the request of a pickled Delta has no {name}: collect it from the deltas, or pickle the Request"
+            )
+        return super().__getattribute__(name)
 
     def __repr__(self) -> str:
-        return f"<Request slot={self.slot} tokens={len(self.tokens)} finish={self.finish.name}>"
-
-
-def wants_logprobs(params: SamplingParams) -> bool:
-    return params.logprobs is not None or bool(params.logprob_token_ids)
+        return f"<Request slot={self.slot} finish={self.finish.name}, from a pickled Delta>"

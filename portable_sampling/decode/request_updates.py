@@ -1,4 +1,8 @@
-"""Changing a request's slot on the device, in stream order. The host does not know how long the request is."""
+"""What `update`, `fork`, `append` and `finish` do to a slot on the device.
+
+The changes run in stream order, after the steps in flight. They are tensor operations because the host does not know
+how long the request is by then.
+"""
 
 from array import array
 from collections.abc import Sequence
@@ -24,31 +28,35 @@ _PROGRESS = ("lengths", "finish", "thinking_opened")
 _STOP_COUNTS = ("num_stop_ids", "num_stop_entries")
 
 
-class SlotEditor:
+class RequestUpdates:
     def __init__(self, ops: Ops, config: Config, tables: SlotTables) -> None:
         self._ops, self._config, self._tables = ops, config, tables
         self._stateful = [entry for entry in user_entries(config.stages) if entry.state]
         self._end_tables = tables.named(OPS["end_step"].kinds)
         if "stop_sequences" not in tables:
             del self._end_tables["prompt_lengths"], self._end_tables["min_lengths"]
-        # Empty lists of stops, and not None, so that `append` launches the kernel that steps have compiled.
+        # `append` passes empty lists of stops instead of None, so it launches the kernel that steps have compiled.
         self._end_tables |= {name: torch.zeros_like(table) for name, table in tables.named(_STOP_COUNTS).items()}
 
-    def with_settings(self, record: Tensor, old: SamplingParams, wanted: Request) -> Tensor:
-        """A record's progress under the params and seed of `wanted`, which has no output."""
+    def with_settings(self, record: Tensor, old: SamplingParams, wanted: Request, applies_limit: bool = True) -> Tensor:
+        """Return a record with this one's progress, and the params and seed of `wanted`.
+
+        With `applies_limit`, a request that already reaches the new length limit ends with `LENGTH`.
+        """
         tables, params = self._tables, wanted.params
         settings = tables.record(wanted, with_history=False)
         changed = torch.cat((settings, record[len(settings) :]))
         staying = [entry for entry in self._stateful if entry.is_used(old) and entry.is_used(params)]
         for name in (*tables.named(_PROGRESS), *(name for entry in staying for name in entry.state_tables())):
             tables.words(changed, name).copy_(tables.words(record, name))
-        if not params.pooling:
+        if applies_limit and not params.pooling:
             finish, length = tables.words(changed, "finish"), tables.words(changed, "lengths")
             is_full = length >= self._config.max_length(len(wanted.prompt_ids), params)
             finish.masked_fill_(is_full & (finish == Finish.NONE.value), Finish.LENGTH.value)
         return changed
 
     def append(self, slot: int, params: SamplingParams, token_ids: Sequence[int]) -> None:
+        """Add tokens to the slot's history, and advance the state of users' stages over those that fit."""
         slots, length = self._tables.slot_tensor(slot), self._tables["lengths"][slot : slot + 1]
         tokens = upload(torch.frombuffer(array("q", token_ids), dtype=torch.int64), self._ops.device)
         stages = [entry for entry in self._stateful if entry.is_used(params)]
@@ -66,7 +74,7 @@ class SlotEditor:
                     table[written] = values
 
     def finish(self, slot: int, kept_length: int | None) -> None:
-        """As in a step, a stop on the last token wins over the length limit."""
+        """End the request, and cut it to `kept_length`. As in a step, a stop on the last token wins over the limit."""
         finish, length = (self._tables[name][slot : slot + 1] for name in ("finish", "lengths"))
         stops = finish == Finish.NONE.value
         if kept_length is not None:

@@ -133,7 +133,8 @@ class Sampler(Lifecycle):
             self._step = Step(ops, config, tables) if shard is None else ShardedStep(shard, config, tables)
             if isinstance(self._step, ShardedStep):
                 own_seed = self._step.shared_seed(own_seed, given=seed is not None)
-        super().__init__(ops, config, tables, self._step.features, drafter, own_seed)
+        group = None if shard is None else shard._link._group
+        super().__init__(ops, config, tables, self._step.features, drafter, own_seed, self._step.log, group)
 
     @property
     def state(self) -> SlotState:
@@ -178,7 +179,7 @@ class Sampler(Lifecycle):
         if torch.compiler.is_compiling():
             return self._checked_step(logits, slots, optional)
         step = self._step
-        earlier = step.journal
+        steps = self._log.steps
         try:
             if step.repeats:
                 if type(slots) is not Tensor:
@@ -187,9 +188,7 @@ class Sampler(Lifecycle):
                     return output
             return self._checked_step(logits, slots, optional)
         except BaseException:
-            if (journal := step.journal) is not earlier and journal is not None:
-                journal.undo(self._tables)
-            step.journal = earlier
+            self._log.undo_since(steps, self._tables.rewind)
             raise
 
     def _checked_step(self, logits: Tensor | None, slots: Tensor | Sequence[int], optional: Given) -> StepOutput:

@@ -25,9 +25,9 @@ from ..stages.user_run import Advance, UserRun, Write
 from .calls import Calls, checked_calls
 from .config import Config
 from .features import Features
-from .journal import Journal
-from .output import StepOutput, TreeOutput
+from .output import StepOutput
 from .params import LOGPROBS_MODES
+from .step_log import StepLog
 from .tables import SlotTables
 
 #: The arguments of `Sampler.step`, in order.
@@ -52,8 +52,7 @@ class Step:
         self._known: dict[Hashable, Calls] = {}
         self._warm_dtypes: set[torch.dtype] = set()
         self._aligns = False
-        #: That of the last step which has not been put, unless it was recorded: its replays are not seen here.
-        self.journal: Journal | None = None
+        self.log = StepLog(ops.device)
 
         def arguments(names: list[str]) -> tuple[Any, ...]:
             return tuple(config.vocab_size if name == "vocab_size" else tables.get(name) for name in names)
@@ -173,19 +172,25 @@ class Step:
         stops_inside = self._stops_inside
         if not self._is_own and stops_inside is not None and not self._may_use("stops_while_thinking"):
             stops_inside = None  # A backend that was written before it keeps its calls.
-        journal = None
-        if not recorded:
-            earlier = [(table, written, table[written]) for table, written, _ in writes] if writes else ()
-            self.journal = journal = Journal(live, positions, earlier)
+        self.log.before_writes(live, positions, writes, recorded)
         tokens, num_tokens, finish = calls["end_step"](
             slots, runs, *progress, row_starts, *self._endings, pooled is not None, self._think_close, stops_inside
         )
         for table, written, values in writes:
             table[written] = values
-        if journal is not None:
-            journal.tokens, journal.finish = tokens, finish
-        output = StepOutput if parents is None else TreeOutput
-        return output(tokens, num_tokens, finish, row_starts, routing=routing, pooled=pooled, **side)
+        return self.log.output(
+            tokens,
+            num_tokens,
+            finish,
+            row_starts,
+            slots,
+            live,
+            positions,
+            recorded,
+            routing=routing,
+            pooled=pooled,
+            **side,
+        )
 
     def _may_use(self, setting: str) -> bool:
         """Whether a request of this step, or of a replay of it, may have the setting."""
@@ -272,10 +277,10 @@ class Step:
         """A step of a model that makes no logits."""
         self.agree(call="step without logits", rows=len(pooled))
         runs = torch.full((len(pooled), 1), -1, device=self._ops.device)
+        recorded = torch.compiler.is_compiling() or may_be_recorded(self._device_type)
+        self.log.before_writes(None, None, (), recorded)
         tokens, num_tokens, finish = self._checked["end_step"](slots, runs, *self._progress, None, *self._endings, True)
-        if not torch.compiler.is_compiling() and not may_be_recorded(self._device_type):
-            self.journal = Journal(slots[:0], slots[:0], (), tokens, finish)
-        return StepOutput(tokens, num_tokens, finish, pooled=pooled)
+        return self.log.output(tokens, num_tokens, finish, None, slots, None, None, recorded, pooled=pooled)
 
     def _scores(
         self, logits: Tensor, uncut: Tensor | None, copy: Tensor | None, live: Tensor, sampled: Tensor | None

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from .config import Config, stops_of
 from .delivery.transfer import upload
 from .params import SamplingParams
 from .request import Request
+from .request_output import DeviceOutput
 
 _SEED_WORDS = 2
 _NO_ROOM = -1  # In `max_lengths`, for an empty prompt with `max_tokens=0`: a 0 there means pooling.
@@ -145,12 +146,14 @@ class SlotTables:
     def record(
         self, request: Request, stage_state: Mapping[str, Sequence[int]] | None = None, with_history: bool = True
     ) -> Tensor:
-        """The record of a request that the config admits, on the device. `stage_state` is as `progress` gives it."""
+        """The record of a request that the config admits, on the device. `stage_state` is as `stage_state` gives it."""
         config, prompt, output, params = self._config, request.prompt_ids, request.tokens, request.params
         entries = entries_of(config, len(prompt), params) | {
             "lengths": len(prompt) + len(output),
             "finish": int(request.finish),
-            "thinking_opened": _thinking_state(config, prompt, output) if config.think_start else CLOSED,
+            "thinking_opened": _thinking_state(config, prompt, output)
+            if config.think_start and with_history
+            else CLOSED,
         }
         for entry in user_entries(config.stages):
             entries |= entry.first_state(params, prompt)
@@ -179,13 +182,15 @@ class SlotTables:
         state = (self[name][slot].view(-1).view(torch.int32) for name in self._stage_state)
         return seed, self._scalars[:, slot], self._lists[slot], *state, self["history"][slot]
 
-    def write(self, slot: int, record: Tensor) -> None:
+    def write(self, slot: int, record: Tensor, recount: bool = True) -> None:
+        """Fill a slot from a record. Pass `recount=False` if its history and length stay as they are."""
         start = 0
         for part in self._parts(slot):
             piece = record[start : start + len(part)]  # A new request's history is shorter than the table.
             part[: len(piece)].copy_(piece)
             start += len(part)
-        self._recount(slot)
+        if recount:
+            self._recount(slot)
 
     def rewind(self, slot: int, length: int) -> None:
         """Make the slot a running request of this length. This waits for the device."""
@@ -201,30 +206,24 @@ class SlotTables:
             tables = self.named(("history", "prompt_lengths", "lengths", "seen", "counts"))
             self._ops.bincount(self.slot_tensor(slot), **tables)
 
-    def read(self, slot: int) -> Tensor:
-        """A copy of the slot's record as it will be once the steps launched so far have run."""
-        return torch.cat(self._parts(slot))
+    def read(self, slot: int, length: int) -> Tensor:
+        """Copy the slot's record, with `length` tokens of history, as it will be after the steps launched so far."""
+        *settings, history = self._parts(slot)
+        return torch.cat((*settings, history[:length]))
+
+    def history_length(self, record: Tensor) -> int:
+        """Return how many tokens of history a record has room for."""
+        return len(record) - self._history_offset
+
+    def device_output(self, slot: int) -> DeviceOutput:
+        return DeviceOutput(self["lengths"][slot : slot + 1], self["finish"][slot : slot + 1], self["history"][slot])
 
     def free(self, slot: int) -> None:
         self["finish"][slot].fill_(FREE)
 
-    def progress(self, record: Tensor) -> "Progress":
-        """This waits for the device."""
-        host = record.cpu()
-        prompt_length, length, finish = (int(host[self._offsets[n]]) for n in ("prompt_lengths", "lengths", "finish"))
-        state = {
-            name: host[self._offsets[name] :][: table.width or 1].tolist() for name, table in self._stage_state.items()
-        }
-        return Progress(host[self._history_offset :][prompt_length:length].tolist(), Finish(finish), state)
-
-
-class Progress(NamedTuple):
-    """What the steps have made of a record."""
-
-    tokens: list[int]
-    finish: Finish
-    #: The state of users' stages by table, as 32-bit words.
-    stage_state: dict[str, list[int]]
+    def stage_state(self, record: Tensor) -> dict[str, list[int]]:
+        """Return the state of users' stages by table, as 32-bit words. This waits for the device."""
+        return {name: self.words(record, name).tolist() for name in self._stage_state}
 
 
 def entries_of(config: Config, prompt_length: int, params: SamplingParams) -> dict[str, Any]:

@@ -150,10 +150,26 @@ def test_seeds():
     parent = sampler.request(0)
     seed = parent.seed
     sampler.update(0, P(top_k=30))
-    twin, other = sampler.request(sampler.fork(0)), sampler.request(sampler.fork(0, P(top_k=30)))
-    assert seed == parent.seed == twin.seed != other.seed and twin.params == parent.params == P(top_k=30)
+    twin, other = (sampler.request(sampler.fork(0, P(top_k=30, seed=named))) for named in (seed, None))
+    assert seed == parent.seed == twin.seed != other.seed and other.params == parent.params == P(top_k=30)
     tokens = torch.cat([sampler.step(torch.zeros(3, VOCAB), [0, 1, 2]).tokens for _ in range(8)], dim=1).tolist()
     assert tokens[0] == tokens[1] != tokens[2]
+
+
+@pytest.mark.parametrize("seed", [None, 7])
+def test_each_child_gets_a_seed_of_its_own(seed):
+    sampler = ps.Sampler(OPS, VOCAB, 5, 16, seed=0)
+    parent = sampler.request(sampler.add([1], P(seed=seed)))
+    family = [parent, *(sampler.request(sampler.fork(0)) for _ in range(3))]
+    assert [each.seed for each in family] == [ps.derive_seed(parent.seed, index) for index in range(4)]
+    sampler.update(1, family[1].params)
+    for _ in range(8):
+        sampler.step(torch.zeros(4, VOCAB), [0, 1, 2, 3])
+    assert len({tuple(each.tokens) for each in family}) == 4 and family[1].seed != parent.seed
+
+    elsewhere = ps.Sampler(OPS, VOCAB, 2, 16)
+    fourth = elsewhere.fork(elsewhere.import_request(sampler.export_request(0)))
+    assert elsewhere.request(fourth).seed == ps.derive_seed(parent.seed, 4)
 
 
 def test_a_child_inherits_tokens_in_flight_that_its_parent_then_loses():
@@ -221,6 +237,7 @@ def test_a_get_between_a_step_and_its_put_lets_no_call_pass_that_step():
     out = engine.step(1)
     engine.sampler.append(0, [2])
     child = engine.sampler.request(engine.sampler.fork(0))
+    assert engine.drain() == []
     with pytest.raises(TimeoutError):
         engine.outputs.get(timeout=0)
     with pytest.raises(RuntimeError, match="put the last step"):
@@ -262,7 +279,7 @@ def test_another_default_device():
     assert engine.on_device(1) == ([1], STOP)
 
 
-def test_without_a_queue_the_calls_reach_the_request_at_once():
+def test_without_a_queue_the_request_shows_the_calls():
     sampler = ps.Sampler(OPS, VOCAB, 2, 16)
     sampler.append(sampler.add([0]), [1, 2])
     child = sampler.request(sampler.fork(0))
@@ -373,17 +390,18 @@ def test_no_call_waits_for_the_device():
     assert found == []
 
 
-def test_a_delta_can_be_pickled():
+def test_a_delta_and_a_request_can_be_pickled():
     engine = Engine(greedy(logprobs=1), max_logprobs=1, sampling_mask=True, routing=True)
     engine.make(1, 2)
     engine.sampler.preempt(0)
-    [delta] = engine.outputs.get()
-    copy = pickle.loads(pickle.dumps(delta))
-    assert (copy.tokens, copy.logprobs, copy.request.tokens, copy.request.params) == (
-        (1,),
-        delta.logprobs,
-        [1],
-        delta.request.params,
-    )
-    assert copy.sampling_mask[0].equal(delta.sampling_mask[0]) and copy.request.num_placeholders == 0
+    engine.request.name = "the engine's own"
+    [first], [second] = engine.outputs.get(), engine.outputs.get()
+    copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(first))))
+    assert (copy.tokens, copy.logprobs, copy.request.params) == ((1,), first.logprobs, first.request.params)
+    assert (copy.request.prompt_ids, copy.request.name, copy.request.num_placeholders) == ((0,), "the engine's own", 0)
+    assert copy.sampling_mask[0].equal(first.sampling_mask[0])
+    with pytest.raises(AttributeError, match="pickle the Request"):
+        _ = pickle.loads(pickle.dumps(second)).request.tokens
+    whole = pickle.loads(pickle.dumps(engine.request))
+    assert (whole.tokens, whole.logprobs) == ([1, 2], engine.request.logprobs)
     assert engine.sampler.resume(engine.request) == 0

@@ -70,10 +70,20 @@ def test_the_stored_version_2_sample_goes_on_as_if_it_had_never_moved():
     assert moved.routing.equal(stayed.routing) and moved.entropy == pytest.approx(stayed.entropy, abs=1e-5)
 
 
-def test_a_request_without_later_features_is_written_as_the_first_release_wrote_it():
+def test_every_request_is_written_as_version_2():
     data, sample = started().export_request(0), json.loads(SAMPLE.read_text())
     floats = {"logprobs": None, "entropy": None}
-    assert data | floats == sample | floats
+    later = {"version": 2, "stages": {}, "stop_reason": None, "all_appended": False, "num_forks": 0}
+    assert data | floats == sample | floats | later
+
+
+@pytest.mark.parametrize("seed", [-1, 2**64 - 1])
+def test_a_stored_seed_with_every_bit_set_keeps_its_tokens(seed):
+    data, other = json.loads(SAMPLE.read_text()), node()
+    other.import_request(data | {"seed": seed, "params": data["params"] | {"seed": seed}})
+    request = run(other, range(2, 10))
+    assert request.tokens == [6, 2, 3, 4, 10, 9, 11, 7, 7, 8]  # As release 0.1 went on.
+    assert request.seed % 2**64 == request.params.seed == 2**64 - 1
 
 
 def nested(depth):

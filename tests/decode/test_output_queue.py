@@ -10,7 +10,8 @@ import pytest
 import torch
 
 import portable_sampling as ps
-from portable_sampling.decode.delivery import reader_thread, transfer
+from portable_sampling.decode.delivery import transfer
+from portable_sampling_conformance.probes.graphs import capture
 
 OPS = ps.select("cpu", backend="eager")
 
@@ -139,7 +140,7 @@ def test_a_failed_download_surfaces_on_both_sides_and_no_later_token_hides_the_g
         with pytest.raises(RuntimeError) as raised:
             call()
         assert isinstance(raised.value.__cause__, OSError)
-    assert engine.request.tokens == []
+    assert engine.request.tokens == [1, 2, 3]  # They are read from the device.
 
 
 def test_an_interrupted_wait_loses_nothing():
@@ -189,40 +190,54 @@ def test_a_preemption_is_reported_once_in_order_and_not_after_the_end():
 
 def test_put_checks_its_requests():
     engine = Engine()
+    out = engine.step(1)
     with pytest.raises(TypeError, match=r"what Sampler\.request returns, or None, not int"):
-        engine.outputs.put(engine.step(1), [0])
+        engine.outputs.put(out, [0])
     with pytest.raises(ValueError, match="2 entries, but the step had 1"):
-        engine.outputs.put(engine.step(1), [None, None])
+        engine.outputs.put(out, [None, None])
     with pytest.raises(ValueError, match="a request of another Sampler"):
-        engine.outputs.put(engine.step(1), [Engine().request])
+        engine.outputs.put(out, [Engine().request])
     with pytest.raises(TypeError, match="error must be an exception or None, not str"):
         engine.outputs.close("done")
-    engine.make(1)
-    assert len(engine.outputs) == 1
+    engine.outputs.put(out, [engine.request])
+    assert tokens_of(engine.outputs.get()) == [(1,)]
 
 
-def test_a_slot_named_twice_in_a_tensor_harms_no_other_request():
-    sampler = ps.Sampler(OPS, 50, 2, 8)
+def test_a_slot_named_twice_in_a_replay_harms_no_other_request():
+    sampler, logits, slots = ps.Sampler(OPS, 50, 2, 8), torch.eye(50)[[1, 2, 3]], torch.full((3,), -1)
+    out, replay, _ = capture(lambda: sampler.step(logits, slots), OPS.device)
     twice, other = (sampler.request(sampler.add([0], ps.SamplingParams(temperature=0, max_tokens=n))) for n in (1, 2))
+    slots.copy_(torch.tensor([0, 0, 1]))
     with ps.OutputQueue(sampler) as outputs:
         for _ in range(2):
-            outputs.put(sampler.step(torch.eye(50)[[1, 2, 3]], torch.tensor([0, 0, 1])), [twice, None, other])
-    assert (twice.finish, other.tokens, other.finish) == (ps.Finish.LENGTH, [3, 3], ps.Finish.LENGTH)
+            replay()
+            outputs.put(out)
+    assert (twice.finish, other.tokens, other.finish) == (ps.Finish.ERROR, [3, 3], ps.Finish.LENGTH)
 
 
-@pytest.mark.parametrize(("rank", "ranks", "wanted"), [(0, "first", [5]), (1, "first", []), (1, "all", [5])])
-def test_ranks(rank, ranks, wanted):
+@pytest.mark.parametrize(
+    ("rank", "ranks", "has_group", "delivers"),
+    [
+        (1, None, False, True),
+        (1, None, True, False),
+        (0, "first", False, True),
+        (1, "first", False, False),
+        (1, "all", True, True),
+    ],
+)
+def test_ranks(rank, ranks, has_group, delivers):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     torch.distributed.init_process_group("fake", store=FakeStore(), rank=rank, world_size=2)
     try:
-        engine = Engine(ranks=ranks)
+        engine = Engine(ranks=ranks, group=torch.distributed.group.WORLD if has_group else None)
     finally:
         torch.distributed.destroy_process_group()
     engine.make(5)
-    assert len(engine.outputs) == len(wanted)
+    assert engine.outputs.delivers == len(engine.outputs) == delivers
+    assert engine.request.tokens == ([] if delivers else [5])
     engine.outputs.close()
-    assert engine.request.tokens == wanted
+    assert (tokens_of(engine.outputs), engine.request.tokens) == ([(5,)] * delivers, [5])
 
 
 def test_the_copy_runs_on_a_mock_side_stream_and_only_the_reader_waits(monkeypatch):
@@ -263,7 +278,7 @@ def test_a_waiting_reader_asks_a_fake_runtime_to_exempt_it_from_captures(monkeyp
         while_waiting.append(modes[threading.get_ident()])
         return original(download)
 
-    monkeypatch.setattr(reader_thread, "_exchange", lambda device_type: exchange)
+    monkeypatch.setattr(transfer, "_exchange", lambda device_type: exchange)
     monkeypatch.setattr(torch.cpu, "device", contextlib.nullcontext, raising=False)
     monkeypatch.setattr(transfer.Download, "wait", wait)
     engine.make(7)

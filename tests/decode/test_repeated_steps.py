@@ -3,7 +3,6 @@
 import copy
 import functools
 import random
-import threading
 
 import pytest
 import torch
@@ -179,7 +178,7 @@ def test_a_copy_has_its_own_tables_and_storage_may_move():
         each.add([1], FEATURES["frequency"])
         for _ in range(4):
             each.step(LOGITS, SLOTS)
-    twin = copy.deepcopy(sampler, {id(sampler._in_flight._lock): threading.Lock()})
+    twin = copy.deepcopy(sampler)
     for tensor in sampler.state.tensors().values():
         tensor.share_memory_()
     for _ in range(4):

@@ -33,7 +33,7 @@ def test_seeds():
     assert tokens(2, 7) == [seeded]
     assert tokens(2, None)[0] not in (first, second)
     assert tokens(None, None) != tokens(None, None)
-    assert tokens(None, -1) == tokens(None, 2**64 - 1) != tokens(None, 2**32 - 1)
+    assert tokens(None, -2) == tokens(None, 2**64 - 2) != tokens(None, 2**32 - 2)
 
 
 def test_a_derived_seed_never_changes():

@@ -118,15 +118,6 @@ def test_max_tokens_0_scores_the_prompt_and_makes_no_token(ops, prompt):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "params", "version"),
-    [([1], P(top_p=0), 2), ([1], P(max_tokens=0), 2), ([-200, 1], P(), 2), ([10, 1], P(), 2), ([1], P(top_k=2.0), 1)],
-)
-def test_version_1_holds_only_what_its_release_reads(prompt, params, version):
-    sampler = ps.Sampler(ps.select("cpu", backend="eager"), 10, 1, 8)
-    assert sampler.export_request(sampler.add(prompt, params))["version"] == version
-
-
-@pytest.mark.parametrize(
     ("params", "top"),
     [(P(top_k=1, logprobs=5), [2]), (P(top_k=2, logprobs=5), [2, 0]), (P(logprobs=5, logprobs_mode="raw"), [2, 0, 3])],
 )

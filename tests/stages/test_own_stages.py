@@ -77,7 +77,6 @@ def test_state_follows_preemption_and_export():
     exports = [json.loads(json.dumps(sampler.export_request(slot), allow_nan=False)) for slot in slots]
     third = decode(other, [other.import_request(data) for data in exports], STEPS - 12)
     assert [a + b + c for a, b, c in zip(first, second, third, strict=True)] == WANTED
-    assert [data["version"] for data in exports] == [2, 2, 1, 2]
 
 
 def test_an_import_needs_the_stage_and_its_state():

@@ -182,8 +182,7 @@ class Traffic(RuleBasedStateMachine):
             child = Job(
                 job.node, sampler.request(sampler.fork(job.request.slot, params)), job.plain, job.made, job.done
             )
-            if params is not None:
-                self.rewrite(child, params=params, seed=child.request.seed)
+            self.rewrite(child, params=child.request.params, seed=child.request.seed)
             self.track(child)
 
     @rule()
@@ -248,7 +247,7 @@ class Traffic(RuleBasedStateMachine):
         for row, job in enumerate(batch):
             pooled[row] = self.model.pooled(job.request.prompt_ids if job else ())
         out = sampler.step(logits, slots, routing=routing, pooled=pooled, **drafts)
-        node.outputs.put(out, [job and job.request for job in batch])
+        node.outputs.put(out, rng.choice([None, [job and job.request for job in batch]]))
         self.met["a tree's run skipped a row"] += int((out.accepted_rows.diff() > 1).any())
         for job, count, finish in zip(batch, out.num_tokens.tolist(), out.finish.tolist(), strict=True):
             if job is None:
@@ -355,7 +354,7 @@ class Traffic(RuleBasedStateMachine):
             check_logprobs(got, entry)
         routing = [] if request.routing is None else list(map(tuple, request.routing.tolist()))
         if routing or any(entry.params for entry in made):
-            assert routing == [entry.routing for entry in made] * job.done
+            assert routing == [entry.routing for entry in made] * (job.done or job.aborted)
         if params.pooling and job.done:
             assert torch.equal(request.pooled, self.model.pooled(request.prompt_ids))
         else:

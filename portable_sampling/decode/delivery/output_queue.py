@@ -1,9 +1,8 @@
 """Delivering steps to the engine in order, while later steps run."""
 
-import contextlib
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from operator import attrgetter
 from types import NoneType, TracebackType
 from typing import Literal
@@ -11,23 +10,35 @@ from typing import Literal
 import torch
 
 from ... import values
-from ..journal import Journal
+from ...registry.devices import may_be_recorded
 from ..output import StepOutput
 from ..request import Delta, Request
 from ..sampler import Sampler
-from .arrival import StepResults
-from .parcel import Parcel, release_if_held
-from .transfer import Downloader
+from .inbox import Inbox, release_if_held
+from .message import Message
+from .step_result import Holders, StepResult
+from .transfer import uploaded_from
 
-_IS_STEP = attrgetter("is_step")
+#: How long a full queue that no thread has read yet waits for a reader thread to start.
+_READER_START_SECONDS = 1.0
 
 
 class OutputQueue:
-    """A bounded queue of one sampler's steps, for one producer and one reader, in the same thread or in two.
+    """Brings one sampler's steps to the host in order, while later steps run.
 
-    It holds at most `capacity` steps. Under `torch.distributed`, `ranks="first"` delivers on rank 0 of `group` only:
-    on the others `put` does nothing and the queue stays empty. As a context manager it closes on exit, and passes on
-    any exception to the other side.
+    One thread calls `put` after every step. That thread or one other calls `get`, which fills in the requests and
+    returns their deltas. A sampler has one open queue at a time. If steps ran before the queue was opened, opening it
+    waits for them, so that each request starts with its whole output.
+
+    As a context manager the queue closes on exit, and passes on any exception to the other thread.
+
+    Args:
+        sampler: the sampler whose steps will be put.
+        capacity: how many unread steps the queue holds before `put` waits for the reader.
+        ranks: under `torch.distributed`, "all" delivers on every rank, and "first" only on rank 0 of `group`. On the
+            other ranks `put` does nothing. The default is "first" if the sampler is sharded or `group` is given, and
+            otherwise "all".
+        group: the process group that "first" refers to. The default is a sharded sampler's own, or else all ranks.
     """
 
     def __init__(
@@ -35,127 +46,133 @@ class OutputQueue:
         sampler: Sampler,
         *,
         capacity: int = 4,
-        ranks: Literal["first", "all"] = "first",
+        ranks: Literal["first", "all"] | None = None,
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         if not isinstance(sampler, Sampler):
             raise TypeError(f"sampler must be a Sampler, not {type(sampler).__name__}")
         self._capacity = values.integer("capacity", capacity, 1)
+        group = sampler._group if group is None else group
+        if ranks is None:
+            ranks = "all" if group is None else "first"
         values.one_of("ranks", ranks, ("first", "all"))
-        if sampler._seats.listener is not None:
-            raise ValueError("the sampler already has an OutputQueue: close that one first")
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         #: Whether this rank gets results.
         self.delivers = ranks == "all" or not distributed or torch.distributed.get_rank(group) == 0
-        self._sampler, self._downloader = sampler, Downloader(sampler.ops.device)
-        self._parcels: deque[Parcel] = deque()
+        self._sampler, self._inbox = sampler, Inbox(sampler.ops.device, self.delivers)
+        self._steps_put = self._steps_read = 0
+        self._reader: threading.Thread | None = None  # The last thread that called `get`.
+        self._has_waited_for_reader = False
         self._unread: deque[Delta] = deque()  # The rest of the step that is being iterated over.
-        self._is_owed = False  # An interrupted `get` left its deltas, even if none, in `_unread`.
-        self._in_flight = sampler._in_flight
-        self._once_only = sampler._in_flight.once_only
+        self._get_was_interrupted = False  # If so, `_unread` holds its result, which may be empty.
         self._put_but_interrupted: StepOutput | None = None
-        self._held_for: Journal | None = None  # The step that the held notes must follow.
-        self._earlier_step = sampler._step.journal  # It may be a warm-up, so no note waits for it.
-        self._holding_thread: int | None = None
-        self._changed = threading.Condition()
-        self._closed = False
-        self._error: BaseException | None = None
-        sampler._seats.listener = self
+        sampler._slots.open_inbox(self._inbox)
 
     def __len__(self) -> int:
-        """How many steps wait to be read. Without any it is 1 if `get` has news from `finish` or its like."""
-        parcels = self._parcels.copy()
-        return sum(map(_IS_STEP, parcels)) or int(any(map(attrgetter("is_edit"), parcels)))
+        """The number of unread steps. If there is none but `get` has other deltas, as after `finish`, it is 1."""
+        return max(self._steps_put - self._steps_read, 0) or int(self._inbox.has_events_to_read())
 
-    def put(self, out: StepOutput, requests: Sequence[Request | None], timeout: float | None = None) -> None:
-        """Start copying a step's results to the host. Call it before the next step.
+    def put(
+        self, out: StepOutput, requests: Sequence[Request | None] | None = None, timeout: float | None = None
+    ) -> None:
+        """Start copying a step's results to the host.
 
-        `requests` has the step's B requests in order, with None for padding and unfinished prefill chunks. It never
-        waits for the device, but waits for the reader while the queue is full. Retry after a `TimeoutError`.
+        Put every step, in order. Do so before you overwrite a tensor that you passed to the step as `slots`,
+        `row_starts`, `routing` or `pooled`, and before the next replay of a captured step.
+
+        While the queue is full, `put` waits for the reader. If no other thread reads the queue and there is no
+        `timeout`, it waits for the device instead, and keeps the oldest step's deltas for a later `get`.
+
+        Args:
+            out: what `Sampler.step` returned.
+            requests: the step's B requests in order, with None for padding and unfinished prefill chunks. The results
+                go to the right requests without it. If the step's `slots` were a tensor on an accelerator, the list
+                tells `Request.num_placeholders` which requests are in the step; otherwise all of them count.
+            timeout: the most seconds to wait for the reader. After a `TimeoutError`, call `put` again.
+
+        Raises:
+            ValueError: the step is another sampler's or was already put, or the host can see that `requests` is wrong.
         """
-        requests, seconds = _checked(out, requests, self._sampler), _seconds(timeout)
+        self._check_step(out)
+        seconds, slots = _seconds(timeout), self._sampler._slots
+        holders = Holders(slots.requests.copy(), slots.assigned_at.copy())
+        listed = None if requests is None else self._checked_list(out, requests)
+        members = _members(out, listed, holders)
         if out is self._put_but_interrupted:
-            self._put_but_interrupted = None
+            out._origin.is_put, self._put_but_interrupted = True, None
             return
-        if out in self._once_only:
-            raise ValueError("this step was already put: only a captured step's output is put again, after a replay")
-        step, parcel = self._sampler._step, None
-        journal, held = step.journal, self._in_flight.held.copy()
+        is_recorded, result = not isinstance(out._origin.events, int), None
         try:
-            with self._changed:
-                self._wait_for_room(seconds)
-                if self.delivers:
-                    download = self._downloader.start({name: t for name, t in vars(out).items() if t is not None})
-                    parcel = StepResults(requests, download, out.tokens.shape[1])
-                    if self._held_for is None or self._held_for.tokens is not out.tokens:
-                        self._release_held()
-                    self._append(parcel)
-                    self._release_held()
-                if journal is not None and journal.tokens is out.tokens:
-                    self._once_only.add(out)
-                step.journal = None
+            self._make_room(seconds)
+            if self.delivers:
+                downloader, config = self._inbox.downloader, self._sampler._config
+                result = StepResult(out, self._steps_put + 1, holders, members, listed, downloader, config)
+                with self._inbox.changed:
+                    self._inbox.send(result)
+                    self._steps_put = result.index
+            out._origin.is_put = not is_recorded
         except BaseException:
-            with self._changed:
-                if parcel is None or self._withdraw(parcel):
-                    self._hold_again(held if parcel else ())
-                    self._once_only.discard(out)
-                    step.journal = journal
-                else:
-                    self._release_held()
-                    self._put_but_interrupted = out
-            release_if_held(self._changed)
+            release_if_held(self._inbox.changed)
+            out._origin.is_put = False
+            if result is not None and self._inbox.withdraw(result):
+                self._steps_put = result.index - 1
+            elif result is not None:
+                self._steps_put, self._put_but_interrupted = result.index, None if is_recorded else out
             raise
 
     def get(self, timeout: float | None = None) -> list[Delta] | None:
-        """Wait for the oldest step, fill in its requests and return their deltas, after any earlier preemptions.
+        """Wait for the oldest unread step, fill in its requests, and return their deltas.
 
-        Once the queue is closed and empty it returns None, or raises if it was closed by an error. `timeout` bounds
-        the wait for a step to be put, not the wait for the device.
+        The deltas of earlier calls such as `preempt` and `finish` come first. If no step is unread, `get` returns those
+        deltas alone. The list may be empty. Once the queue is closed and empty, the result is None.
+
+        Args:
+            timeout: the most seconds to wait for a step to be put. It does not limit the wait for the device.
+
+        Raises:
+            TimeoutError: no step was put in time. Call `get` again.
+            RuntimeError: a step was left out or put out of order, the queue was closed by an error, or it is empty
+                and no other thread could put a step.
         """
-        seconds, deltas, taken = _seconds(timeout), None, []
+        seconds, deltas, messages = _seconds(timeout), None, []
+        self._reader = threading.current_thread()
         try:
-            if self._unread or self._is_owed:
+            if self._unread or self._get_was_interrupted:
                 deltas = list(self._unread)
-                self._unread, self._is_owed = deque(), False
+                self._unread, self._get_was_interrupted = deque(), False
                 return deltas
-            if not (taken := self._take(seconds)):
+            if (taken := self._next_messages(seconds)) is None:
                 return None
-            self._open(taken[-1])
-            deltas = [delta for parcel in taken for delta in parcel.deltas or ()]
-            self._drop(taken)
+            messages = taken
+            deltas = [delta for message in messages for delta in message.deltas or ()]
+            self._mark_as_read(messages)
             return deltas
         except BaseException:
-            release_if_held(self._changed)
+            release_if_held(self._inbox.changed)
             if deltas is not None:
-                self._drop(taken)
-                self._unread, self._is_owed = deque(deltas), True
+                self._mark_as_read(messages)
+                self._unread, self._get_was_interrupted = deque(deltas), True
             raise
 
     def __iter__(self) -> Iterator[Delta]:
-        """Every delta, until the queue is closed and empty. A loop that is left early leaves the rest for the next."""
+        """Yield every delta until the queue is closed and empty. If you leave the loop early, no delta is lost."""
         while self._unread or self._refill():
             while self._unread:
                 yield self._unread.popleft()
 
-    def _refill(self) -> bool:
-        self._unread = deque((deltas := self.get()) or ())
-        return deltas is not None
-
     def close(self, error: BaseException | None = None) -> None:
-        """Refuse further steps. Those already put can still be read, and after them the reader gets `error`.
+        """Refuse further steps. Those that were already put can still be read.
 
-        Without an error it waits for the steps in flight, so every request is then filled in.
+        Args:
+            error: an exception for the other thread. `put` then raises at once, and `get` raises after the unread
+                steps. Without an error, `close` waits for the device, so that every request is filled in.
         """
         if not isinstance(error, BaseException | NoneType):
             raise TypeError(f"error must be an exception or None, not {type(error).__name__}")
-        with self._changed:
-            if not self._closed:
-                self._release_held()
-                self._sampler._seats.listener = None
-            self._closed, self._error = True, self._error or error
-            self._changed.notify_all()
-        if self._error is None:
-            self._in_flight.settle()
+        self._inbox.close(error)
+        if self._inbox.error is None:
+            self._inbox.apply()
+            self._sampler._slots.leave_inbox(self._inbox)
 
     def __enter__(self) -> "OutputQueue":
         return self
@@ -163,115 +180,128 @@ class OutputQueue:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         self.close(error)
 
-    def _wait_for_room(self, seconds: float | None) -> None:
+    def _check_step(self, out: StepOutput) -> None:
+        if not isinstance(out, StepOutput) or not hasattr(out, "_origin"):
+            raise TypeError(f"out must be what Sampler.step returned, not another {type(out).__name__}")
+        if out._origin.log is not self._sampler._log:
+            raise ValueError("out is a step of another Sampler")
+        if out._origin.is_put:
+            raise ValueError("this step was already put: only a captured step's output is put again, after a replay")
+
+    def _checked_list(self, out: StepOutput, requests: Sequence[Request | None]) -> Sequence[Request | None]:
+        requests = values.in_order("requests", requests, "requests")
+        if others := set(map(type, requests)) - {Request, NoneType}:
+            raise TypeError(f"requests must hold what Sampler.request returns, or None, not {others.pop().__name__}")
+        named = list(filter(None, requests))
+        if set(map(attrgetter("_log"), named)) - {self._sampler._log}:
+            raise ValueError("requests holds a request of another Sampler: after import_request, use the new one's")
+        if len(requests) != len(out.tokens):
+            raise ValueError(f"requests has {len(requests)} entries, but the step had {len(out.tokens)} requests")
+        if len(set(named)) < len(named):
+            raise ValueError(f"requests holds {Counter(named).most_common(1)[0][0]} more than once")
+        return requests
+
+    def _make_room(self, seconds: float | None) -> None:
+        inbox = self._inbox
+
         def has_room() -> bool:
-            return self._closed or sum(map(_IS_STEP, self._parcels)) < self._capacity
+            return inbox.is_closed or self._steps_put - self._steps_read < self._capacity
 
-        if not self._changed.wait_for(has_room, seconds):
-            raise TimeoutError(f"the queue still holds {len(self)} unread steps after {seconds:g} s")
-        if self._closed:
-            raise RuntimeError("the OutputQueue is closed") from self._error
+        with inbox.changed:
+            if seconds is not None and not inbox.changed.wait_for(has_room, seconds):
+                raise TimeoutError(f"the queue still holds {len(self)} unread steps after {seconds:g} s")
+            while not has_room() and self._expects_reader():
+                inbox.changed.wait_for(has_room, _READER_START_SECONDS)
+                self._has_waited_for_reader = True
+        if not has_room():  # This frees the oldest step's buffers, and keeps the host from running far ahead.
+            inbox.apply(self._steps_put - self._capacity + 1)
+        if inbox.is_closed:
+            raise RuntimeError("the OutputQueue is closed") from inbox.error
 
-    def _take(self, seconds: float | None) -> list[Parcel]:
-        """The parcels up to the first step. They stay in the queue."""
-        with self._changed:
-            if not self._parcels and self._in_flight.held and self._holding_thread == threading.get_ident():
-                self._stop_holding(seconds)
-            if not self._changed.wait_for(lambda: self._closed or self._parcels, seconds):
+    def _expects_reader(self) -> bool:
+        """Whether another thread can be expected to make room."""
+        if self._reader is None:
+            return threading.active_count() > 1 and not self._has_waited_for_reader
+        return self._reader is not threading.current_thread() and self._reader.is_alive()
+
+    def _next_messages(self, seconds: float | None) -> list[Message] | None:
+        """Return the applied messages up to the first unread step, or None at the end. They stay in the inbox."""
+        inbox = self._inbox
+        with inbox.changed:
+            if seconds is None and not inbox.is_closed and not len(self):
+                self._check_step_can_come()
+            if not inbox.changed.wait_for(lambda: inbox.is_closed or len(self), seconds):
                 raise TimeoutError(f"no step was put within {seconds:g} s")
-            if not self._parcels and self._error is not None:
-                raise RuntimeError("the OutputQueue was closed by an error") from self._error
-            taken = []
-            for parcel in self._parcels:
-                parcel.is_taken = True
-                taken.append(parcel)
-                if parcel.is_step:
-                    break
-        return taken
+            was_closed = inbox.is_closed
+        inbox.apply(self._steps_read + 1)
+        messages = []
+        with inbox.changed:
+            for message in inbox.applied:
+                messages.append(message)
+                if message.is_step:
+                    return messages
+        if not was_closed or any(message.deltas for message in messages):
+            return messages
+        self._mark_as_read(messages)
+        self._steps_read = self._steps_put  # A failure drops the steps after it.
+        if inbox.error is not None:
+            raise RuntimeError("the OutputQueue was closed by an error") from inbox.error
+        return None
 
-    def _stop_holding(self, seconds: float | None) -> None:
-        """The reader is the producer, so no `put` comes while it waits. The notes may pass only a step without news."""
-        journal = self._held_for
-        if journal is None or journal is not self._sampler._step.journal or not journal.has_news():
-            self._release_held()
-        elif seconds is None:
-            raise RuntimeError("get would wait for ever: put the last step, which the changes since then must follow")
+    def _check_step_can_come(self) -> None:
+        if self._inbox.is_blocked and self._inbox.sending_thread is threading.current_thread():
+            raise RuntimeError("get would wait for ever: put the last step, which the calls since then must follow")
+        if threading.active_count() == 1:
+            raise RuntimeError("get would wait for ever: the queue is empty, and no other thread can put or close")
 
-    def _open(self, last: Parcel) -> None:
-        try:
-            self._in_flight.settle(last)
-        except Exception as error:
-            self.close(error)
-            raise
+    def _mark_as_read(self, messages: Sequence[Message]) -> None:
+        with self._inbox.changed:
+            for message in messages:
+                if self._inbox.applied and self._inbox.applied[0] is message:
+                    self._inbox.applied.popleft()
+                if isinstance(message, StepResult):
+                    self._steps_read = message.index
+            self._inbox.changed.notify_all()
 
-    def _drop(self, taken: Sequence[Parcel]) -> None:
-        with self._changed:
-            for parcel in taken:
-                if self._parcels and self._parcels[0] is parcel:
-                    self._parcels.popleft()
-            self._changed.notify_all()
-
-    def _report(self, note: Parcel) -> None:
-        """An edit that comes between a step and its `put` is held back, to follow that step."""
-        journal, held = self._sampler._step.journal, self._in_flight.held
-        with self._changed:
-            if journal is not self._held_for:
-                self._release_held()
-            if journal is not None and journal is not self._earlier_step and (note.is_edit or held):
-                if note.source is not None and journal.tokens is not None:  # A child inherits that step's tokens too.
-                    note.width += journal.tokens.shape[1]
-                self._held_for, self._holding_thread = journal, threading.get_ident()
-                held.append(note)
-            else:
-                self._append(note)
-
-    def _append(self, parcel: Parcel) -> None:
-        self._in_flight.parcels.append(parcel)
-        self._parcels.append(parcel)
-        self._changed.notify_all()
-
-    def _release_held(self) -> None:
-        while held := self._in_flight.held:
-            if self._withdraw(held[0], also_held=False):  # An interrupt may have left it half released.
-                self._append(held[0])
-            del held[0]
-
-    def _hold_again(self, notes: Sequence[Parcel]) -> None:
-        self._in_flight.held += [note for note in notes if self._withdraw(note)]
-
-    def _take_back(self, note: Parcel) -> bool:
-        """For a `_report` that was interrupted."""
-        is_withdrawn = self._withdraw(note)
-        release_if_held(self._changed)
-        return is_withdrawn
-
-    def _withdraw(self, parcel: Parcel, also_held: bool = True) -> bool:
-        """Take a parcel back from wherever it is, unless it is too late for that."""
-        with self._changed:
-            if is_possible := not parcel.is_taken and parcel.deltas is None:
-                for waiting in (self._parcels, self._in_flight.parcels, *[self._in_flight.held] * also_held):
-                    with contextlib.suppress(ValueError):
-                        waiting.remove(parcel)
-        return is_possible
+    def _refill(self) -> bool:
+        self._unread = deque((deltas := self.get()) or ())
+        return deltas is not None
 
 
-def _checked(out: StepOutput, requests: Sequence[Request | None], sampler: Sampler) -> tuple[Request | None, ...]:
-    if not isinstance(out, StepOutput):
-        raise TypeError(f"out must be what Sampler.step returned, not {type(out).__name__}")
-    requests = values.in_order("requests", requests, "requests")
-    if strangers := set(map(type, requests)) - {Request, NoneType}:
-        raise TypeError(f"requests must hold what Sampler.request returns, or None, not {strangers.pop().__name__}")
-    if set(map(attrgetter("_in_flight"), filter(None, requests))) - {sampler._in_flight}:
-        raise ValueError("requests holds a request of another Sampler: after import_request, use the new one's")
-    if len(requests) != len(out.tokens):
-        raise ValueError(f"requests has {len(requests)} entries, but the step had {len(out.tokens)} requests")
-    if len(set(named := list(filter(None, requests)))) < len(named):
-        raise ValueError(f"requests holds {Counter(named).most_common(1)[0][0]} more than once")
-    return requests
+def _members(out: StepOutput, given: Sequence[Request | None] | None, holders: Holders) -> Collection[Request | None]:
+    """Return the requests that may be in a step. If the host knows the step's slots, check the given list."""
+    if (slots := _slots_on_host(out)) is None:
+        return holders.requests.values() if given is None else given
+    in_slots = tuple(map(holders.requests.get, slots))
+    if given is None or given == in_slots:
+        return in_slots
+    for index, (slot, request) in enumerate(zip(slots, given, strict=True)):
+        holder = holders.since(int(out._origin.events), slot)
+        if holder is not None and holder is not request and not holder._output.ended:
+            raise ValueError(f"requests[{index}] is {request}, but that entry of the step was for slot {slot}")
+    return given
+
+
+def _slots_on_host(out: StepOutput) -> list[int] | None:
+    """Return the slot of each of the step's requests, or None if reading them would wait for the device."""
+    origin = out._origin
+    if may_be_recorded("cpu") or (out.row_starts is not None and not out.row_starts.is_cpu):
+        return None
+    if origin.slots.is_cpu:
+        by_row = origin.slots if origin.live is None else origin.live
+    elif isinstance(origin.events, int) and (uploaded := uploaded_from(origin.slots)) is not None:
+        by_row = uploaded
+    else:
+        return None
+    if out.row_starts is None:
+        return by_row.tolist()
+    bounds = out.row_starts.clamp(0, len(by_row))
+    first_rows = bounds[:-1].masked_fill(bounds[:-1] >= bounds[1:], -1)  # A request without rows is padding.
+    return list(map([*by_row.tolist(), -1].__getitem__, first_rows.tolist()))
 
 
 def _seconds(timeout: float | None) -> float | None:
-    """None for a time-out beyond what a lock can wait."""
+    """Return the time-out as a float, or None if it is longer than a lock can wait."""
     if timeout is None:
         return None
     if not hasattr(timeout, "__float__"):

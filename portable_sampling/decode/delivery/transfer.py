@@ -1,25 +1,43 @@
 """Copies between host and device that never make the caller wait."""
 
+import contextlib
+import ctypes
 import functools
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
+_THREAD_LOCAL = 1  # This capture mode has the same number in each vendor's runtime.
+#: By device type: a torch extension that is linked to the runtime, and the names of the function that swaps the mode.
+_EXCHANGES = {
+    "cuda": ("torch._C", ("cudaThreadExchangeStreamCaptureMode", "hipThreadExchangeStreamCaptureMode")),
+    "npu": ("torch_npu._C", ("aclmdlRICaptureThreadExchangeMode",)),
+}
+
 
 @functools.cache
 def stream_module(device: torch.device) -> Any:
-    """torch's module for the device if it has streams and pinned memory, such as `torch.cuda`; or else None."""
+    """Return torch's module for the device, such as `torch.cuda`, or None if it has no streams and pinned memory."""
     module = getattr(torch, device.type, None)
     return module if device.type != "cpu" and hasattr(module, "Stream") else None
 
 
 def upload(values: Tensor, device: torch.device) -> Tensor:
-    """torch's allocator keeps the pinned copy alive until the device has read it."""
+    """Copy a tensor to the device. torch's allocator keeps the pinned copy alive until the device has read it."""
     if stream_module(device) is None:
         return values.to(device)
-    return values.pin_memory().to(device, non_blocking=True)
+    uploaded = values.pin_memory().to(device, non_blocking=True)
+    if not torch.compiler.is_compiling():
+        vars(uploaded)["_uploaded_from"] = values
+    return uploaded
+
+
+def uploaded_from(tensor: Tensor) -> Tensor | None:
+    """Return the host's tensor that `upload` copied to make this one, if there is one."""
+    return vars(tensor).get("_uploaded_from")
 
 
 def _pinned_like(tensor: Tensor) -> Tensor:
@@ -49,8 +67,10 @@ class Downloader:
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
-    flat = tensor.detach().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # A lone element may have any stride.
+    flat = tensor.detach() if tensor.requires_grad else tensor
+    if flat.stride() != (1,):
+        flat = flat.contiguous().as_strided((flat.numel(),), (1,))  # Even a contiguous lone element has any stride.
+    return flat.view(torch.uint8)
 
 
 class Download:
@@ -63,10 +83,39 @@ class Download:
         self._source = source  # Its memory must not be reused while the side stream reads it.
 
     def wait(self) -> dict[str, Tensor]:
-        """Views of one buffer: clone whatever is kept."""
+        """Wait for the copy, and return the tensors. They are views of one buffer, so clone any that you keep."""
         if self._event is not None:
             self._event.synchronize()
         parts = self._data.cpu().split([dtype.itemsize * shape.numel() for _, dtype, shape in self._layout])
         return {
             name: part.view(dtype).view(shape) for (name, dtype, shape), part in zip(self._layout, parts, strict=True)
         }
+
+
+@functools.cache
+def _exchange(device_type: str) -> Any:
+    extension, names = _EXCHANGES.get(device_type, ("", ()))
+    if (path := getattr(sys.modules.get(extension), "__file__", None)) is None:
+        return None
+    library = ctypes.CDLL(path)  # It is loaded already, and a look-up also searches what it is linked to.
+    return next((getattr(library, name) for name in names if hasattr(library, name)), None)
+
+
+@contextlib.contextmanager
+def beside_captures(device: torch.device) -> Iterator[None]:
+    """Let this thread wait for the device while another thread captures a graph.
+
+    By default a capture forbids every thread of the process to wait for an event, and fails if one does. A thread may
+    exempt itself from other threads' captures. torch lacks that call, so it is taken from the vendor's runtime.
+    """
+    if (exchange := _exchange(device.type)) is None:
+        yield
+        return
+    mode = ctypes.c_int(_THREAD_LOCAL)
+    with getattr(torch, device.type).device(device):  # Otherwise a new thread starts a context on the first device.
+        exchanged = exchange(ctypes.byref(mode)) == 0
+        try:
+            yield
+        finally:
+            if exchanged:
+                exchange(ctypes.byref(mode))
