@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from .. import values
 from ..stages import user_values
@@ -85,6 +85,10 @@ class SamplingParams(StageParams):
     #: The values for your own stages, by the keys of `Stage.params`. Each is a flag, a number or a list of numbers.
     extra: Mapping[str, Any] | None = setting(None, _extra)
 
+    # True if `max_tokens` is only the 20 tokens that transformers makes when a config states no length. Such a limit is
+    # not passed on by `from_openai(defaults=)`, where it would cut every reply short.
+    _is_length_implied: ClassVar[bool] = False
+
     def __post_init__(self) -> None:
         for name, neutral, check in _SETTINGS:  # The fields that a subclass adds are not checked.
             if (value := getattr(self, name)) is not neutral:
@@ -111,7 +115,8 @@ class SamplingParams(StageParams):
         Args:
             body: the request's parsed JSON.
             defaults: the values for the settings that the body does not send. Pass the model's `GenerationConfig` or
-                its dict to use only what that file states, or a `SamplingParams` to use all of its values.
+                its dict to use only what that file states, or a `SamplingParams` to use its values. Neither passes on
+                the limit of 20 tokens that `generate` assumes for a file without a length.
             tokenizer: a transformers tokenizer. With it, `bad_words`, `logit_bias` and `dry_sequence_breakers` may
                 hold text.
             stages: your own stages. The body's values for the keys of their `params` go to `extra`.
@@ -127,6 +132,8 @@ class SamplingParams(StageParams):
         fields = dataclasses.fields(cls)
         if isinstance(defaults, SamplingParams):
             base = {field.name: getattr(defaults, field.name) for field in fields if hasattr(defaults, field.name)}
+            if defaults._is_length_implied:
+                del base["max_tokens"]
         else:
             base = {} if defaults is None else generation_config.defaults_in(defaults, fields)
         return cls(**openai.settings_of(body, overrides, fields, base, tokenizer, stages))
@@ -152,7 +159,13 @@ class SamplingParams(StageParams):
             params = ps.SamplingParams.from_generation_config(config)
             assert params == ps.SamplingParams(temperature=0.6, top_k=50, stop_token_ids=[2], max_length=4096)
         """
-        return cls(**generation_config.settings_of(config, overrides, dataclasses.fields(cls), prompt_ids))
+        settings, is_length_implied = generation_config.settings_of(
+            config, overrides, dataclasses.fields(cls), prompt_ids
+        )
+        params = cls(**settings)
+        if is_length_implied:
+            object.__setattr__(params, "_is_length_implied", True)
+        return params
 
 
 _SETTINGS = [(field.name, field.default, field.metadata["check"]) for field in dataclasses.fields(SamplingParams)]

@@ -37,8 +37,11 @@ KEYS = {
 
 def settings_of(
     config: Any, overrides: Mapping[str, Any], fields: Iterable[Field[Any]], prompt_ids: Sequence[int] | None
-) -> dict[str, Any]:
-    """Return the arguments of `SamplingParams` that do what `generate` does with this config, its defaults included."""
+) -> tuple[dict[str, Any], bool]:
+    """Return the arguments of `SamplingParams` that do what `generate` does with this config, its defaults included.
+
+    The second result is True if no length was stated, so that `max_tokens` is only the default of `generate`.
+    """
     reading = _reading_of("config", config, overrides, fields)
     # To override the temperature is to ask for sampling, unless `do_sample` is overridden too.
     is_tempered = "do_sample" not in overrides and overrides.get("temperature") is not None
@@ -51,13 +54,14 @@ def settings_of(
         settings.setdefault("top_k", _DEFAULT_TOP_K)
     else:
         settings["temperature"] = 0.0
-    if settings.get("max_length") is None:
-        settings.setdefault("max_tokens", _DEFAULT_NEW_TOKENS)
+    is_length_implied = settings.get("max_length") is None and "max_tokens" not in settings
+    if is_length_implied:
+        settings["max_tokens"] = _DEFAULT_NEW_TOKENS
     _limit_min_tokens(reading)
     steps = [*_SAMPLING_STEPS[1:], "temperature"] if settings.get("temperature_last") else _SAMPLING_STEPS
     if samples and (problem := order.conflict(reading, steps, {})):
         raise ValueError(f"SamplingParams cannot do what generate does with this config, since {problem}")
-    return settings
+    return settings, is_length_implied
 
 
 def defaults_in(config: Any, fields: Iterable[Field[Any]]) -> dict[str, Any]:

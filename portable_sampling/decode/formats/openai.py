@@ -46,7 +46,7 @@ def settings_of(
     reading = Reading(body, overrides, fields, {*KEYS, *own_keys}, _SECTIONS)
     _take_extra(reading, own_keys, defaults)
     handled = {*own_keys, *(reading.value("extra", {}) or ())}
-    unsupported = _UNSUPPORTED | _unsupported_together(reading)
+    unsupported = _UNSUPPORTED | _unsupported_together(reading, body)
     reading.refuse({key: setting for key, setting in unsupported.items() if key not in handled})
 
     _take_logprobs(reading)
@@ -95,9 +95,11 @@ def _is_switched_off(reading: Reading, key: str) -> bool:
     return bool(given) and all(_UNSUPPORTED[switch].is_neutral(value) for switch, value in given.items())
 
 
-def _unsupported_together(reading: Reading) -> dict[str, Unsupported]:
+def _unsupported_together(reading: Reading, body: Mapping[str, Any]) -> dict[str, Unsupported]:
     """Return the unsupported settings whose neutral value depends on another key."""
     unsupported = {"best_of": Unsupported((1, from_text(reading.get("n"))))}
+    for key in ("stop_sequence", "stopping_strings"):  # Some clients send the same stop strings under several names.
+        unsupported[key] = Unsupported(("", [], body.get("stop")), "send the strings as stop")
     if reading.flag("dynamic_temperature") is not False:  # TabbyAPI has no switch: two different bounds turn it on.
         for low, high in (("dynatemp_low", "dynatemp_high"), ("min_temp", "max_temp")):
             for key, other in ((low, high), (high, low)):

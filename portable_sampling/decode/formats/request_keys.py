@@ -70,6 +70,7 @@ def _each(keys: str, meaning: Any) -> dict[str, Any]:
 
 
 _STOP_TEXT = "text is matched by the caller, with Sampler.finish"
+_MARKERS = "the Sampler's think_start and think_end set the markers"
 _GRAMMAR = "a grammar is a mask for Sampler.step"
 
 KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
@@ -98,10 +99,11 @@ KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
     **_each("max_completion_tokens do_sample ignore_eos ban_eos_token banned_tokens custom_token_bans", Role.COMBINED),
     **_each("top_logprobs n_probs top_logprobs_num return_logprob include post_sampling_probs", Role.COMBINED),
     **_each("samplers sampler_priority best_of dynatemp_low dynatemp_high min_temp max_temp", Role.COMBINED),
+    **_each("stop_sequence stopping_strings", Role.COMBINED),
     #
     # Settings that the caller can honour with other parts of this package.
     "stop": Unsupported(("", [], [""]), _STOP_TEXT, "stop_sequences"),
-    **_each("stop_sequence stopping_strings stop_regex", Unsupported(("", [], [""]), _STOP_TEXT)),
+    "stop_regex": Unsupported(("", []), _STOP_TEXT),
     **_each("response_format text.format", Unsupported(({}, {"type": "text"}), _GRAMMAR)),
     **_each("json_schema guided_json structural_tag", Unsupported((), _GRAMMAR)),
     **_each("grammar grammar_string ebnf guided_grammar format", Unsupported(("",), _GRAMMAR)),
@@ -112,7 +114,8 @@ KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
     "prompt_logprob_token_ids": Unsupported(([],)),
     "trace_decode_token_ids": Unsupported(([],), "Sampler.append adds given tokens"),
     "banned_strings": Unsupported(("", []), "bad_words bans a text's tokens, without going back"),
-    "reasoning_budget_message": Unsupported(("",), "the Sampler's think_end is what a spent budget forces"),
+    **_each("reasoning_budget_start_tag reasoning_budget_end_tag", Unsupported(("",), _MARKERS)),
+    "reasoning_budget_message": Unsupported(("",), _MARKERS),
     #
     # Rules that are not built in.
     **_each("logits_processors custom_logit_processor preset", Unsupported(("", []))),

@@ -102,6 +102,7 @@ def test_a_body(body, wanted):
         ({"stop": "\n"}, r"cannot honour stop = '\\n' .*Sampler.finish"),
         ({"stop": "0"}, "cannot honour stop = '0'"),
         ({"response_format": {"type": "json_object"}}, "cannot honour response_format"),
+        ({"stopping_strings": ["x"]}, "cannot honour stopping_strings"),
         ({"json_schema": {}}, "cannot honour json_schema"),
         ({"use_beam_search": True, "mirostat": 2}, "cannot honour mirostat = 2, use_beam_search = True"),
         ({"text": {"format": {"type": "json_schema", "schema": {}}}}, "cannot honour text.format"),
@@ -134,6 +135,7 @@ def test_overrides():
     assert P.from_openai(body, stop=None, temperature=0, seed=-1, max_tokens=3, logprobs=None) == P(
         temperature=0, seed=-1, max_tokens=3
     )
+    assert P.from_openai({"stop": ["x"], "stopping_strings": ["x"]}, stop=None) == P()
     assert P.from_openai({"stop": "x"}, stop_sequences=[[4, 5]]) == P(stop_sequences=[[4, 5]])
     assert P.from_openai({"max_tokens": 5, "n_predict": 6}, n_predict=None) == P(max_tokens=5)
     with pytest.raises(TypeError, match="the override temprature is no setting"):
@@ -157,7 +159,7 @@ QWEN3 = {"do_sample": True, "temperature": 0.6, "top_k": 20, "top_p": 0.95, "eos
 
 @pytest.mark.parametrize(
     "defaults",
-    [QWEN3, transformers.GenerationConfig(**QWEN3), P.from_generation_config(QWEN3, max_tokens=None)],
+    [QWEN3, transformers.GenerationConfig(**QWEN3), P.from_generation_config(QWEN3)],
     ids=lambda defaults: type(defaults).__name__,
 )
 def test_a_models_file_gives_what_the_body_does_not_send(defaults):
@@ -170,6 +172,7 @@ def test_a_models_file_gives_what_the_body_does_not_send(defaults):
     ("body", "defaults", "wanted"),
     [
         ({}, {"bos_token_id": 1}, {}),
+        ({}, P.from_generation_config({"max_new_tokens": 20}), {"temperature": 0, "max_tokens": 20}),
         ({}, {"do_sample": False, "max_length": 4096}, {"temperature": 0, "max_length": 4096}),
         ({"do_sample": True}, {"do_sample": False, "top_k": 5}, {"top_k": 5}),
         ({"max_tokens": 3}, {"max_length": 20, "min_new_tokens": 8}, {"max_tokens": 3, "min_tokens": 3}),
