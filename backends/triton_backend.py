@@ -36,6 +36,8 @@ class TritonBackend(Backend):
     _triton_with_torch: str | None = None
     #: The path of a table from `portable-sampling tune`, if the backend ships one.
     launch_shapes: str | os.PathLike[str] | None = None
+    #: `portable-sampling costs` sets this, to count a step's work in the interpreter with the chip's launch shape.
+    _interprets_device_shapes = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "TritonBackend":
         if missing := [name for name in ("device_type", "triton_compiler") if not hasattr(cls, name)]:
@@ -109,7 +111,7 @@ class TritonBackend(Backend):
         if interpreting():
             from .kernels.common.interpreter import interpreted
 
-            return interpreted(runtime)
+            return interpreted(runtime, self._interprets_device_shapes)
         if device.type == self.device_type and (module := self._torch_module()) and module.device_count() > 1:
             # Triton launches on the current device.
             return dataclasses.replace(runtime, guard=functools.partial(module.device, device.index))

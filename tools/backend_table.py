@@ -133,17 +133,23 @@ def filled(page: str, reports: list[Report]) -> str:
     )
 
 
-COSTS, COSTS_PAGE = ROOT / "results" / "costs.json", ROOT / "docs" / "benchmarks.md"
+COSTS, COSTS_PAGE = (ROOT / "results" / "costs.json", ROOT / "results" / "counts.json"), ROOT / "docs" / "benchmarks.md"
 
 
-def with_costs(page: str, costs: Costs) -> str:
-    missing = (f"Not measured: {what}: {why}." for what, why in costs.missing.items())
-    text = "\n\n".join([cost_tables.heading(costs), *map(markdown, cost_tables.tables(costs)), *missing])
+def with_costs(page: str, *runs: Costs) -> str:
+    paragraphs: list[str] = []
+    for costs in runs:
+        paragraphs += cost_tables.heading(costs), *map(markdown, cost_tables.tables(costs))
+        paragraphs += (f"Not measured: {what}: {why}." for what, why in costs.missing.items())
+    text = "\n\n".join(paragraphs)
     return re.sub(r"(?<=<!-- costs -->\n).*?(?=<!-- end -->)", lambda _: f"{text}\n", page, flags=re.DOTALL)
 
 
+def stored_costs() -> list[Costs]:
+    return [read_costs(path) for path in COSTS if path.exists()]
+
+
 if __name__ == "__main__":
-    if COSTS.exists():
-        COSTS_PAGE.write_text(with_costs(COSTS_PAGE.read_text(), read_costs(COSTS)))
+    COSTS_PAGE.write_text(with_costs(COSTS_PAGE.read_text(), *stored_costs()))
     for path in PAGES:
         path.write_text(filled(path.read_text(), stored()))

@@ -45,12 +45,17 @@ store-reports: $(READY)
 		$(wildcard $(patsubst %,$(REPORTS)/%.json,eager-cpu cpu cuda-interpreted cuda cuda-oldest ascend xpu))
 	$(BIN)/python tools/backend_table.py
 
-# Host time, instruction counts and start-up. Run `store-costs` on a quiet machine: it rewrites docs/benchmarks.md's tables.
-.PHONY: costs store-costs
-costs: .venvs/cuda/.ready .venvs/vllm/.ready build/bench/logits.pt build/bench/peers-cpu/vllm/__init__.py
-	$(SUBCOMMAND) costs --logits build/bench/logits.pt --peers build/bench/peers-cpu --vllm .venvs/vllm/bin/python \
+# `costs` measures host time and start-up, so it needs a quiet machine. `counts` gives the same figures on any machine.
+# `store-costs` and `store-counts` keep the figures in results/, and rewrite the tables of docs/benchmarks.md.
+.PHONY: costs counts store-costs store-counts
+costs: .venvs/cuda/.ready .venvs/vllm/.ready build/bench/peers-cpu/vllm/__init__.py
+	$(SUBCOMMAND) costs --only host-time --only start-up --peers build/bench/peers-cpu --vllm .venvs/vllm/bin/python \
 		--json build/costs.json $(ARGS)
 
-store-costs: costs
-	cp build/costs.json results/costs.json
+counts: .venvs/cuda/.ready .venvs/ascend/.ready build/bench/logits.pt
+	$(SUBCOMMAND) costs --only steps --only kernels --only instructions --logits build/bench/logits.pt \
+		--ascend .venvs/ascend/bin/python --json build/counts.json $(ARGS)
+
+store-costs store-counts: store-%: %
+	cp build/$*.json results/$*.json
 	$(BIN)/python tools/backend_table.py

@@ -9,7 +9,7 @@ from portable_sampling.registry.tuning import Tuning
 
 from ..chip import Chip
 from ..triton_backend import TritonBackend
-from .chips import has_triton
+from .chips import A2_VECTOR_CORES, has_triton
 from .detection import npu, why_no_device
 
 
@@ -31,9 +31,9 @@ class Ascend(TritonBackend):
         return self.why_no_device() if device.type == "npu" else super().unavailable(device)
 
     def chip(self, device: torch.device) -> Chip:
-        from .traits import chip_of
+        from .traits import chip_for, chip_of
 
-        return chip_of(device)
+        return chip_for("interpreter", A2_VECTOR_CORES) if self._interprets_device_shapes else chip_of(device)
 
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
         if not self._why_torch(device):

@@ -4,8 +4,10 @@ import re
 
 #: The unified buffer of a vector core on A2 and A3. No chip with Triton has less, so unknown ones get this too.
 UNIFIED_BUFFER_BYTES = 192 * 1024
+#: The number of vector cores on a 910B4, the smallest A2 chip.
+A2_VECTOR_CORES = 40
 
-# The compiler's own temporaries and alignment, which no count of a kernel's blocks includes.
+# The rest of the buffer is left for the compiler's own temporaries and for alignment.
 _USABLE_SHARE = 0.8
 
 

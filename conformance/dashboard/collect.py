@@ -13,8 +13,6 @@ from ..reports import report
 from ..reports import summary as report_summary
 from ..reports.files import FileError, format_of, json_files
 
-#: A costs file names no backend: the command measures only this one.
-_COSTED = "cuda"
 _Record = report.Report | results.Benchmark | costs_file.Costs
 _READERS: dict[str, Callable[[Path], _Record]] = {
     report.FORMAT: report.read_report,
@@ -83,14 +81,15 @@ def collect(paths: Iterable[str]) -> tuple[list[Records], list[Path]]:
             raise FileError(path, problem) from None
         found.append(record)
     for record in _without_copies(found):
-        name = _COSTED if isinstance(record, costs_file.Costs) else record.backend
-        records = backends.setdefault(name, Records(name))
+        if isinstance(record, costs_file.Costs):
+            for name, share in record.by_backend().items():
+                backends.setdefault(name, Records(name)).costs.append(share)
+            continue
+        records = backends.setdefault(record.backend, Records(record.backend))
         if isinstance(record, report.Report):
             records.reports.append(record)
-        elif isinstance(record, results.Benchmark):
-            records.benchmarks.append(record)
         else:
-            records.costs.append(record)
+            records.benchmarks.append(record)
     if not backends:
         raise UsageError(
             "no conformance report or benchmark result was found: `check --json` and `bench --json` write them"

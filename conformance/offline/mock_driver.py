@@ -39,12 +39,15 @@ class Variant:
         return str(self.source.fn.__name__)
 
     @property
+    def constants(self) -> dict[str, Any]:
+        """The values that were compiled into it, by name."""
+        names = self.source.fn.arg_names
+        return {key if isinstance(key, str) else names[key[0]]: value for key, value in self.source.constants.items()}
+
+    @property
     def description(self) -> str:
         """What sets it apart from the kernel's other variants."""
-        names = self.source.fn.arg_names
-        constants = {
-            key if isinstance(key, str) else names[key[0]]: value for key, value in self.source.constants.items()
-        }
+        constants = self.constants
         pointers = {name: kind[1:] for name, kind in self.source.signature.items() if str(kind).startswith("*")}
         shown = {name: value for name, value in (pointers | constants).items() if isinstance(value, str | int | float)}
         return " ".join(f"{name}={value}" for name, value in shown.items())

@@ -12,11 +12,10 @@ from .launch import Runtime
 _prepared_modules: set[str] = set()
 
 
-def interpreted(runtime: Runtime) -> Runtime:
-    """The interpreter's cost is per operation, whatever the size, so it gets larger blocks than a device."""
-    return dataclasses.replace(
-        runtime, architecture="interpreter", block_tiles=512, row_tiles=128, guard=_without_repeated_work
-    )
+def interpreted(runtime: Runtime, keeps_shapes: bool = False) -> Runtime:
+    """An operation costs the interpreter the same whatever its size, so by default it gets larger blocks."""
+    runtime = dataclasses.replace(runtime, architecture="interpreter", guard=_without_repeated_work)
+    return runtime if keeps_shapes else dataclasses.replace(runtime, block_tiles=512, row_tiles=128)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,11 @@ def takes_a_lock(hivm: str) -> bool:
     return bool(re.search(r"(@|hivm\.hir\.)sync_block_lock", hivm))
 
 
+def library_calls(hivm: str) -> int:
+    """How many calls the kernel's text holds. Every operation on a vector is one call."""
+    return len(re.findall(r"\bcall @", hivm))
+
+
 def scalar_routines(hivm: str) -> list[str]:
     return sorted(set(_SCALAR_ROUTINE.findall(hivm)))
 

@@ -1,1 +1,1 @@
-"""What the `cuda` backend costs, as far as a machine without a GPU can tell: host time, instructions and start-up."""
+"""What the Triton backends cost, as far as a machine without their chips can tell: host time, counts and start-up."""

@@ -2,26 +2,24 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from typing import NamedTuple
 
 from ..cuda.stub_driver import StubDriver
 from .results import VOCAB, HostCost
+from .torch_calls import TorchCalls
 
-_FIRST_CALLS = 4  # They compile, and fill what later ones keep.
+_FIRST_CALLS = 4  # These calls compile the kernels and fill the caches.
 _ROUNDS, _CALLS_PER_ROUND = 100, 20
 
 
 class Contender(NamedTuple):
     call: Callable[[], object]
-    #: Called before each of its turns, off the clock.
+    #: This is called before each of the contender's turns, and is not timed.
     prepare: Callable[[], object] = lambda: None
 
 
 def host_costs(driver: StubDriver, contenders: Sequence[Contender]) -> list[HostCost]:
-    """Each one's best round. They take turns, so that a busy spell affects all alike."""
+    """Returns each contender's best round. They take turns, so that a busy machine slows all of them alike."""
     launches, best = [_launches(driver, each) for each in contenders], [float("inf")] * len(contenders)
     for _ in range(_ROUNDS):
         for at, (call, prepare) in enumerate(contenders):
@@ -40,23 +38,9 @@ def _launches(driver: StubDriver, contender: Contender) -> int:
         before = driver.launches
         call()
     by_triton = driver.launches - before
-    by_torch = _TorchLaunches()
-    with by_torch:  # Only now: under a dispatch mode, a step is made as for a capture.
+    by_torch = TorchCalls()
+    with by_torch:  # This comes last, because a dispatch mode can change the route that a step takes.
         call()
+    if by_torch.largest >= VOCAB:
+        raise RuntimeError("a torch op works on a whole row of logits, and the CPU's work would count as host time")
     return by_triton + by_torch.count
-
-
-class _TorchLaunches(TorchDispatchMode):
-    """Counts the torch ops that would launch a kernel, and refuses any whose work would pass for host time."""
-
-    def __init__(self) -> None:
-        TorchDispatchMode.__init__(self)
-        self.count = 0
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if not (func.is_view or "empty" in func.__name__):
-            self.count += 1
-            if any(isinstance(x, torch.Tensor) and x.numel() >= VOCAB for x in (*args, result)):
-                raise RuntimeError(f"{func} works on a whole row of logits, which the CPU would do on the clock")
-        return result

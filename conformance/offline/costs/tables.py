@@ -1,15 +1,31 @@
 """The figures beside their targets, for a terminal and for the manual."""
 
 from ...reports.text import printable, table
-from .results import VOCAB, Costs, HostCost, Work
+from .results import VOCAB, Costs, HostCost, KernelCounts, NewBatchSize, StepCounts, Work
 
 Table = list[list[str]]
 
-_FIGURES = {"longest": "longest path", "barriers": "barriers", "logit_reads": "reads of the logits"}
+#: What a target's figure is called, where that is not its field's name.
+_FIGURES = {
+    "longest": "longest path",
+    "logit_reads": "reads of the logits",
+    "loads": "all loads",
+    "instructions_per_logit": "instructions",
+    "library_calls": "calls",
+}
 
 
-def _verdict(figure: float | None, target: float) -> str:
-    return "not measured" if figure is None else "met" if figure <= target else "MISSED"
+def _verdict(figure: float | None, target: float, at_least: bool = False) -> str:
+    if figure is None:
+        return "not measured"
+    return "met" if (figure >= target if at_least else figure <= target) else "MISSED"
+
+
+def _targets(row: Work | NewBatchSize | StepCounts | KernelCounts) -> str:
+    return "; ".join(
+        f"{_FIGURES.get(name, name)} {limit:,g}: {_verdict(getattr(row, name), limit, at_least=name == 'programs')}"
+        for name, limit in row.targets.items()
+    )
 
 
 def host_times(costs: Costs) -> Table:
@@ -24,17 +40,48 @@ def host_times(costs: Costs) -> Table:
     return rows
 
 
-def work(costs: Costs) -> Table:
-    def targets(row: Work) -> str:
-        return "; ".join(
-            f"{_FIGURES[name]} {limit:,g}: {_verdict(getattr(row, name), limit)}" for name, limit in row.targets.items()
-        )
+def batch_sizes(costs: Costs) -> Table:
+    rows = [["A new batch size", "Warm step, µs", "First step, in warm steps", "Second step", "Target"]]
+    for row in costs.batch_sizes:
+        rows.append([row.name, f"{row.warm_microseconds:.0f}", f"{row.first:.1f}", f"{row.second:.2f}", _targets(row)])
+    return rows
 
+
+def steps(costs: Costs) -> Table:
+    rows = [
+        ["Counts for a step", "Chain of loads", "All loads", "Traffic, in reads", "Launches", "Torch calls", "Target"]
+    ]
+    for row in costs.steps:
+        figures = f"{row.chain:,}", f"{row.loads:,}", f"{row.traffic:.2f}", str(row.launches), str(row.torch_calls)
+        rows.append([f"{row.backend}, {row.name}", *figures, _targets(row)])
+    return rows
+
+
+def sass(costs: Costs) -> Table:
+    rows = [
+        ["Counts from sm_90 SASS", "Instructions for each logit", "Registers", "Programs on a multiprocessor", "Target"]
+    ]
+    for row in costs.kernels:
+        if row.programs is not None:
+            per_logit = "" if row.instructions_per_logit is None else f"{row.instructions_per_logit:.1f}"
+            rows.append([f"{row.name}: {row.kernel}", per_logit, str(row.registers), str(row.programs), _targets(row)])
+    return rows
+
+
+def library_calls(costs: Costs) -> Table:
+    rows = [["Counts from Ascend's IR", "Library calls", "Target"]]
+    for row in costs.kernels:
+        if row.library_calls is not None:
+            rows.append([f"{row.name}: {row.kernel}", str(row.library_calls), _targets(row)])
+    return rows
+
+
+def work(costs: Costs) -> Table:
     figures = "Longest path", "Barriers", "All warps", "Bytes read", "Bytes written", "Registers", "Reads of the logits"
     rows = [["Instruction counts", *figures, "Target"]]
     for row in costs.work:
         counts = row.longest, row.barriers, row.instructions, row.bytes_read, row.bytes_written, row.registers
-        rows.append([row.name, *(f"{count:,}" for count in counts), f"{row.logit_reads:.2f}", targets(row)])
+        rows.append([row.name, *(f"{count:,}" for count in counts), f"{row.logit_reads:.2f}", _targets(row)])
     return rows
 
 
@@ -47,11 +94,14 @@ def start_ups(costs: Costs) -> Table:
 
 
 def tables(costs: Costs) -> list[Table]:
-    """Those that have any figure."""
-    return [rows for rows in (host_times(costs), work(costs), start_ups(costs)) if len(rows) > 1]
+    """Returns the tables that have any figure."""
+    every = host_times, batch_sizes, steps, sass, library_calls, work, start_ups
+    return [rows for make in every if len(rows := make(costs)) > 1]
 
 
 def heading(costs: Costs) -> str:
+    if not costs.has_cuda_only_figures:
+        return f"One row of {VOCAB:,} bfloat16 logits. Every figure is a count, and none is a time."
     triton = costs.environment.libraries.get("triton", "of an unknown version")
     return (
         f"`cuda` for sm_90 with Triton {triton}, on one row of {VOCAB:,} bfloat16 logits. "

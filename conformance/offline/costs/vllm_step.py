@@ -5,13 +5,9 @@ It needs a Python that has vLLM, so it runs as a program: `python -m ...vllm_ste
 
 import functools
 import importlib
-import json
 import os
-import shutil
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,9 +20,9 @@ from portable_sampling.ops.tensors import words_for
 
 from ...bench.settings import SETTINGS, Setting
 from ...bench.workload import LENGTH, MAX_LENGTH
-from ...reports.records import decode, encode
 from ..cuda.stub_driver import StubDriver
-from ..tools import CACHE, run
+from ..tools import CACHE
+from . import other_python
 from .host_clock import Contender, host_costs
 from .results import VOCAB, HostTime
 
@@ -149,13 +145,10 @@ def measure(names: Sequence[str]) -> list[HostTime]:
 
 
 def measure_with(python: str, names: Sequence[str]) -> tuple[HostTime, ...]:
-    """`measure`, in that Python."""
-    with tempfile.TemporaryDirectory() as folder:
-        rows, kernels = Path(folder, "rows.json"), os.environ.get("TRITON_CACHE_DIR", str(CACHE / "triton"))
-        program = os.path.abspath(shutil.which(python) or python)
-        run(program, "-m", __name__, rows, *names, cwd=rows.parent, env={"TRITON_CACHE_DIR": kernels})
-        return tuple(decode(list[HostTime], json.loads(rows.read_text())))
+    """Runs `measure` in a Python that has vLLM."""
+    kernels = os.environ.get("TRITON_CACHE_DIR", str(CACHE / "triton"))
+    return other_python.rows_from(python, __name__, names, HostTime, {"TRITON_CACHE_DIR": kernels})
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_text(json.dumps(encode(measure(sys.argv[2:] or list(SCENARIOS)))))
+    other_python.serve(lambda names: measure(names or list(SCENARIOS)))

@@ -58,8 +58,7 @@ class Emulated(Toolchain):
 
     def runner(self, variant: Variant) -> Runner:
         metadata = variant.metadata
-        ptx = Path(get_cache_manager(metadata.hash).get_file(f"{metadata.name}.ptx")).read_text()
-        emulator = Emulator(metadata.name, ptx, metadata.num_warps, metadata.shared)
+        emulator = Emulator(metadata.name, ptx_of(variant), metadata.num_warps, metadata.shared)
 
         def launch(grid: Grid, arguments: Sequence[Argument]) -> None:
             cost = emulator.run(grid, arguments)
@@ -67,6 +66,10 @@ class Emulated(Toolchain):
                 self.costs.append((variant, cost))
 
         return launch
+
+
+def ptx_of(variant: Variant) -> str:
+    return Path(get_cache_manager(variant.metadata.hash).get_file(f"{variant.metadata.name}.ptx")).read_text()
 
 
 def _nvidia_usage(cubin: bytes) -> tuple[int, int]:

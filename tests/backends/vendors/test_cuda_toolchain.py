@@ -68,6 +68,20 @@ def test_costs_counts_a_call_and_times_its_launches(tmp_path):
     assert "0.8: not measured" in output and "give --peers" in output
 
 
+def test_costs_counts_a_step_and_the_machine_code_of_its_pass(tmp_path):
+    torch.save(torch.randn(4, 1000), tmp_path / "logits.pt")
+    files = "--logits", tmp_path / "logits.pt", "--json", tmp_path / "costs.json"
+    status, output = command(python_of("cuda"), "costs", "--row", "cuda, temperature", *files)
+    assert status == 0, output
+    (step,) = read_costs(tmp_path / "costs.json").steps
+    assert 1 < step.traffic < 1.2 and 0 < step.launches < step.chain < step.loads and step.torch_calls == 0
+
+    status, output = command(python_of("cuda"), "costs", "--row", "top-k and top-p", *files)
+    assert status == 0 and "give --ascend" in output, output
+    whole_pass, draw = read_costs(tmp_path / "costs.json").kernels
+    assert 5 < whole_pass.instructions_per_logit < 20 and whole_pass.programs > draw.programs > 0
+
+
 @pytest.mark.parametrize("chip", ["sm_90", "gfx942"])
 def test_cached_launches_reach_the_launcher_as_ordinary_ones_do(chip):
     status, output = run(python_of("cuda"), ROOT / "tests/support/cached_launches.py", "cuda", chip)

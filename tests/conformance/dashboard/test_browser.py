@@ -190,12 +190,12 @@ def test_each_chip_stands_against_its_limits(browser, visit):
 
 
 def test_host_time_and_instructions_have_a_label_of_their_own(browser, visit):
-    costs = read_costs(STORED / "costs.json")
+    host = read_costs(STORED / "costs.json").host_times[0]
     visit("stored", "backend-cuda")
-    assert seen(browser, "#costs h3")[:2] == ["Host time not device time", "Instruction counts not device time"]
-    rows, host, work = seen(browser, "#costs tbody tr"), costs.host_times[0], costs.work[0]
-    assert rows[0].startswith(f"{host.name} {host.ours.microseconds:.0f} ({host.ours.launches})")
-    assert rows[len(costs.host_times)].startswith(f"{work.name} {work.longest:,}")
+    titles = seen(browser, "#costs h3")
+    assert titles[0] == "Host time not device time" and "Instruction counts a count, not a time" in titles
+    first = seen(browser, "#costs tbody tr")[0]
+    assert first.startswith(f"{host.name} {host.ours.microseconds:.0f} ({host.ours.launches})")
 
     visit("mixed", "backend-cuda")
     assert seen(browser, "#costs tbody th") == [MARKUP] and seen(browser, "#no-timings")

@@ -166,7 +166,7 @@ def test_each_part_of_the_costs_keeps_its_own_commit():
 
 
 def test_the_files_of_the_first_release_open_whole(tmp_path, capsys):
-    assert build(tmp_path, *SAMPLES.glob("*.json"), SAMPLES.parent / "bench/samples") == 0
+    assert build(tmp_path, *SAMPLES.glob("*-1.json"), SAMPLES.parent / "bench/samples") == 0
     assert "reports: 1, results: 3, costs: 1" in capsys.readouterr().out
     pages = "".join(path.read_text() for path in (tmp_path / "site").glob("*.html"))
     assert "Instruction counts" in pages and "chosen cases only" in pages

@@ -1,0 +1,115 @@
+"""Counts the loads, memory traffic, launches and torch calls of a sampler step, in Triton's interpreter.
+
+The kernels run with the block sizes that they have on the backend's chip. The interpreter needs no vendor's compiler,
+so one Python counts for all the backends.
+"""
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from importlib import metadata
+from typing import Any
+from unittest import mock
+
+import torch
+
+import portable_sampling as ps
+
+from ...bench import logits, runner
+from ...bench.workload import Workload
+from ...probes.launches import Launch, watching_launches
+from . import steps
+from .results import StepCounts
+from .torch_calls import TorchCalls
+
+BACKENDS = ("cuda", "ascend", "xpu")
+
+#: For each step, the most that its chain, its traffic and its loads may be. The loads are a multiple of those of a
+#: step with only a temperature.
+_TARGETS = (
+    (steps.TOP_K_TOP_P, 200, 1.7, 2),
+    (steps.TOP_P, 200, 1.7, 2),
+    (steps.PENALTIES, 250, 2.2, 4),
+    (steps.BIASES, 300, 2.5, 5),
+    (steps.LOGPROBS, 300, 2.0, 3),
+    (steps.LARGE_K, 500, 4.0, 5),
+)
+_MOST_LAUNCHES = 8
+NAMES = tuple(step.name for step in (steps.TEMPERATURE, *(row[0] for row in _TARGETS)))
+
+_ROWS = 4  # Each figure is the mean over this many steps, each with another row of logits.
+_ROW_SPACING = 17  # Neighbouring rows of a model's logits are alike.
+
+
+@dataclass
+class _Accesses:
+    #: For each launch, how many loads each of its programs made.
+    launches: list[Counter[Any]] = field(default_factory=list)
+    num_bytes: int = 0
+
+
+def measure(backend: str, names: Collection[str], model_logits: str) -> tuple[StepCounts, ...]:
+    """Counts the named steps, and the temperature step that the targets refer to. Call it in a new process."""
+    os.environ["TRITON_INTERPRET"] = "1"
+    metadata.entry_points(group="portable_sampling.backends")[backend].load()._interprets_device_shapes = True
+    ops = ps.select("cpu", backend=backend, verify=False)
+    workload_for = runner.workloads(torch.device("cpu"), logits.read_model_logits(model_logits))
+    found = [base := _count(backend, steps.TEMPERATURE, ops, workload_for(steps.TEMPERATURE.case("model")))]
+    for step, chain, traffic, loads in _TARGETS:
+        if step.name in names:
+            counts = _count(backend, step, ops, workload_for(step.case("model")))
+            targets = {"chain": chain, "loads": loads * base.loads, "traffic": traffic, "launches": _MOST_LAUNCHES}
+            found.append(replace(counts, targets=targets))
+    return tuple(found)
+
+
+def _count(backend: str, step: steps.Step, ops: ps.Ops, workload: Workload) -> StepCounts:
+    call = step.call(ops, workload)
+    call()  # The first step also checks its arguments.
+    with _counting() as accesses:
+        for turn in range(_ROWS):
+            workload.advance(turn * _ROW_SPACING)
+            call()
+    # A dispatch mode can change the route that a step takes, so it only sees a step of its own.
+    with _counting(), TorchCalls() as torch_calls:
+        call()
+    return StepCounts(
+        backend=backend,
+        name=step.name,
+        chain=round(sum(max(launch.values(), default=0) for launch in accesses.launches) / _ROWS),
+        loads=round(sum(launch.total() for launch in accesses.launches) / _ROWS),
+        traffic=round(accesses.num_bytes / workload.logits.nbytes / _ROWS, 2),
+        launches=round(len(accesses.launches) / _ROWS),
+        torch_calls=torch_calls.count,
+    )
+
+
+@contextlib.contextmanager
+def _counting() -> Iterator[_Accesses]:
+    """Counts the interpreter's loads and stores, and hides its own torch calls from any dispatch mode."""
+    from triton.runtime.interpreter import InterpreterBuilder  # Triton must not be imported before the variable is set.
+
+    accesses = _Accesses()
+    load, store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+
+    def add_bytes(pointers: Any, mask: Any) -> None:
+        accesses.num_bytes += int(mask.data.sum()) * max(pointers.get_element_ty().primitive_bitwidth // 8, 1)
+
+    def counted_load(builder: Any, pointers: Any, mask: Any, *rest: Any) -> Any:
+        accesses.launches[-1][builder.grid_idx] += 1
+        add_bytes(pointers, mask)
+        return load(builder, pointers, mask, *rest)
+
+    def counted_store(builder: Any, pointers: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        add_bytes(pointers, mask)
+        return store(builder, pointers, value, mask, *rest)
+
+    def counted_launch(launch: Launch) -> Any:
+        accesses.launches.append(Counter())
+        return launch.run()
+
+    patch = mock.patch.multiple(InterpreterBuilder, create_masked_load=counted_load, create_masked_store=counted_store)
+    with patch, watching_launches(counted_launch):
+        yield accesses
