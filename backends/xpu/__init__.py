@@ -1,5 +1,6 @@
 """Intel's GPUs, through `torch.xpu` and Intel's Triton."""
 
+import os
 from collections.abc import Mapping
 
 import torch
@@ -28,7 +29,9 @@ class Xpu(TritonBackend):
         return why_no_device()
 
     def unavailable(self, device: torch.device) -> str | None:
-        return super().unavailable(device) or _why_wrong_card(device)
+        if (reason := super().unavailable(device)) or device.type != "xpu":
+            return reason
+        return _why_wrong_card(device) or _why_fast_math()
 
     def chip(self, device: torch.device) -> Chip:
         if device.type == "xpu":
@@ -43,7 +46,7 @@ def _why_wrong_card(device: torch.device) -> str | None:
     """Intel's Triton 3.3 loads every kernel on card 0, and then launches it on the current card's queue."""
     import triton
 
-    if device.type != "xpu" or at_least(triton.__version__, 3, 4):
+    if at_least(triton.__version__, 3, 4):
         return None
     index = torch.xpu.current_device() if device.index is None else device.index
     if index == 0:
@@ -52,3 +55,15 @@ def _why_wrong_card(device: torch.device) -> str | None:
         f"Triton {triton.__version__} builds kernels only for xpu:0: install torch 2.8 or newer for this device, "
         f"or set ZE_AFFINITY_MASK so that the process sees only this card"
     )
+
+
+def _why_fast_math() -> str | None:
+    """Fast math lets the compiler assume that no value is infinite, but a banned token's logit is -inf."""
+    import triton
+
+    # Since Triton 3.8, the setting also follows TORCHINDUCTOR_USE_FAST_MATH.
+    knobs = getattr(getattr(triton, "knobs", None), "intel", None)
+    is_requested = os.environ.get("TRITON_INTEL_FAST_MATH", "").lower() in ("1", "true", "on")
+    if not getattr(knobs, "fast_math", is_requested):
+        return None
+    return InstallHint("fast math is on, and it would break the kernels' infinities: set TRITON_INTEL_FAST_MATH=0")

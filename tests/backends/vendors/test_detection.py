@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
-import triton  # noqa: F401  Before any test sets TRITON_INTERPRET, which would change it for the whole process.
+import triton  # Before any test sets TRITON_INTERPRET, which would change it for the whole process.
 from vendor_machines import Device, Machine
 
 import portable_sampling as ps
@@ -181,6 +182,17 @@ def test_intels_triton_serves_a_second_card_only_if_it_builds_for_it(machine, ve
     machine.triton("intel", version=version)
     reason = Xpu().unavailable(torch.device("xpu", card))
     assert reason is None if serves else "builds kernels only for xpu:0: install torch 2.8" in reason
+
+
+def test_intels_fast_math_is_refused(machine, monkeypatch):
+    machine.xpu()
+    machine.triton("intel", version="3.8.0")
+    monkeypatch.setenv("TRITON_INTEL_FAST_MATH", "1")
+    assert "set TRITON_INTEL_FAST_MATH=0" in Xpu().unavailable(XPU)
+    monkeypatch.setenv("TRITON_INTEL_FAST_MATH", "0")
+    assert Xpu().unavailable(XPU) is None
+    monkeypatch.setattr(triton.knobs, "intel", SimpleNamespace(fast_math=True), raising=False)
+    assert "fast math is on" in Xpu().unavailable(XPU)
 
 
 def test_selecting_on_a_cpu_imports_no_triton():
