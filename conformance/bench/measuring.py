@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -119,6 +119,18 @@ def measure(ops: Ops, workload: Workload, peers: Sequence[Peer], clock: Clock | 
         logits_bytes=workload.logits.nbytes if has_logits else None,
         full_pass=case.op not in _SPARSE,
     )
+
+
+def measure_alone(
+    who: str, make_route: Callable[[], Route], workload: Workload, clock: Clock | None, effort: Effort
+) -> Timing:
+    """Time one route with no peers and no floor. `make_route` raises a `Failure` if the route's result is wrong."""
+    entry = _Entry(who, Route("", lambda: None))
+    with entry.guard():
+        entry.route = make_route()
+    if clock is not None:
+        _time([entry], workload, clock, effort)
+    return entry.timing()
 
 
 def _passing(entries: Sequence[_Entry]) -> list[_Entry]:

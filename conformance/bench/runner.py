@@ -20,7 +20,9 @@ from .clocks import Clock, clock_for
 from .logits import Pool
 from .measuring import describe, measure
 from .results import Benchmark, Case, Measurement, Source, Timing
+from .step_costs import StepCosts
 from .suites import Suite, uncovered
+from .targets import step_costs
 from .verdict import VOCAB
 from .workload import Workload
 
@@ -105,6 +107,13 @@ def run(
             environment=dataclasses.replace(result.environment, libraries=versions | result.environment.libraries),
             bandwidth=_bandwidth(ops.device, clock) if clock else None,
         )
+        costs = StepCosts(ops, workload_of, clock, suite.effort)
+
+        def measured(case: Case) -> Measurement:
+            if case.setting in step_costs.SETTINGS:
+                return costs.measure(case)
+            return measure(ops, workload_of(case), () if case in suite.solo else rivals, clock, suite.effort)
+
         for done, case in enumerate(suite.cases):
             if (left := deadline - time.monotonic()) <= 0:
                 missing[str(case)] = f"the suite's {suite.seconds:g} seconds ran out"
@@ -118,7 +127,7 @@ def run(
                     missing[_START_UP] = str(error)
             try:
                 with _threads(case.threads):
-                    made = measure(ops, workload_of(case), () if case in suite.solo else rivals, clock, suite.effort)
+                    made = measured(case)
             except (RuntimeError, MemoryError) as error:  # No memory for the inputs, or a lost device: keep the rest.
                 made = Measurement(case=case, ours=Timing(who=ops.backend, outcome="raised", message=describe(error)))
             del missing[str(case)]

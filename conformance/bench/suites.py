@@ -8,9 +8,10 @@ from portable_sampling.ops import OPS
 
 from ..harness.op_names import known_ops
 from .measuring import Effort
+from .peers import NAMES
 from .results import STEP, Case, Source
 from .settings import DRAWS, LONG_LISTS, LONG_LOGPROBS, RULES
-from .targets import cpu, gpu
+from .targets import cpu, gpu, step_costs
 from .verdict import BATCH, SCALE, VOCAB
 from .workload import lacking
 
@@ -81,7 +82,10 @@ def build(
     vocabs: Sequence[int] = (),
     dtype: str | None = None,
 ) -> Suite:
-    """`name` is "quick", "standard", "targets" or "full". The last five arguments replace the suite's own choices."""
+    """`name` is "quick", "standard", "targets", "step-costs" or "full".
+
+    The last five arguments replace the suite's own choices.
+    """
     chosen = [op for op in dict.fromkeys((*_FIRST, *OPS)) if op not in uncovered() and op in (ops or [op])]
     source: Source = "model" if has_model else "normal"
     sizes: Sequence[int] = (1, 8, BATCH) if on_cpu else gpu.BATCHES
@@ -97,6 +101,18 @@ def build(
     elif name == "full":
         sizes, widths, drafts = (1, 4, 32, 256, 1024), (32_000, VOCAB, 262_144), range(6)
         effort = Effort(3 if on_cpu else 20, 200, 0.5)
+
+    of_steps: list[Case] = []
+    if name in ("targets", step_costs.SUITE) and STEP in chosen:
+        of_steps = [
+            case.resized(batch)
+            for vocab in vocabs or widths
+            for case in step_costs.cases(source, vocab, dtype or dtypes[0])
+            for batch in batches or [case.batch]
+            if case.setting in (settings or [case.setting])
+        ]
+    if name == step_costs.SUITE:
+        return Suite(name=name, cases=tuple(dict.fromkeys(of_steps)), effort=Effort(15, 200, 0.5), without=NAMES)
 
     cases = []
     for (op, setting, count), vocab in product(_scenarios(chosen, drafts), vocabs or widths):
@@ -123,7 +139,7 @@ def build(
 
     # Cases that are compared run side by side, since a machine's speed drifts.
     cases = [case for case in cases if case.setting in (settings or [case.setting])]
-    every = tuple(dict.fromkeys(each for case in cases for each in (case, *compared_with(case))))
+    every = tuple(dict.fromkeys(each for case in (*cases, *of_steps) for each in (case, *compared_with(case))))
     suite = Suite(name=name, cases=every, effort=effort, solo=frozenset(every) - set(cases))
     whole = not (ops or settings)
     if native:

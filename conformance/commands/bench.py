@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for name, meaning in (
         ("quick", "batches of 1 and 8 with 32,000 tokens"),
         ("targets", "the cases behind the project's targets, with each target as met or missed"),
+        ("step-costs", "only the targets for one request's stage in a large batch, and for a new batch size"),
         ("full", "batches up to 1,024, three vocabularies, every kind of logits, 0 to 5 drafts"),
     ):
         suites.add_argument(f"--{name}", dest="suite", action="store_const", const=name, help=meaning)
@@ -92,7 +93,7 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         write_benchmark(options.json, result)
     print(text.render(result))
-    if suite.name == "targets" and result.evidence == "device":
+    if suite.name in ("targets", "step-costs") and result.evidence == "device":
         print(text.render_verdicts(targets.verdicts(result)))
     if old is None:
         return 0 if result.ok else 1
