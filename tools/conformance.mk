@@ -1,4 +1,4 @@
-.PHONY: check-eager check-cpu check-interpreted check-vllm-kernels check-power check-all pairs
+.PHONY: check-eager check-cpu check-interpreted check-vllm-kernels check-power check-tokens check-all pairs
 
 CHECK := OMP_NUM_THREADS=1 $(BIN)/portable-sampling check --device cpu
 VLLM_KERNELS := .venvs/sources/vllm-0.35.0
@@ -21,10 +21,15 @@ check-vllm-kernels: $(READY) $(VLLM_KERNELS)/.ready
 check-power: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python tools/suite_power.py $(OPS)
 
+# SmolLM2's logits must give the same tokens on `cpu`, on each vendor's simulator, and on an accelerator if there is one.
+SIMULATORS := $(addprefix .venvs/,cuda ascend xpu)
+check-tokens: $(READY) build/bench/logits.pt $(SIMULATORS:%=%/.ready)
+	OMP_NUM_THREADS=1 $(BIN)/python tools/model_tokens.py build/bench/logits.pt $(SIMULATORS)
+
 # After adding an op, an option or a range.
 pairs: $(READY)
 	$(BIN)/python tools/covering_arrays.py
 
 # Unabridged, which takes longer than CI has. Run it before `store-reports`, and so before a release.
 check-all: check-cpu check-eager check-interpreted check-cpu-targets check-power \
-	check-cuda check-cuda-oldest check-ascend check-xpu check-vllm-kernels rehearse-gpu test-peers test-long
+	check-cuda check-cuda-oldest check-ascend check-xpu check-tokens check-vllm-kernels rehearse-gpu test-peers test-long

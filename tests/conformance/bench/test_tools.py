@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 import transformers
-from bench_helpers import measurement, result
+from bench_helpers import Altered, measurement, result
 
 import portable_sampling as ps
 from portable_sampling_conformance.bench import suites
@@ -91,3 +91,14 @@ def test_the_time_limit_ends_a_phase_and_all_that_it_started(tmp_path):
     reader = subprocess.Popen([sys.executable, "-c", f"open({str(pipe)!r}).read()"])  # Ends once both have gone.
     assert tool("bench_gpu")["run_until"](time.monotonic() + 2, ["-c", sleeper], dict(os.environ)) is None
     assert reader.wait(60) == 0
+
+
+def test_the_token_check_tells_a_wrong_backend_from_a_right_one(capsys):
+    script, rows = tool("model_tokens"), 3 * torch.randn(96, 500, generator=torch.Generator().manual_seed(0))
+    wanted = script["decode"](ps.select("cpu", backend="reference"), rows)
+    assert script["agrees"](wanted, script["decode"](ps.select("cpu", backend="eager"), rows))
+    assert "eager (device): the same 84 tokens" in capsys.readouterr().out
+
+    hotter = Altered(sample=lambda real, logits, *rest, **more: real(logits / 2, *rest, **more)).ops()
+    assert not script["agrees"](wanted, script["decode"](hotter, rows))
+    assert "DIFFERENT" in (shown := capsys.readouterr().out) and "temperature:" in shown and "greedy:" not in shown
