@@ -11,7 +11,7 @@ from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 
 from ..inputs.exact import bits
-from .axes import ROW_NUMBERS, axis_of, size_of, tensors_by_path
+from .axes import ROW_NUMBERS, axis_of, size_of
 from .matching import Got, outputs
 from .op_names import known_ops
 from .outcomes import Failure
@@ -120,10 +120,7 @@ class Copied:
                 return tensor.index_copy(0, self._used, own[path])
             return own.get(path, tensor)
 
-        if isinstance(result, tuple):
-            result = tuple(own[path] for path in tensors_by_path({"result": result}))
-        else:
-            result = map_named({"result": result}, lambda path, _: own[path])["result"]
+        result = map_named({"result": result}, lambda path, _: own[path])["result"]
         return Got(result, map_named(self._small, written))
 
     def _where(self, copy: int) -> str:

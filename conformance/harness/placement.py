@@ -1,6 +1,5 @@
 """Putting arguments on the device between guard bands, and checking the bands afterwards."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.nested import map_tensors, named_tensors
 
 from ..inputs.exact import bits
 from .outcomes import Failure, Skip
@@ -35,15 +35,9 @@ DENSE = Placement()
 
 def map_named(arguments: Arguments, change: Callable[[str, Tensor], Any]) -> Arguments:
     """Change each tensor, given its path, such as `logits` or `state.seeds`."""
-
-    def changed(name: str, value: Any) -> Any:
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            return dataclasses.replace(value, **changed(name, vars(value)))
-        if isinstance(value, dict):
-            return {key: changed(f"{name}.{key}", item) for key, item in value.items()}
-        return change(name, value) if isinstance(value, Tensor) else value
-
-    return {name: changed(name, value) for name, value in arguments.items()}
+    paths = (path for name, value in arguments.items() for path, _ in named_tensors(value, name))
+    changed: Arguments = map_tensors(arguments, lambda tensor: change(next(paths), tensor))
+    return changed
 
 
 class Guarded:
