@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from portable_sampling.batched.integers import arange
+from portable_sampling.batched.slots import setting, temperature_of
 from portable_sampling.ops.rows import BANNED, LARGEST, clean
 
 from .. import eager
 from ..collect import functions_in, implements
 from ..eager import cuts
 from ..eager.host_or_device import chunks
-from ..eager.settings import temperature_of
-from ..eager.tables import arange, setting
 from ..eager.tiles import scores_of
 from .chips import is_a2_or_a3
 

@@ -3,14 +3,17 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.devices import on_host
+from portable_sampling.batched.drafts import earlier_drafts
+from portable_sampling.batched.integers import arange
+from portable_sampling.batched.slots import rows_of, setting
 from portable_sampling.ops.rows import BANNED, clean, in_vocabulary
 from portable_sampling.ops.stream import TILE
 
 from ..collect import implements
-from .drafts import earlier_drafts
 from .history_window import Windows, repeat_lengths
-from .host_or_device import chunks, idle, on_host, row_by_row
-from .tables import arange, ban, listed_ids, pick, put, rows_of, setting
+from .host_or_device import chunks, idle, row_by_row
+from .tables import ban, listed_ids, pick, put
 
 # Up to this many words times tokens, each word is compared by itself. That is quadratic, but takes few launches.
 _MOST_PAIRS = 2**16

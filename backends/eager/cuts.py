@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.bits import pack_bits
+from portable_sampling.batched.slots import is_live, setting, temperature_of
 from portable_sampling.ops.cuts import overflow_shift
 from portable_sampling.ops.rows import BANNED, clean
 from portable_sampling.ops.tensors import words_for
@@ -12,9 +14,9 @@ from portable_sampling.ops.tensors import words_for
 from ..collect import implements
 from .host_or_device import chunks, idle, row_by_row
 from .mass import nucleus_cutoff
-from .settings import Cuts, temperature_of
+from .settings import Cuts
 from .summary import Summary
-from .tables import is_live, packed, pick, setting
+from .tables import pick
 from .tiles import as_tiles, scores_of
 
 
@@ -129,7 +131,7 @@ def sampling_mask(
     mask = logits.new_empty((logits.shape[0], words_for(logits.shape[1])), dtype=torch.int32)
     row_temperature, random = temperature_of(temperature, slots)
     for part in chunks(logits, logits.shape[1]):
-        mask[part] = packed(
+        mask[part] = pack_bits(
             _drawable(logits[part], slots[part], row_temperature[part], random[part], Cuts(top_k, top_p, min_p))
         )
     return mask.mul_(is_live(slots, temperature)[:, None])

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.noise import gumbels
+from portable_sampling.batched.slots import is_live, rows_of, temperature_of
 from portable_sampling.ops.rows import BANNED, clean
 from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM, TILE
 
@@ -10,9 +12,7 @@ from ..collect import implements
 from .cuts import kept
 from .host_draw import draw_row_by_row
 from .host_or_device import chunks, idle, row_by_row
-from .noise import gumbels
-from .settings import Cuts, Draws, temperature_of
-from .tables import is_live, rows_of
+from .settings import Cuts, Draws
 from .tiles import as_tiles, scores_of, tile_sums, weights_of
 
 

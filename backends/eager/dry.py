@@ -3,14 +3,19 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.bits import word_and_bit
+from portable_sampling.batched.devices import on_host
+from portable_sampling.batched.drafts import earlier_drafts
+from portable_sampling.batched.integers import arange, high_word, leading, sort_integers
+from portable_sampling.batched.slots import setting
 from portable_sampling.ops.rows import BANNED, LARGEST, clean, in_vocabulary
+from portable_sampling.ops.tensors import ID_BITS
 from portable_sampling.stages.history_window import capped
 
 from ..collect import implements
-from .drafts import earlier_drafts
 from .history_window import repeat_lengths, windows
-from .host_or_device import idle, on_host
-from .tables import arange, leading, pick, put, setting
+from .host_or_device import idle
+from .tables import pick, put
 
 
 @implements
@@ -50,15 +55,18 @@ def apply_dry(
 
 
 def _has_bits(bitsets: Tensor, slots: Tensor, ids: Tensor) -> Tensor:
-    words = bitsets[slots[:, None].clamp(0, bitsets.shape[0] - 1), ids >> 5]
-    return (words.long() >> (ids & 31)) & 1 > 0
+    word, bit = word_and_bit(ids)
+    return bitsets[slots[:, None].clamp(0, bitsets.shape[0] - 1), word] & bit != 0
 
 
 def _largest_by_token(tokens: Tensor, amounts: Tensor, valid: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Ids and amounts, and which entry has each id's largest valid amount."""
     keys = (tokens * 2**32 + amounts).masked_fill(~valid, -(2**32))
-    keys = keys.topk(int(valid.sum(1).max())).values if on_host(keys) else keys.sort(1, descending=True).values
-    ids = keys >> 32
+    if on_host(keys):
+        keys = keys.topk(int(valid.sum(1).max())).values
+    else:
+        keys, _ = sort_integers(keys, 32 + ID_BITS, descending=True)
+    ids = high_word(keys)
     is_first = ids != torch.nn.functional.pad(ids[:, :-1], (1, 0), value=-1)
     return ids, keys & 0xFFFFFFFF, is_first & (ids >= 0)
 

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.bits import pack_bits, word_and_bit
+from portable_sampling.batched.integers import arange, leading, sort_integers
+from portable_sampling.batched.slots import is_live, setting
 from portable_sampling.ops.rows import in_vocabulary, listed, live_rows
-from portable_sampling.ops.tensors import MAX_VOCAB
+from portable_sampling.ops.tensors import ID_BITS, MAX_VOCAB
 
 from ..collect import implements
 from .host_or_device import chunks, row_by_row
-from .tables import arange, is_live, leading, packed, setting, tally, valid_or_first
+from .tables import tally, valid_or_first
 
 
 @implements
@@ -28,7 +31,7 @@ def bincount(
         tokens = history[index]
         valid = (column < lengths[index, None]) & in_vocabulary(tokens, vocab_size)
         output = valid & (column >= prompt_lengths[index, None])
-        seen.index_put_((index,), torch.where(live, packed(tally(tokens, valid, vocab_size) > 0), seen[index]))
+        seen.index_put_((index,), torch.where(live, pack_bits(tally(tokens, valid, vocab_size) > 0), seen[index]))
         counts.index_put_((index,), torch.where(live, tally(tokens, output, vocab_size), counts[index]))
 
 
@@ -65,9 +68,9 @@ def post_update(
     history.index_put_(place, (tokens.int() - history[place]) * valid, accumulate=True)
     lengths.index_add_(0, slot[:, 0], valid.sum(1, dtype=torch.int32))
     if seen is not None and counts is not None:
-        ordered = tokens.long().masked_fill(~valid, -1).sort(1).values
+        ordered = sort_integers(tokens.long().masked_fill(~valid, -1), ID_BITS)[0]
         token = ordered.clamp(min=0)
         counts.index_put_((slot, token), (ordered >= 0).int(), accumulate=True)
         first = ordered != torch.nn.functional.pad(ordered[:, :-1], (1, 0), value=-1)
-        new_bits = (first.long() << (token & 31)).int() & ~seen[slot, token >> 5]
-        seen.index_put_((slot, token >> 5), new_bits, accumulate=True)
+        word, bit = word_and_bit(token)
+        seen.index_put_((slot, word), bit * first & ~seen[slot, word], accumulate=True)

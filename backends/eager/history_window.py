@@ -6,10 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.devices import on_host
+from portable_sampling.batched.integers import arange, sort_integers
+from portable_sampling.batched.slots import setting
 from portable_sampling.stages.history_window import capped
 
-from .host_or_device import chunks, idle, on_host
-from .tables import arange, pick, setting
+from .host_or_device import chunks, idle
+from .tables import pick
 
 
 class Windows(NamedTuple):
@@ -66,6 +69,6 @@ def repeat_lengths(window: Windows, longest: int) -> Tensor:
 def _names_of_pairs(names: Tensor, span: int, longest: int) -> Tensor:
     """Only the text's last `longest` tokens, in whole spans, are ever compared with. A span unlike all those is -1."""
     pairs = names.long() * 2**32 + names.roll(-span, 1)
-    known = pairs[:, : longest : 2 * span].contiguous().sort(1).values
+    known, _ = sort_integers(pairs[:, : longest : 2 * span].contiguous(), 63)
     places = torch.searchsorted(known, pairs)
     return places.int().masked_fill(pick(known, places) != pairs, -1)

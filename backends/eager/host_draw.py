@@ -5,10 +5,10 @@ import functools
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.noise import gumbels
 from portable_sampling.ops.rows import BANNED, MAX_TEMPERATURE, is_greedy, live_rows
 from portable_sampling.ops.stream import TILE
 
-from .noise import gumbels
 from .settings import Draws, Row
 from .shortlist import draw_from_shortlists, fits
 from .summary import Summary

@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.devices import on_host
+
 # Logits handled at once, which bounds scratch memory. A CPU's chunk fits its cache; a device's hides launch costs.
 _HOST_CHUNK = 2**17
 _DEVICE_CHUNK = 2**22
 _LONG_ROW = 2048
-
-
-def on_host(tensor: Tensor) -> bool:
-    """Whether values may steer the code. A tracer or a dispatch mode must see what an accelerator would run."""
-    return not torch.compiler.is_compiling() and tensor.is_cpu and not torch._C._len_torch_dispatch_stack()
 
 
 def row_by_row(logits: Tensor) -> bool:

@@ -3,12 +3,15 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.devices import on_host
+from portable_sampling.batched.integers import arange, sort_integers
 from portable_sampling.ops.rows import BANNED, LARGEST, clean, in_vocabulary
 from portable_sampling.ops.stream import TILE
+from portable_sampling.ops.tensors import ID_BITS
 
 from ..collect import implements
-from .host_or_device import chunks, on_host
-from .tables import arange, pick
+from .host_or_device import chunks
+from .tables import pick
 from .tiles import as_tiles, best_of, row_sums, scores_of, tile_sums, weights_of
 
 
@@ -45,7 +48,8 @@ def _first_best(values: Tensor, k: int) -> Tensor:
 
 def _best_ids(logits: Tensor, maxima: Tensor, k: int) -> Tensor:
     """The k best tokens lie in the k tiles with the best maxima, so only those are ranked."""
-    ids = (_first_best(maxima, k).sort(1).values[..., None] * TILE + arange(TILE, logits)).flatten(1)
+    tiles, _ = sort_integers(_first_best(maxima, k), ID_BITS)
+    ids = (tiles[..., None] * TILE + arange(TILE, logits)).flatten(1)
     return ids.gather(1, _first_best(clean(pick(logits, ids)).masked_fill_(ids >= logits.shape[1], BANNED), k))
 
 

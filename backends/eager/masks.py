@@ -3,11 +3,13 @@
 import torch
 from torch import Tensor
 
-from portable_sampling.ops.rows import BANNED, unpack_bits
+from portable_sampling.batched.bits import unpack_bits
+from portable_sampling.batched.integers import arange
+from portable_sampling.batched.slots import is_live, rows_of
+from portable_sampling.ops.rows import BANNED
 
 from ..collect import implements
 from .host_or_device import chunks, row_by_row
-from .tables import arange, is_live, rows_of
 
 # For each dtype: the integers of its width, and -inf as one of them.
 _BITS = {

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.integers import running_sums
 from portable_sampling.ops.rows import BANNED, LARGEST
 
 from .tables import pick
 from .tiles import scores_of, weights_of
 
-_UNIT = 2.0**42  # The best token's mass. 2^20 of them fit an int64.
+_MASS_BITS = 43
+_UNIT = 2.0 ** (_MASS_BITS - 1)  # The best token's mass. 2^20 of them fit an int64.
 MASSLESS_SCORE = -31.0  # From here down, a mass rounds to 0.
 
 _BLOCK = 2**15  # Widened to int64 at a time, which keeps scratch small and in the cache.
@@ -19,6 +21,11 @@ _SORTED_UP_TO = 2048
 def masses_of(scores: Tensor) -> Tensor:
     """Whole numbers, still as float32. Add them only as int64."""
     return weights_of(scores).mul_(_UNIT).round_()
+
+
+def running_masses(masses: Tensor) -> Tensor:
+    """The running sums of each row's masses, as int64."""
+    return running_sums(masses.long(), _MASS_BITS)
 
 
 def total_of(masses: Tensor) -> Tensor:
@@ -35,7 +42,7 @@ def droppable(total: Tensor, top_p: Tensor | float) -> Tensor:
 
 def nucleus_cutoff(rising: Tensor, temperature: Tensor, top_p: Tensor) -> Tensor:
     """The lowest value that top-p keeps in each sorted row, as [N, 1]; -inf where it is off."""
-    below = masses_of(scores_of(rising, temperature)).long().cumsum(1)
+    below = running_masses(masses_of(scores_of(rising, temperature)))
     dropped = (below <= droppable(below[:, -1:], top_p.nan_to_num(1.0).clamp(0, 1))).sum(1, keepdim=True)
     return pick(rising, dropped).masked_fill(~(top_p < 1), BANNED)
 

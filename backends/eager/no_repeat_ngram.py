@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
+from portable_sampling.batched.drafts import earlier_drafts
+from portable_sampling.batched.slots import setting
 from portable_sampling.ops.rows import in_vocabulary
 from portable_sampling.stages.history_window import capped
 
 from ..collect import implements
-from .drafts import earlier_drafts
 from .history_window import repeat_lengths, windows
-from .tables import ban, setting
+from .tables import ban
 
 
 @implements

@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
-from portable_sampling.ops.rows import BANNED, clean, live_rows, unpack_bits
+from portable_sampling.batched.bits import unpack_bits
+from portable_sampling.batched.drafts import earlier_drafts
+from portable_sampling.batched.slots import is_live, rows_of
+from portable_sampling.ops.rows import BANNED, clean, live_rows
 
 from ..collect import implements
-from .drafts import earlier_drafts
 from .host_or_device import chunks, row_by_row
-from .tables import is_live, rows_of, tally
+from .tables import tally
 
 _BITS = 1 << torch.arange(32, dtype=torch.int32, device="cpu")
 

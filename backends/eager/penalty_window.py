@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.drafts import earlier_drafts
+from portable_sampling.batched.integers import arange, sort_integers
+from portable_sampling.batched.slots import setting
 from portable_sampling.ops.rows import in_vocabulary
+from portable_sampling.ops.tensors import ID_BITS
 
 from ..collect import implements
-from .drafts import earlier_drafts
 from .history_window import windows
 from .penalties import penalized
-from .tables import arange, pick, put, setting
+from .tables import pick, put
 
 
 @implements
@@ -33,7 +36,9 @@ def apply_penalty_window(
     num_output = (length - prompt_length).clamp(min=0) + (earlier >= 0).sum(1, keepdim=True)
     penalties = [setting(table, slots, 0.0) for table in (window_repetition, window_frequency, window_presence)]
     for part, tokens, _ in windows(slots, setting(penalty_last_n, slots, 0), history, lengths, earlier, reach):
-        output = tokens.masked_fill(arange(tokens.shape[1], tokens) >= num_output[part], -1).sort(1).values
+        is_token = in_vocabulary(tokens, logits.shape[1])
+        is_output = is_token & (arange(tokens.shape[1], tokens) < num_output[part])
+        output, _ = sort_integers(tokens.masked_fill(~is_output, -1), ID_BITS)
         count = torch.searchsorted(output, tokens, right=True) - torch.searchsorted(output, tokens)
         values = penalized(pick(logits[part], tokens), count, *(penalty[part] for penalty in penalties))
-        put(logits[part], tokens, values, in_vocabulary(tokens, logits.shape[1]))
+        put(logits[part], tokens, values, is_token)

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from portable_sampling import SampleResult, SlotState
+from portable_sampling.batched.drafts import earlier_drafts
 
 from ..collect import implements
 from .bans import apply_forced_tokens, apply_logit_bias, apply_min_tokens, ban_words
-from .drafts import earlier_drafts
 from .draw import draw_tokens
 from .masks import apply_mask, mask_of_each_row
 from .penalties import penalize

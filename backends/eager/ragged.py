@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-from .host_or_device import chunks, on_host
+from portable_sampling.batched.devices import on_host
+
+from .host_or_device import chunks
 
 # Up to this many entries, a call of its own costs more than the padding.
 _SHORT = 256

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from portable_sampling.batched.slots import temperature_of
 from portable_sampling.ops.rows import BANNED, clean
 
 from .host_or_device import chunks, idle
-from .settings import temperature_of
 
 #: From some rows' clean values, their temperatures and their settings, both [n, 1]: the tokens to ban.
 Dropped = Callable[[Tensor, Tensor, Tensor], Tensor]

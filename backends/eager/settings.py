@@ -5,10 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from portable_sampling.ops.rows import GREEDY_BELOW, MAX_TEMPERATURE
 from portable_sampling.ops.stream import DRAW_STREAM
-
-from .tables import setting
 
 
 class Cuts(NamedTuple):
@@ -58,10 +55,3 @@ class Row(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
-
-
-def temperature_of(temperature: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """What to divide each row by, and whether it is random: neither greedy nor padding. Both are [N, 1]."""
-    row_temperature = setting(temperature, slots, 0.0)
-    random = row_temperature >= GREEDY_BELOW
-    return row_temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0), random

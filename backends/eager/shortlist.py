@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.noise import gumbels_at
 from portable_sampling.ops.rows import BANNED, LARGEST, clean
 from portable_sampling.ops.stream import TILE
 
 from .host_or_device import chunks
 from .mass import nucleus_cutoff
-from .noise import gumbels_at
 from .settings import Row
 from .summary import min_p_floor
 from .tiles import scores_of, tile_sums, weights_of

@@ -3,19 +3,19 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.drafts import Tree, draft_runs, owners, packed_left, rows_by_node
+from portable_sampling.batched.integers import leading
+from portable_sampling.batched.noise import uniforms
+from portable_sampling.batched.slots import rows_of, temperature_of
 from portable_sampling.ops.rows import BANNED, clean, in_vocabulary
 from portable_sampling.ops.speculation import over_target
 from portable_sampling.ops.stream import ACCEPT_STREAM, RESIDUAL_STREAM
 from portable_sampling.ops.tensors import MAX_VOCAB
-from portable_sampling.ops.trees import Tree, packed_left
 
 from ..collect import implements
-from .drafts import draft_runs, owners
 from .draw import draw, gumbel_sample
 from .host_or_device import chunks, idle
-from .noise import uniforms
-from .settings import temperature_of
-from .tables import arange, leading, pick, rows_of
+from .tables import pick
 from .tiles import row_sums, scores_of, weights_of
 
 _IMPOSSIBLE = -745.0  # Below this log-probability, the definition's float64 has p = 0.
@@ -23,9 +23,8 @@ _IMPOSSIBLE = -745.0  # Below this log-probability, the definition's float64 has
 
 def _by_request(row_values: Tensor, row_starts: Tensor, steps: int, fill: int) -> Tensor:
     """[N] as [B, steps], with `fill` past each request's rows."""
-    bounds = row_starts.long().clamp(0, row_values.shape[0])
-    rows = bounds[:-1, None] + arange(steps, bounds)
-    return rows_of(row_values, rows).masked_fill(rows >= bounds[1:, None], fill)
+    rows = rows_by_node(row_starts, row_values.shape[0], steps)
+    return rows_of(row_values, rows).masked_fill(rows == row_values.shape[0], fill)
 
 
 def _runs(tokens: Tensor, accepted: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,7 +47,7 @@ def accept_tree(sampled: Tensor, drafts: Tensor, row_starts: Tensor, parents: Te
     made = in_vocabulary(drawn, MAX_VOCAB)
     chosen = (drafts == drawn.gather(1, tree.parents)) & in_vocabulary(drafts, MAX_VOCAB)
     emitted = tree.reached(chosen & tree.first_among_siblings(drafts)) & made
-    rows = row_starts[:-1, None].long().clamp(0, sampled.shape[0]) + arange(nodes, drawn)
+    rows = rows_by_node(row_starts, sampled.shape[0], nodes)
     return packed_left(drawn, emitted), emitted.sum(1, dtype=torch.int32), packed_left(rows, emitted)
 
 

@@ -5,15 +5,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.drafts import ancestors, draft_runs, owners
+from portable_sampling.batched.integers import arange, leading, sort_integers
+from portable_sampling.batched.slots import rows_of
 from portable_sampling.ops.rows import in_vocabulary
 from portable_sampling.ops.step import FREE, POOLING, Finish
 
 from ..collect import implements
-from .drafts import ancestors, draft_runs, owners
 from .history import post_update
 from .host_or_device import idle
 from .suffix_matching import Markers, completes_sequence, next_of_end, thinking_states, window
-from .tables import arange, leading, pick, rows_of, tally
+from .tables import pick, tally
 
 
 class _Standing(NamedTuple):
@@ -122,7 +124,7 @@ def begin_step(
 
 def _without_repeats(slots: Tensor) -> Tensor:
     """The slots, with -1 in place of each one that an earlier entry names too."""
-    ordered, order = slots.sort(stable=True)
+    ordered, order = sort_integers(slots.clamp(-1, 2**31 - 1), 31)
     repeats = ordered == torch.nn.functional.pad(ordered, (1, 0), value=-1)[:-1]
     return torch.empty_like(ordered).scatter_(0, order, ordered.masked_fill(repeats, -1))
 
@@ -186,7 +188,7 @@ def end_step(
             inside = (states[:, 1:] >= 0) & (states[:, 1:] <= own.length + step)
             stops = stops & ~(inside & (stops_while_thinking[own.slots, None] == 0))
     stops = stops & valid
-    emitted = valid & (stops.cumsum(1) == stops)
+    emitted = valid & (stops.cumsum(1, dtype=torch.int32) == stops)
     count = emitted.sum(1, keepdim=True, dtype=torch.int32)
 
     reason = (count == 0).int() * Finish.ERROR.value

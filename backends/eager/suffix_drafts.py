@@ -4,15 +4,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from portable_sampling.batched.devices import on_host
+from portable_sampling.batched.integers import arange, largest_integers, leading, shift_right, sort_integers
+from portable_sampling.batched.slots import is_live, rows_of, setting
 from portable_sampling.ops.suffix_drafts import MAX_DEPTH, UNIT, VOTERS, in_units
-from portable_sampling.ops.suffix_store import CONTEXTS, GAP, MAX_SPAN, MAX_TOTAL
+from portable_sampling.ops.suffix_store import CONTEXTS, GAP, MAX_SPAN, MAX_TOTAL, SPAN_BITS
 from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..collect import implements
-from .host_or_device import idle, on_host
+from .host_or_device import idle
 from .ragged import by_length
 from .suffix_store import gapped, probe, read
-from .tables import arange, is_live, leading, listed_ids, rows_of, setting
+from .tables import listed_ids
 
 # A source's voters, best first: their match lengths [B, VOTERS], and the tokens that follow [B, VOTERS, S].
 Voters = tuple[Tensor, Tensor]
@@ -86,7 +89,8 @@ def _stored_voters(tail: Tensor, positions: Tensor, tokens: Tensor, store_total:
     def stored(places: Tensor) -> Tensor:
         return gapped(tokens[(oldest + places) % tokens.shape[0]], (places >= 0) & (places < total - oldest))
 
-    places = ((positions.clamp(min=0) - oldest).clamp(0, MAX_SPAN).int()).topk(positions.shape[1]).values
+    places = (positions.clamp(min=0) - oldest).clamp(0, MAX_SPAN).int()
+    places, _ = sort_integers(places, SPAN_BITS, descending=True)
     first_mention = places != pad(places[:, :-1], (1, 0), value=-1)
     matched = leading((stored(places[..., None] - 1 - arange(tail.shape[1], tail)) == tail[:, None]).flatten(0, 1))
     keys = matched.sum(1, dtype=torch.int32).view_as(places) * MAX_SPAN + places
@@ -96,8 +100,8 @@ def _stored_voters(tail: Tensor, positions: Tensor, tokens: Tensor, store_total:
 
 def _best(keys: Tensor, max_drafts: int) -> tuple[Tensor, Tensor]:
     """The voters' match lengths, 0 where there is no voter, and the places of their next tokens."""
-    best = pad(keys, (0, max(VOTERS - keys.shape[1], 0))).topk(VOTERS).values
-    return best // MAX_SPAN, (best % MAX_SPAN)[..., None] + arange(max_drafts, keys)
+    best = largest_integers(pad(keys, (0, max(VOTERS - keys.shape[1], 0))), VOTERS, 31)
+    return shift_right(best, SPAN_BITS), (best & (MAX_SPAN - 1))[..., None] + arange(max_drafts, keys)
 
 
 def _vote(sources: list[Voters], room: Tensor, barred: Tensor, factor: int, least_share: int) -> Tensor:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.integers import arange
 from portable_sampling.ops.thinking import CLOSED
 
 from .ragged import by_length
-from .tables import arange, pick, tally
+from .tables import pick, tally
 
 
 def window(history: Tensor, slots: Tensor, length: Tensor, run: Tensor, reach: int) -> Tensor:
@@ -24,9 +25,9 @@ def sequence_start(tokens: Tensor, length: Tensor, entries: Tensor, in_use: Tens
     """
     reach, steps = entries.shape[1], tokens.shape[1] - entries.shape[1]
     is_id, step = in_use & (entries >= 0), arange(steps, tokens)[:, None]
-    sequence = (~is_id).cumsum(1)
+    sequence = (~is_id).cumsum(1, dtype=torch.int32).long()
     sizes = tally(sequence, is_id, reach + 1)
-    from_end = sizes.cumsum(1).gather(1, sequence) - is_id.cumsum(1)
+    from_end = sizes.cumsum(1, dtype=torch.int32).gather(1, sequence) - is_id.cumsum(1, dtype=torch.int32)
     facing = pick(tokens, (reach + step - from_end[:, None]).flatten(1)).unflatten(1, (steps, reach))
     wrong = (facing != entries[:, None]) & is_id[:, None]
     faults = sizes.new_zeros((len(tokens), steps, reach + 1))

@@ -3,13 +3,16 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.devices import on_host
+from portable_sampling.batched.integers import arange, running_sums, shift_right
+from portable_sampling.batched.slots import rows_of, setting
 from portable_sampling.ops.rows import in_vocabulary
-from portable_sampling.ops.suffix_store import CONTEXTS, GAP, MAX_TOTAL, WAYS, cell_of, scramble, way_of
+from portable_sampling.ops.suffix_store import CONTEXTS, GAP, HASH_FACTORS, HASH_MASK, MAX_TOTAL, SPAN_BITS, WAYS
 from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..collect import implements
-from .host_or_device import chunks, on_host
-from .tables import arange, pick, rows_of, scatter_max, setting
+from .host_or_device import chunks
+from .tables import pick, scatter_max
 
 
 @implements
@@ -26,7 +29,7 @@ def store_outputs(
     first = setting(prompt_lengths, slots, 0).clamp(0, width).long()
     count = setting(lengths, slots, 0).clamp(0, width) - first
     size = torch.where(count < 2, 0, count + 1)
-    start = store_total.clamp_(0, MAX_TOTAL) + size.cumsum(0) - size
+    start = store_total.clamp_(0, MAX_TOTAL) + running_sums(size[:, 0], SPAN_BITS + 1)[:, None] - size
     store_total.add_(size.sum())
     for part in chunks(slots, width * CONTEXTS[-1]):
         offset = arange(int(size[part].max()) + 1 if on_host(slots) else width + 1, slots)
@@ -38,8 +41,8 @@ def store_outputs(
         store_tokens.index_add_(0, place.flatten(), ((output - store_tokens[place]) * survives).flatten())
 
         before = torch.nn.functional.pad(output[:, :-1], (CONTEXTS[-1], 0), value=GAP).unfold(1, CONTEXTS[-1], 1)
-        ways = way_of(position[..., None], arange(len(CONTEXTS), slots))
-        cells = cell_of(_context_hashes(before.flip(-1)), ways, store_index.shape[0])
+        ways = _scramble((position[..., None] & HASH_MASK) * len(CONTEXTS) + arange(len(CONTEXTS), slots)) % WAYS
+        cells = _scramble(_context_hashes(before.flip(-1)) + ways) % store_index.shape[0]
         offered = position.masked_fill((offset == 0) | (offset >= count[part]), torch.iinfo(torch.int64).min)
         scatter_max(store_index, cells.flatten(), offered[..., None].expand_as(cells).flatten())
 
@@ -55,11 +58,18 @@ def read(rows: Tensor, columns: Tensor, present: Tensor) -> Tensor:
 
 def probe(newest_first: Tensor, store_index: Tensor) -> Tensor:
     """The entries of every cell of each row's contexts, as [B, probes]."""
-    cells = cell_of(_context_hashes(newest_first)[..., None], arange(WAYS, store_index), store_index.shape[0])
+    cells = _scramble(_context_hashes(newest_first)[..., None] + arange(WAYS, store_index)) % store_index.shape[0]
     return store_index[cells.flatten(1)]
 
 
 def _context_hashes(newest_first: Tensor) -> Tensor:
     context = newest_first[..., : CONTEXTS[-1]].long()
-    sums = scramble((context + 2) * WAYS + arange(CONTEXTS[-1], context)).cumsum(-1)
-    return torch.stack([sums[..., length - 1] for length in CONTEXTS], -1)
+    terms = _scramble((context + 2) * WAYS + arange(CONTEXTS[-1], context))
+    return torch.stack([terms[..., :length].sum(-1) for length in CONTEXTS], -1)
+
+
+def _scramble(values: Tensor) -> Tensor:
+    for factor in HASH_FACTORS:
+        values = (values & HASH_MASK) * factor & HASH_MASK
+        values = values.bitwise_xor(shift_right(values, 15))
+    return values

@@ -3,29 +3,10 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.devices import on_host
+from portable_sampling.batched.integers import arange, sort_integers
+from portable_sampling.batched.slots import rows_of, setting
 from portable_sampling.ops.rows import BANNED, in_vocabulary
-
-from .host_or_device import on_host
-
-
-def arange(size: int, like: Tensor) -> Tensor:
-    return torch.arange(size, device=like.device)
-
-
-def is_live(slots: Tensor, table: Tensor) -> Tensor:
-    return (slots >= 0) & (slots < table.shape[0])
-
-
-def rows_of(table: Tensor, slots: Tensor) -> Tensor:
-    """A copy of each slot's row of the table, with arbitrary values for padding."""
-    if table.shape[0] == 0:
-        return table.new_zeros((*slots.shape, *table.shape[1:]))
-    return table[slots.clamp(0, table.shape[0] - 1)]
-
-
-def setting(table: Tensor, slots: Tensor, off: float) -> Tensor:
-    """Each row's value as [N, 1], with `off` for padding."""
-    return rows_of(table, slots).masked_fill(~is_live(slots, table), off)[:, None]
 
 
 def pick(table: Tensor, columns: Tensor) -> Tensor:
@@ -39,11 +20,6 @@ def listed_ids(ids: Tensor, count: Tensor, slots: Tensor, vocab_size: int) -> tu
     """Each row's list of ids, and which of them are in use and in the vocabulary."""
     own = rows_of(ids, slots)
     return own, (arange(ids.shape[1], ids) < setting(count, slots, 0)) & in_vocabulary(own, vocab_size)
-
-
-def leading(flags: Tensor) -> Tensor:
-    """The flags before the first False of each row."""
-    return (~flags).cumsum(1) == 0
 
 
 def valid_or_first(valid: Tensor) -> Tensor:
@@ -81,16 +57,7 @@ def scatter_max(table: Tensor, index: Tensor, values: Tensor) -> None:
         table.scatter_reduce_(0, index, values, "amax")
         return
     # Older torch_npu has no such reduction, nor older MPS for int64. Sorting puts each index's largest value first.
-    values, by_value = values.sort(descending=True)
-    index, by_index = index[by_value].sort(stable=True)
+    values, by_value = sort_integers(values, 63, descending=True)
+    index, by_index = sort_integers(index[by_value], 31)
     largest = values[by_index[torch.searchsorted(index, index)]]
     table.scatter_(0, index, torch.maximum(table[index], largest))
-
-
-def packed(bits: Tensor) -> Tensor:
-    """[N, V] flags as mask words, with one int32 of scratch for each flag."""
-    if spare := -bits.shape[1] % 32:
-        bits = torch.nn.functional.pad(bits, (0, spare))
-    words = torch.unflatten(bits, 1, (-1, 32)).int()
-    words <<= arange(32, bits).int()  # Older torch_npu has the operator, but not `bitwise_left_shift_`.
-    return words.sum(2, dtype=torch.int32)

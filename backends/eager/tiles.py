@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.devices import on_host
 from portable_sampling.ops.rows import BANNED, LARGEST
 from portable_sampling.ops.stream import TILE
-
-from .host_or_device import on_host
 
 # Below this a weight counts as 0. Asking a CPU for the exponential of anything lower is many times slower.
 _LOWEST_SCORE = -80.0

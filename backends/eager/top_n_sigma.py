@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
+from portable_sampling.batched.slots import setting
 from portable_sampling.ops.rows import BANNED, LARGEST
 
 from ..collect import implements
 from .row_cuts import cut_rows
-from .tables import setting
 from .tiles import best_of, row_sums
 
 _EXPONENT_BITS = 0x7F800000

@@ -2,13 +2,14 @@
 
 from torch import Tensor
 
+from portable_sampling.batched.slots import setting
 from portable_sampling.ops.rows import BANNED
 
 from ..collect import implements
 from .host_or_device import row_by_row
-from .mass import MASSLESS_SCORE, cutoff_of, droppable, masses_of, total_of
+from .mass import MASSLESS_SCORE, cutoff_of, droppable, masses_of, running_masses, total_of
 from .row_cuts import cut_rows
-from .tables import pick, setting
+from .tables import pick
 from .tiles import row_sums, scores_of, weights_of
 
 
@@ -27,7 +28,7 @@ def _atypical(values: Tensor, temperature: Tensor, p: Tensor) -> Tensor:
     if row_by_row(values):
         return closeness < closeness.new_tensor([[_cutoff(*row)] for row in zip(closeness, masses, p, strict=True)])
     rising, order = closeness.sort(1)
-    below = masses.gather(1, order).long().cumsum(1)
+    below = running_masses(masses.gather(1, order))
     return closeness < pick(rising, (below <= droppable(below[:, -1:], p)).sum(1, keepdim=True))
 
 

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
+from portable_sampling.batched.noise import uniforms
+from portable_sampling.batched.slots import rows_of, setting
 from portable_sampling.ops.rows import BANNED, LARGEST
 from portable_sampling.stages.xtc import XTC_STREAM
 
 from ..collect import implements
-from .noise import uniforms
 from .row_cuts import cut_rows
-from .tables import rows_of, setting
 from .tiles import row_sums, scores_of, weights_of
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import values
+from ..batched.bits import unpack_bits
 from ..ops import tensors as t
-from ..ops.rows import BANNED, GREEDY_BELOW, LARGEST, MAX_TEMPERATURE, in_vocabulary, unpack_bits
+from ..ops.rows import BANNED, GREEDY_BELOW, LARGEST, MAX_TEMPERATURE, in_vocabulary
 
 _CHUNK_LOGITS = 2**23
 _ALL_BITS = -1

@@ -5,7 +5,7 @@ Tokens are numbered by *position* in the order they arrive, and `store_total` co
 """
 
 from collections.abc import Sequence
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import torch
 from torch import Tensor
@@ -17,10 +17,10 @@ from .rows import listed, live_rows
 StoreTokens = Annotated[Tensor, t.Layout("capacity", torch.int32)]
 StoreIndex = Annotated[Tensor, t.Layout("cells", torch.int64)]
 StoreTotal = Annotated[Tensor, t.Layout("one", torch.int64)]
-Integers = TypeVar("Integers", int, Tensor)
 
+SPAN_BITS = 24
 #: The most tokens in a store, or in a history that is searched.
-MAX_SPAN = 2**24
+MAX_SPAN = 2**SPAN_BITS
 MAX_CELLS = 2**30
 MAX_TOTAL = 2**62
 #: Stands for every id outside [0, 2^20), and ends each stored output. It matches nothing and is never drafted.
@@ -33,7 +33,7 @@ HASH_MASK = 2**31 - 1
 HASH_FACTORS = (0x2C1B3C6D, 0x297A2D39)
 
 
-def scramble(x: Integers) -> Integers:
+def scramble(x: int) -> int:
     """A hash of the low 31 bits. No step overflows an int64."""
     for factor in HASH_FACTORS:
         x = (x & HASH_MASK) * factor & HASH_MASK
@@ -56,12 +56,12 @@ def context_hashes(before: Sequence[int]) -> list[int]:
     return [sum(terms[:length]) for length in CONTEXTS]
 
 
-def way_of(position: Integers, level: Integers) -> Integers:
+def way_of(position: int, level: int) -> int:
     """Hashed, so that neither periodic text nor outputs of one length keep landing in the same cell."""
     return scramble((position & HASH_MASK) * len(CONTEXTS) + level) % WAYS
 
 
-def cell_of(context_hash: Integers, way: Integers, cells: int) -> Integers:
+def cell_of(context_hash: int, way: int, cells: int) -> int:
     return scramble(context_hash + way) % cells
 
 

@@ -9,7 +9,8 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
-MAX_VOCAB = 2**20
+ID_BITS = 20
+MAX_VOCAB = 2**ID_BITS
 MAX_ROWS = 16_384
 MAX_DRAFTS = 64
 MAX_STRIDE = 2**30 - 1

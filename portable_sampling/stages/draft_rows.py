@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..batched.drafts import Tree, draft_runs, rows_by_node, run_before
 from ..ops.rows import in_vocabulary
-from ..ops.trees import Tree
 from .call import SampleCall
 
 
@@ -28,16 +28,13 @@ class DraftRows(NamedTuple):
         drafts, row_starts = call.drafts, call.row_starts
         if drafts is None or row_starts is None:
             drafts, row_starts = call.slots.new_empty((num_rows, 0)), torch.arange(num_rows + 1, device=device)
-        nodes, bounds = torch.arange(drafts.shape[1] + 1, device=device), row_starts.long().clamp(0, num_rows)
-        rows = bounds[:-1, None] + nodes
-        rows = rows.masked_fill(rows >= bounds[1:, None], num_rows)
-        valid = in_vocabulary(drafts, call.logits.shape[1])
+        nodes, vocab_size = torch.arange(drafts.shape[1] + 1, device=device), call.logits.shape[1]
+        rows = rows_by_node(row_starts, num_rows, drafts.shape[1] + 1)
         if call.parents is None:
-            run = drafts.long().masked_fill((~valid).cumsum(1) > 0, -1)
-            paths = torch.where(nodes[:-1] < nodes[:, None], run[:, None], -1)
+            paths = run_before(draft_runs(drafts, vocab_size)[:, None], nodes[:, None])
             return cls(rows, nodes[:-1].expand_as(drafts), paths)
         tree = Tree.of(call.parents)
-        alive = tree.reached(valid)
+        alive = tree.reached(in_vocabulary(drafts, vocab_size))
         reachable = tree.reached(tree.first_among_siblings(drafts))
         return cls(rows.masked_fill(~alive, num_rows), tree.parents, tree.paths(drafts, alive), reachable)
 

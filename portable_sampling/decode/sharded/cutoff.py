@@ -9,10 +9,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ...batched.integers import bit_field, running_sums, sort_integers
 from ...ops.rows import BANNED
 from ...ops.tensors import MAX_VOCAB
 from .link import Link
-from .sort_keys import keys_of, masses_of, scores_of, values_of
+from .sort_keys import MASS_BITS, keys_of, masses_of, scores_of, values_of
 
 # For keys of each width: (ways, rounds), with ways ** rounds >= 2 ** bits. These are the fewest rounds for which both
 # searches together stay under a twentieth of a 150,000-token row of bfloat16.
@@ -34,7 +35,7 @@ def below_cutoff(
 ) -> Tensor:
     """Which of this rank's values top-k and then top-p drop. `dtype` holds them exactly; the rest is [N, 1]."""
     keys, bits = keys_of(x, dtype), torch.finfo(dtype).bits
-    rising = keys.sort(1).values.contiguous()
+    rising = sort_integers(keys, bits - 1)[0].contiguous()
     cutoff = keys_of(torch.full_like(best, BANNED), dtype).long()
 
     def count_below(thresholds: Tensor) -> Tensor:
@@ -46,7 +47,7 @@ def below_cutoff(
             cutoff, lambda at: _sum_counts(link, x.shape[1] - count_below(at)), lambda _: k, *_BY_COUNT[bits]
         )
     if top_p is not None:
-        running = masses_of(scores_of(values_of(rising, dtype), best, temperature)).cumsum_(1)
+        running = running_sums(masses_of(scores_of(values_of(rising, dtype), best, temperature)), MASS_BITS)
         running = torch.nn.functional.pad(running, (1, 0))
 
         def mass_from(thresholds: Tensor) -> Tensor:
@@ -74,7 +75,11 @@ def _search(
 
 def _sum_counts(link: Link, counts: Tensor) -> Tensor:
     """Several counts travel in one word. No sum is large enough to carry into its neighbour."""
-    shifts, ways = torch.arange(_COUNTS_PER_WORD, device=counts.device) * _COUNT_BITS, counts.shape[1]
-    lanes = torch.nn.functional.pad(counts, (0, -ways % _COUNTS_PER_WORD))
-    words = link.sum((lanes.unflatten(1, (lanes.shape[1] // _COUNTS_PER_WORD, _COUNTS_PER_WORD)) << shifts).sum(2))
-    return (words[..., None] >> shifts).bitwise_and_(2**_COUNT_BITS - 1).flatten(1)[:, :ways]
+    ways = counts.shape[1]
+    padded = torch.nn.functional.pad(counts, (0, -ways % _COUNTS_PER_WORD))
+    words = padded[:, ::_COUNTS_PER_WORD]
+    for field in range(1, _COUNTS_PER_WORD):
+        words = words + padded[:, field::_COUNTS_PER_WORD] * 2 ** (field * _COUNT_BITS)
+    words = link.sum(words)
+    sums = [bit_field(words, field * _COUNT_BITS, _COUNT_BITS) for field in range(_COUNTS_PER_WORD)]
+    return torch.stack(sums, dim=2).flatten(1)[:, :ways]

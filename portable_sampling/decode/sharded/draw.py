@@ -1,29 +1,24 @@
 """The seeded draw across ranks: each nominates three tiles, with the token that would win in each."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
+from ...batched.noise import gumbels
 from ...ops.rows import BANNED
-from ...ops.stream import DRAW_STREAM, TILE, philox
+from ...ops.stream import DRAW_STREAM, TILE
 from .link import Link
 from .sort_keys import UNIT, id_in, masses_of, ranked
 from .window import Window
 
-_LOW_32_BITS = 0xFFFFFFFF
-#: One Philox block gives the noise of this many indices.
-_BLOCK = 4
 #: A rank's first tile, its last, and the best of those between.
 _NOMINEES = 3
 
 
 def draw(link: Link, window: Window, scores: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """A token for each row of the window's scores, whose best over all ranks is 0. The rest is [N, 1]."""
+    """Draw a token for each row, as [N, 1]. `scores` covers the window, and its best over all ranks is 0."""
     num_rows = len(scores)
     num_tiles = _divide_up(window.vocab_size, TILE)
-    blocks = torch.arange(_divide_up(num_tiles, _BLOCK), device=scores.device).expand(num_rows, -1)
-    tile_noise = _gumbels(seeds, positions, DRAW_STREAM, blocks)[:, :num_tiles]
+    tile_noise = gumbels(seeds, positions, DRAW_STREAM, num_tiles)
 
     nominations = _nominate(window, scores, tile_noise, seeds, positions)
     by_rank = link.gather(nominations.flatten(1)).unflatten(2, (2, _NOMINEES))  # [N, ranks, 2, 3]
@@ -80,21 +75,9 @@ def _winning_tile(masses: Tensor, noise: Tensor) -> Tensor:
 
 def _winning_tokens(tiles: Tensor, first_ids: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """The `ranked` key of the token that wins in each of the [N, 3, TILE] tiles. It overwrites them."""
-    blocks_in_tile = torch.arange(TILE // _BLOCK, device=tiles.device)
-    blocks = first_ids[..., None] // _BLOCK + blocks_in_tile
-    noise = _gumbels(seeds, positions, DRAW_STREAM + 1, blocks.flatten(1))
-    tiles += noise.unflatten(1, (_NOMINEES, TILE))
+    seeds, positions = (by_row[:, None].expand_as(first_ids).flatten() for by_row in (seeds, positions))
+    tiles += gumbels(seeds, positions, DRAW_STREAM + 1, TILE, first_ids.reshape(-1, 1)).view_as(tiles)
     return ranked(tiles.amax(2), first_ids + tiles.argmax(2))
-
-
-def _gumbels(seeds: Tensor, positions: Tensor, stream: int, blocks: Tensor) -> Tensor:
-    """float32 noise for the four indices of each of the [N, n] blocks, as [N, 4n]."""
-    key: Any = (seeds & _LOW_32_BITS, (seeds >> 32) & _LOW_32_BITS)
-    counter = (blocks, positions.long() & _LOW_32_BITS, torch.full_like(blocks, stream), torch.zeros_like(blocks))
-    random_bits = philox(counter, key).flatten(1) & 0x7FFFFFFF
-    uniform = random_bits.float().add_(0.5).mul_(2**-31).clamp_(max=1 - 2**-24)
-    exponential = uniform.neg_().log1p_().neg_()  # -log(1 - u)
-    return exponential.log_().neg_()
 
 
 def _divide_up(count: int, size: int) -> int:

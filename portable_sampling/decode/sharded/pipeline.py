@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...ops.rows import BANNED, GREEDY_BELOW, MAX_TEMPERATURE, in_vocabulary
+from ...batched.slots import is_live, temperature_of
+from ...ops.rows import BANNED
 from ...registry.selection import Ops
 from ...stages.base import Stages
 from ...stages.call import SampleCall
@@ -57,22 +58,19 @@ def sample(ops: Ops, link: Link, window: Window, call: SampleCall, keep_uncut: b
         return None if table is None else call.of_rows(table)[:, None]
 
     own_best = ranked(x.amax(1, keepdim=True), window.low + x.argmax(1, keepdim=True))
-    leader = link.max(own_best | firm.long() << RANKED_BITS)
+    leader = link.max(own_best + firm * 2**RANKED_BITS)
     best, best_id = value_in(leader), id_in(leader)
     if state.min_lengths is not None:
-        x.masked_fill_(~firm & (leader >> RANKED_BITS > 0), BANNED)
+        x.masked_fill_(~firm & (leader >= 2**RANKED_BITS), BANNED)
 
     uncut = x.clone() if keep_uncut else None
-    live = in_vocabulary(call.slots, len(state.temperature))[:, None]
-    temperature = call.of_rows(state.temperature)[:, None]
-    random = live & (temperature >= GREEDY_BELOW)
-    temperature = temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0)
+    live = is_live(call.slots, state.temperature)[:, None]
+    temperature, random = temperature_of(state.temperature, call.slots)
     top_k, top_p, min_p = setting(state.top_k), setting(state.top_p), setting(state.min_p)
     cuts, cut_temperature = random, temperature
     if call.cut_temperature is not state.temperature:
-        cut_temperature = call.of_rows(call.cut_temperature)[:, None]
-        cuts = random & (cut_temperature >= GREEDY_BELOW)
-        cut_temperature = cut_temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~cuts, 1.0)
+        cut_temperature, cuts = temperature_of(call.cut_temperature, call.slots)
+        cuts = cuts & random
     if min_p is not None:
         threshold = min_p.clamp(max=1).log().masked_fill(~(cuts & (min_p > 0)), BANNED)
         x.masked_fill_(scores_of(x, best, cut_temperature) < threshold, BANNED)
@@ -81,7 +79,7 @@ def sample(ops: Ops, link: Link, window: Window, call: SampleCall, keep_uncut: b
     if top_k is not None or top_p is not None:
         x.masked_fill_(cuts & below_cutoff(link, x, _exact_dtype(call), best, cut_temperature, top_k, top_p), BANNED)
 
-    seeds, positions = call.of_rows(state.seeds)[:, None], call.positions[:, None]
+    seeds, positions = call.of_rows(state.seeds), call.positions
     tokens = torch.where(random, draw(link, window, scores_of(x, best, temperature), seeds, positions), best_id)
     return Drawn(tokens.masked_fill(~live | (best == BANNED), -1)[:, 0], x, random, best, uncut)
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...batched.integers import largest_integers
 from ...ops.rows import BANNED, clean, in_vocabulary
 from ...registry.selection import Ops
 from .link import Link
-from .sort_keys import UNIT, id_in, keys_of, masses_of, ranked, scores_of, value_in, values_of
+from .sort_keys import RANKED_BITS, UNIT, id_in, keys_of, masses_of, ranked, scores_of, value_in, values_of
 from .window import Window
 
 
@@ -61,7 +62,7 @@ def score(
     log_masses = (scores_of(peaks, best) - values_of(peak_logprobs)).masked_fill(peaks == BANNED, BANNED)
     log_total = masses_of(log_masses).sum(1, keepdim=True).float().div_(UNIT).clamp_(min=1).log_()
 
-    leaders = candidates.flatten(1).topk(k).values
+    leaders = largest_integers(candidates.flatten(1), k, RANKED_BITS)
     asked_logprobs = scores_of(values, best) - log_total
     return Scores(
         torch.cat((token, id_in(leaders)), dim=1),

@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
+from ...batched.integers import high_word
 from ...ops.rows import LARGEST, clean
-from ...ops.tensors import MAX_VOCAB
+from ...ops.tensors import ID_BITS, MAX_VOCAB
 
-_ID_BITS = (MAX_VOCAB - 1).bit_length()
 #: A `ranked` key has this many bits.
-RANKED_BITS = 32 + _ID_BITS
+RANKED_BITS = 32 + ID_BITS
+#: No mass has more bits than this.
+MASS_BITS = 43
 #: The best token's mass. A whole vocabulary of them fits an int64.
-UNIT = 2.0**42
+UNIT = 2.0 ** (MASS_BITS - 1)
 
 _INTEGERS = {torch.float32: torch.int32, torch.float16: torch.int16, torch.bfloat16: torch.int16}
 
@@ -31,12 +33,13 @@ def values_of(keys: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def ranked(values: Tensor, ids: Tensor) -> Tensor:
     """Keys that order by value, and equal values by falling id. The key 0 is below all of them."""
-    return (keys_of(values).long() + 2**31) << _ID_BITS | (MAX_VOCAB - 1 - ids)
+    return (keys_of(values).long() + 2**31) * MAX_VOCAB + (MAX_VOCAB - 1 - ids)
 
 
 def value_in(keys: Tensor) -> Tensor:
     """The value of a `ranked` key, and -inf for the key 0."""
-    return values_of(((keys >> _ID_BITS & 0xFFFFFFFF) - 2**31).clamp(min=1 - 2**31))
+    value_keys = high_word(keys * 2 ** (32 - ID_BITS)) & 0xFFFFFFFF
+    return values_of((value_keys - 2**31).clamp(min=1 - 2**31))
 
 
 def id_in(keys: Tensor) -> Tensor:

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...batched.bits import pack_bits
+from ...batched.slots import temperature_of
 from ...ops.cuts import overflow_shift
-from ...ops.rows import BANNED, MAX_TEMPERATURE, pack_bits
+from ...ops.rows import BANNED
 from ...ops.tensors import MAX_VOCAB, words_for
 from ...stages.base import Implementations
 from ...stages.call import SampleCall
@@ -78,8 +80,7 @@ class ShardedStep(Step):
 
     def _divided(self, own: Tensor, drawn: Drawn, call: SampleCall) -> Tensor:
         """As `apply_temperature` on the whole rows: one that would overflow is shifted by the best of all ranks."""
-        temperature = call.of_rows(call.state.temperature)[:, None].clamp(max=MAX_TEMPERATURE)
-        temperature = temperature.masked_fill(~drawn.random, 1.0)
+        temperature, _ = temperature_of(call.state.temperature, call.slots)
         return (own - overflow_shift(drawn.best, temperature, own.dtype)) / temperature
 
     def _sharded_scores(self, call: SampleCall, drawn: Drawn) -> dict[str, Any]:

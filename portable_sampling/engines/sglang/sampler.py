@@ -7,7 +7,7 @@ import torch
 from sglang.srt.layers import sampler as stock
 from torch import Tensor
 
-from ...ops.rows import unpack_bits
+from ...batched.bits import unpack_bits
 from ..devices import ops_for
 from . import empty_rows
 from .logprobs import divide_by_temperature, write_named_logprobs, write_top_logprobs

@@ -4,6 +4,7 @@ import pytest
 import torch
 from eager_inputs import AsOnAccelerator
 from torch.utils._python_dispatch import TorchDispatchMode
+from vendor_npu_ops import NOT_ON_NPU
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
@@ -14,7 +15,6 @@ CPU = torch.device("cpu")
 # Of the operators that a sampler might reach for, those with no kernel in the `native_functions.yaml` of torch 2.6.0
 # for macOS, or in the `npu_native_functions_by_codegen.yaml` of torch_npu 2.6.0. In-place forms count too.
 NOT_ON_MPS = {"cummax", "cummin", "index_copy", "kthvalue", "logit", "put", "take", "unique_dim"}
-NOT_ON_NPU = {"bitwise_left_shift", "bitwise_right_shift", "copysign", "fmax", "fmin", "nextafter", "scatter_reduce"}
 ON_NEITHER = {"_assert_async", "heaviside", "index_reduce", "logcumsumexp", "mode", "nonzero_static", "segment_reduce"}
 MISSING_OVERLOADS = {"scatter.reduce", "scatter.value_reduce", "repeat_interleave.Tensor", "round.decimals"}
 # MPS refuses these in int64, or computes them in 32 bits.

@@ -8,8 +8,8 @@ import torch
 from eager_inputs import COVERED, PATHS, arguments, assert_matches_reference, batch, outputs
 
 import portable_sampling as ps
+from portable_sampling.batched.noise import gumbels, gumbels_at, uniforms
 from portable_sampling.ops import OPS, examples, stream
-from portable_sampling_backends.eager.noise import gumbels, gumbels_at, uniforms
 
 ops = ps.select("cpu", backend="eager")
 

@@ -1,4 +1,4 @@
-"""The random stream for a batch of rows, in float32."""
+"""The random stream of `ops.stream` for a batch of rows, in float32. `seeds` and `positions` are [N]."""
 
 import functools
 import sys
@@ -6,8 +6,8 @@ import sys
 import torch
 from torch import Tensor
 
-from .host_or_device import on_host
-from .tables import arange
+from .devices import on_host
+from .integers import arange, high_word, shift_right
 
 _WORD = 0xFFFFFFFF
 _MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
@@ -29,9 +29,9 @@ def _philox(seeds: Tensor, positions: Tensor, stream: int, blocks: Tensor) -> Te
     steps = arange(10, seeds).view(10, 1, 1, 1) * _pair(*_KEY_STEPS, seeds)
     even = torch.stack((blocks, torch.full_like(blocks, stream)))
     odd = torch.stack((positions, torch.zeros_like(positions)))[..., None]
-    for key in (torch.stack((seeds, seeds >> 32))[..., None] + steps).unbind():
+    for key in (torch.stack((seeds, high_word(seeds)))[..., None] + steps).unbind():
         product = even.flip(0).mul_(multipliers)  # int64 keeps all 64 bits.
-        even, odd = (product >> 32).bitwise_xor_(odd).bitwise_xor_(key).bitwise_and_(_WORD), product
+        even, odd = high_word(product).bitwise_xor_(odd).bitwise_xor_(key).bitwise_and_(_WORD), product
     return torch.stack((even[0], odd[0], even[1], odd[1]), dim=-1).flatten(1)
 
 
@@ -65,21 +65,22 @@ def _words(seeds: Tensor, positions: Tensor, stream: int, blocks: int, first: Te
         )
         return torch.frombuffer(data, dtype=torch.int32).view(rows, 2, blocks, 2).transpose(1, 2).flatten(1)
     counters = arange(blocks, seeds).expand(rows, -1)
-    return _philox(seeds, positions.long(), stream, counters if first is None else counters + (first >> 2))
+    return _philox(seeds, positions.long(), stream, counters if first is None else counters + shift_right(first, 2))
 
 
 def uniforms(seeds: Tensor, positions: Tensor, stream: int, count: int, first: Tensor | None = None) -> Tensor:
-    """[N, count] values of a stream, from index 0 or from `first`: [N, 1] multiples of 4."""
+    """[N, count] values of a stream. They start at index 0, or at `first`, which is [N, 1] multiples of 4."""
     return _as_uniforms(_words(seeds, positions, stream, -(-count // 4), first)[:, :count])
 
 
 def gumbels(seeds: Tensor, positions: Tensor, stream: int, count: int, first: Tensor | None = None) -> Tensor:
+    """Gumbel noise made from `uniforms`."""
     return _as_gumbels(uniforms(seeds, positions, stream, count, first))
 
 
 def gumbels_at(seeds: Tensor, positions: Tensor, stream: int, indices: Tensor) -> Tensor:
-    """The same values at any [N, n] indices."""
-    words = _philox(seeds, positions.long(), stream, indices >> 2).unflatten(1, (-1, 4))
+    """The values of `gumbels` at any [N, n] indices."""
+    words = _philox(seeds, positions.long(), stream, shift_right(indices, 2)).unflatten(1, (-1, 4))
     return _as_gumbels(_as_uniforms(words.gather(2, (indices & 3)[..., None])[..., 0]))
 
 

@@ -1,0 +1,32 @@
+"""Reading the slot tables for each row. A slot may hold any value, so it is clamped before it becomes an address."""
+
+from torch import Tensor
+
+from ..ops.rows import GREEDY_BELOW, MAX_TEMPERATURE
+
+
+def is_live(slots: Tensor, table: Tensor) -> Tensor:
+    """Which slots are in the table. The others are padding."""
+    return (slots >= 0) & (slots < table.shape[0])
+
+
+def rows_of(table: Tensor, slots: Tensor) -> Tensor:
+    """A copy of each slot's row of the table, with arbitrary values for padding."""
+    if table.shape[0] == 0:
+        return table.new_zeros((*slots.shape, *table.shape[1:]))
+    return table[slots.clamp(0, table.shape[0] - 1)]
+
+
+def setting(table: Tensor, slots: Tensor, off: float) -> Tensor:
+    """Each row's value as [N, 1], with `off` for padding."""
+    return rows_of(table, slots).masked_fill(~is_live(slots, table), off)[:, None]
+
+
+def temperature_of(temperature: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """What to divide each row by, and whether the row is random, both as [N, 1].
+
+    Greedy rows and padding are not random, and are divided by 1.
+    """
+    row_temperature = setting(temperature, slots, 0.0)
+    random = row_temperature >= GREEDY_BELOW
+    return row_temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0), random
