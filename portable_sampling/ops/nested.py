@@ -1,23 +1,33 @@
-"""Walking the tensors inside an op's arguments or results."""
+"""Finding and changing the tensors inside an op's arguments or results, with torch's pytree."""
 
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
+
+Record = TypeVar("Record")
+
+
+def tensor_tree(cls: type[Record]) -> type[Record]:
+    """A class decorator that lets pytree, and so the functions below, look inside a dataclass."""
+    names = [field.name for field in dataclasses.fields(cls)]  # type: ignore[arg-type]
+    pytree.register_pytree_node(
+        cls,
+        lambda record: ([getattr(record, name) for name in names], None),
+        lambda values, _: cls(**dict(zip(names, values, strict=True))),
+        flatten_with_keys_fn=lambda record: (
+            [(pytree.GetAttrKey(name), getattr(record, name)) for name in names],
+            None,
+        ),
+    )
+    return cls
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, dict):
-        return {name: map_tensors(item, change) for name, item in value.items()}
-    if isinstance(value, tuple):
-        return tuple(map_tensors(item, change) for item in value)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.replace(value, **map_tensors(vars(value), change))
-    return value
+    return pytree.tree_map_only(Tensor, change, value)
 
 
 def to_device(value: Any, device: torch.device | str) -> Any:
@@ -26,11 +36,11 @@ def to_device(value: Any, device: torch.device | str) -> Any:
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     """Each tensor with its path, such as `result[1]` or `state.seeds`."""
-    if isinstance(value, Tensor):
-        yield name, value
-    elif isinstance(value, tuple):
-        for index, item in enumerate(value):
-            yield from named_tensors(item, f"{name}[{index}]")
-    elif isinstance(value, dict) or dataclasses.is_dataclass(value):
-        for field, item in (value if isinstance(value, dict) else vars(value)).items():
-            yield from named_tensors(item, f"{name}.{field}")
+    for path, leaf in pytree.tree_leaves_with_path(value):
+        if isinstance(leaf, Tensor):
+            yield name + _spelled(path), leaf
+
+
+def _spelled(path: pytree.KeyPath) -> str:
+    """A pytree path as text. A dict's key is written like an attribute."""
+    return "".join(f".{key.key}" if isinstance(key, pytree.MappingKey) else str(key) for key in path)

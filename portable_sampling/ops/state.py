@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import checks
 from . import tensors as t
+from .nested import tensor_tree
 
 PENALTY_FIELDS = ("repetition", "frequency", "presence", "seen", "counts")
 BIAS_FIELDS = ("bias_ids", "bias_values", "num_bias")
@@ -18,6 +19,7 @@ HISTORY_FIELDS = ("history", "prompt_lengths", "lengths")
 _GROUPS = (PENALTY_FIELDS, BIAS_FIELDS, ALLOWED_FIELDS, MIN_TOKENS_FIELDS, BAD_WORD_FIELDS, HISTORY_FIELDS)
 
 
+@tensor_tree
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SlotState:
     """Tensors indexed by request slot. `None` turns a feature off for every slot.

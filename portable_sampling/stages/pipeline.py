@@ -12,6 +12,7 @@ from ..ops import OPS
 from ..ops import tensors as t
 from ..ops.bans import mask_rule
 from ..ops.catalog import Arguments, op
+from ..ops.nested import tensor_tree
 from ..ops.state import HISTORY_FIELDS, SlotState
 from .base import Implementations, Stages
 from .call import DRAFT_ARGUMENTS, SampleCall
@@ -26,6 +27,7 @@ def ops_of(stages: Stages) -> tuple[str, ...]:
 PIPELINE = ops_of(STAGES)
 
 
+@tensor_tree
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampleResult:
     """What `sample` returns. `tokens` is int64 [N], with -1 for padding rows and rows with nothing left."""
