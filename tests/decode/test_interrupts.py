@@ -1,4 +1,4 @@
-"""Ctrl-C at every line of `step`, `put` and `get`: the call can be made again, and nothing is lost or doubled."""
+"""Ctrl-C at every line of a call: the call can be made again, and nothing is lost or doubled."""
 
 import functools
 import itertools
@@ -93,3 +93,42 @@ def test_an_interrupt_at_any_line_loses_nothing(where, backend):
         if not interrupter.raised:
             break
     assert n > 40
+
+
+CALLS = {
+    "add": lambda sampler: sampler.add([2]),
+    "update": lambda sampler: sampler.update(0, P(seed=5, stop_token_ids=[1], frequency_penalty=1.0)),
+    "fork": lambda sampler: sampler.fork(0),
+    "append": lambda sampler: sampler.append(0, [5, 6]),
+    "finish": lambda sampler: sampler.finish(0, keep=1),
+    "preempt": lambda sampler: sampler.preempt(0),
+    "remove": lambda sampler: sampler.remove(0),
+}
+
+
+def session_with_call(ops, call, interrupter=None):
+    """Three steps, and a call between the second and its `put`."""
+    sampler = ps.Sampler(ops, VOCAB, 2, 12, seed=0)
+    request, outputs = sampler.request(sampler.add([4], P(presence_penalty=1.0))), ps.OutputQueue(sampler)
+    for turn in range(3):
+        out = sampler.step(torch.zeros(2, VOCAB), [0, 1])
+        if turn == 1 and interrupter is None:
+            call(sampler)
+        elif turn == 1:
+            interrupter.call(functools.partial(call, sampler), lambda: None)
+        outputs.put(out)
+    outputs.close()
+    deltas = [(delta.request is request, delta.tokens, delta.finish, delta.preempted) for delta in outputs]
+    return deltas, request.tokens, request.slot, sampler.num_free_slots, sampler.state.counts.tolist()
+
+
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+def test_an_interrupted_change_to_a_request_can_be_made_again(call):
+    ops = ps.select("cpu", backend="cpu")
+    wanted = session_with_call(ops, call)
+    for n in itertools.count():
+        interrupter = Interrupter(n)
+        assert session_with_call(ops, call, interrupter) == wanted, f"at line {n}"
+        if not interrupter.raised:
+            break
+    assert n > 20
