@@ -75,6 +75,8 @@ class Request:
         self._on_device: DeviceOutput | None = None  # None if the host has all that there is to read.
         self._steps_when_read = log.steps
         self._changed_since_read = False
+        # `next_inputs` ends such a request with `ERROR` if it has no output yet, without any step.
+        self._prompt_lacks_input = not prompt_ids or not 0 <= prompt_ids[-1] < config.vocab_size
         self._stop_changes: tuple[StopChange, ...] = ()
         self._finished_by_host = False
 
@@ -181,7 +183,8 @@ class Request:
     def _may_be_stale(self) -> bool:
         if self._on_device is None or self._output.finish:
             return False
-        return self._changed_since_read or self._may_have_stepped()
+        may_have_failed = self._prompt_lacks_input and not self._output.tokens
+        return self._changed_since_read or may_have_failed or self._may_have_stepped()
 
     def _read_device(self, output: RequestOutput) -> None:
         """Wait for the device, and bring `output` up to date."""
@@ -193,10 +196,10 @@ class Request:
             return self._read_device(output)
         start = min(known, length - prompt_length)
         stop_params = self._params_of_stop(length) if finish == Finish.STOP else None
-        stop_reason = stop_params and matched_stop(stop_params, output.tokens, tokens)
+        stop_reason = None if stop_params is None else matched_stop(stop_params, output.tokens, tokens)
         blanks = {name: [None] * len(tokens) for name in BY_TOKEN if name in self._side_outputs}
         missing = range(start, start + len(tokens)) if self._may_have_stepped() else ()  # Or else they were appended.
-        output.end_is_missing = bool(finish) and self._may_have_stepped()
+        output.end_is_missing = finish == Finish.ERROR or (bool(finish) and self._may_have_stepped())
         output.apply(Change(start, tokens, finish, stop_reason, blanks, params=self.params, missing=missing))
 
     def _params_of_stop(self, length: int) -> SamplingParams | None:

@@ -87,8 +87,9 @@ class RequestOutput:
             if entries or name in change.by_token:
                 entries += [None] * (start - len(entries))
                 entries[start:] = change.by_token.get(name) or [None] * count
-        self.missing.difference_update(range(start, len(self.tokens)))
-        self.missing.update(change.missing)
+        if self.missing or change.missing:
+            self.missing.difference_update(range(start, len(self.tokens)))
+            self.missing.update(change.missing)
         self._add_tensors(change)
         self.params = change.params or self.params
         self.tokens[start:] = change.tokens

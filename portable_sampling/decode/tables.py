@@ -23,6 +23,7 @@ from .request_output import DeviceOutput
 
 _SEED_WORDS = 2
 _NO_ROOM = -1  # In `max_lengths`, for an empty prompt with `max_tokens=0`: a 0 there means pooling.
+_LEAST_RECOUNT = 4096
 _ALIGNMENT = 16  # In words. Every table starts on such a boundary.
 
 
@@ -190,7 +191,7 @@ class SlotTables:
             part[: len(piece)].copy_(piece)
             start += len(part)
         if recount:
-            self._recount(slot)
+            self._recount(slot, self.history_length(record) or self._config.max_len)
 
     def rewind(self, slot: int, length: int) -> None:
         """Make the slot a running request of this length. This waits for the device."""
@@ -199,12 +200,14 @@ class SlotTables:
             history, prompt_length = self["history"][slot, :length].tolist(), int(self["prompt_lengths"][slot])
             opened = _thinking_state(self._config, history[:prompt_length], history[prompt_length:])
             self["thinking_opened"][slot] = opened
-        self._recount(slot)
+        self._recount(slot, length)
 
-    def _recount(self, slot: int) -> None:
+    def _recount(self, slot: int, longest: int) -> None:
+        """Rebuild `seen` and `counts` of a slot whose history has at most `longest` tokens."""
         if self._config.penalties:
-            tables = self.named(("history", "prompt_lengths", "lengths", "seen", "counts"))
-            self._ops.bincount(self.slot_tensor(slot), **tables)
+            width = max(1 << longest.bit_length(), _LEAST_RECOUNT)  # Rounding up keeps the call signatures few.
+            tables = self.named(("prompt_lengths", "lengths", "seen", "counts"))
+            self._ops.bincount(self.slot_tensor(slot), history=self["history"][:, :width], **tables)
 
     def read(self, slot: int, length: int) -> Tensor:
         """Copy the slot's record, with `length` tokens of history, as it will be after the steps launched so far."""

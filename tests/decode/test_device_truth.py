@@ -288,6 +288,21 @@ def test_a_repeated_end_does_not_reach_the_slots_next_request(engine):
         assert (outputs.get(), successor.finish) == ([], NONE)
 
 
+@pytest.mark.parametrize("has_queue", [False, True])
+@pytest.mark.parametrize("call", ["request", "finish", "fork", "preempt", "remove"])
+def test_an_error_from_next_inputs_needs_no_step_and_harms_no_neighbour(call, has_queue):
+    sampler = ps.Sampler(OPS, VOCAB, 3, 8)
+    failing, neighbour = (sampler.request(sampler.add(prompt, greedy())) for prompt in ([5, -200], [5]))
+    outputs = ps.OutputQueue(sampler) if has_queue else None
+    sampler.next_inputs([0, 1])
+    getattr(sampler, call)(0)
+    if has_queue:
+        outputs.put(sampler.step(torch.eye(VOCAB)[[3, 4]], [0, 1]))
+        ends = [delta.finish for delta in outputs.get() if delta.request is failing]
+        assert (ends, neighbour.tokens) == ([ps.Finish.ERROR], [4])
+    assert state(failing) == ([], ps.Finish.ERROR, None)
+
+
 def test_a_compiled_step_is_delivered_in_order_and_compiled_once():
     sampler, graphs = ps.Sampler(OPS, VOCAB, 2, 32), []
     step = torch.compile(sampler.step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
@@ -366,14 +381,14 @@ class LargestResult(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        if not func.is_view:
+        if not func.is_view and func is not torch.ops.aten.index_put_.default:  # That one returns the whole table.
             sizes = (leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
             self.elements = max([self.elements, *sizes])
         return result
 
 
 def test_no_call_copies_the_whole_history_table():
-    sampler = ps.Sampler(ps.select("cpu", backend="cpu"), VOCAB, 2, 2**20)
+    sampler = ps.Sampler(OPS, VOCAB, 2, 2**20)
     sampler.step(torch.eye(VOCAB)[[1]], [sampler.add([0], greedy())])
     with LargestResult() as largest:
         sampler.append(0, [2])

@@ -8,9 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
+from sharded_threads import on_ranks
 
 import portable_sampling as ps
-from portable_sampling.decode.delivery import transfer
+from portable_sampling.decode.delivery import output_queue, transfer
 from portable_sampling_conformance.probes.graphs import capture
 
 OPS = ps.select("cpu", backend="eager")
@@ -212,7 +213,7 @@ def test_a_slot_named_twice_in_a_replay_harms_no_other_request():
         for _ in range(2):
             replay()
             outputs.put(out)
-    assert (twice.finish, other.tokens, other.finish) == (ps.Finish.ERROR, [3, 3], ps.Finish.LENGTH)
+    assert (twice.tokens, other.tokens, twice.finish, other.finish) == ([1], [3, 3], *[ps.Finish.LENGTH] * 2)
 
 
 @pytest.mark.parametrize(
@@ -238,6 +239,30 @@ def test_ranks(rank, ranks, has_group, delivers):
     assert engine.request.tokens == ([] if delivers else [5])
     engine.outputs.close()
     assert (tokens_of(engine.outputs), engine.request.tokens) == ([(5,)] * delivers, [5])
+
+
+def test_a_sharded_sampler_delivers_on_the_first_rank_of_its_own_group(monkeypatch):
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda group: group.rank)
+
+    def work(group):
+        sampler = ps.Sampler(ps.VocabShard(OPS, 50, 25 * group.rank, 25, group=group), 50, 1, 8)
+        request = sampler.request(sampler.add([0], ps.SamplingParams(temperature=0)))
+        with ps.OutputQueue(sampler) as outputs:
+            outputs.put(sampler.step(torch.eye(50)[[30]].chunk(2, dim=1)[group.rank], [0]))
+        return tokens_of(outputs), request.tokens
+
+    assert on_ranks(2, work) == [([(30,)], [30]), ([], [30])]
+
+
+def test_the_host_knows_the_slots_that_it_uploaded_to_a_mock_accelerator(monkeypatch):
+    out = Engine().step(7)
+    monkeypatch.setattr(transfer, "stream_module", lambda device: mock.Mock())
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    out._origin.slots = transfer.upload(torch.tensor([3]), torch.device("meta"))
+    assert output_queue._slots_on_host(out) == [3]
+    out._origin.slots = torch.tensor([3], device="meta")
+    assert output_queue._slots_on_host(out) is None
 
 
 def test_the_copy_runs_on_a_mock_side_stream_and_only_the_reader_waits(monkeypatch):

@@ -13,13 +13,15 @@ from ..config import Config
 from ..params import SamplingParams
 from ..request import Delta, Request
 from ..request_output import Change, RequestOutput, wants_logprobs
-from .message import Delivery, Message, new_output, room_left, step_left_out
+from .message import Delivery, Message, failure, new_output, room_left, step_left_out
 from .transfer import Download
 
 
 class HostEvent(Message):
     def __init__(self, request: Request) -> None:
         super().__init__()
+        #: The request. The reference is weak, so that an idle queue does not keep a removed request.
+        self.subject = weakref.ref(request)
         #: The event's place among the sampler's host events. `Inbox.send_event` sets this and `status`.
         self.number = 0
         #: The request's `DeviceOutput.status` before the call. It is None if the host knew that the request had ended.
@@ -28,10 +30,19 @@ class HostEvent(Message):
 
     def awaits_step(self) -> bool:
         """Whether a step that came before the call has yet to reach the request. This waits for the device."""
+        return self._unseen() != (0, Finish.NONE)
+
+    def unreported_error(self) -> Message | None:
+        """Return a message for an `ERROR` that came before the call. It may come from `next_inputs`, and not a step."""
+        request = self.subject()
+        return _Failed(request) if request is not None and self._unseen() == (0, Finish.ERROR) else None
+
+    def _unseen(self) -> tuple[int, int]:
+        """Return the number of tokens, and the end, that the device had before the call and the host lacks."""
         if self.status is None or self._output.ended:
-            return False
+            return 0, Finish.NONE
         length, finish = self.status.wait()["status"].tolist()
-        return bool(finish) or length > self._prompt_length + len(self._output.tokens)
+        return max(length - self._prompt_length - len(self._output.tokens), 0), finish
 
     def _plan(self, pending: Sequence[Message]) -> Sequence[Delivery]:
         if self.awaits_step():
@@ -40,6 +51,15 @@ class HostEvent(Message):
 
     def _plan_in_order(self) -> Sequence[Delivery]:
         raise NotImplementedError
+
+
+class _Failed(Message):
+    def __init__(self, request: Request) -> None:
+        super().__init__()
+        self._request = request
+
+    def _plan(self, pending: Sequence[Message]) -> Sequence[Delivery]:
+        return [failure(self._request)]
 
 
 class Updated(HostEvent):
@@ -108,15 +128,13 @@ class LeftSlot(HostEvent):
     def __init__(self, request: Request, slot: int, assigned_at: int) -> None:
         super().__init__(request)
         self.slot, self.assigned_at = slot, assigned_at
-        #: The reference is weak, so that an idle queue does not keep a removed request.
-        self.holder = weakref.ref(request)
 
 
 class Removed(LeftSlot):
     wakes_reader = False
 
     def _plan(self, pending: Sequence[Message]) -> Sequence[Delivery]:
-        if (request := self.holder()) is not None and not self.awaits_step():
+        if (request := self.subject()) is not None and not self.awaits_step():
             request._on_device = None  # Every step has arrived, so the copy of its history can be freed.
         return []
 

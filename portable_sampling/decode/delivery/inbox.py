@@ -109,6 +109,10 @@ class Inbox:
         while (first := self._first_pending()) is not None:
             if not isinstance(first, HostEvent) or not first.awaits_step():
                 return first
+            if (error := first.unreported_error()) is not None:
+                with self.changed:
+                    self.pending.appendleft(error)
+                continue
             with self.changed:
                 step = next((message for message in self.pending if isinstance(message, StepResult)), None)
                 if first not in self.pending:  # Its sender has withdrawn it meanwhile.

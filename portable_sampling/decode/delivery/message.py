@@ -69,6 +69,11 @@ def new_output(request: Request, change: Change, keep: int | None = None) -> Del
     return Delivery(delta_of(request, change, count, change.finish, dropped), partial(output.apply, change))
 
 
+def failure(request: Request) -> Delivery:
+    """Return the delivery that ends a request with `ERROR`."""
+    return new_output(request, Change(len(request._output.tokens), (), Finish.ERROR))
+
+
 def delta_of(request: Request, change: Change, count: int, finish: Finish, dropped: int = 0) -> Delta | None:
     """Return the delta for a change's first `count` tokens, or None if it would tell the reader nothing."""
     if not count and not finish:

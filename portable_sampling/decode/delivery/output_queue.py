@@ -96,7 +96,7 @@ class OutputQueue:
         self._check_step(out)
         seconds, slots = _seconds(timeout), self._sampler._slots
         holders = Holders(slots.requests.copy(), slots.assigned_at.copy())
-        listed = None if requests is None else self._checked_list(out, requests)
+        listed = None if requests is None else values.in_order("requests", requests, "requests")
         members = _members(out, listed, holders)
         if out is self._put_but_interrupted:
             out._origin.is_put, self._put_but_interrupted = True, None
@@ -188,19 +188,6 @@ class OutputQueue:
         if out._origin.is_put:
             raise ValueError("this step was already put: only a captured step's output is put again, after a replay")
 
-    def _checked_list(self, out: StepOutput, requests: Sequence[Request | None]) -> Sequence[Request | None]:
-        requests = values.in_order("requests", requests, "requests")
-        if others := set(map(type, requests)) - {Request, NoneType}:
-            raise TypeError(f"requests must hold what Sampler.request returns, or None, not {others.pop().__name__}")
-        named = list(filter(None, requests))
-        if set(map(attrgetter("_log"), named)) - {self._sampler._log}:
-            raise ValueError("requests holds a request of another Sampler: after import_request, use the new one's")
-        if len(requests) != len(out.tokens):
-            raise ValueError(f"requests has {len(requests)} entries, but the step had {len(out.tokens)} requests")
-        if len(set(named)) < len(named):
-            raise ValueError(f"requests holds {Counter(named).most_common(1)[0][0]} more than once")
-        return requests
-
     def _make_room(self, seconds: float | None) -> None:
         inbox = self._inbox
 
@@ -268,18 +255,31 @@ class OutputQueue:
         return deltas is not None
 
 
-def _members(out: StepOutput, given: Sequence[Request | None] | None, holders: Holders) -> Collection[Request | None]:
-    """Return the requests that may be in a step. If the host knows the step's slots, check the given list."""
-    if (slots := _slots_on_host(out)) is None:
-        return holders.requests.values() if given is None else given
-    in_slots = tuple(map(holders.requests.get, slots))
-    if given is None or given == in_slots:
-        return in_slots
-    for index, (slot, request) in enumerate(zip(slots, given, strict=True)):
-        holder = holders.since(int(out._origin.events), slot)
-        if holder is not None and holder is not request and not holder._output.ended:
-            raise ValueError(f"requests[{index}] is {request}, but that entry of the step was for slot {slot}")
-    return given
+def _members(out: StepOutput, listed: Sequence[Request | None] | None, holders: Holders) -> Collection[Request | None]:
+    """Return the requests that may be in a step, after checking the caller's list as far as the host can."""
+    slots = _slots_on_host(out)
+    in_slots = None if slots is None else tuple(map(holders.requests.get, slots))
+    if listed is None:
+        return holders.requests.values() if in_slots is None else in_slots
+    if in_slots is None or tuple(listed) != in_slots:
+        _check_list(out, listed)
+        for index, (slot, request) in enumerate(zip(slots or (), listed, strict=False)):
+            holder = holders.since(int(out._origin.events), slot)
+            if holder is not None and holder is not request and not holder._output.ended:
+                raise ValueError(f"requests[{index}] is {request}, but that entry of the step was for slot {slot}")
+    return listed
+
+
+def _check_list(out: StepOutput, requests: Sequence[Request | None]) -> None:
+    if others := set(map(type, requests)) - {Request, NoneType}:
+        raise TypeError(f"requests must hold what Sampler.request returns, or None, not {others.pop().__name__}")
+    named = list(filter(None, requests))
+    if set(map(attrgetter("_log"), named)) - {out._origin.log}:
+        raise ValueError("requests holds a request of another Sampler: after import_request, use the new one's")
+    if len(requests) != len(out.tokens):
+        raise ValueError(f"requests has {len(requests)} entries, but the step had {len(out.tokens)} requests")
+    if len(set(named)) < len(named):
+        raise ValueError(f"requests holds {Counter(named).most_common(1)[0][0]} more than once")
 
 
 def _slots_on_host(out: StepOutput) -> list[int] | None:

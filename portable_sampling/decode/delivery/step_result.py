@@ -19,10 +19,11 @@ from ..params import SamplingParams
 from ..request import Request
 from ..request_output import Change, RequestOutput, TokenLogprobs, matched_stop, wants_logprobs
 from .host_events import LeftSlot
-from .message import Delivery, Message, delta_of, new_output, room_left, step_left_out
+from .message import Delivery, Message, delta_of, failure, new_output, room_left, step_left_out
 from .transfer import Download, Downloader
 
 _KEPT_AS_TENSORS = ("sampling_mask", "routing", "pooled")
+_FINISH_BY_VALUE = {finish.value: finish for finish in Finish}  # This is quicker than calling `Finish`.
 
 
 class Holders(NamedTuple):
@@ -81,11 +82,13 @@ class StepResult(Message):
 
     def _plan(self, pending: Sequence[Message]) -> Sequence[Delivery]:
         assert self._download is not None
-        got = {name: t if name in _KEPT_AS_TENSORS else t.tolist() for name, t in self._download.wait().items()}
+        tensors = self._download.wait()
+        got: dict[str, Any] = {name: t if name in _KEPT_AS_TENSORS else t.tolist() for name, t in tensors.items()}
+        got["finish"] = [_FINISH_BY_VALUE[value] for value in got["finish"]]
         events = self.events_before()
         left = (event for event in pending if isinstance(event, LeftSlot))
-        former = {event.slot: event.holder() for event in left if event.assigned_at <= events < event.number}
-        deliveries: dict[Request, Delivery] = {}
+        former = {event.slot: event.subject() for event in left if event.assigned_at <= events < event.number}
+        deliveries = []
         for index, (count, finish) in enumerate(zip(got["num_tokens"], got["finish"], strict=True)):
             if not count and not finish:
                 continue
@@ -95,17 +98,15 @@ class StepResult(Message):
             if (request := former.get(slot) or self._holders.since(events, slot)) is None:
                 continue
             start = got["positions"][row] - len(request.prompt_ids) if has_position else None
-            if request in deliveries and count:  # The step named its slot twice, so its tokens are undefined.
-                deliveries[request] = _failure(request)
-            elif (delivery := self._deliver(request, start, got, index, row)) is not None:
-                deliveries[request] = delivery
-        return list(deliveries.values())
+            if (delivery := self._deliver(request, start, got, index, row)) is not None:
+                deliveries.append(delivery)
+        return deliveries
 
     def _deliver(
         self, request: Request, start: int | None, got: Mapping[str, Any], index: int, row: int
     ) -> Delivery | None:
         """`start` is where the step's tokens begin in the output, or None if the request had no row to draw."""
-        output, finish = request._output, Finish(got["finish"][index])
+        output, finish = request._output, got["finish"][index]
         known, count = len(output.tokens), got["num_tokens"][index]
         if start is not None and start in output.missing:
             return _late_output(request, _change(output, start, min(count, known - start), got, index, row))
@@ -122,7 +123,7 @@ class StepResult(Message):
             raise step_left_out()
         change = _change(output, known, count, got, index, row)
         if change.routing and output.routing and _row_format(change.routing) != _row_format(output.routing):
-            return _failure(request)  # This happens to a request that was imported from another model.
+            return failure(request)  # This happens to a request that was imported from another model.
         return new_output(request, change)
 
     def _can_end_without_a_row(self, request: Request, finish: Finish) -> bool:
@@ -140,13 +141,9 @@ def _late_output(request: Request, change: Change) -> Delivery:
     return Delivery(delta_of(request, change, len(change.tokens), finish), partial(output.supply_missing, change))
 
 
-def _failure(request: Request) -> Delivery:
-    return new_output(request, Change(len(request._output.tokens), (), Finish.ERROR))
-
-
 def _change(output: RequestOutput, start: int, count: int, got: Mapping[str, Any], index: int, row: int) -> Change:
     """Return the first `count` tokens of the step's request number `index`, whose rows begin at `row`."""
-    params, tokens, finish = output.params, got["tokens"][index][:count], Finish(got["finish"][index])
+    params, tokens, finish = output.params, got["tokens"][index][:count], got["finish"][index]
     rows = got["tree_rows"][index][:count] if "tree_rows" in got else range(row, row + count)
     by_token: dict[str, list[Any]] = {}
     if wants_logprobs(params) and "logprobs" in got:
