@@ -11,18 +11,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from portable_sampling.engines.compatibility import is_of_series, signature_mismatch
-from portable_sampling.engines.vllm import fused, layouts, register
+from portable_sampling.engines.vllm import layouts, register
+from portable_sampling.engines.vllm.tables import Tables
 from portable_sampling.ops.rows import earlier_drafts
 
 
-@pytest.mark.parametrize(("setting", "warns"), [(None, False), ("0", False), ("", False), ("on", True)])
-def test_the_vllm_plugin_is_off_until_asked_for(setting, warns, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "portable_sampling.engines.vllm.takeover", None)  # Importing it would raise.
+@pytest.mark.parametrize("setting", [None, "0", ""])
+def test_the_vllm_plugin_is_off_until_asked_for_and_refuses_an_unclear_switch(setting, monkeypatch):
+    monkeypatch.setitem(sys.modules, "portable_sampling.engines.vllm.attach", None)  # Importing it would raise.
     monkeypatch.delenv("PORTABLE_SAMPLING_VLLM", raising=False)
     if setting is not None:
         monkeypatch.setenv("PORTABLE_SAMPLING_VLLM", setting)
     register()
-    assert ("must be 1 or 0, not 'on'" in caplog.text) == warns
+    monkeypatch.setenv("PORTABLE_SAMPLING_VLLM", "on")
+    with pytest.raises(ValueError, match="must be 1 or 0, not 'on'"):
+        register()
 
 
 def test_loading_the_entry_points_imports_no_engine_and_no_backend():
@@ -74,9 +77,9 @@ def test_vllms_settings_are_followed_whoever_applies_an_admission():
     unused = SimpleNamespace(use_logit_bias=np.zeros(1, bool), use_penalty=np.zeros(1, bool), num_bad_words=buffer(0))
     settings = SimpleNamespace(vocab_size=9, seeds=buffer(0, dtype=np.int64), top_p=buffer(1), min_p=buffer(0))
     sampler = SimpleNamespace(sampling_states=settings, logits_processors=[unused] * 3, req_states=None)
-    sampler.thinking_budget_state, tables = SimpleNamespace(enabled=False), fused.Tables(warms_up=False)
+    sampler.thinking_budget_state, tables = SimpleNamespace(enabled=False), Tables()
     for top_k in (9, 2, 9):
         settings.temperature, settings.top_k = buffer(1), buffer(top_k, dtype=np.int32)
-        state = tables.state(sampler, np.arange(1))
+        state, _ = tables.state(sampler, np.arange(1))
         assert state.temperature is settings.temperature.gpu
         assert state.top_k is (settings.top_k.gpu if top_k < 9 else None)

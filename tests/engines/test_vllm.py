@@ -40,9 +40,9 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
     from vllm_on_cpu import generate
 
     from portable_sampling.engines import devices
-    from portable_sampling.engines.vllm import fused, hooks, logger, register, takeover
+    from portable_sampling.engines.vllm import hooks, register, takeover
     from portable_sampling.engines.vllm.fallbacks import replaced
-    from portable_sampling.engines.vllm.process import process
+    from portable_sampling.engines.vllm.process import logger, process
 
     # A filter, because vLLM removes its loggers' handlers whenever an engine starts.
     logger.addFilter(lambda record: LOG.append((record.levelname, record.getMessage())) or True)
@@ -146,6 +146,7 @@ def plugin():
     vllm_on_cpu.prepare()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PORTABLE_SAMPLING_VLLM", "1")
+        patch.setenv("PORTABLE_SAMPLING_BACKEND", "eager")  # Engines then start quickly. `watch` picks a test's own.
         load_general_plugins()
         yield
 
@@ -265,12 +266,24 @@ def test_processed_logprobs_go_stage_by_stage_to_the_same_tokens(engine, watch, 
         assert float(torch.tensor([entry[2] for entry in step]).exp().sum()) == pytest.approx(1)
 
 
+NOTHING_LEFT = {
+    "at once": {"allowed_token_ids": [7042], "bad_words": [" Paris"], "logprobs": 2},
+    "with named logprobs": {"allowed_token_ids": [7042], "bad_words": [" Paris"], "logprob_token_ids": [5]},
+    "by a rule": {"allowed_token_ids": [7042], "extra_args": {"no_repeat_ngram_size": 3}, "temperature": 1.0},
+}
+
+
 @eager_only
-def test_a_request_with_nothing_left_harms_no_other(ngram, watch, stock):
-    contradiction = {"allowed_token_ids": [7042], "bad_words": [" Paris"]}
-    results = generate(ngram, {"plain": COMPARED["plain"], "empty": ("Hi", contradiction)})
-    assert results["plain"]["tokens"] == stock["results"]["plain"]["tokens"]
-    assert results["empty"]["tokens"] == [0] * 6
+@pytest.mark.parametrize("engine", ["plain", "ngram", "staged"])
+def test_a_request_with_no_token_left_ends_with_the_reason_and_harms_no_other(engine, watch, request):
+    llm = request.getfixturevalue(engine)
+    for name, settings in NOTHING_LEFT.items():
+        zeros = "Hi", {"allowed_token_ids": [0], "max_tokens": 2}
+        results = generate(llm, {"empty": ("Hi", settings), "zeros": zeros})
+        assert (results["zeros"]["tokens"], results["zeros"]["finish"]) == ([0, 0], "length")
+        empty = results["empty"]
+        assert (empty["tokens"], empty["finish"]) == ([7042] * 3 * (name == "by a rule"), "error"), name
+        assert "No token is left" in empty["reason"]
 
 
 @pytest.fixture(scope="module")
@@ -340,16 +353,11 @@ def test_a_grammar_mask_beyond_our_limits_goes_to_vllms_kernel(plain, block, mon
 
 
 @eager_only
-def test_vllms_own_warm_up_runs_through_us_and_warms_the_ops_once(unused, watch, monkeypatch):
+def test_vllms_own_warm_up_runs_through_us(unused, watch):
     from vllm.v1.worker.gpu.warmup import warmup_kernels
 
-    warmed, worker = [], worker_of(unused)
-    monkeypatch.setattr(fused, "warm_up", lambda chooser, *arguments: warmed.append(arguments))
-    fused._tables[worker.model_runner.sampler].warms_up = True
+    worker = worker_of(unused)
     warmup_kernels(worker.model_runner, worker.execute_model, worker.sample_tokens)
-    ((vocab_size, dtype, on_logits, on_copies),) = warmed
-    assert (vocab_size, dtype) == (49152, torch.float32)
-    assert {*on_logits, *on_copies} >= SINGLE_OPS | ON_EITHER_PATH | watch.calls.keys()
     assert {"sample", "accept_drafts", "bitmask"} <= watch.calls.keys()
 
 
@@ -387,12 +395,11 @@ def test_a_bad_extra_argument_refuses_only_its_request(plain, extra):
 
 
 @eager_only
-def test_a_bad_extra_argument_that_reaches_the_worker_is_ignored(plain, watch, monkeypatch):
+def test_a_bad_extra_argument_that_passes_the_front_end_ends_its_request(plain, watch, monkeypatch):
     monkeypatch.setattr(vllm.SamplingParams, "verify", vllm.SamplingParams.verify.__wrapped__)
-    requests = {"bad": ("Hi", {"extra_args": {"typical_p": 3}, "max_tokens": 1}), "good": ("Hi", {"max_tokens": 1})}
-    results = generate(plain, requests)
-    assert results["bad"] == results["good"]
-    assert any("ignores a request's extra arguments: typical_p" in text for _, text in LOG)
+    results = generate(plain, {"bad": ("Hi", {"extra_args": {"typical_p": 3}}), "good": ("Hi", {"max_tokens": 1})})
+    assert (results["bad"]["tokens"], results["bad"]["finish"]) == ([], "error") and results["good"]["tokens"]
+    assert "in the extra arguments, typical_p" in results["bad"]["reason"]
 
 
 @eager_only
@@ -429,7 +436,16 @@ def unadopted(llm, kind=None):
     runner = runner_of(llm)
     sizes = runner.max_num_reqs, runner.vocab_size, runner.device, runner.req_states
     sampler = (kind or Sampler)(runner.vllm_config, *sizes)
-    return SimpleNamespace(sampler=sampler, rejection_sampler=None, vllm_config=runner.vllm_config)
+    methods = {"sample": lambda: None, "load_model": lambda: None}
+    return SimpleNamespace(sampler=sampler, rejection_sampler=None, vllm_config=runner.vllm_config, **methods)
+
+
+def load(runner):
+    """Start a worker with this runner, as far as loading its model."""
+    wrapper = SimpleNamespace(worker=SimpleNamespace(model_runner=runner, compile_or_warm_up_model=lambda: None))
+    takeover.watch_worker(wrapper)
+    runner.load_model()
+    return wrapper
 
 
 @pytest.mark.parametrize(
@@ -454,7 +470,7 @@ def test_a_mismatch_is_named_and_leaves_vllm_whole(plain, change, named, monkeyp
     sampler = runner.sampler
     monkeypatch.setattr(hooks, "install", None)
     change(monkeypatch, runner)
-    (warning,) = warnings_from(lambda: takeover.take_over(runner))
+    (warning,) = warnings_from(lambda: load(runner))
     assert "is off" in warning and named in warning and len(sampler.logits_processors) == 3
 
 
@@ -463,13 +479,21 @@ def test_a_subclass_that_samples_by_itself_is_left_whole(plain):
         def sample(self):
             raise AssertionError("it is only built")
 
-    (warning,) = warnings_from(lambda: takeover.take_over(unadopted(plain, PortSampler)))
+    (warning,) = warnings_from(lambda: load(unadopted(plain, PortSampler)))
     assert "PortSampler, which has a draw of its own" in warning
+
+
+def test_an_engine_that_we_left_alone_fails_the_requests_that_use_our_rules(plugin, monkeypatch):
+    monkeypatch.setattr(takeover, "mismatches", lambda runner: ["it is another vLLM"])
+    requests = {"rule": {"typical_p": 0.5}, "neutral": {"typical_p": 1.0}}
+    results = generate(vllm_on_cpu.start(), {name: ("Hi", {"extra_args": own}) for name, own in requests.items()})
+    assert (results["rule"]["tokens"], results["neutral"]["finish"]) == ([], "length")
+    assert "cannot apply the extra arguments here: it is another vLLM" in results["rule"]["reason"]
 
 
 def test_an_untested_version_that_fits_is_served_with_a_warning(plain, monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
-    (warning,) = warnings_from(lambda: takeover.take_over(unadopted(plain)))
+    (warning,) = warnings_from(lambda: load(unadopted(plain)))
     assert "fits vLLM 0.99.0, but is tested only with" in warning and "took over" in LOG[-1][1]
 
 

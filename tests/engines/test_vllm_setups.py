@@ -58,6 +58,10 @@ def test_no_neighbour_changes_a_seeded_request(wanted):
     assert len(set(wanted["alone"]["untruncated"])) == 6
 
 
+def test_a_request_with_no_token_left_ends_with_an_error(wanted):
+    assert wanted["empty"] == [[7042, 7042], "error"]
+
+
 @pytest.fixture(scope="module")
 def on_ascend(run):
     """Two engines: one with the 310P's sampler, and then one with vLLM's."""

@@ -127,6 +127,8 @@ def _plain(result):
         "prompt": list(result.prompt_token_ids),
         "tokens": list(output.token_ids),
         "text": output.text,
+        "finish": output.finish_reason,
+        "reason": output.stop_reason,
         "logprobs": table(output.logprobs or []),
         "prompt_logprobs": table(result.prompt_logprobs or []),
     }

@@ -82,5 +82,8 @@ if __name__ == "__main__":
     llm, tokens = vllm_on_cpu.start(model, **OPTIONS[setup]), {}
     for company, requests in BATCHES.items():
         tokens[company] = {name: got["tokens"] for name, got in vllm_on_cpu.generate(llm, requests).items()}
+    contradiction = {"allowed_token_ids": [7042], "extra_args": {"no_repeat_ngram_size": 2}}
+    empty = vllm_on_cpu.generate(llm, {"empty": ("Hi", contradiction)})["empty"]
+    tokens["empty"] = [empty["tokens"], empty["finish"]]
     with open(path, "w") as file:
         json.dump(tokens, file)

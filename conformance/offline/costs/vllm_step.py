@@ -66,10 +66,11 @@ def _as_on_a_gpu() -> None:
 def _step(setting: Setting, take_over: Callable[[Any], None]) -> Callable[[], None]:
     """What the model runner calls for one decoding request, from the grammar's kernel to `post_update`."""
     config = SimpleNamespace(reasoning_config=None, speculative_config=None, watermark_config=None)
-    config.kernel_config = SimpleNamespace(enable_jit_warmup=False)
     requests = _runner("states").RequestState(1, MAX_LENGTH, MAX_LENGTH, 0, VOCAB, torch.device("cpu"))
     sampler = _runner("sample.sampler").Sampler(config, 1, VOCAB, torch.device("cpu"), requests)
-    take_over(SimpleNamespace(sampler=sampler, rejection_sampler=None, vllm_config=config))
+    runner = SimpleNamespace(sampler=sampler, rejection_sampler=None, vllm_config=config)
+    runner.sample = lambda logits, batch: (sampler(logits, batch),)
+    take_over(runner)
     params = {name: getattr(setting.params[0], name) for name in _PARAMETERS}
     requests.add_request("request", LENGTH, list(range(LENGTH)), LENGTH, MAX_LENGTH - LENGTH)
     sampler.add_request(0, importlib.import_module("vllm.sampling_params").SamplingParams(**params))
@@ -88,7 +89,7 @@ def _step(setting: Setting, take_over: Callable[[Any], None]) -> Callable[[], No
         if masked:
             launch = grammar._apply_grammar_bitmask_kernel[lambda meta: (1, -(-VOCAB // meta["BLOCK_SIZE"]))]
             launch(logits, logits.stride(0), zero, starts, mask, mask.stride(0), VOCAB, MASK_STRIDE=1)
-        out = sampler(logits, batch)
+        (out,) = runner.sample(logits, batch)
         inputs.post_update(
             *(zero, requests.num_computed_tokens.gpu, requests.last_sampled_tokens),
             *(sampler.penalties_state.output_bin_counts, out.sampled_token_ids, out.num_sampled, out.num_rejected),

@@ -1,15 +1,18 @@
-"""What each hook replaced: a platform's function, or vLLM's own. Calls that we cannot serve go there."""
+"""The functions that our hooks replaced, which are vLLM's own or a platform's. They serve the calls that we cannot."""
 
 import collections
 from typing import Any
 
-#: By the hook's name, the newest last.
+#: Maps a hook's name to the functions that it replaced, with the newest last.
 replaced: dict[str, list[Any]] = collections.defaultdict(list)
 _depth = collections.Counter[str]()
 
 
 def fall_back(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """A later plugin's function may call the one that it replaced, which is ours. That call goes one further back."""
+    """Call the newest function that this hook replaced.
+
+    That function may belong to a later plugin and call our hook in turn. The nested call goes to the next older one.
+    """
     _depth[name] += 1
     try:
         return replaced[name][-_depth[name]](*args, **kwargs)

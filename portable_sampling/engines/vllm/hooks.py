@@ -1,4 +1,4 @@
-"""The functions that we replace in vLLM, and putting ours in their place, over whoever is there."""
+"""The table of vLLM's functions that we replace, and the code that installs ours in their place."""
 
 import functools
 import importlib
@@ -14,17 +14,21 @@ _RUNNER = "vllm.v1.worker.gpu"
 
 
 class Hook:
-    """`ours` replaces the function of the same name in a module of vLLM's, or the method in one of its classes.
+    """One function of ours, which replaces the function or method of the same name in vLLM.
 
-    It returns `NotImplemented` for a call that it cannot serve.
+    Args:
+        module: the module of vLLM's that defines the function, or the class.
+        ours: our function. It returns `NotImplemented` for a call that it cannot serve.
+        cls: the name of the class, if `ours` replaces a method.
     """
 
     def __init__(self, module: str, ours: Callable[..., Any], cls: str | None = None) -> None:
         self.module, self.ours, self.cls, self.name = module, ours, cls, ours.__name__
         self.label = f"{cls}.{self.name}" if cls else self.name
         self.path = f"{module}.{self.label}"
-        #: What it became inside vLLM, and the modules or the class that should hold that. Ports patch any of them.
+        #: The object that vLLM calls once the hook is installed.
         self.installed: Any = None
+        #: The class or the modules that refer to that object. A port may later patch any of them.
         self._holders: list[Any] = []
 
     def host(self) -> Any:
@@ -32,6 +36,7 @@ class Hook:
         return getattr(module, self.cls) if self.cls else module
 
     def with_fallback(self) -> Callable[..., Any]:
+        """Return a function that calls ours, and the replaced one whenever ours cannot serve the call."""
         ours, name, known = self.ours, self.name, inspect.signature(self.ours).parameters.keys()
 
         @functools.wraps(ours)
@@ -40,7 +45,7 @@ class Hook:
                 result = ours(*args, **kwargs)
             elif all(x is None for x in (*args[len(known) :], *(kwargs[key] for key in kwargs.keys() - known))):
                 result = ours(*args[: len(known)], **{key: kwargs[key] for key in kwargs.keys() & known})
-            else:  # It uses an argument of a later vLLM's, or of a platform's.
+            else:  # The call uses an argument that a later vLLM or a platform has added.
                 result = NotImplemented
             return fall_back(name, *args, **kwargs) if result is NotImplemented else result
 
@@ -53,7 +58,7 @@ class Hook:
             self._holders += [module for module in runner if self.name in vars(module)]
 
     def reclaim(self) -> list[Any]:
-        """Take the place back from any other function, which becomes the fallback. Returns those."""
+        """Reinstall the hook wherever another function replaced it. Return those functions, which become fallbacks."""
         others = []
         for holder in self._holders:
             if (theirs := getattr(holder, self.name)) is not self.installed:
@@ -84,7 +89,7 @@ HOOKS = (
 
 
 def install() -> None:
-    """Once in a process."""
+    """Install every hook, unless this process has done so already."""
     if HOOKS[0].installed is not None:
         return
     from vllm.triton_utils.dispatcher import register_kernels

@@ -1,8 +1,9 @@
-"""Stand-ins for the functions that launch vLLM's sampling kernels.
+"""Replacements for the functions that launch vLLM's sampling kernels.
 
-Each has the name and the parameters of the one it replaces, which is what start-up compares, and returns
-`NotImplemented` for a call that must go there. vLLM's `pos` is the position of a row's input, one less than that of the
-token drawn.
+Each has the same name and parameters as the function that it replaces, and start-up checks this. It returns
+`NotImplemented` for a call that must go to that function instead.
+
+vLLM's `pos` is the position of a row's input token. The ops take the position of the token to draw, which is `pos + 1`.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ...ops.tensors import MAX_ROWS, MAX_VOCAB
 from ..devices import ops_for
-from . import layouts
+from . import empty_rows, layouts
 from .fallbacks import fall_back, replaced
 from .layouts import fits
 from .process import process
@@ -29,9 +30,9 @@ def _apply_grammar_bitmask_kernel(
     MASK_STRIDE: int,
     BLOCK_SIZE: int | None = None,
 ) -> None:
-    """The one hook at kernel level: its launcher is a method that also uploads the masks."""
+    """This replaces a kernel and not its launcher, because the launcher is a method that also uploads the masks."""
     rows = logits_indices_ptr
-    if MASK_STRIDE > 1 or logits_ptr.shape[0] + 1 != cu_num_logits_ptr.shape[0]:  # Otherwise a request is a row.
+    if MASK_STRIDE > 1 or logits_ptr.shape[0] + 1 != cu_num_logits_ptr.shape[0]:  # Some request may have drafts.
         rows = layouts.mask_rows(logits_indices_ptr, cu_num_logits_ptr, MASK_STRIDE)
     if fits(logits_ptr):
         ops_for(logits_ptr.device).bitmask(logits_ptr, bitmask_ptr, rows)
@@ -39,7 +40,7 @@ def _apply_grammar_bitmask_kernel(
     kernel = replaced["_apply_grammar_bitmask_kernel"][0]
     launch = kernel[lambda meta: (len(rows), -(-vocab_size // meta["BLOCK_SIZE"]))]
     tensors = logits_ptr, logits_stride, logits_indices_ptr, cu_num_logits_ptr, bitmask_ptr, bitmask_stride
-    block = {} if BLOCK_SIZE is None else {"BLOCK_SIZE": BLOCK_SIZE}  # From 0.35 on, the kernel chooses its own.
+    block = {} if BLOCK_SIZE is None else {"BLOCK_SIZE": BLOCK_SIZE}  # From 0.35 on, the kernel picks its block size.
     launch(*tensors, vocab_size, MASK_STRIDE=MASK_STRIDE, **block)
 
 
@@ -132,14 +133,14 @@ def apply_temperature(logits: Tensor, expanded_idx_mapping: Tensor, temperature:
 
 
 def apply_min_p(logits: Tensor, expanded_idx_mapping: Tensor, min_p: Tensor) -> Any:
-    """vLLM has divided by the temperature before its cuts, so they run at temperature 1."""
+    """vLLM divides by the temperature before its cuts, so the cuts run at temperature 1."""
     if not fits(logits):
         return NotImplemented
     ops_for(logits.device).apply_min_p(logits, expanded_idx_mapping, torch.ones_like(min_p), min_p)
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True) -> Any:
-    """`k` and `p` are by row."""
+    """Here `k` and `p` have an entry for each row, not for each slot."""
     if not fits(logits):
         return NotImplemented
     if k is not None or p is not None:
@@ -179,7 +180,7 @@ def gumbel_sample(
         kept = logits if logits_cache_source is None else logits_cache_source
         layouts.store_draft_logits(logits_cache, rows, steps, kept)
     draw = ops_for(logits.device).gumbel_sample
-    return layouts.playable(
+    return empty_rows.for_vllm(
         draw(logits, slots, temperature, seed, pos + 1, scaled=not apply_temperature, drafting=is_drafting)
     )
 
@@ -227,8 +228,7 @@ def rejection_sample(
     tokens, num_tokens = ops_for(target_logits.device).rejection_sample(
         target_logits, expanded_idx_mapping, temperature, seed, pos + 1, drafts, cu_num_logits, draft_logits, True
     )
-    layouts.playable(tokens[:, 0])
-    return tokens, num_tokens.clamp_(min=1)
+    return empty_rows.runs_for_vllm(tokens, num_tokens)
 
 
 def compute_token_logprobs(logits: Tensor, token_ids: Tensor) -> Any:
@@ -247,15 +247,17 @@ def compute_topk_scores(
     max_per_req_token_ids: int = 0,
     logits_mode: bool = False,
 ) -> Any:
-    if max_per_req_token_ids or not fits(logits):  # vLLM lays out named ids, then calls `compute_token_logprobs`.
-        return NotImplemented
+    if max_per_req_token_ids or not fits(logits):
+        # vLLM lays out the ids that requests name, and then calls `compute_token_logprobs`. Its kernels cannot take -1.
+        rest = cu_num_logits, logprob_token_ids_state, expanded_idx_mapping, max_per_req_token_ids, logits_mode
+        return fall_back("compute_topk_scores", logits, num_logprobs, sampled_token_ids.clamp_min(0), *rest)
     from vllm.v1.outputs import LogprobsTensors
 
     ids, logprobs, ranks = ops_for(logits.device).topk_logprobs(logits, sampled_token_ids, num_logprobs)
     on_device = isinstance(cu_num_logits, Tensor)
     return LogprobsTensors(
         logprob_token_ids=ids,
-        logprobs=logits.gather(1, ids).float() if logits_mode else logprobs,
+        logprobs=logits.gather(1, ids.clamp_min(0)).float() if logits_mode else logprobs,
         selected_token_ranks=ranks,
         cu_num_generated_tokens=None if on_device else cu_num_logits,
         cu_num_generated_tokens_tensor=cu_num_logits if on_device else None,
@@ -276,6 +278,7 @@ def post_update(
     draft_tokens: Tensor | None = None,
     draft_tokens_out: Tensor | None = None,
 ) -> Any:
+    """Count the new tokens, but only while some request has a penalty. vLLM's own kernel does everything else."""
     if output_bin_counts is not None and (known := process.seen_of.get(output_bin_counts)) is not None:
         seen, is_penalized = known
         if is_penalized:
@@ -284,7 +287,7 @@ def post_update(
             parts = [runs] if fit else zip(*(run.split(MAX_ROWS) for run in runs), strict=True)
             for slots, tokens, num_tokens in parts:
                 ops.post_update(slots, tokens, num_tokens, all_token_ids, total_len.clone(), seen, output_bin_counts)
-        output_bin_counts = None  # vLLM's kernel does the rest: the lengths, and the scheduler's bookkeeping.
+        output_bin_counts = None
     tables = idx_mapping, num_computed_tokens, last_sampled_tokens, output_bin_counts
     outcome = sampled_tokens, num_sampled, num_rejected, query_start_loc
     fall_back("post_update", *tables, *outcome, all_token_ids, total_len, draft_tokens, draft_tokens_out)

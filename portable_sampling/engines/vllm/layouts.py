@@ -1,4 +1,6 @@
-"""vLLM's tensors in the forms that the ops take. Nothing here waits for the device."""
+"""Converts vLLM's tensors to the layouts that the ops take. Nothing here waits for the device."""
+
+import functools
 
 import torch
 from torch import Tensor
@@ -7,7 +9,7 @@ from ...ops.tensors import LOGIT_DTYPES, MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 
 
 def fits(logits: Tensor, num_drafts: int = 0) -> bool:
-    """Whether a call is within the ops' limits. vLLM's own code serves the others."""
+    """Return whether a call is within the ops' limits. vLLM's own code serves the calls that are not."""
     return (
         len(shape := logits.shape) == 2
         and shape[0] <= MAX_ROWS
@@ -19,18 +21,25 @@ def fits(logits: Tensor, num_drafts: int = 0) -> bool:
 
 
 def drafts_of(input_ids: Tensor, row_starts: Tensor, num_drafts: int) -> Tensor:
-    """[B, S] from each row's input token: a request's drafts are the inputs of its rows after the first.
+    """Return the drafts, [B, S]. A request's drafts are the input tokens of all its rows but the first.
 
-    A request with fewer rows runs on into its neighbour's inputs, which no op reads: a draft counts only with its row.
+    If a request has fewer than S drafts, the rest of its entries hold other tokens. The ops never read those, because
+    they read a draft only if the request has a row for it.
     """
-    windows = torch.nn.functional.pad(input_ids[1:], (0, num_drafts + 1), value=-1).unfold(0, num_drafts, 1)
-    return windows.index_select(0, row_starts[:-1])
+    padded = torch.cat((input_ids[1:], _padding(num_drafts + 1, input_ids.dtype, input_ids.device)))
+    return padded.unfold(0, num_drafts, 1).index_select(0, row_starts[:-1])
+
+
+@functools.cache
+def _padding(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The cache saves a kernel launch in every step that has drafts."""
+    return torch.full((count,), -1, dtype=dtype, device=device)
 
 
 def drafts_by_offset(input_ids: Tensor, offsets: Tensor, num_drafts: int) -> tuple[Tensor | None, Tensor | None]:
-    """`drafts` and `row_starts` from each row's offset in its request.
+    """Return `drafts` and `row_starts`, given each row's offset within its request.
 
-    The number of requests is unknown here, so there is one per row and the spare ones own no rows.
+    The host does not know the number of requests here. The result has one for each row, and the spare ones own no rows.
     """
     if num_drafts == 0:
         return None, None
@@ -40,16 +49,16 @@ def drafts_by_offset(input_ids: Tensor, offsets: Tensor, num_drafts: int) -> tup
 
 
 def mask_rows(keys: Tensor, row_starts: Tensor, stride: int) -> Tensor:
-    """The row of each grammar mask, or -1 for a draft that was dropped. A key is `request * stride + offset`."""
+    """Return the row of each grammar mask, or -1 if its draft was dropped. A key is `request * stride + offset`."""
     requests = keys // stride
     rows = row_starts[requests] + keys % stride
     return torch.where(rows < row_starts[requests + 1], rows, -1)
 
 
 def store_draft_logits(cache: Tensor, rows: Tensor, steps: Tensor, logits: Tensor) -> None:
-    """`cache[rows, steps] = logits`, except where a row is negative.
+    """Do `cache[rows, steps] = logits`, except where a row is negative.
 
-    Leaving those out would take a host read. They land on the first cell, which is then put right.
+    Filtering those rows out would need a device sync. They are written to `cache[0, 0]`, which is then restored.
     """
     cache, live = cache[:, :, : logits.shape[1]], rows >= 0
     rows, steps = torch.where(live, rows, 0), torch.where(live, steps, 0)
@@ -57,8 +66,3 @@ def store_draft_logits(cache: Tensor, rows: Tensor, steps: Tensor, logits: Tenso
     first = torch.where(is_owned.bool(), logits.index_select(0, owner)[0], cache[0, 0])
     cache[rows, steps] = logits
     cache[0, 0] = first
-
-
-def playable(tokens: Tensor) -> Tensor:
-    """vLLM cannot fail one request from here, and would feed -1 to the model. Its own draw gives token 0 instead."""
-    return tokens.clamp_min_(0)

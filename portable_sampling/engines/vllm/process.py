@@ -1,19 +1,22 @@
-"""What the hooks of one vLLM process share."""
+"""The state that the adapter's modules share within one vLLM process."""
 
+import logging
 from dataclasses import dataclass, field
 
 from torch.utils.weak import WeakTensorKeyDictionary
 
+logger = logging.getLogger("vllm.portable_sampling")  # It is a child of vLLM's logger, to share its level and format.
+
 
 @dataclass
 class Process:
-    #: The `seen` bits that belong to a table of counts, and whether any request has a penalty that reads the two.
-    #: vLLM's `post_update` is given only the counts.
+    #: Maps a table of token counts to its `seen` bits, and to whether any request has a penalty that reads the two.
+    #: The lookup is needed because vLLM gives `post_update` only the counts.
     seen_of: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)
-    #: The most drafts that a request may have in a step.
+    #: The most drafts that a request may have in one step.
     max_drafts: int = 0
-    #: False under rules such as block verification. They look at drafts past the first refusal, so a position that is
-    #: drafted again needs new noise, which vLLM's draw gives it.
+    #: False under rules such as block verification, which look at the drafts after the first rejected one. A position
+    #: that is drafted again then needs new noise, so the drafter must use vLLM's draw.
     standard_verification: bool = True
 
 

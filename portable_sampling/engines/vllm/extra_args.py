@@ -1,0 +1,70 @@
+"""Reads the settings of our built-in rules, such as DRY, from a request's `extra_args` (`vllm_xargs` over HTTP)."""
+
+import dataclasses
+from types import SimpleNamespace
+from typing import Any
+
+from ...decode.params import SamplingParams
+from ...stages.table import STAGES
+from ...values import MAX_LEN
+
+#: The rules that vLLM lacks, and the cuts among which some of them run.
+RULES_AND_CUTS = [stage for stage in STAGES if stage.is_opt_in or stage.phase == "cut"]
+
+#: The settings that the rules read from vLLM's own `SamplingParams`.
+_VLLM_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
+_KEYS = {field.name for stage in RULES_AND_CUTS if stage.settings for field in dataclasses.fields(stage.settings)}
+_KEYS -= set(_VLLM_FIELDS)
+
+
+def limits_for(vocab_size: int) -> Any:
+    """Return what the stages would otherwise read from a `Sampler`'s configuration."""
+    return SimpleNamespace(vocab_size=vocab_size, max_len=MAX_LEN, cuts=True)
+
+
+def params_of(vllm_params: Any, vocab_size: int, tokenizer: Any = None) -> SamplingParams | None:
+    """Return the request's checked settings, or None if its extra arguments name none of ours."""
+    params = _read(vllm_params, tokenizer)
+    if params is not None:
+        for stage in RULES_AND_CUTS:
+            if stage.is_used(params):
+                stage.check(params, limits_for(vocab_size))
+    return params
+
+
+def _read(vllm_params: Any, tokenizer: Any) -> SamplingParams | None:
+    if not (named := {key: value for key, value in (vllm_params.extra_args or {}).items() if key in _KEYS}):
+        return None
+    return SamplingParams.from_openai(named, **{name: getattr(vllm_params, name) for name in _VLLM_FIELDS})
+
+
+def uses_a_rule(params: SamplingParams) -> bool:
+    return any(stage.is_opt_in and stage.is_used(params) for stage in RULES_AND_CUTS)
+
+
+def verify(
+    vllm_params: Any,
+    model_config: Any,
+    speculative_config: Any = None,
+    structured_outputs_config: Any = None,
+    tokenizer: Any = None,
+    *_: Any,
+    **__: Any,
+) -> None:
+    """Refuse a request whose extra arguments are bad. This runs after vLLM's own `SamplingParams.verify`."""
+    try:
+        params_of(vllm_params, model_config.get_vocab_size(), tokenizer)
+    except (TypeError, ValueError) as error:
+        from vllm.exceptions import VLLMValidationError
+
+        # vLLM's server would answer any other type of error with a 500, and without the reason.
+        raise VLLMValidationError(f"in the extra arguments, {error}") from None
+
+
+def tokenize(vllm_params: Any, tokenizer: Any) -> None:
+    """Turn DRY's sequence breakers from text into ids, because the workers have no tokenizer.
+
+    This runs where vLLM tokenizes `bad_words`, on its private copy of the request's settings.
+    """
+    if "dry_sequence_breakers" in (vllm_params.extra_args or {}) and (params := _read(vllm_params, tokenizer)):
+        vllm_params.extra_args = vllm_params.extra_args | {"dry_sequence_breakers": list(params.dry_sequence_breakers)}

@@ -1,0 +1,103 @@
+"""Presents vLLM's per-slot tensors as a `SlotState`, without copying them."""
+
+import functools
+import operator
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+
+from ...ops.state import SlotState
+
+# Each bit says that a request uses one feature. `_UNFUSED` stands for a thinking budget or one of our built-in rules.
+_NOISE, _TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _UNFUSED = (1 << bit for bit in range(8))
+
+#: For each feature, the fields of `SlotState` that it needs, and where each one is found in `owners(sampler)`.
+_TENSORS = {
+    0: {"temperature": "settings.temperature.gpu", "seeds": "settings.seeds.gpu"},
+    _TOP_K: {"top_k": "settings.top_k.gpu"},
+    _TOP_P: {"top_p": "settings.top_p.gpu"},
+    _MIN_P: {"min_p": "settings.min_p.gpu"},
+    _BIAS: {
+        "bias_ids": "bias.logit_bias_token_ids.gpu",
+        "bias_values": "bias.logit_bias.gpu",
+        "num_bias": "bias.num_logit_bias.gpu",
+        "allowed_ids": "bias.allowed_token_ids.gpu",
+        "num_allowed": "bias.num_allowed_token_ids.gpu",
+        "min_lengths": "bias.min_lens.gpu",
+        "stop_ids": "bias.stop_token_ids.gpu",
+        "num_stop_ids": "bias.num_stop_token_ids.gpu",
+    },
+    _PENALTIES: {
+        "repetition": "penalties.repetition_penalty.gpu",
+        "frequency": "penalties.frequency_penalty.gpu",
+        "presence": "penalties.presence_penalty.gpu",
+        "seen": "penalties.prompt_bin_mask",
+        "counts": "penalties.output_bin_counts",
+    },
+    _BAD_WORDS: {
+        "bad_word_ids": "words.bad_word_token_ids.gpu",
+        "bad_word_offsets": "words.bad_word_offsets.gpu",
+        "num_bad_words": "words.num_bad_words.gpu",
+        "history": "requests.all_token_ids.gpu",
+        "prompt_lengths": "requests.prompt_len.gpu",
+        "lengths": "requests.total_len.gpu",
+    },
+}
+_ON_HOST = (
+    *("settings.vocab_size", "settings.temperature.np", "settings.top_k.np", "settings.top_p.np", "settings.min_p.np"),
+    *("bias.use_logit_bias", "penalties.use_penalty", "words.num_bad_words.np"),
+    *("requests.req_id_to_index", "requests.max_num_reqs", "requests.device"),
+)
+#: Every attribute of `owners(sampler)` that the adapter reads.
+PATHS = *_ON_HOST, *(path for tensors in _TENSORS.values() for path in tensors.values())
+
+
+def owners(sampler: Any) -> SimpleNamespace:
+    """Return the objects in which vLLM's sampler keeps its per-slot tensors, under short names."""
+    processors = dict(zip(("bias", "penalties", "words"), sampler.logits_processors, strict=False))
+    return SimpleNamespace(settings=sampler.sampling_states, requests=sampler.req_states, **processors)
+
+
+class Tables:
+    """Gives the `SlotState` for each batch of one vLLM sampler. A state has only the features that its batch uses."""
+
+    def __init__(self) -> None:
+        self._states: dict[int, SlotState] = {}
+        self._temperature: Tensor | None = None
+        #: The feature bits of each slot.
+        self._features: list[int] = []
+
+    def state(self, sampler: Any, slots: Any) -> tuple[SlotState, bool] | None:
+        """Return the batch's state and whether it reads the rows' positions, or None if `sample` cannot serve it.
+
+        `slots` is the host's copy of the batch's slots, so nothing is read from the device.
+        """
+        if sampler.sampling_states.temperature.gpu is not self._temperature:
+            self._refresh(sampler)  # vLLM moves all settings to new buffers whenever it admits requests.
+        used = functools.reduce(operator.or_, set(map(self._features.__getitem__, slots.tolist())), 0)
+        if used & _UNFUSED:
+            return None
+        if used not in self._states:
+            paths = {name: path for bit, own in _TENSORS.items() if used & bit == bit for name, path in own.items()}
+            found = owners(sampler)
+            self._states[used] = SlotState(**{name: operator.attrgetter(path)(found) for name, path in paths.items()})
+        return self._states[used], bool(used & (_NOISE | _BIAS))  # vLLM keeps `min_tokens` with the bias.
+
+    def _refresh(self, sampler: Any) -> None:
+        settings, thinking = sampler.sampling_states, sampler.thinking_budget_state
+        bias, penalties, words, *rules = sampler.logits_processors
+        self._temperature = settings.temperature.gpu
+        self._states.clear()
+        self._features = (
+            (settings.temperature.np != 0) * _NOISE
+            | (settings.top_k.np != settings.vocab_size) * _TOP_K
+            | (settings.top_p.np != 1) * _TOP_P
+            | (settings.min_p.np != 0) * _MIN_P
+            | bias.use_logit_bias * _BIAS
+            | penalties.use_penalty * _PENALTIES
+            | (words.num_bad_words.np != 0) * _BAD_WORDS
+            | (thinking.use_thinking_budget * _UNFUSED if thinking.enabled else 0)
+        ).tolist()
+        for slot in rules[0].used if rules else ():
+            self._features[slot] |= _UNFUSED
