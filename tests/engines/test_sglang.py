@@ -223,11 +223,11 @@ def test_start_up_warms_and_logs_once_and_warns_of_an_untested_version(monkeypat
     from portable_sampling.engines.sglang import start as sglang_start
 
     warmed = []
-    monkeypatch.setattr(sglang_start, "warm_up", lambda chooser, *arguments: warmed.append(arguments))
+    monkeypatch.setattr(ps.Ops, "warm_up", lambda ops, *arguments, **_: warmed.append(arguments))
     monkeypatch.setattr(sglang, "__version__", "1.1.0")
     sglang_start._prepare.cache_clear()
     with caplog.at_level("INFO", "sglang.portable_sampling"):
         sampler_for("portable"), sampler_for("portable")
-    ((vocab_size, dtype, names, _),), (warning, choice) = warmed, caplog.messages
-    assert (vocab_size, dtype) == (VOCAB, torch.float32) and "sample" in names
+    warning, choice = caplog.messages
+    assert warmed == [(VOCAB, torch.float32)]
     assert "fits SGLang 1.1.0" in warning and "on cpu, device) samples" in choice

@@ -152,6 +152,13 @@ def plugin():
 
 
 @pytest.fixture(scope="module")
+def start(plugin):
+    """Starts a test's own engine, and keeps it. Freeing an engine tears down state that the others share."""
+    engines = []
+    return lambda **options: engines.append(vllm_on_cpu.start(**options)) or engines[-1]
+
+
+@pytest.fixture(scope="module")
 def plain(plugin):
     return vllm_on_cpu.start()
 
@@ -361,6 +368,26 @@ def test_vllms_own_warm_up_runs_through_us(unused, watch):
     assert {"sample", "accept_drafts", "bitmask"} <= watch.calls.keys()
 
 
+def test_an_eager_engine_has_run_every_op_and_rule_before_it_is_ready(start, monkeypatch):
+    """The engine has a custom processor, so none of its steps is fused."""
+    called, eager = set(), selected("eager")
+
+    def noting(name):
+        function = getattr(eager, name)
+        return functools.wraps(function)(lambda *args, **kwargs: called.add(name) or function(*args, **kwargs))
+
+    class Noting(ps.Backend):
+        def implementations(self, device):
+            return {name: noting(name) for name in eager.providers}
+
+    monkeypatch.setattr(devices, "select", lambda device: ps.select(device, backend=Noting(), verify=False))
+    devices.ops_for.cache_clear()
+    llm = start(logits_processors=[Insist])
+    devices.ops_for.cache_clear()
+    assert not runner_of(llm).vllm_config.kernel_config.enable_jit_warmup
+    assert called >= SINGLE_OPS | ON_EITHER_PATH | {"sample", "apply_dry", "apply_xtc", "apply_typical_p"}
+
+
 RULES = {
     "window": {"temperature": 0.5, "repetition_penalty": 4.0, "extra_args": {"penalty_last_n": 2}},
     "repeats": {"temperature": 0.1, "extra_args": {"dry_multiplier": 3.0, "no_repeat_ngram_size": 5}},
@@ -384,6 +411,16 @@ def test_opt_in_rules_come_as_extra_arguments_and_leave_with_their_request(engin
     )
     assert [name for name in results if results[name]["tokens"] != without[name]["tokens"]] == list(RULES)
     assert not SINGLE_OPS & watch.calls.keys()
+
+
+@eager_only
+def test_drys_breakers_may_be_text(plain, watch):
+    dry, ids = {"dry_multiplier": 9.0}, plain.get_tokenizer().encode(" two", add_special_tokens=False)
+    spellings = {"list": ["two"], "json": '["two"]', "ids": ids, "none": []}
+    extras = {name: dry | {"dry_sequence_breakers": breakers} for name, breakers in spellings.items()}
+    results = generate(plain, {name: (COUNTING, {"extra_args": own, "max_tokens": 1}) for name, own in extras.items()})
+    assert [result["text"] == " three" for result in results.values()] == [True, True, True, False]
+    assert extras["list"]["dry_sequence_breakers"] == ["two"]
 
 
 @pytest.mark.parametrize("extra", [{"typical_p": 3}, {"dry_multiplier": 1, "dry_sequence_breakers": [10**6]}])
@@ -483,10 +520,10 @@ def test_a_subclass_that_samples_by_itself_is_left_whole(plain):
     assert "PortSampler, which has a draw of its own" in warning
 
 
-def test_an_engine_that_we_left_alone_fails_the_requests_that_use_our_rules(plugin, monkeypatch):
+def test_an_engine_that_we_left_alone_fails_the_requests_that_use_our_rules(start, monkeypatch):
     monkeypatch.setattr(takeover, "mismatches", lambda runner: ["it is another vLLM"])
     requests = {"rule": {"typical_p": 0.5}, "neutral": {"typical_p": 1.0}}
-    results = generate(vllm_on_cpu.start(), {name: ("Hi", {"extra_args": own}) for name, own in requests.items()})
+    results = generate(start(), {name: ("Hi", {"extra_args": own}) for name, own in requests.items()})
     assert (results["rule"]["tokens"], results["neutral"]["finish"]) == ([], "length")
     assert "cannot apply the extra arguments here: it is another vLLM" in results["rule"]["reason"]
 

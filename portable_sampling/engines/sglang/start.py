@@ -9,7 +9,6 @@ from sglang.srt import runtime_context
 from sglang.srt.layers.sampler import Sampler
 
 from ...registry.devices import resolve_device
-from ...registry.warming import warm_up
 from ..compatibility import is_of_series, signature_mismatch
 from ..devices import ops_for
 from . import empty_rows, settings
@@ -54,13 +53,8 @@ def _prepare(device: torch.device, vocab_size: int, algorithm: str | None) -> No
     """Compile the ops and log the choice. The cache is there because a draft model's runner makes a sampler too."""
     if not is_of_series(sglang.__version__, TESTED):
         logger.warning("portable-sampling fits SGLang %s, but is tested only with %s", sglang.__version__, TESTED)
-    names = ["sample", "topk_logprobs", "token_logprobs", "sampling_mask", "apply_top_k_top_p"]
-    if algorithm in _VERIFIED:
-        names.append("accept_tree")
-    if runtime_context.get_spec().speculative_use_rejection_sampling:
-        names += ["apply_min_p", "rejection_sample"]
     ops = ops_for(device)
-    warm_up(ops._chooser, vocab_size, torch.float32, names, ())
+    ops.warm_up(vocab_size, torch.float32)  # SGLang's logits are always float32.
     work = "samples and verifies drafts" if algorithm in _VERIFIED else "samples"
     if algorithm not in (None, *_VERIFIED):
         work = f"draws only a request's first token: {algorithm} verifies its drafts by itself"

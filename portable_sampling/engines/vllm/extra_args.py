@@ -35,7 +35,8 @@ def params_of(vllm_params: Any, vocab_size: int, tokenizer: Any = None) -> Sampl
 def _read(vllm_params: Any, tokenizer: Any) -> SamplingParams | None:
     if not (named := {key: value for key, value in (vllm_params.extra_args or {}).items() if key in _KEYS}):
         return None
-    return SamplingParams.from_openai(named, **{name: getattr(vllm_params, name) for name in _VLLM_FIELDS})
+    own = {name: getattr(vllm_params, name) for name in _VLLM_FIELDS}
+    return SamplingParams.from_openai(named, tokenizer=tokenizer, **own)
 
 
 def uses_a_rule(params: SamplingParams) -> bool:
