@@ -16,10 +16,10 @@ from .decode.training import replay_logprobs
 from .engines.logits_processor import LogitsProcessorStage
 from .ops.state import SlotState
 from .ops.step import Finish
-from .registry.backend import Backend
+from .registry.api import Ops, select
+from .registry.backend import Backend, Preparable
 from .registry.errors import BackendError, FallbackWarning
 from .registry.limits import accepts
-from .registry.selection import Ops, select
 from .registry.tuning import Tuning
 from .seeds import derive_seed
 from .stages.pipeline import SampleResult
@@ -37,6 +37,7 @@ __all__ = [
     "LogitsProcessorStage",
     "Ops",
     "OutputQueue",
+    "Preparable",
     "Request",
     "SampleResult",
     "Sampler",

@@ -8,7 +8,7 @@ from pathlib import Path
 from portable_sampling.ops import OPS, Op
 from portable_sampling.ops.state import STATE_LAYOUTS, SlotState
 from portable_sampling.ops.tensors import Layout
-from portable_sampling.stages.table import STAGES
+from portable_sampling.stages.table import RULES, STAGES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "ops.md"
 MARKER = "<!-- `make docs` writes everything below from portable_sampling/ops. Edit the docstrings there. -->\n"
@@ -52,7 +52,7 @@ def stages_section() -> str:
     lines = ["| Stage | Phase | Op | Turned on by |", "|---|---|---|---|"]
     for stage in STAGES:
         op = f"[`{stage.op.name}`](#{stage.op.name})" if stage.op else "none"
-        given = f"`state.stages[{stage.name!r}]`: {names(stage.kinds)}" if stage.is_opt_in else names(stage.fields)
+        given = f"`state.stages[{stage.name!r}]`: {names(stage.own)}" if stage in RULES else names(stage.own)
         lines.append(f"| `{stage.name}` | {stage.phase} | {op} | {given} |")
     return "## The stages\n\nIn the order in which `sample` applies them.\n\n" + "\n".join(lines)
 

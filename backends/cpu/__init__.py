@@ -18,18 +18,8 @@ _INSTALL = "install this package's `cpu` extra, or pip install 'numba>={}.{}'".f
 
 class Cpu(Backend):
     name = "cpu"
-    priority = 1  # Just above `eager`, so that any backend which outranks that still wins.
-    fuses = (
-        "mask",
-        "logit_bias",
-        "min_tokens",
-        "penalties",
-        "bad_words",
-        "forced_tokens",
-        "min_p",
-        "top_k_top_p",
-        "temperature_last",
-    )
+    priority = 1  # This is just above `eager`, so that a vendor's backend for a CPU wins.
+    fuses = (*Backend.fuses, "temperature_last")
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type != "cpu":

@@ -12,7 +12,8 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import map_tensors, to_device
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, unpack_bits
 from portable_sampling.ops.tensors import Layout
-from portable_sampling.stages.pipeline import PIPELINE, call_of, processed
+from portable_sampling.stages.call import SampleCall
+from portable_sampling.stages.pipeline import PIPELINE, processed
 
 from ..cases import all_cases
 from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs
@@ -136,9 +137,9 @@ class Examiner:
         given = self._given
         logits, tables = clean(given["logits"]), given
         if isinstance(state := given.get("state"), SlotState):
-            uncut = {name: (lambda *_: None) if name in _CUTS else OPS[name].reference for name in PIPELINE}
-            logits = processed(uncut, **given)
-            tables = state.tensors() | {"temperature": call_of(given).cut_temperature}
+            uncut = {name: (lambda **_: None) if name in _CUTS else OPS[name].reference for name in PIPELINE}
+            logits = processed(uncut, call := SampleCall.of(given))
+            tables = state.tensors() | {"temperature": call.cut_temperature}
         bounds = []
         for row, slot in zip(logits, given["slots"].tolist(), strict=True):
             values = {

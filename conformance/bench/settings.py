@@ -6,7 +6,7 @@ from portable_sampling import SamplingParams
 from portable_sampling.ops import state
 from portable_sampling.ops.tensors import MAX_VOCAB
 from portable_sampling.stages.base import Stages
-from portable_sampling.stages.table import STAGES
+from portable_sampling.stages.table import RULES as BUILT_IN_RULES
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Setting:
     @property
     def stages(self) -> Stages:
         """The opt-in ones."""
-        return tuple(stage for stage in STAGES if stage.is_opt_in and any(map(stage.is_used, self.params)))
+        return tuple(stage for stage in BUILT_IN_RULES if any(map(stage.is_used, self.params)))
 
     def requests(self, batch: int, vocab: int) -> list[SamplingParams]:
         kinds = [_within(params, vocab) for params in self.params]

@@ -35,8 +35,7 @@ class Attempt:
 
 class _Reshaped(Backend):
     def __init__(self, backend: Backend, tuning: Tuning, shape: Shape) -> None:
-        self.name, self.priority, self.state_fields = backend.name, backend.priority, backend.state_fields
-        self.fuses = backend.fuses
+        self.name, self.priority, self.fuses = backend.name, backend.priority, backend.fuses
         self._backend, self._tuning, self._shape = backend, tuning, shape
 
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:

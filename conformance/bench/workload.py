@@ -15,7 +15,7 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.ops.tensors import words_for
 from portable_sampling.stages.base import BaseStage
-from portable_sampling.stages.table import STAGES
+from portable_sampling.stages.table import RULES
 
 from .logits import Pool
 from .results import STEP, Case
@@ -53,8 +53,8 @@ _TABLES: dict[str, tuple[torch.dtype, Callable[[SamplingParams], Any]]] = {
     "num_bad_words": (_INT, lambda p: len(p.bad_words)),
     "finish": (_INT, lambda p: 0),
 }
-#: The opt-in stages, by the names of their tables and sizes.
-_STAGE_OF = {name: stage for stage in STAGES if stage.is_opt_in for name in stage.kinds}
+#: The built-in rules, by the names of their tables and sizes.
+_STAGE_OF = {name: stage for stage in RULES for name in stage.own}
 
 
 def _uniform(seed: int, *shape: int) -> Tensor:
@@ -104,7 +104,7 @@ class Workload:
 
     def __getattr__(self, name: str) -> Any:
         if name in _STAGE_OF:
-            stage = next(stage for stage in (*self.setting.stages, _STAGE_OF[name]) if name in stage.kinds)
+            stage = next(stage for stage in (*self.setting.stages, _STAGE_OF[name]) if name in stage.own)
             vars(self).update(self._tables_of(stage))
             return vars(self)[name]
         if name not in _TABLES:

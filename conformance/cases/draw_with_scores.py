@@ -22,14 +22,14 @@ _VARIANTS = (
 
 
 def _with_scores(variant: Variant, least_k: int, context: CaseContext) -> None:
-    if (dispatcher := context.ops._chooser.dispatchers.get(_FUSED)) is None:
+    if not context.ops.planner.selection.serves(_FUSED):
         raise Skip("the backend scores a draw with the single ops, which have their own cases")
     vocab, rows = context.vocab(variant.shape.vocab), context.scaled(variant.shape.rows, variant.few_rows)
     batch = Batch(dataclasses.replace(variant.shape, vocab=vocab, rows=rows), "with scores")
     draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
     k = min(max(batch.k, least_k), vocab)
     placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, variant.placement)
-    tokens, *scores = (to_device(result, "cpu") for result in dispatcher.call(**placed.arguments))
+    tokens, *scores = (to_device(result, "cpu") for result in getattr(context.ops, _FUSED)(**placed.arguments))
     context.assert_matches("sample", draw, Got(SampleResult(tokens), placed.read(writes=())))
 
     live = tokens >= 0

@@ -10,7 +10,8 @@ from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import to_device
 from portable_sampling.ops.rows import clean
-from portable_sampling.stages.pipeline import PIPELINE, composed
+from portable_sampling.stages.call import SampleCall
+from portable_sampling.stages.pipeline import SampleResult, processed
 
 from ..harness.axes import axis_of
 from ..harness.case import case
@@ -94,7 +95,9 @@ def _equals_composition(dtype: torch.dtype, context: CaseContext) -> None:
     shape = Shape(vocab=context.vocab(1031), rows=context.scaled(96, 3), dtype=dtype)
     given = Batch(shape, f"composition {dtype}").arguments("sample")
     fused = context.call("sample", **given)
-    result = composed({name: getattr(context.ops, name) for name in PIPELINE})(**to_device(given, context.device))
+    call = SampleCall.of(to_device(given, context.device))
+    logits, state = processed(vars(context.ops), call), call.state
+    result = SampleResult(context.ops.gumbel_sample(logits, call.slots, state.temperature, state.seeds, call.positions))
     stepwise = Got(to_device(result, "cpu"), given)
     try:
         assert_matches(Comparison("sample", given, fused, stepwise, Tally()))

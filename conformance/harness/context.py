@@ -110,13 +110,15 @@ class CaseContext:
 
     def _must_take(self, op: str, arguments: Arguments) -> None:
         winner = self._winner
-        if not self._is_within_bounds(arguments) or (op == self.op and not winner.takes(OPS[op], arguments)):
+        if not self._is_within_bounds(arguments) or (
+            op == self.op and not winner.takes(OPS[op], arguments, winner.bounds)
+        ):
             raise Fallback(f"calls with {', '.join(winner.lacks)} go to another backend")
 
     @property
     def lacking(self) -> set[str]:
-        """The arguments and fields that the implementation of the case's op does not have."""
-        return {*self._winner.missing_keywords, *self._winner.missing_fields}
+        """The arguments that the implementation of the case's op does not have."""
+        return set(self._winner.missing_keywords)
 
     @property
     def _winner(self) -> Implementation:

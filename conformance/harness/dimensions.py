@@ -9,7 +9,7 @@ from typing import Any
 from portable_sampling.ops import OPS
 from portable_sampling.ops import state as fields
 from portable_sampling.ops.tensors import INDEX_DTYPES, Layout
-from portable_sampling.stages.table import STAGES
+from portable_sampling.stages.table import RULES
 
 #: One level of each dimension.
 Point = dict[str, str]
@@ -66,11 +66,7 @@ def layouts_of(op: str) -> dict[str, Any]:
 
 def stage_tables() -> dict[str, dict[str, Layout]]:
     """By opt-in stage: its tables in `SlotState.stages`."""
-    return {
-        stage.name: {name: kind for name, kind in stage.kinds.items() if isinstance(kind, Layout)}
-        for stage in STAGES
-        if stage.is_opt_in
-    }
+    return {stage.name: {name: kind for name, kind in stage.own.items() if isinstance(kind, Layout)} for stage in RULES}
 
 
 def options_of(op: str) -> list[tuple[str, ...]]:

@@ -9,7 +9,8 @@ from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.rows import BANNED, GREEDY_BELOW, clean, request_rows, unpack_bits
 from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
-from portable_sampling.stages.pipeline import PIPELINE, call_of, processed, turned_on
+from portable_sampling.stages.call import SampleCall
+from portable_sampling.stages.pipeline import PIPELINE, processed, turned_on
 from portable_sampling.stages.table import STAGES, STAGES_BY_NAME
 
 from ..reports.text import ANOTHER_STREAM
@@ -108,16 +109,16 @@ def _before_the_cuts(given: Arguments, own_stream: bool) -> tuple[Tensor, Argume
 
     Where a later cut follows those, they have been applied too, with no margin.
     """
-    steps, call = {step: OPS[step].reference for step in PIPELINE}, call_of(given)
+    steps, call = {step: OPS[step].reference for step in PIPELINE}, SampleCall.of(given)
     tables = vars(call.state) | {"cut_temperature": call.cut_temperature}
     if own_stream:  # Its coin may fall either way.
-        steps["apply_xtc"] = lambda *_, **__: None
+        steps["apply_xtc"] = lambda **_: None
     later = STAGES[STAGES.index(STAGES_BY_NAME["top_k_top_p"]) + 1 :]
     if any(stage.op is not None for stage in turned_on(later, call)):
-        return processed(steps, **given), tables | dict.fromkeys(("top_k", "top_p", "min_p"))
+        return processed(steps, call), tables | dict.fromkeys(("top_k", "top_p", "min_p"))
     for step in known_ops(("apply_min_p", "apply_top_k_top_p")):
-        steps[step] = lambda *_: None
-    return processed(steps, **given), tables
+        steps[step] = lambda **_: None
+    return processed(steps, call), tables
 
 
 def runs(comparison: Comparison) -> None:

@@ -1,6 +1,7 @@
 """Whether a backend's kernels run in Triton's interpreter, whatever its `evidence` says."""
 
 import contextlib
+import copy
 import importlib
 import os
 import sys
@@ -44,7 +45,10 @@ def labelled(ops: Ops) -> Ops:
     if not _watch.is_on and _MODULE in sys.modules:
         _watch.start()
         _try_each_op(ops)
-    return Ops(**vars(ops) | {"evidence": "interpreted"}) if _watch.has_run else ops
+    if _watch.has_run:
+        ops = copy.copy(ops)
+        vars(ops)["evidence"] = "interpreted"
+    return ops
 
 
 def _try_each_op(ops: Ops) -> None:

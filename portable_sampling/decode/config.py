@@ -1,14 +1,19 @@
 """A sampler's fixed shapes and limits, and whether a request fits them."""
 
+import difflib
+import reprlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
 from .. import values
 from ..ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ..ops.thinking import MAX_CLOSE_MARKERS, MAX_MARKER_TOKENS
-from ..stages.base import Stages, check_ids
-from ..stages.choosing import check_params
+from ..stages.base import PHASES, Stages, check_ids
+from ..stages.table import RULES, STAGES, STAGES_BY_NAME
+from ..stages.user import Stage
+from ..stages.user_stage import UserStage
 from .params import LOGPROBS_MODES, LogprobsMode, SamplingParams
 
 MAX_LIST = 2**20
@@ -29,7 +34,7 @@ _RANGES = {
 
 @dataclass(kw_only=True)
 class Config:
-    """The arguments of `Sampler`, which says what they mean."""
+    """The checked arguments of `Sampler`, whose docstring says what they mean."""
 
     vocab_size: int
     max_requests: int
@@ -44,8 +49,6 @@ class Config:
     think_start: Sequence[int]
     think_end: Sequence[int]
     think_close: Sequence[Sequence[int]]
-    #: False only under `strict`, for a backend that was written before `stops_while_thinking`.
-    can_ignore_stops: bool
     penalties: bool
     cuts: bool
     max_logit_bias: int
@@ -53,7 +56,10 @@ class Config:
     max_stop_token_ids: int
     max_stop_sequence_tokens: int
     max_bad_word_tokens: int
-    stages: Stages
+    #: The stages that warm-up compiles and that a captured step serves.
+    declared: Stages
+    #: The stages that this sampler must refuse, because it has only a slice of each row.
+    unshardable: Stages
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
@@ -66,6 +72,11 @@ class Config:
         for name in ("entropy", "sampling_mask", "routing", "penalties", "cuts"):
             setattr(self, name, values.flag(name, getattr(self, name)))
         self._check_markers()
+        self.user_stages = tuple(stage for stage in self.declared if isinstance(stage, UserStage))
+        #: Every stage, in the order in which they run. A user's stages of one phase keep the order given.
+        self.stages: Stages = tuple(sorted((*STAGES, *self.user_stages), key=lambda stage: PHASES.index(stage.phase)))
+        self.reports_scores = self.max_logprobs is not None or self.entropy
+        self.reports_processed = self.reports_scores and self.logprobs_mode != "raw"
 
     def _check_markers(self) -> None:
         self.think_start = values.token_ids("think_start", self.think_start)
@@ -101,7 +112,7 @@ class Config:
                 raise ValueError(f"prompt_ids has {len(prompt)} tokens, but {name} = {limit} allows {longest}")
         self._check_lists(params)
         self._check_features(params)
-        check_params(self.stages, params, self)
+        self._check_stages(params)
 
     def _check_lists(self, params: SamplingParams) -> None:
         stop_ids, stop_sequences = stops_of(params)
@@ -122,12 +133,49 @@ class Config:
             raise refuse("thinking_budget", "think_start and think_end")
         if not params.stops_while_thinking and not self.think_start:
             raise refuse("stops_while_thinking", "think_start and think_end")
-        if not params.stops_while_thinking and not self.can_ignore_stops:
-            raise refuse("stops_while_thinking", "a backend whose end_step takes it, or without strict")
+
+    def _check_stages(self, params: SamplingParams) -> None:
+        if params.extra:
+            known = [key for stage in self.user_stages for key in stage.params]
+            if unknown := [key for key in params.extra if key not in known]:
+                others = f"; they take {_with_guess(unknown[0], known)}" if known else ""
+                raise ValueError(f"extra has {unknown[0]!r:.80}, which none of the Sampler's own stages takes{others}")
+        for stage in self.stages:
+            if stage.is_used(params):
+                if stage in self.unshardable:
+                    raise stage.refusal(params, "whole rows of logits, and not with a VocabShard")
+                stage.check(params, self)
+
+
+def declared_stages(given: Any) -> Stages:
+    """The standard stages, and those that the argument `stages` of `Sampler` names."""
+    wanted = (given,) if isinstance(given, str | Stage) else values.in_order("stages", given or (), "stages")
+    for each in wanted:
+        if isinstance(each, str) and each not in STAGES_BY_NAME:
+            known = _with_guess(each, [rule.name for rule in RULES])
+            raise ValueError(f"stages names {each!r:.80}, but the built-in ones are: {known}")
+        if not isinstance(each, str | Stage):
+            raise TypeError(
+                f"stages must hold names and instances of portable_sampling.Stage, not {reprlib.repr(each)}"
+            )
+    own = [UserStage(each) for each in wanted if isinstance(each, Stage)]
+    _check_distinct("name", [*STAGES_BY_NAME, *(stage.name for stage in own)])
+    _check_distinct("parameter", [key for stage in own for key in stage.params])
+    return *(stage for stage in STAGES if stage not in RULES or stage.name in wanted), *own
+
+
+def _with_guess(given: str, known: list[str]) -> str:
+    guesses = difflib.get_close_matches(given[:80].lower(), known, n=1)
+    return ", ".join(known) + "".join(f". Did you mean {guess!r}?" for guess in guesses)
+
+
+def _check_distinct(what: str, names: list[str]) -> None:
+    if twice := [name for place, name in enumerate(names) if name in names[:place]]:
+        raise ValueError(f"two stages have the {what} {twice[0]!r}")
 
 
 def stops_of(params: SamplingParams) -> tuple[list[int], list[Sequence[int]]]:
-    """The stop ids and the longer sequences. A sequence of one token is a stop id, which `min_tokens` bans."""
+    """The stop ids and the longer sequences. A sequence of one token counts as a stop id, so `min_tokens` bans it."""
     singles = (sequence[0] for sequence in params.stop_sequences if len(sequence) == 1)
     longer = [sequence for sequence in params.stop_sequences if len(sequence) > 1]
     return list(dict.fromkeys(chain(params.stop_token_ids, singles))), longer

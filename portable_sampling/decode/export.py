@@ -16,7 +16,6 @@ from ..ops.rows import BANNED
 from ..ops.step import Finish
 from ..ops.tensors import words_for
 from ..ops.thinking import ends_with
-from ..stages.choosing import user_entries
 from .config import Config
 from .params import SamplingParams
 from .request import Request
@@ -191,7 +190,7 @@ def _encode_stages(
 ) -> dict[str, dict[str, Any]]:
     """The users' stages that the request uses, each with its state."""
     stages: dict[str, dict[str, Any]] = {}
-    for entry in user_entries(config.stages):
+    for entry in config.user_stages:
         if entry.is_used(params):
             stages[entry.name], tables = {}, entry.state_tables()
             for key in entry.state:
@@ -203,7 +202,7 @@ def _encode_stages(
 
 def _decode_stages(given: Any, params: SamplingParams, config: Config) -> dict[str, list[int]]:
     """A stage that only the new sampler has starts afresh."""
-    entries = {entry.name: entry for entry in user_entries(config.stages) if entry.is_used(params)}
+    entries = {entry.name: entry for entry in config.user_stages if entry.is_used(params)}
     words = {}
     for stage, state in dict(given).items():
         if stage not in entries:

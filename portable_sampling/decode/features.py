@@ -1,121 +1,182 @@
-"""What the seated requests use. A step that is not being recorded skips the rest."""
+"""Which stages the requests use. A step's plan serves only those, unless the step is captured."""
 
-import collections
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from ..ops.state import HISTORY_FIELDS, SlotState
-from ..registry.kinds import REMEMBERED
+from .. import values
+from ..ops.rows import is_greedy
+from ..registry.selection import Selection
+from ..stages.base import BaseStage, Stages
 from .config import Config
 from .request import Request
-from .tables import entries_of
+from .tables import SlotTables
 
 
-class _Size(NamedTuple):
-    """A stage's int argument, at a value that some request needs."""
+class StageUse(NamedTuple):
+    """What some requests need of one stage."""
 
-    stage: str
-    name: str
-    value: int
+    stage: BaseStage[Any]
+    #: The names of the tables that they need.
+    tables: tuple[str, ...]
+    #: The values that they need for the op's int arguments.
+    sizes: tuple[tuple[str, int], ...] = ()
+    #: At most how many requests they are. It is counted only for a stage that the backend may not fuse.
+    requests: int | None = None
 
 
-class _Use(NamedTuple):
+class Usage(NamedTuple):
+    """Everything about a step's requests that its plan depends on. It is part of the plan's key."""
+
+    #: In the order in which they run.
+    stages: tuple[StageUse, ...] = ()
+    #: At most how many requests use any of the counted stages.
+    counted_requests: int = 0
+    #: The range of the requests' entries, in each table on which some kernel has bounds.
+    ranges: tuple[tuple[str, range], ...] = ()
+    #: Whether any request wants log-probabilities from before the cuts.
+    tempered: bool = False
+
+
+class RequestUse(NamedTuple):
     """What one request uses."""
 
-    #: Of `SlotState`, and the two settings that `is_used` is asked about.
-    fields: list[str]
-    stages: list[str]
-    sizes: list[_Size]
-    #: Its entries of the tables on which a kernel has bounds.
-    entries: list[tuple[str, int]]
+    stages: tuple[StageUse, ...]
+    #: Its entries in the tables on which some kernel has bounds.
+    bounded: tuple[tuple[str, int], ...]
+    tempered: bool
 
 
 class Features:
-    """Counts the users of each feature as requests come and go, so that a step need not look at its requests."""
+    """Keeps the stages' tables and the counts of their users up to date, so that no step loops over its requests."""
 
-    def __init__(self, whole: SlotState, config: Config, bounded_tables: Collection[str]) -> None:
-        self._whole, self._config, self._bounded_tables = whole, config, bounded_tables
-        self._states: dict[tuple[frozenset[Any], ...], tuple[SlotState, SlotState]] = {}
+    def __init__(self, selection: Selection, config: Config, tables: SlotTables) -> None:
+        self._selection, self._config, self._tables = selection, config, tables
+        self._stages = [stage for stage in config.stages if stage.can_run(config)]
+        chain = selection.choices["sample"].chain
+        self._counted = {stage for each in chain for stage in each.unfused(config.stages)}
+        self._bounded_tables = tuple(selection.bounds)
+        self._is_captured = False
+        self._captured_stages: Stages = ()
+        self._captured_usage = Usage(tempered=True)
         self.recount(())
 
     def recount(self, requests: Iterable[Request]) -> None:
-        """Start again from these requests, whatever an interrupt left of the counts."""
-        self._uses: dict[Request, _Use] = {}
-        self._fields = collections.Counter(("temperature", "seeds"))
-        self._stages = collections.Counter[str]()
-        self._sizes = collections.Counter[_Size]()
-        self._entries = collections.Counter[tuple[str, int]]()
-        self._refresh()
+        """Start again from these requests, whatever an interrupt left of the counts and the tables."""
+        self._requests: dict[Request, tuple[int, RequestUse]] = {}
+        #: The slots that hold a request.
+        self.slots: set[int] = set()
+        self._uses = Counter[RequestUse]()
+        # By slot, what each request uses that has a counted stage.
+        self._with_counted: dict[int, RequestUse] = {}
+        self._changed()
         for request in requests:
             self.add(request, self.use_of(request))
 
-    def use_of(self, request: Request) -> _Use:
-        """It changes nothing, and may raise if a user's stage does."""
+    def use_of(self, request: Request) -> RequestUse:
+        """Work out what a request uses, or refuse it. This changes nothing."""
         params, config, prompt_length = request.params, self._config, len(request.prompt_ids)
-        use = _Use([], [], [], [])
-        if not params.stops_while_thinking:
-            use.fields.append("stops_while_thinking")
-        if (params.logprobs_mode or config.logprobs_mode) == "tempered":
-            use.fields.append("tempered")
-        for stage in config.stages:
-            if not stage.is_used(params) or (stage.phase in ("cut", "temperature") and params.temperature == 0):
+        stages, never_cut = [], is_greedy(values.as_float32(params.temperature))
+        for stage in self._stages:
+            if not stage.is_used(params) or (stage.phase in ("cut", "temperature") and never_cut):
                 continue
-            if not stage.is_opt_in:
-                use.fields.extend(stage.fields_used(params))
-                continue
-            use.stages.append(stage.name)
-            use.fields.extend(HISTORY_FIELDS)
-            for name, size in stage.sizes(params, config.max_length(prompt_length, params)).items():
-                use.sizes.append(_Size(stage.name, name, 1 << max(size - 1, 0).bit_length()))  # Few kinds of call.
-        if self._bounded_tables:
-            entries = entries_of(config, prompt_length, params)
-            use.entries.extend((name, entries[name]) for name in self._bounded_tables if name in entries)
-        return use
+            if self._is_captured and stage not in self._captured_stages:
+                needs = f"stages=[{stage.name!r}], because a step that lacks this rule has been captured or compiled"
+                raise stage.refusal(params, needs)
+            if stage.op is not None:
+                self._selection.require(stage.op.name)
+            sizes = stage.sizes(params, config.max_length(prompt_length, params))
+            rounded = tuple((name, _round_up(size)) for name, size in sizes.items())
+            stages.append(StageUse(stage, stage.tables_used(params), rounded))
+        entries = self._tables.entries(request) if self._bounded_tables else {}
+        bounded = tuple((name, entries[name]) for name in self._bounded_tables if name in entries)
+        return RequestUse(tuple(stages), bounded, (params.logprobs_mode or config.logprobs_mode) == "tempered")
 
-    def add(self, request: Request, use: _Use) -> None:
-        self._uses[request] = use
-        for counter, keys in self._counted(use):
-            if keys:
-                counter.update(keys)
-        self._refresh()
+    def add(self, request: Request, use: RequestUse) -> None:
+        """Count a request that has just been given a slot or new params, and write its settings to the tables."""
+        assert request.slot is not None
+        stages = {each.stage for each in use.stages}
+        self._requests[request] = request.slot, use
+        if self._tables.add_stages(stages):
+            for other, (slot, its_use) in self._requests.items():
+                self._tables.write_settings(slot, other, {each.stage for each in its_use.stages})
+        self._tables.write_settings(request.slot, request, stages)
+        self.slots.add(request.slot)
+        self._uses[use] += 1
+        if not self._counted.isdisjoint(stages):
+            self._with_counted[request.slot] = use
+        self._changed()
 
     def remove(self, request: Request) -> None:
-        for counter, keys in self._counted(self._uses.pop(request)):
-            if keys:
-                counter -= collections.Counter(keys)
-        self._refresh()
+        slot, use = self._requests.pop(request)
+        self.slots.discard(slot)
+        self._uses -= Counter((use,))
+        self._with_counted.pop(slot, None)
+        self._changed()
 
-    def is_used(self, name: str) -> bool:
-        return name in self._fields
+    def _changed(self) -> None:
+        self._usage: Usage | None = None
+        if not self._is_captured:  # A compiled step must find this ready, or it would be compiled again.
+            in_use = {each.stage for use in self._uses for each in use.stages}
+            stages = tuple(stage for stage in self._stages if stage in in_use or stage in self._config.declared)
+            if stages != self._captured_stages:
+                self._captured_usage, self._captured_stages = _any_requests(stages), stages
 
-    def bounds(self) -> dict[str, range]:
-        """The range of the seated requests' entries, in each table on which a kernel has bounds."""
-        seen: dict[str, list[int]] = {}
-        for name, entry in self._entries:
-            seen.setdefault(name, []).append(entry)
-        return {name: range(min(entries), max(entries) + 1) for name, entries in seen.items()}
+    def extremes(self) -> tuple[Usage, ...]:
+        """For warm-up: the usages with no stage, with every stage that may be fused, and with every stage."""
+        fused = tuple(stage for stage in self._captured_stages if stage not in self._counted)
+        return Usage(), _any_requests(fused), self._captured_usage
 
-    def _counted(self, use: _Use) -> Iterator[tuple[collections.Counter[Any], list[Any]]]:
-        yield self._fields, use.fields
-        yield self._stages, use.stages
-        yield self._sizes, use.sizes
-        yield self._entries, use.entries
+    def for_capture(self) -> Usage:
+        """The usage for a step that may be replayed, and so must serve requests that are added later.
 
-    def _refresh(self) -> None:
-        largest = {(size.stage, size.name): size for size in sorted(self._sizes)}
-        key = frozenset(self._fields), frozenset(self._stages), frozenset(largest.values())
-        if key not in self._states:
-            if len(self._states) >= REMEMBERED:
-                self._states.clear()
-            self._states[key] = self._states_with(largest.values())
-        #: Both share the whole state's tensors, and lack the opt-in stages that no seated request uses. The first
-        #: also lacks the unused fields.
-        self.state, self.with_every_field = self._states[key]
+        It has the stages that the sampler was built with, and the rules that were in use at the first capture.
+        """
+        return self._captured_usage
 
-    def _states_with(self, sizes: Collection[_Size]) -> tuple[SlotState, SlotState]:
-        whole, tensors = self._whole, self._whole.tensors()
-        stages = {name: dict(tables) for name, tables in (whole.stages or {}).items() if name in self._stages}
-        for size in sizes:
-            stages[size.stage][size.name] = size.value
-        lean = SlotState(**{name: table for name, table in tensors.items() if name in self._fields}, stages=stages)
-        return lean, whole if whole.stages is None else SlotState(**tensors, stages=stages)
+    def keep_captured_stages(self) -> None:
+        """From now on, refuse a request whose rule the captured step lacks."""
+        self._is_captured = True
+
+    def for_step(self, slots: Collection[int] | None) -> Usage:
+        """The usage for a step that runs once. `slots` are the step's slots, if the host knows them."""
+        if slots is not None and self._with_counted:
+            here = self._with_counted.keys() & slots
+            if len(here) < len(self._with_counted):  # The step need not serve the stages of those that are not in it.
+                return self._summarize(Counter(map(self._with_counted.__getitem__, here)))
+        if self._usage is None:
+            self._usage = self._summarize(Counter(self._with_counted.values()))
+        return self._usage
+
+    def _summarize(self, counted: Counter[RequestUse]) -> Usage:
+        """Combine all requests' fused stages with the counted stages of the requests in `counted`."""
+        by_stage: dict[BaseStage[Any], list[tuple[StageUse, int]]] = {}
+        for use in self._uses:
+            for each in use.stages:
+                if each.stage not in self._counted or counted[use]:
+                    by_stage.setdefault(each.stage, []).append((each, counted[use]))
+        entries = sorted(entry for use in self._uses for entry in use.bounded)
+        least, most = dict(reversed(entries)), dict(entries)
+        return Usage(
+            stages=tuple(self._combine(by_stage[stage]) for stage in self._stages if stage in by_stage),
+            counted_requests=_round_up(counted.total()),
+            ranges=tuple((name, range(least[name], most[name] + 1)) for name in most),
+            tempered=any(use.tempered for use in self._uses),
+        )
+
+    def _combine(self, uses: list[tuple[StageUse, int]]) -> StageUse:
+        """What several groups of requests need of a stage together. Each use comes with the size of its group."""
+        stage, needed = uses[0][0].stage, {name for use, _ in uses for name in use.tables}
+        largest = dict(sorted(size for use, _ in uses for size in use.sizes))
+        count = _round_up(sum(size for _, size in uses)) if stage in self._counted else None
+        return StageUse(stage, tuple(name for name in stage.own if name in needed), tuple(largest.items()), count)
+
+
+def _any_requests(stages: Stages) -> Usage:
+    """The usage if any number of requests may use each of these stages, with any settings."""
+    return Usage(tuple(StageUse(stage, tuple(stage.own)) for stage in stages), tempered=True)
+
+
+def _round_up(size: int) -> int:
+    """To a power of two, so that requests which come and go lead to only a few plans."""
+    return 1 << max(size - 1, 0).bit_length()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .. import values
-from ..registry.selection import Ops
+from ..registry.api import Ops
 from ..seeds import default_seed, derive_seed
 from . import export
 from .config import Config

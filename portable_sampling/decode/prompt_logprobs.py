@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .step import Step
+from .step import StepRunner
 
 
 class _NoGradient(torch.autograd.Function):
@@ -22,7 +22,7 @@ class _NoGradient(torch.autograd.Function):
 
 
 def chunked_logprobs(
-    step: Step,
+    step: StepRunner,
     hidden: Tensor,
     head: Callable[[Tensor], Tensor] | None,
     tokens: Tensor,

@@ -6,16 +6,15 @@ how long the request is by then.
 
 from array import array
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops import OPS
 from ..ops.step import Finish
 from ..ops.tensors import MAX_DRAFTS
-from ..registry.selection import Ops
+from ..registry.api import Ops
 from ..stages.call import SampleCall
-from ..stages.choosing import user_entries
 from ..stages.user_run import UserRun
 from .config import Config
 from .delivery.transfer import upload
@@ -31,12 +30,11 @@ _STOP_COUNTS = ("num_stop_ids", "num_stop_entries")
 class RequestUpdates:
     def __init__(self, ops: Ops, config: Config, tables: SlotTables) -> None:
         self._ops, self._config, self._tables = ops, config, tables
-        self._stateful = [entry for entry in user_entries(config.stages) if entry.state]
-        self._end_tables = tables.named(OPS["end_step"].kinds)
-        if "stop_sequences" not in tables:
-            del self._end_tables["prompt_lengths"], self._end_tables["min_lengths"]
+        self._stateful = [entry for entry in config.user_stages if entry.state]
         # `append` passes empty lists of stops instead of None, so it launches the kernel that steps have compiled.
-        self._end_tables |= {name: torch.zeros_like(table) for name, table in tables.named(_STOP_COUNTS).items()}
+        self._end_tables: dict[str, Any] = tables.end_step | {
+            name: torch.zeros_like(table) for name, table in tables.named(_STOP_COUNTS).items()
+        }
 
     def with_settings(self, record: Tensor, old: SamplingParams, wanted: Request, applies_limit: bool = True) -> Tensor:
         """Return a record with this one's progress, and the params and seed of `wanted`.
@@ -62,14 +60,14 @@ class RequestUpdates:
         stages = [entry for entry in self._stateful if entry.is_used(params)]
         first = length.long() if stages else length
         for run in tokens.split(MAX_DRAFTS + 1):
-            self._ops.end_step(slots, run[None], vocab_size=self._config.vocab_size, **self._end_tables)
+            self._ops.end_step(slots, run[None], **self._end_tables)
         if not stages:
             return
         positions, only_row = first + torch.arange(len(tokens), device=slots.device), torch.zeros_like(slots)
         live, no_logits = torch.where(positions < length, slots, -1), torch.empty((1, 0), device=slots.device)
         for token, own, position in zip(tokens.split(1), live.split(1), positions.split(1), strict=True):
             for entry in stages:
-                stage = UserRun(entry, self._tables.by_name, SampleCall(no_logits, own, position, self._tables.state))
+                stage = UserRun(entry, SampleCall(no_logits, own, position, self._tables.state))
                 for table, written, values in stage.writes(token, None, stage.rows(only_row)):
                     table[written] = values
 

@@ -1,65 +1,74 @@
 """The `Sampler`: request slots, and the decode step over them."""
 
-import collections
 import secrets
-from array import array
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from itertools import pairwise
-from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import values
-from ..ops import checks
 from ..ops import tensors as t
 from ..ops.state import SlotState
-from ..registry.devices import is_capturing, may_be_recorded
-from ..registry.selection import Ops
-from ..stages.choosing import chosen_stages
+from ..registry.api import Ops
+from ..registry.devices import may_be_recorded
 from ..stages.user import Stage
-from .config import Config
-from .delivery.transfer import upload
+from .config import Config, declared_stages
+from .features import Features
 from .lifecycle import Lifecycle
 from .output import StepOutput
 from .params import LogprobsMode
 from .prompt_logprobs import chunked_logprobs
+from .sharded.pipeline import check_stages, unshardable
 from .sharded.shard import VocabShard
-from .sharded.step import ShardedStep
-from .step import Given, Step
+from .sharded.step import ShardedStepRunner
+from .step import StepRunner
+from .step_inputs import StepInputs, check_drafts, check_slots, described, read_on_host, slot_list, upload_slots
+from .step_log import StepLog
 from .suffix_drafter import SuffixDrafter
 from .tables import SlotTables
 
-_LOGITS = t.Layout("N V", *t.LOGIT_DTYPES)
-_SLOTS = t.Layout("N", *t.INDEX_DTYPES)
-
 
 class Sampler(Lifecycle):
-    """Everything between a batch's logits and its next input, on the device of `ops`.
+    """Keeps each request's settings and tokens on the device, and runs the whole decode step there.
 
-    The constructor fixes every shape and limit, and `add` refuses a request beyond them. A limit of 0 turns its feature
-    off. A captured or compiled step makes the same calls whatever the requests ask for, so it honours later ones.
-    Only `export_request` waits for the device. Use a sampler from one thread and one stream.
+    The constructor fixes every shape and limit, and `add` refuses a request that exceeds one. A limit of 0 turns its
+    feature off. Use a sampler from one thread and one stream.
 
     Args:
-        ops: from `select`; or a `VocabShard`, and then each step takes this rank's slice of the logits.
+        ops: the result of `select`. With a `VocabShard` in its place, each step takes this rank's slice of the logits.
+        vocab_size: the number of columns that the logits have.
+        max_requests: the number of slots.
         max_len: the most tokens that a request's prompt and output may hold together.
-        max_drafts: the most drafts per request in a step.
-        drafter: makes the drafts of `draft`, and learns each output at `remove`. It raises `max_drafts` to its own.
-        seed: gives a seed to each request that has none. Random by default; ranks must share it.
-        max_logprobs: how many of the best tokens every step reports. None is no log-probabilities at all.
-        max_logprob_token_ids: the most ids whose log-probabilities a request may name.
+        max_drafts: the most drafts that a request may have in one step.
+        drafter: makes the drafts that `draft` returns, and learns each request's output at `remove`. If it makes more
+            drafts than `max_drafts`, that limit is raised to match.
+        seed: the seed from which the requests that name none get theirs. It is random by default.
+        max_logprobs: how many of the best tokens every step reports. None turns log-probabilities off.
+        max_logprob_token_ids: the most ids whose log-probabilities a request may ask for by name.
         logprobs_mode: "raw" reports the model's own distribution, "tempered" the one before any cut, and "processed"
-            the one drawn from. A request may ask for a mode that is listed before the sampler's.
-        entropy, sampling_mask: report these for every token.
-        routing: every step is given the mixture-of-experts choices of its rows.
-        think_start, think_end: the token sequences that open and close a thinking block.
-        think_close: other sequences that close one, such as a tool call's start. They are never forced.
-        penalties: False saves the table of `max_requests * vocab_size` counts.
-        stages: the opt-in stages that requests may use, such as "dry", and instances of your own `Stage`s.
-        cuts: False refuses top-k, top-p and min-p, which saves a sharded step most of its collectives.
+            the one that the token was drawn from. A request may ask for any mode that is listed before the sampler's.
+        entropy: report the entropy of each token's distribution.
+        sampling_mask: report, for each token, which tokens the draw could have given.
+        routing: every step is given the mixture-of-experts choices of its rows, and each request collects its own.
+        think_start: the token sequence that opens a thinking block.
+        think_end: the token sequence that closes a thinking block. It is forced when the budget runs out.
+        think_close: other sequences that close a thinking block, such as a tool call's start. They are never forced.
+        penalties: False refuses the penalties, and saves their table of `max_requests * vocab_size` counts.
+        cuts: False refuses top-k, top-p and min-p, which keeps them out of a captured step.
+        max_logit_bias: the most ids in a request's `logit_bias`.
+        max_allowed_token_ids: the most ids in a request's `allowed_token_ids`.
+        max_stop_token_ids: the most stop tokens that a request may have.
+        max_stop_sequence_tokens: the most tokens in all of a request's stop sequences together.
+        max_bad_word_tokens: the most tokens in all of a request's bad words together.
+        stages: instances of your own `Stage`s, and the names of the built-in rules, such as "dry", that `warm_up`
+            compiles and that a captured step serves. Until a step is captured, requests may use every built-in rule.
+
+    Example:
+        >>> sampler = Sampler(select("cpu"), vocab_size=4, max_requests=1, max_len=8)
+        >>> slot = sampler.add([1, 2], SamplingParams(temperature=0))
+        >>> sampler.step(torch.tensor([[0.0, 0.0, 0.0, 9.0]]), [slot]).tokens
+        tensor([[3]])
     """
 
     def __init__(
@@ -108,7 +117,6 @@ class Sampler(Lifecycle):
                 think_start=think_start,
                 think_end=think_end,
                 think_close=think_close,
-                can_ignore_stops=ops._chooser.takes_keyword("end_step", "stops_while_thinking"),
                 penalties=penalties,
                 cuts=cuts,
                 max_logit_bias=max_logit_bias,
@@ -116,11 +124,12 @@ class Sampler(Lifecycle):
                 max_stop_token_ids=max_stop_token_ids,
                 max_stop_sequence_tokens=max_stop_sequence_tokens,
                 max_bad_word_tokens=max_bad_word_tokens,
-                stages=chosen_stages(stages),
+                declared=declared_stages(stages),
+                unshardable=() if shard is None else unshardable(),
             )
-            for stage in config.stages:
-                if stage.op is not None:
-                    ops._chooser.require(stage.op.name)
+            if shard is not None:
+                check_stages(config.declared)
+            ops.planner.selection.require(*(stage.op.name for stage in config.declared if stage.op is not None))
             if drafter is not None:
                 if not isinstance(drafter, SuffixDrafter):
                     raise TypeError(f"drafter must be a SuffixDrafter, not {type(drafter).__name__}")
@@ -130,23 +139,33 @@ class Sampler(Lifecycle):
             own_seed = secrets.randbits(64) if seed is None else values.seed("seed", seed)
             with torch.inference_mode(False):  # Inference tensors could not be changed outside that mode.
                 tables = SlotTables(ops, config)
-            self._step = Step(ops, config, tables) if shard is None else ShardedStep(shard, config, tables)
-            if isinstance(self._step, ShardedStep):
-                own_seed = self._step.shared_seed(own_seed, given=seed is not None)
+            features, log = Features(ops.planner.selection, config, tables), StepLog(ops.device)
+            if shard is None:
+                self._runner = StepRunner(ops, config, tables, features, log)
+            else:
+                self._runner = sharded = ShardedStepRunner(shard, config, tables, features, log)
+                own_seed = sharded.shared_seed(own_seed, given=seed is not None)
         group = None if shard is None else shard._link._group
-        super().__init__(ops, config, tables, self._step.features, drafter, own_seed, self._step.log, group)
+        super().__init__(ops, config, tables, features, drafter, own_seed, log, group)
 
     @property
     def state(self) -> SlotState:
-        """The per-slot tensors, to read: a draft model draws with these temperatures and seeds."""
+        """The slot tables. Only read them. A draft model, for example, draws with these temperatures and seeds."""
         return self._tables.state
 
     def warm_up(self, dtype: torch.dtype) -> None:
-        """Compile all that this sampler can launch on logits of this dtype, so that no request waits for it.
+        """Compile and verify every kernel that this sampler can launch, so that no step waits for a compiler.
 
-        It changes no state. The backends that `select` verifies are verified in this dtype too.
+        Of the built-in rules it covers those that `stages` names and those that a request is using. It changes no
+        state. Call it before serving, and before a capture.
+
+        Args:
+            dtype: the dtype of the model's logits.
         """
-        self._step.warm_up(dtype)
+        # These are the ops of `next_inputs`, `add` and `prompt_logprobs`. Those of a step come from its plans.
+        config, other_ops = self._config, ["gather_inputs"]
+        other_ops += ["bincount"] * config.penalties + ["topk_logprobs"] * (config.max_logprobs is not None)
+        self._runner.warm_up(dtype, other_ops)
         if self._drafter is not None:
             self._drafter._warm_up(self._config.vocab_size)
 
@@ -165,64 +184,48 @@ class Sampler(Lifecycle):
         parents: Tensor | None = None,
         draft_columns: Tensor | None = None,
     ) -> StepOutput:
-        """Draw, verify drafts, cut at stops and limits, and record the tokens. The logits are left untouched.
+        """Draw each row's token, verify the drafts, apply stops and limits, and record the new tokens.
 
-        `slots` has an entry for each row of logits: -1 for padding and for an unfinished prefill chunk. A request may
-        appear only once, with one row or with the consecutive rows that `row_starts` gives it. A list is uploaded
-        without a wait, but a captured step needs a tensor. `mask`, `mask_rows`, `drafts`, `row_starts` and `parents`
-        are as in `ops.sample`, and `draft_logits` and `draft_columns` as in `ops.rejection_sample`.
+        The logits are left untouched. A step that raises has changed nothing, even on Ctrl-C.
 
-        `routing` is [N, ...], by row. `pooled` is [B, ...], by request, and is read for pooling requests only. A model
-        that only pools passes None for `logits`. A step that raises, even on Ctrl-C, has changed nothing.
+        Args:
+            logits: [N, V]. A model that only pools passes None.
+            slots: each row's slot. Pass -1 for padding and for an unfinished prefill chunk. A request may be in a step
+                only once: with one row, or with the consecutive rows that `row_starts` gives it. A list is uploaded
+                without a wait, but a captured step needs a tensor.
+            mask: [M, W], a grammar's bitmask.
+            mask_rows: [M], the row that each mask is for. Without it there is a mask for every row.
+            drafts: [B, S], each request's draft tokens, padded with -1.
+            row_starts: [B+1]. Request b owns the rows from `row_starts[b]` up to `row_starts[b + 1]`.
+            parents: [B, S], which makes the drafts a tree.
+            draft_logits: [R, S, V'], the draft model's logits by slot, as in `ops.rejection_sample`.
+            draft_columns: [V], the `columns` of the draft model's `DraftVocabulary`.
+            routing: [N, ...], each row's experts, if the sampler was built with `routing=True`.
+            pooled: [B, ...], each request's pooled output. It is read for pooling requests only.
         """
-        optional = mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled, parents, draft_columns
+        inputs = StepInputs(
+            logits, slots, mask, mask_rows, drafts, row_starts, parents, draft_logits, draft_columns, routing, pooled
+        )
         if torch.compiler.is_compiling():
-            return self._checked_step(logits, slots, optional)
-        step = self._step
+            return self._runner.run(inputs)
         steps = self._log.steps
         try:
-            if step.repeats:
-                if type(slots) is not Tensor:
-                    slots = self._on_device(slots, distinct=True, row_starts=row_starts)
-                if (output := step.repeat((logits, slots, *optional))) is not None:
-                    return output
-            return self._checked_step(logits, slots, optional)
+            return self._runner.run(inputs)
         except BaseException:
             self._log.undo_since(steps, self._tables.rewind)
             raise
 
-    def _checked_step(self, logits: Tensor | None, slots: Tensor | Sequence[int], optional: Given) -> StepOutput:
-        mask, mask_rows, drafts, row_starts, draft_logits, routing, pooled, parents, draft_columns = optional
-        with self._step.guard():
-            slots = self._on_device(slots, distinct=True, row_starts=row_starts)
-            if logits is None:
-                if pooled is None or sum(given is not None for given in optional) > 1:
-                    raise ValueError("logits is None, so the step takes pooled and nothing else")
-                checks.check_tensor("slots", slots, _SLOTS, {}, self.ops.device)
-                self._check_rows("pooled", pooled, len(slots), "slot")
-                return self._step.pool(slots, pooled)
-
-            sizes = {"V": (self._step.width, "the Sampler"), "N": (slots.numel(), "slots")}
-            checks.check_tensor("logits", logits, _LOGITS, sizes, self.ops.device)
-            self._check_drafts(drafts, parents)
-            if draft_logits is not None and drafts is None:
-                raise ValueError("draft_logits also needs drafts")
-            if draft_logits is not None and parents is not None:
-                raise ValueError("a tree is verified by its tokens alone: with parents, pass no draft_logits")
-            if draft_columns is not None and draft_logits is None:
-                raise ValueError("draft_columns also needs draft_logits: drafts hold the target's ids already")
-            if mask_rows is not None and mask is None:
-                raise ValueError("mask_rows also needs mask")
-            if self._config.routing:
-                self._check_rows("routing", routing, len(logits), "row of logits")
-            elif routing is not None:
-                raise ValueError("routing needs a Sampler built with routing=True")
-            if pooled is not None:
-                self._check_rows("pooled", pooled, len(logits if drafts is None else drafts), "request")
-            return self._step.run((logits.detach() if logits.requires_grad else logits, slots, *optional))
+    def explain(self) -> str:
+        """Describe the last step's plan, for people: each call, its backend, and the stages that are fused into it."""
+        plan = self._runner.last_plan
+        return "No step has run yet." if plan is None else plan.explain()
 
     def draft(self, slots: Tensor | Sequence[int]) -> Tensor:
-        """The drafter's drafts for the next step, int64 [B, S] padded with -1. `slots` has one entry per request."""
+        """Ask the drafter for the next step's drafts. Returns int64 [B, S], padded with -1.
+
+        Args:
+            slots: one slot for each request.
+        """
         if self._drafter is None:
             raise ValueError("draft needs a Sampler built with drafter=")
         tables = self._tables.named(("history", "lengths", "max_lengths", "finish", "stop_ids", "num_stop_ids"))
@@ -236,15 +239,15 @@ class Sampler(Lifecycle):
         row_starts: Tensor | None = None,
         parents: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """The model's input ids, their positions and their slots, each int64 [N], for the `step` with these arguments.
+        """Gather the model's input for the `step` that will get the same arguments.
 
-        A request's first row is its last token, even if that has not reached the host, and its drafts follow. A row
-        that the model need not run, such as a finished request's or one past the drafts, has id 0 and slot -1. In a
-        tree, a draft's position is the root's plus its depth.
+        Returns the input ids, their positions and their slots, each int64 [N]. A request's first row has its last
+        token, even if that has not reached the host yet, and its drafts follow. In a tree, a draft's position is the
+        root's plus its depth. A row that the model need not run, such as a finished request's, has id 0 and slot -1.
         """
-        self._check_drafts(drafts, parents)
+        check_drafts(drafts, parents, self._config)
         input_ids, positions, live = self.ops.gather_inputs(
-            self._on_device(slots), drafts=drafts, row_starts=row_starts, parents=parents, **self._step.input_tables
+            self._on_device(slots), drafts=drafts, row_starts=row_starts, parents=parents, **self._tables.gather_inputs
         )
         return input_ids, positions, live
 
@@ -258,81 +261,36 @@ class Sampler(Lifecycle):
         start: int = 0,
         chunk_rows: int = 256,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Raw log-probabilities of a prompt's tokens, in the three tensors that `ops.topk_logprobs` returns.
+        """Compute the raw log-probabilities of a prompt's tokens. Returns the three results of `ops.topk_logprobs`.
 
-        `hidden` holds the states of the prompt's positions from `start` on, and `head` turns at most `chunk_rows` of
-        them at a time into logits; without a head they are logits already. Row i of the results is for the token at
-        `start + i + 1`. The prompt's last position predicts no token of the prompt, so it gets no row.
+        Row i of the results is for the token at position `start + i + 1`. The prompt's last position predicts no token
+        of the prompt, so it gets no row.
+
+        Args:
+            slot: the request's slot.
+            hidden: the hidden states of the prompt's positions from `start` on, or their logits if there is no `head`.
+            head: turns hidden states into logits.
+            k: how many of the best tokens to report at each position.
+            start: the position of the first row of `hidden`, for a chunked prefill.
+            chunk_rows: the most rows that `head` is given at a time.
         """
-        with self._step.guard():
+        with self._runner.guard():
             request = self.request(slot)
             start = values.integer("start", start, 0, length := len(request.prompt_ids))
             k = values.integer("k", k, 0, self._config.vocab_size)
             chunk_rows = values.integer("chunk_rows", chunk_rows, 1, t.MAX_ROWS)
             if not isinstance(hidden, Tensor) or hidden.dim() == 0:
-                raise TypeError(f"hidden must be a tensor with a row for each position, not {_described(hidden)}")
+                raise TypeError(f"hidden must be a tensor with a row for each position, not {described(hidden)}")
             if start + (rows := len(hidden)) > length:
                 raise ValueError(f"hidden has {rows} rows from start = {start}, but the prompt has {length} tokens")
             tokens = self._tables["history"][request.slot, start + 1 : min(start + 1 + rows, length)]
-            self._step.agree(call="prompt_logprobs", start=start, rows=len(tokens), k=k, chunk_rows=chunk_rows)
-        return chunked_logprobs(self._step, hidden, head, tokens, k, chunk_rows)
+            self._runner.agree(call="prompt_logprobs", start=start, rows=len(tokens), k=k, chunk_rows=chunk_rows)
+        return chunked_logprobs(self._runner, hidden, head, tokens, k, chunk_rows)
 
-    def _on_device(self, slots: Tensor | Sequence[int], distinct: bool = False, row_starts: Any = None) -> Tensor:
+    def _on_device(self, slots: Tensor | Sequence[int]) -> Tensor:
         if isinstance(slots, Tensor):
+            if not may_be_recorded(self.ops.device.type):
+                check_slots(read_on_host(slots) or [], self._config.max_requests)
             return slots
-        if is_capturing(self.ops.device):
-            raise TypeError("slots must be a tensor while a graph is captured: a replay could not read a list again")
-        numbers = slots
-        if type(slots) is not list or not set(map(type, slots)) <= {int}:
-            given = values.in_order("slots", slots, "ints")
-            if any(kind is bool or not issubclass(kind, Integral) for kind in set(map(type, given))):
-                raise TypeError(f"slots must be a tensor or a list of ints, not {slots!r:.80}")
-            numbers = list(map(int, given))
-        if numbers and (max(numbers) >= 2**63 or min(numbers) <= -(2**63)):
-            raise ValueError("slots holds a number that does not fit in 64 bits")
-        if distinct and len(set(numbers)) < len(numbers):
-            self._check_distinct(numbers, row_starts)
-        if not numbers or torch.compiler.is_compiling():
-            return upload(torch.tensor(numbers, dtype=torch.int64, device="cpu"), self.ops.device)
-        on_host = torch.frombuffer(array("q", numbers), dtype=torch.int64)  # Several times quicker than `torch.tensor`.
-        return on_host if self.ops.device.type == "cpu" else upload(on_host, self.ops.device)
-
-    def _check_distinct(self, numbers: Sequence[int], row_starts: Any) -> None:
-        rule = "without drafts, only a request's last row names it"
-        if row_starts is not None:
-            if not _can_read(row_starts):
-                return
-            bounds = row_starts.clamp(0, len(numbers)).tolist()
-            numbers = [numbers[first] for first, end in pairwise(bounds) if first < end]
-            rule = "row_starts gives it to several requests"
-        if len(held := list(filter(self._requests.__contains__, numbers))) > len(set(held)):
-            raise ValueError(f"slots holds {collections.Counter(held).most_common(1)[0][0]} more than once: {rule}")
-
-    def _check_drafts(self, drafts: Tensor | None, parents: Tensor | None) -> None:
-        if drafts is None:
-            if parents is not None:
-                raise ValueError("parents also needs drafts")
-            return
-        if not isinstance(drafts, Tensor) or drafts.dim() != 2:
-            raise TypeError(f"drafts must be a tensor of shape [B, S], not {_described(drafts)}")
-        if drafts.shape[1] > (most := self._config.max_drafts):
-            raise ValueError(f"drafts has {drafts.shape[1]} per request, but the Sampler has max_drafts={most}")
-
-    def _check_rows(self, name: str, tensor: Tensor | None, rows: int, each: str) -> None:
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor with an entry for each {each}, not {_described(tensor)}")
-        if tensor.shape[:1] != (rows,):
-            raise ValueError(f"{name} must have an entry for each {each}, {rows} in all, but is {_described(tensor)}")
-        if tensor.device != self.ops.device:
-            raise ValueError(f"{name} is on {tensor.device}, but must be on {self.ops.device}")
-
-
-def _can_read(row_starts: Any) -> bool:
-    """Without a wait. One of the wrong kind is refused later."""
-    if torch.compiler.is_compiling() or may_be_recorded("cpu") or not isinstance(row_starts, Tensor):
-        return False
-    return row_starts.is_cpu and row_starts.dim() == 1 and row_starts.dtype in t.INDEX_DTYPES
-
-
-def _described(value: object) -> str:
-    return f"one of shape {list(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+        check_slots(listed := slot_list(slots, self.ops.device), self._config.max_requests)
+        return upload_slots(listed, self.ops.device)

@@ -1,4 +1,4 @@
-"""The `SuffixDrafter`: the settings of suffix drafts, and their shared store."""
+"""The `SuffixDrafter`: the settings of suffix drafts, and the store of earlier outputs that they draw on."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +10,8 @@ from .. import values
 from ..ops.suffix_drafts import MAX_DEPTH
 from ..ops.suffix_store import MAX_SPAN
 from ..ops.tensors import MAX_DRAFTS, MAX_VOCAB
-from ..registry.selection import Ops
-from ..registry.warming import warm_up
+from ..registry.api import Ops
+from ..registry.warm_up import warm_up
 
 # Each token takes up to four cells, so at least half of the index is free of live entries.
 _CELLS_PER_TOKEN = 8
@@ -19,9 +19,10 @@ _LEAST_CELLS = 4096
 
 
 class SuffixDrafter:
-    """Drafts tokens without a model, from what followed a request's last tokens before, on the device of `ops`.
+    """Drafts tokens without a model. It looks for a request's last tokens in earlier text, and proposes what followed.
 
-    It keeps nothing per request. No method waits for the device, and each can be captured in a device graph.
+    It runs on the device of `ops`, and keeps nothing for each request.
+    No method waits for the device, and each can be captured in a device graph.
 
     Args:
         max_drafts: the most drafts per request, up to 64.
@@ -94,7 +95,10 @@ class SuffixDrafter:
             self.ops.store_outputs(slots, history, prompt_lengths, lengths, **self._store)
 
     def _warm_up(self, vocab_size: int) -> None:
-        warm_up(self.ops._chooser, vocab_size, torch.float32, ["suffix_drafts", *["store_outputs"] * bool(self._store)])
+        calls = dict.fromkeys(
+            ("suffix_drafts", "store_outputs") if self._store else ("suffix_drafts",), (torch.float32,)
+        )
+        warm_up(self.ops.planner.selection, vocab_size, torch.float32, calls)
 
     def clear(self) -> None:
         """Empty the store. Captured graphs stay valid."""

@@ -1,38 +1,40 @@
-"""The sampler's per-slot tensors, laid out so that one upload and four copies fill a slot."""
+"""The sampler's tensors on the device. Each is a table with an entry for every slot."""
 
+import dataclasses
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, chain
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.state import STATE_FIELDS, SlotState
+from ..ops import OPS
+from ..ops.nested import map_tensors
+from ..ops.state import HISTORY_FIELDS, SlotState
 from ..ops.step import FREE, POOLING, Finish
 from ..ops.tensors import words_for
 from ..ops.thinking import CLOSED, advance, ends_with
-from ..registry.selection import Ops
-from ..stages.base import Table
-from ..stages.choosing import user_entries
+from ..registry.api import Ops
+from ..registry.devices import total_memory
+from ..stages.base import BaseStage, Table
+from ..stages.call import state_of
 from .config import Config, stops_of
 from .delivery.transfer import upload
+from .packed_tables import PackedTables, as_words
 from .params import SamplingParams
 from .request import Request
 from .request_output import DeviceOutput
+from .stage_tables import StageTables
 
+_HOW_TO_SHRINK = {"history": "Lower max_len", "counts": "Pass penalties=False"}
 _SEED_WORDS = 2
-_NO_ROOM = -1  # In `max_lengths`, for an empty prompt with `max_tokens=0`: a 0 there means pooling.
+_NO_ROOM = -1  # The `max_lengths` entry of an empty prompt with `max_tokens=0`, since 0 would mean pooling.
 _LEAST_RECOUNT = 4096
-_ALIGNMENT = 16  # In words. Every table starts on such a boundary.
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _for_the_device(prompt: Sequence[int], vocab_size: int) -> Sequence[int]:
-    """There every placeholder is negative, since the drafter and users' stages do not know the vocabulary."""
+    """Make every placeholder negative, because the drafter and users' stages do not know the vocabulary's size."""
     if max(prompt, default=0) < vocab_size:
         return prompt
     return [token if token < vocab_size else -1 for token in prompt]
@@ -43,16 +45,16 @@ def _separated(sequences: Iterable[Sequence[int]]) -> list[int]:
 
 
 def _step_tables(config: Config) -> dict[str, Table]:
-    """The tables in a record that are no stage's."""
+    """The tables that belong to no stage."""
     numbers, lists = ["lengths", "finish", "prompt_lengths", "max_lengths"], {}
     if config.max_stop_token_ids:
         numbers.append("num_stop_ids")
         lists["stop_ids"] = config.max_stop_token_ids
-    if entries := config.max_stop_sequence_tokens * 3 // 2:  # Each has two tokens or more, and a separator.
+    if entries := config.max_stop_sequence_tokens * 3 // 2:  # Each sequence has at least two tokens, and a separator.
         numbers.append("num_stop_entries")
         lists["stop_sequences"] = entries
     if config.think_start:
-        numbers += ["thinking_budgets", "thinking_opened"] + ["stops_while_thinking"] * config.can_ignore_stops
+        numbers += ["thinking_budgets", "thinking_opened", "stops_while_thinking"]
     if config.max_logprob_token_ids:
         lists["named_ids"] = config.max_logprob_token_ids
     if config.logprobs_mode != "raw":
@@ -61,67 +63,128 @@ def _step_tables(config: Config) -> dict[str, Table]:
     return tables | {"temperature": Table(torch.float32)}
 
 
-class SlotTables:
-    """The tensors by name, as the ops call them. A feature that is off has none.
+def _check_memory(config: Config, device: torch.device) -> None:
+    """Limits that are each legal may together need more than the device has."""
+    tables = _step_tables(config) | {"history": Table(torch.int32, config.max_len)}
+    if config.penalties:
+        tables |= {
+            "counts": Table(torch.int32, config.vocab_size),
+            "seen": Table(torch.int32, words_for(config.vocab_size)),
+        }
+    for stage in config.declared:
+        tables |= stage.tables(config)
+    for stage in config.user_stages:
+        tables |= stage.state_tables()
+    sizes = {name: 4 * config.max_requests * (table.width or 1) for name, table in tables.items()}
+    if (memory := total_memory(device)) is not None and sum(sizes.values()) > memory:
+        name = max(sizes, key=sizes.__getitem__)
+        raise ValueError(
+            f"this Sampler's tables need {sum(sizes.values()) / 1e9:,.1f} GB, but {device} has {memory / 1e9:,.1f} GB. "
+            f"The largest is {name}, with {sizes[name] / 1e9:,.1f} GB for max_requests={config.max_requests} "
+            f"and {tables[name].width or 1} entries each. "
+            f"{_HOW_TO_SHRINK.get(name, 'Lower its limit')}, or lower max_requests"
+        )
 
-    A *record* is one slot as a flat int32 tensor: its seed, scalars, lists, the users' state, and its history.
-    `seen` and `counts` are not in it, since the history gives them.
+
+class SlotTables:
+    """The tensors, under the names of the ops' arguments. A feature that is turned off has none.
+
+    A *record* is a copy of one slot as a flat int32 tensor. It holds the seed, the entries of the tables that belong to
+    no stage, the state of users' stages, and the history. The other tables follow from the history or the params.
     """
 
     def __init__(self, ops: Ops, config: Config) -> None:
+        _check_memory(config, ops.device)
         self._ops, self._config = ops, config
-        self._tables: dict[str, Tensor] = {"seeds": self._zeros(config.max_requests, dtype=torch.int64)}
-        self._offsets: dict[str, int] = {}
-        by_stage = {stage: stage.tables(config) for stage in config.stages}
-        tables = _step_tables(config) | {name: table for own in by_stage.values() for name, table in own.items()}
-        kept = {name: table for entry in user_entries(config.stages) for name, table in entry.state_tables().items()}
-        self._floats = {name for name, table in (tables | kept).items() if table.dtype.is_floating_point}
-        self._history_offset = self._add_stage_state(kept, self._add_settings(tables, _SEED_WORDS))
-
-        self._tables["history"] = self._zeros(config.max_requests, config.max_len)
+        self._packed = PackedTables(_step_tables(config), config.max_requests, ops.device)
+        self._tables = self._packed.tensors | {
+            "seeds": self._zeros(config.max_requests, dtype=torch.int64),
+            "history": self._zeros(config.max_requests, config.max_len),
+        }
+        self["finish"].fill_(FREE)
+        self._offsets = {name: _SEED_WORDS + offset for name, offset in self._packed.offsets.items()}
+        self._history_offset = self._add_stage_state(_SEED_WORDS + self._packed.size)
         if config.penalties:
             self._tables["seen"] = self._zeros(config.max_requests, words_for(config.vocab_size))
             self._tables["counts"] = self._zeros(config.max_requests, config.vocab_size)
-        if config.think_start:
-            for name in ("think_start", "think_end"):
-                self._tables[name] = torch.tensor(getattr(config, name), dtype=torch.int32, device=ops.device)
-        if config.think_close:
-            entries = _separated(config.think_close)
-            self._tables["think_close"] = torch.tensor(entries, dtype=torch.int32, device=ops.device)
+        markers = {
+            "think_start": config.think_start,
+            "think_end": config.think_end,
+            "think_close": _separated(config.think_close),
+        }
+        self._tables |= {
+            name: torch.tensor(ids, dtype=torch.int32, device=ops.device) for name, ids in markers.items() if ids
+        }
         self._slot_numbers = torch.arange(config.max_requests, device=ops.device)
-        self["finish"].fill_(FREE)
-        unused = () if config.max_stop_token_ids else ("min_lengths",)
-        stages = {stage.name: self.named(own) for stage, own in by_stage.items() if stage.is_opt_in}
-        self.state = SlotState(**self.named(name for name in STATE_FIELDS if name not in unused), stages=stages)
+        self._stages: dict[BaseStage[Any], StageTables] = {}
+        #: Every table that `sample` can read, for users. It holds views, so a user cannot reshape the real tables.
+        self.state: SlotState
+        self.add_stages(config.declared)
+
+        #: The arguments of these three ops that are the same in every step.
+        self.gather_inputs, self.begin_step, self.end_step = map(
+            self._arguments_of, ("gather_inputs", "begin_step", "end_step")
+        )
+        if "stop_sequences" not in self:  # `end_step` reads these two only to match stop sequences.
+            del self.end_step["prompt_lengths"], self.end_step["min_lengths"]
+
+    def _arguments_of(self, op: str) -> dict[str, Any]:
+        return self.named(OPS[op].kinds) | {"vocab_size": self._config.vocab_size}
 
     def _zeros(self, *shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self._ops.device)
 
-    def _add_settings(self, tables: Mapping[str, Table], offset: int) -> int:
-        """All scalars share one buffer, and all lists another. Returns where the record goes on."""
-        slots = self._config.max_requests
-        scalars = [name for name, table in tables.items() if table.width is None]
-        widths = {name: table.width for name, table in tables.items() if table.width is not None}
-        *starts, total = accumulate(map(_aligned, widths.values()), initial=0)
-        self._scalars, self._lists = self._zeros(len(scalars), _aligned(slots))[:, :slots], self._zeros(slots, total)
-        words = dict(zip(scalars, self._scalars, strict=True))
-        self._offsets |= {name: offset + index for index, name in enumerate(scalars)}
-        for (name, width), start in zip(widths.items(), starts, strict=True):
-            words[name] = self._lists[:, start : start + width]
-            self._offsets[name] = offset + len(scalars) + start
-        self._tables |= {
-            name: table.view(torch.float32) if name in self._floats else table for name, table in words.items()
+    def _add_stage_state(self, offset: int) -> int:
+        """Allocate the state of users' stages from this place in a record on. Returns the place after it."""
+        self._stage_state = {
+            name: table for stage in self._config.user_stages for name, table in stage.state_tables().items()
         }
-        return offset + len(scalars) + total
-
-    def _add_stage_state(self, tables: Mapping[str, Table], offset: int) -> int:
-        """Each has a spare last row, for the writes of padding. Returns where the record goes on."""
-        self._stage_state = tables
-        for name, (dtype, width) in tables.items():
+        for name, (dtype, width) in self._stage_state.items():
+            # The spare last row takes the writes of padding rows.
             self._tables[name] = self._zeros(self._config.max_requests + 1, *[width] if width else [], dtype=dtype)
             self._offsets[name] = offset
             offset += width or 1
         return offset
+
+    def add_stages(self, stages: Iterable[BaseStage[Any]]) -> bool:
+        """Allocate the tables of those stages that have none yet. Returns True if there were any."""
+        if not (
+            new := {
+                stage: StageTables(stage, self._config, self._ops.device)
+                for stage in stages
+                if stage not in self._stages
+            }
+        ):
+            return False
+        for tables in new.values():
+            self._tables |= tables.tensors
+        whole = self.state_for(
+            (stage, tuple(stage.own), ()) for stage in self._stages | new if stage.can_run(self._config)
+        )
+        with torch.inference_mode(False):
+            self.state = map_tensors(dataclasses.replace(whole, **self.named(HISTORY_FIELDS)), Tensor.detach)
+        self._stages |= new
+        return True
+
+    def state_for(self, uses: Iterable[tuple[Any, ...]]) -> SlotState:
+        """The state that turns on just these stages. Each use starts with a stage, its table names and its sizes."""
+        shared, by_stage = ["temperature", "seeds"], {}
+        for use in uses:
+            stage, names, sizes = use[0], use[1], use[2]
+            by_stage[stage.name] = self.named(names) | dict(sizes)
+            shared += HISTORY_FIELDS if stage.reads_history else ()
+        return state_of(self.named(shared), by_stage)
+
+    def write_settings(self, slot: int, request: Request, used: Collection[BaseStage[Any]]) -> None:
+        """Fill a slot's entries of the stages' tables. `used` are the stages that its request uses."""
+        for stage, tables in self._stages.items():
+            tables.write(slot, tables.entries(request.params, len(request.prompt_ids), stage in used))
+
+    def entries(self, request: Request) -> dict[str, Any]:
+        """A request's entries of all the tables that no step changes."""
+        config, length = self._config, len(request.prompt_ids)
+        by_stage = (stage.entries(request.params, length, config) for stage in config.stages)
+        return _step_entries(config, length, request.params) | {name: x for own in by_stage for name, x in own.items()}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tables[name]
@@ -129,19 +192,12 @@ class SlotTables:
     def __contains__(self, name: str) -> bool:
         return name in self._tables
 
-    @property
-    def by_name(self) -> Mapping[str, Tensor]:
-        return self._tables
-
-    def get(self, name: str) -> Tensor | None:
-        return self._tables.get(name)
-
     def named(self, names: Iterable[str]) -> dict[str, Any]:
-        """Those of the tables that exist."""
+        """The tables with these names. Names that no table has are left out."""
         return {name: self._tables[name] for name in names if name in self._tables}
 
     def slot_tensor(self, slot: int) -> Tensor:
-        """`[slot]`, on the device."""
+        """The tensor `[slot]`, on the device."""
         return self._slot_numbers[slot : slot + 1]
 
     def record(
@@ -149,26 +205,20 @@ class SlotTables:
     ) -> Tensor:
         """The record of a request that the config admits, on the device. `stage_state` is as `stage_state` gives it."""
         config, prompt, output, params = self._config, request.prompt_ids, request.tokens, request.params
-        entries = entries_of(config, len(prompt), params) | {
+        entries = _step_entries(config, len(prompt), params) | {
             "lengths": len(prompt) + len(output),
             "finish": int(request.finish),
             "thinking_opened": _thinking_state(config, prompt, output)
             if config.think_start and with_history
             else CLOSED,
         }
-        for entry in user_entries(config.stages):
-            entries |= entry.first_state(params, prompt)
+        first_state = {name: x for stage in config.user_stages for name, x in stage.first_state(params, prompt).items()}
 
-        words = array("i", [-1]) * self._history_offset
-        words[:_SEED_WORDS] = array("i", array("Q", [request.seed % 2**64]).tobytes())
-        for name, value in entries.items():
-            if (offset := self._offsets.get(name)) is None:
-                continue
-            numbers = [value] if isinstance(value, int | float) else value
-            packed = array("i", array("f" if name in self._floats else "i", numbers).tobytes())
-            words[offset : offset + len(packed)] = packed
-        for name, kept in (stage_state or {}).items():
-            words[self._offsets[name] : self._offsets[name] + len(kept)] = array("i", kept)
+        words = array("i", array("Q", [request.seed % 2**64]).tobytes()) + self._packed.encode(entries)
+        for name, table in self._stage_state.items():
+            words.extend(
+                stage_state[name] if stage_state and name in stage_state else as_words(first_state[name], table.dtype)
+            )
         if with_history:
             words.extend(_for_the_device(prompt, config.vocab_size))
             words.extend(output)
@@ -181,7 +231,7 @@ class SlotTables:
     def _parts(self, slot: int) -> tuple[Tensor, ...]:
         seed = self["seeds"][slot : slot + 1].view(torch.int32)
         state = (self[name][slot].view(-1).view(torch.int32) for name in self._stage_state)
-        return seed, self._scalars[:, slot], self._lists[slot], *state, self["history"][slot]
+        return seed, *self._packed.parts(slot), *state, self["history"][slot]
 
     def write(self, slot: int, record: Tensor, recount: bool = True) -> None:
         """Fill a slot from a record. Pass `recount=False` if its history and length stay as they are."""
@@ -229,11 +279,11 @@ class SlotTables:
         return {name: self.words(record, name).tolist() for name in self._stage_state}
 
 
-def entries_of(config: Config, prompt_length: int, params: SamplingParams) -> dict[str, Any]:
-    """A request's entries of the tables that no step changes."""
+def _step_entries(config: Config, prompt_length: int, params: SamplingParams) -> dict[str, Any]:
+    """A request's entries of the tables that belong to no stage and that no step changes."""
     stop_ids, stop_sequences = stops_of(params)
     stop_entries = _separated(stop_sequences)
-    entries: dict[str, Any] = {
+    return {
         "prompt_lengths": prompt_length,
         "max_lengths": POOLING if params.pooling else config.max_length(prompt_length, params) or _NO_ROOM,
         "temperature": params.temperature,
@@ -246,13 +296,10 @@ def entries_of(config: Config, prompt_length: int, params: SamplingParams) -> di
         "stops_while_thinking": int(params.stops_while_thinking),
         "logprobs_modes": config.mode_number(params),
     }
-    for stage in config.stages:
-        entries |= stage.entries(params, prompt_length, config)
-    return entries
 
 
 def _thinking_state(config: Config, prompt: Sequence[int], output: Sequence[int]) -> int:
-    """In the prompt the last start marker counts, since instructions often mention one without closing it."""
+    """In the prompt only the last start marker counts, because instructions often mention one without closing it."""
     start, closers, opened = config.think_start, (config.think_end, *config.think_close), CLOSED
     last_tokens = {marker[-1] for marker in (start, *closers)}
     made: list[int] = []

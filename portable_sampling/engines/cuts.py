@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..ops.state import SlotState
-from ..registry.selection import Ops
+from ..registry.api import Ops
 
 
 def apply_top_p_over(

@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from ..registry.selection import Ops, select
+from ..registry.api import Ops, select
 
 
 @functools.cache

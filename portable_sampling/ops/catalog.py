@@ -83,6 +83,7 @@ def _plain_int(name: str, value: Any) -> int:
 
 
 def _check_state(name: str, state: SlotState, sizes: checks.Sizes, device: torch.device) -> None:
+    state.check()  # Assigning to a tensor's `.data` may have changed it since the state was built.
     if state.temperature.device != device:
         raise ValueError(f"{name} is on {state.temperature.device}, but must be on {device}")
     checks.bind_size(name, "R", state.temperature.shape[0], sizes)

@@ -24,10 +24,10 @@ _GROUPS = (PENALTY_FIELDS, BIAS_FIELDS, ALLOWED_FIELDS, MIN_TOKENS_FIELDS, BAD_W
 class SlotState:
     """Tensors indexed by request slot. `None` turns a feature off for every slot.
 
-    Each field means what the argument of the same name means in the single ops. The tensors are checked once, here,
-    and never copied: build the state once and change its values in place.
+    Each field means what the argument of the same name means in the single ops. The tensors are never copied, so
+    build the state once and change its values in place.
 
-    `stages` turns opt-in stages on, by name. Each has a dict of the arguments of its op that are not fields.
+    `stages` turns built-in rules on, by name. Each has a dict of the arguments of its op that are not fields.
     """
 
     temperature: t.SlotFloat
@@ -65,6 +65,12 @@ class SlotState:
     stages: Mapping[str, Mapping[str, typing.Any]] | None = None
 
     def __post_init__(self) -> None:
+        self.check()
+        if self.stages is not None:
+            object.__setattr__(self, "stages", _checked_stages(self.stages) or None)
+
+    def check(self) -> None:
+        """Raise if the fields' dtypes, shapes or devices do not fit together."""
         if not isinstance(self.temperature, Tensor):
             raise TypeError(f"temperature must be a tensor of shape [R], not {type(self.temperature).__name__}")
         sizes: checks.Sizes = {}
@@ -75,8 +81,6 @@ class SlotState:
         checks.check_together(vars(self), _GROUPS)
         if self.bad_word_ids is not None and self.history is None:
             raise ValueError(f"bad_word_ids also needs {', '.join(HISTORY_FIELDS)}")
-        if self.stages is not None:
-            object.__setattr__(self, "stages", _checked_stages(self.stages) or None)
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensor fields that are not None, by name."""

@@ -1,1 +1,1 @@
-"""Backends: finding them, choosing among them, and explaining the choice."""
+"""The registry: it finds the backends, selects one for each op, and plans the calls that they serve."""

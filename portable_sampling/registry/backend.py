@@ -1,10 +1,12 @@
-"""The class that a vendor subclasses."""
+"""What a vendor writes: a `Backend`, and perhaps `Preparable` functions for it."""
 
-from collections.abc import Callable, Collection, Mapping
+import inspect
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Literal
 
 import torch
 
+from ..stages.table import STANDARD
 from .tuning import Tuning
 
 Evidence = Literal["device", "simulated", "compiled", "interpreted"]
@@ -13,59 +15,85 @@ Evidence = Literal["device", "simulated", "compiled", "interpreted"]
 class Backend:
     """Implementations of some or all ops, for some devices.
 
-    Name a subclass in the entry-point group `portable_sampling.backends`. Its module is imported at every `select`, so
-    import vendor packages inside the methods.
+    Name a subclass in the entry-point group `portable_sampling.backends`. Every `select` imports its module, so import
+    your vendor's packages inside the methods.
     """
 
-    #: What `backend=` takes. It must equal the entry point's name.
+    #: The name that `select(backend=)` takes. It must equal the entry point's name.
     name: str = ""
 
-    #: The highest available priority wins each op. `eager` has 0 and our Triton backends have 50.
+    #: For each op, the available backend with the highest priority wins. `eager` has 0, `cpu` has 1, and our Triton
+    #: backends have 50. Names break a tie.
     priority: int = 100
 
-    #: The stages that this backend's `sample` applies. When a call uses another, those up to that one run as single
-    #: ops on a float32 copy, and `sample` gets the rest. The default never grows, so no later stage is ever skipped.
-    fuses: Collection[str] = (
-        *("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens"),
-        *("min_p", "top_k_top_p"),
-    )
+    #: The stages that this backend's `sample` applies. If a call uses another stage, the stages up to that one run as
+    #: single ops on a float32 copy, and `sample` gets the rest. The default never grows.
+    fuses: Collection[str] = STANDARD
 
-    #: The `SlotState` fields that its `sample` honours. A call that uses any other goes to the next backend.
-    state_fields: Collection[str] = (
-        *("temperature", "seeds", "top_k", "top_p", "min_p"),
-        *("repetition", "frequency", "presence", "seen", "counts"),
-        *("bias_ids", "bias_values", "num_bias", "allowed_ids", "num_allowed"),
-        *("min_lengths", "stop_ids", "num_stop_ids"),
-        *("bad_word_ids", "bad_word_offsets", "num_bad_words", "history", "prompt_lengths", "lengths"),
-    )
-
-    #: Whether the functions are plain torch, which `torch.compile` can trace. It calls any others as custom ops.
+    #: True if the functions are plain torch, which `torch.compile` can trace. Otherwise it calls them as custom ops.
     traceable: bool = False
 
     def unavailable(self, device: torch.device) -> str | None:
-        """What is missing for this device and how to get it, or None if the backend can run there."""
+        """Say what is missing for this device and how to get it. Return None if the backend can run there."""
         return None
 
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
-        """Functions by op name, each with its op's signature.
+        """Return your functions by op name. Each has its op's argument names.
 
-        They are called by keyword, with checked arguments: shapes agree, and last dimensions are contiguous.
-        `accepts` marks one that takes only some calls, and `select(device, below=self)` gives the next backend's.
+        They are called by keyword, with checked arguments: shapes agree, and last dimensions are contiguous. Mark a
+        function that takes only some calls with `accepts`. `select(device, below=self)` gives the next backend's ops.
         """
         raise NotImplementedError(f"{type(self).__name__} does not define implementations()")
 
     def evidence(self, device: torch.device) -> Evidence:
-        """What a run on this device shows. Anything but "device" is a stand-in, used only when asked for by name."""
+        """Say what a run on this device shows. Unless that is "device", the backend is used only when it is named."""
         return "device"
 
     def proven(self, device: torch.device) -> bool:
-        """Whether the conformance suite has passed on this kind of chip. If not, `select` verifies by default."""
+        """Say whether the conformance suite has passed on this kind of chip. If not, `select` verifies each op."""
         return False
 
     def notes(self, device: torch.device) -> Mapping[str, str]:
-        """Remarks for `explain()`, by op name."""
+        """Return remarks for `Ops.explain`, by op name."""
         return {}
 
     def tuning(self, device: torch.device) -> Tuning | None:
-        """The launch shapes that `portable-sampling tune` may try on this device, if there are any."""
+        """Return the launch shapes that `portable-sampling tune` may try on this device, if there are any."""
         return None
+
+
+class Preparable:
+    """An op's implementation that saves host time by doing part of its work only once for each call signature.
+
+    Two calls have the same signature if they pass the same keywords, their plain values are equal, and their tensors
+    agree in dtype, shape and strides. That includes the tensors of a `SlotState`. Addresses and values may differ.
+
+    Return one from `Backend.implementations` in place of the function. Its op is then verified at its first call and
+    not at `select`, so that nothing is compiled before it is needed.
+
+    Args:
+        function: the implementation itself, for calls that are not worth preparing.
+        prepare: gets a checked call by keyword, and does not run it. The call's tensors may be uninitialized. It
+            returns a function that runs any call with that signature, given the same keywords. That function must
+            keep none of a call's tensors and must read every address anew. Several threads may call it at once.
+        compilations: gets a call by keyword, and returns the jobs that compile what the call needs. Equal jobs have
+            equal keys. `warm_up` runs the jobs in several threads.
+        alignment: set this if the kernels are compiled a second time for logits whose address or row stride is no
+            multiple of it. A `Sampler` then copies such logits, provided that its vocabulary size is a multiple.
+    """
+
+    # This is a class and not an attribute of the function, because `functools.wraps` would copy an attribute to a
+    # wrapper, and the planner would then bypass that wrapper.
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        prepare: Callable[..., Callable[..., Any]],
+        compilations: Callable[..., Mapping[Hashable, Callable[[], object]]] | None = None,
+        alignment: int = 1,
+    ) -> None:
+        self.function, self.prepare, self.compilations, self.alignment = function, prepare, compilations, alignment
+        self.__signature__ = inspect.signature(function)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)

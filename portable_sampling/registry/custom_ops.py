@@ -1,6 +1,6 @@
-"""Implementations that `torch.compile` cannot look into, such as kernel launchers, as custom ops that it can call.
+"""Custom ops, through which `torch.compile` calls the implementations that it cannot trace, such as kernel launchers.
 
-There is one `torch.ops.portable_sampling` op for each of ours. Its first argument says whose implementation to run.
+Each of our ops has one op in `torch.ops.portable_sampling`. Its first argument says which function to run.
 """
 
 import dataclasses
@@ -18,11 +18,12 @@ from ..ops import Op
 from ..ops.nested import named_tensors
 from ..ops.state import STATE_FIELDS, SlotState
 from ..ops.tensors import Layout
-from ..stages.table import STAGES
+from ..stages.call import state_of
+from ..stages.table import RULES
 
 _NAMESPACE = "portable_sampling"
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
-_STAGE_ARGUMENTS = tuple((each.name, *argument) for each in STAGES if each.is_opt_in for argument in each.kinds.items())
+_STAGE_ARGUMENTS = tuple((stage.name, name, kind) for stage in RULES for name, kind in stage.own.items())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +38,7 @@ _numbers = itertools.count()
 
 
 def as_custom_op(op: Op, function: Callable[..., Any], fake_impl: Callable[..., Any]) -> Callable[..., Any]:
-    """`function` as one node of a graph. `fake_impl`, the same op in plain torch, gives the shapes of its results."""
+    """Wrap `function` as one node of a graph. `fake_impl` is the op in plain torch, and gives the results' shapes."""
     node, returns = _define(op), _result_type(op)
     target = _Target(str(next(_numbers)), function, fake_impl)
     _targets[target.key] = target
@@ -117,18 +118,17 @@ def _flat_state(state: SlotState) -> list[Any]:
 
 
 def _state(values: typing.Iterator[Any]) -> SlotState:
-    state = object.__new__(SlotState)  # These tensors passed the constructor's checks before they entered the graph.
-    vars(state).update(zip(STATE_FIELDS, values, strict=False))
+    """The inverse of `_flat_state`. The tensors were checked before they entered the graph."""
+    fields = dict(zip(STATE_FIELDS, values, strict=False))
     stages: dict[str, dict[str, Any]] = {}
     for (stage, name, _), value in zip(_STAGE_ARGUMENTS, values, strict=False):
         if value is not None:
             stages.setdefault(stage, {})[name] = value
-    vars(state)["stages"] = stages or None
-    return state
+    return state_of(fields, stages)
 
 
 def _results(result: Any) -> Any:
-    """The compiler assumes that each result is dense and has its storage to itself."""
+    """The compiler assumes that each result is contiguous and shares its storage with no other tensor."""
     tensors = [
         tensor
         if tensor._base is None and tensor.is_contiguous()

@@ -1,35 +1,14 @@
-"""Devices: the one that a user names, and whether the calls made now are being captured for a later replay."""
+"""Questions about a device: which one a user means, how much memory it has, and whether it is capturing a graph."""
 
 import functools
+import os
 from collections.abc import Callable
 
 import torch
 
 
-@functools.cache
-def _question(device_type: str) -> Callable[[], bool] | None:
-    # A CPU and MPS have no graphs, and torch gave an XPU its graphs together with the question.
-    otherwise = (lambda: False) if device_type in ("cpu", "mps", "xpu") else None
-    return getattr(getattr(torch, device_type, None), "is_current_stream_capturing", otherwise)
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether the device is known to be capturing a graph."""
-    return not torch.compiler.is_compiling() and (ask := _question(device.type)) is not None and ask()
-
-
-def is_exporting() -> bool:
-    """`torch.compiler.is_exporting` is absent from torch 2.6, and in some releases true under `torch.compile` too."""
-    return getattr(torch.compiler, "_is_exporting_flag", False)
-
-
-def may_be_recorded(device_type: str) -> bool:
-    """True in a capture or a trace, and on a device that cannot say. Not for use under `torch.compile`."""
-    ask = _question(device_type)
-    return ask is None or ask() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
-
-
 def resolve_device(device: torch.device | str | None) -> torch.device:
+    """Turn what a user calls a device into the device that its tensors report."""
     if device is None:
         device = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
     try:
@@ -49,3 +28,39 @@ def resolve_device(device: torch.device | str | None) -> torch.device:
     if device.index >= module.device_count():
         raise ValueError(f"there is no device {device}: torch finds {module.device_count()} of that type")
     return device
+
+
+def total_memory(device: torch.device) -> int | None:
+    """The device's memory in bytes, or None if it cannot say."""
+    if device.type == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else None
+    properties = getattr(getattr(torch, device.type, None), "get_device_properties", None)
+    return None if properties is None else getattr(properties(device), "total_memory", None)
+
+
+@functools.cache
+def _capture_query(device_type: str) -> Callable[[], bool] | None:
+    # A CPU and MPS have no graphs. Neither has an XPU, unless its torch also has this function.
+    otherwise = (lambda: False) if device_type in ("cpu", "mps", "xpu") else None
+    return getattr(getattr(torch, device_type, None), "is_current_stream_capturing", otherwise)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device is known to be capturing a graph."""
+    return not torch.compiler.is_compiling() and (ask := _capture_query(device.type)) is not None and ask()
+
+
+def may_be_recorded(device_type: str) -> bool:
+    """Whether the calls made now may be replayed later, without the Python around them.
+
+    That is so under `torch.compile`, in a graph capture or a trace, and on a device that cannot say.
+    """
+    if torch.compiler.is_compiling():
+        return True
+    ask = _capture_query(device_type)
+    return ask is None or ask() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def is_exporting() -> bool:
+    """`torch.compiler.is_exporting` is absent from torch 2.6, and some releases set it under `torch.compile` too."""
+    return getattr(torch.compiler, "_is_exporting_flag", False)

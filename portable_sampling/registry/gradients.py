@@ -1,4 +1,4 @@
-"""The ops have no gradients. A caller who may be counting on one must hear of it."""
+"""The ops have no gradients. These guards tell a caller who may be counting on one."""
 
 import functools
 import warnings
@@ -10,15 +10,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..ops import Op
 
-#: The ops whose results a loss could be made of.
+#: The ops whose results could be part of a loss.
 _SCORES = ("token_logprobs", "topk_logprobs", "entropy")
 _CURE = "Use portable_sampling.replay_logprobs, or pass logits.detach()"
-#: The leaves whose backward raises, so that a buffer which is changed at every step gets one hook.
+#: The leaves that already have a hook, so that a buffer which is changed at every step gets only one.
 _changed_leaves = WeakIdKeyDictionary()
 
 
 def _refuse(op: str, *gradients: Tensor) -> NoReturn:
-    """Merely detached logits share their memory, so the op would change them unseen."""
+    """The message asks for a clone, because detached logits share their memory with the original."""
     raise RuntimeError(f"{op} changed these logits in place, and has no gradient. {_CURE}.clone()")
 
 
@@ -35,7 +35,7 @@ class _ChangedByAnOp(torch.autograd.Function):
 
 
 def guard_gradient(op: Op, logits: Tensor) -> None:
-    """For a call whose logits require a gradient. The call itself works as it would without."""
+    """Guard a call whose logits require a gradient. The call itself runs as usual."""
     if "logits" in op.writes:
         _guard_change(op.name, logits)
     elif op.name in _SCORES and torch.is_grad_enabled() and not torch.compiler.is_compiling():
@@ -45,10 +45,10 @@ def guard_gradient(op: Op, logits: Tensor) -> None:
 def _guard_change(op: str, logits: Tensor) -> None:
     whole = logits if logits._base is None else logits._base
     if torch.compiler.is_compiling():
-        if torch.is_grad_enabled() and not whole.is_leaf:  # A backward that raised would do so while it is traced.
+        if torch.is_grad_enabled() and not whole.is_leaf:  # A backward cannot raise here: it would do so when traced.
             logits.mul_(1).register_hook(lambda gradient: gradient * torch.nan)
         return
-    torch.autograd.graph.increment_version(logits)  # A kernel's write is unseen, and a backward may have saved them.
+    torch.autograd.graph.increment_version(logits)  # Autograd may have saved them, and cannot see a kernel's write.
     if not torch.is_grad_enabled():
         return
     if not whole.is_leaf:

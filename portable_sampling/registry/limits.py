@@ -1,10 +1,11 @@
-"""The calls that an implementation takes: its dtypes, its sizes, and bounds on values that only the host can know."""
+"""`accepts`: how an implementation limits the dtypes, the sizes and the values of the calls that it takes."""
 
 import contextlib
+import contextvars
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from ..ops import OPS, Op
 from ..ops.catalog import Arguments
 from ..ops.state import STATE_LAYOUTS
 from ..ops.tensors import INDEX_DTYPES, LOGIT_DTYPES, Layout
-from ..stages import promises
-from ..stages.promises import Ranges, promised_ranges
+
+#: By name: the range of a size, or of the values in a slot table.
+Ranges = Mapping[str, range]
+
+_declared: contextvars.ContextVar[Ranges | None] = contextvars.ContextVar("declared_ranges", default=None)
 
 
 def as_ranges(what: str, given: Mapping[str, range | int] | None) -> Ranges:
-    """An int stands for 0 up to it."""
+    """Check a user's ranges. An int stands for the range from 0 up to and including it."""
     ranges = {}
     for name, allowed in dict(given or {}).items():
         ranges[name] = each = range(allowed + 1) if type(allowed) is int else allowed
@@ -28,11 +32,25 @@ def as_ranges(what: str, given: Mapping[str, range | int] | None) -> Ranges:
     return ranges  # type: ignore[return-value]
 
 
-def promise(bounds: Mapping[str, range | int]) -> contextlib.AbstractContextManager[None]:
-    """Inside, every slot that a call names has its entry of these tables within these ranges."""
-    if unknown := [name for name in bounds if name not in _every_table_of_ints()]:
+def declared_ranges() -> Ranges:
+    """The ranges that `Ops.within` has declared. A compiled call may run under any of them, so it relies on none."""
+    return {} if torch.compiler.is_compiling() else _declared.get() or {}
+
+
+def declare_ranges(given: Mapping[str, range | int]) -> contextlib.AbstractContextManager[None]:
+    """Add to the declared ranges, for the length of a `with` block."""
+    if unknown := [name for name in given if name not in _every_table_of_ints()]:
         raise ValueError(f"no op has a table of ints called {unknown[0]!r}")
-    return promises.promise(as_ranges("the bound on ", bounds))
+    return _declaring(as_ranges("the bound on ", given))
+
+
+@contextlib.contextmanager
+def _declaring(ranges: Ranges) -> Iterator[None]:
+    token = _declared.set({**declared_ranges(), **ranges})
+    try:
+        yield
+    finally:
+        _declared.reset(token)
 
 
 @functools.cache
@@ -50,7 +68,7 @@ def _layouts(op: Op) -> dict[str, Layout]:
 
 
 def tensors_of(given: Arguments) -> dict[str, Tensor]:
-    """A call's tensors by name, its state's among them."""
+    """A call's tensors by name, including the fields of its state."""
     own = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     return own | given["state"].tensors() if "state" in given else own
 
@@ -59,10 +77,10 @@ def _span(allowed: range) -> str:
     return f"{allowed[0]} to {allowed[-1]}" + (f" in steps of {allowed.step}" if allowed.step > 1 else "")
 
 
-def _holds(allowed: range, promised: range | None) -> bool:
-    if promised is None or promised[0] not in allowed or promised[-1] not in allowed:
+def _covers(allowed: range, declared: range | None) -> bool:
+    if declared is None or declared[0] not in allowed or declared[-1] not in allowed:
         return False
-    return len(promised) == 1 or promised.step % allowed.step == 0
+    return len(declared) == 1 or declared.step % allowed.step == 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +92,7 @@ class Limits:
     bounds: Ranges
 
     def problem(self, op: Op) -> str | None:
-        """What these limits name that the op does not have."""
+        """Say so if these limits name a size or a table that the op does not have."""
         dims, tables = sorted({dim for layout in _layouts(op).values() for dim, _ in layout.dims}), _tables_of_ints(op)
         for what, named, known in (("size", self.sizes, dims), ("table of ints", self.bounds, tables)):
             if unknown := [name for name in named if name not in known]:
@@ -83,7 +101,7 @@ class Limits:
 
     @property
     def declined(self) -> list[str]:
-        """What a call can have that sends it down the chain."""
+        """Describe the calls that these limits send to the next backend."""
         dtypes = " or ".join(str(dtype).removeprefix("torch.") for dtype in self.dtypes)
         return [
             *([f"a dtype other than {dtypes}"] if dtypes else []),
@@ -91,7 +109,7 @@ class Limits:
             *(f"{name} not known to be {_span(allowed)}" for name, allowed in self.bounds.items()),
         ]
 
-    def takes(self, op: Op, given: Arguments, promised: Ranges | None = None) -> bool:
+    def takes(self, op: Op, given: Arguments, ranges: Ranges) -> bool:
         layouts, tensors = _layouts(op), tensors_of(given)
         for name, tensor in tensors.items():
             if tensor.dtype not in self._dtypes_for(layouts[name]):
@@ -99,16 +117,13 @@ class Limits:
             for (dim, extra), size in zip(layouts[name].dims, tensor.shape, strict=True):
                 if dim in self.sizes and not _has(self.sizes[dim], size - extra):
                     return False
-        if self.bounds and promised is None:
-            promised = promised_ranges()
-        absent = range(1)  # An absent table is off, as 0 is.
+        absent = range(1)  # An absent table turns its feature off, just as entries of 0 do.
         return all(
-            _holds(allowed, (promised or {}).get(name) if name in tensors else absent)
-            for name, allowed in self.bounds.items()
+            _covers(allowed, ranges.get(name) if name in tensors else absent) for name, allowed in self.bounds.items()
         )
 
     def nearest(self, op: Op, given: Arguments) -> Arguments:
-        """The call in dtypes and within bounds that these limits take. Its sizes stay."""
+        """Convert a call to dtypes and values that these limits take. Its sizes do not change."""
         layouts, changed = _layouts(op), {}
         tensors = tensors_of(given)
         for name in self.bounds:
@@ -134,29 +149,29 @@ class Limits:
 
 
 def _has(allowed: range, size: int) -> bool:
-    """`in`, for a size that may be symbolic."""
+    """`size in allowed`, for a size that may be symbolic under `torch.compile`."""
     return allowed[0] <= size <= allowed[-1] and (size - allowed[0]) % allowed.step == 0
 
 
 class Limited:
-    """What `accepts` returns."""
+    """A function with its limits, as `accepts` returns it."""
 
     def __init__(self, function: Callable[..., Any], limits: Limits) -> None:
         self.function, self.limits = function, limits
-        with contextlib.suppress(TypeError, ValueError):  # `select` says what is wrong with it.
+        with contextlib.suppress(TypeError, ValueError):  # `select` reports an unreadable signature.
             self.__signature__ = inspect.signature(function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
     def __get__(self, instance: object, owner: type | None = None) -> "Limited":
-        """So that it can decorate a backend's method."""
+        """Bind like a function, so that `accepts` can decorate a method."""
         bind = getattr(self.function, "__get__", None)
         return self if bind is None else Limited(bind(instance, owner), self.limits)
 
 
 def limits_of(function: object) -> list[Limits]:
-    """Those of every `accepts` on the function, also under `functools.wraps` or `functools.partial`."""
+    """The limits of every `accepts` on the function, even under `functools.wraps` or `functools.partial`."""
     layers: list[object] = []
     while function is not None and not any(function is layer for layer in layers):
         layers.append(function)
@@ -175,15 +190,16 @@ def accepts(
     sizes: Mapping[str, range | int] | None = None,
     bounds: Mapping[str, range | int] | None = None,
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """The decorator of an implementation that takes only some calls. The others go to the next backend.
+    """Mark an implementation that takes only some calls. The other calls go to the next backend.
 
-    An int in place of a range stands for 0 up to it.
+    In place of a range you may give an int, which stands for the range from 0 up to and including it.
 
     Args:
-        dtypes: those that it takes of the logits' three, of the two index types, or of both.
-        sizes: by the letters of the op's shapes, such as `{"V": 2**18, "N": range(1, 257)}`.
-        bounds: the values that it takes in a slot table of ints, such as `{"top_k": range(1, 65)}`. They are on the
-            device, so it gets a call only if the host knows: from a `Sampler`'s requests, or inside `Ops.within`.
+        dtypes: the dtypes that the function takes for logits, for indices, or for both.
+        sizes: the sizes that it takes, by the letters of the op's shapes, such as `{"V": 2**18, "N": range(1, 257)}`.
+        bounds: the values that it takes in slot tables of ints, such as `{"top_k": range(1, 65)}`. Those values are
+            on the device, so the function gets a call only if the host knows their range. A `Sampler` knows it from
+            its requests, and other callers declare it with `Ops.within`.
     """
     listed = (dtypes,) if isinstance(dtypes, torch.dtype) else tuple(dtypes)
     if strangers := [dtype for dtype in listed if dtype not in LOGIT_DTYPES + INDEX_DTYPES]:

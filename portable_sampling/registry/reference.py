@@ -1,4 +1,4 @@
-"""The definitions as a backend: slow, exact, and used only when asked for by name."""
+"""The ops' definitions as a backend. It is slow and exact, and is used only when asked for by name."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ from .backend import Backend
 
 class Reference(Backend):
     name = "reference"
-    fuses = tuple(STAGES_BY_NAME)  # Its `sample` is the table itself.
+    fuses = tuple(STAGES_BY_NAME)  # Its `sample` runs the whole table of stages.
 
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:
         return {name: _through_host(op, device) for name, op in OPS.items()}

@@ -22,9 +22,9 @@ class Tuning:
     backend: str
     #: Chips with the same name here share an entry of the table, such as "sm_90".
     architecture: str
-    #: The shape of a chip that was never tuned.
+    #: The launch shape for a chip that was never tuned.
     defaults: Shape
-    #: The values to try for each of its numbers.
+    #: The values to try for each number of the shape.
     choices: Mapping[str, Sequence[int]]
     #: What `Backend.implementations` would return with this shape.
     implementations: Callable[[Shape], Mapping[str, Callable[..., Any]]]
@@ -32,7 +32,7 @@ class Tuning:
     table: Path | None = None
 
     def shape(self) -> Shape:
-        """This chip's entry in the table that `PORTABLE_SAMPLING_LAUNCH_SHAPES` names, or else in the shipped one."""
+        """This chip's shape, from the table that `PORTABLE_SAMPLING_LAUNCH_SHAPES` names or else from `table`."""
         for path in filter(None, (named_table(), str(self.table or ""))):
             if (entry := read_table(path).get(self.backend, {}).get(self.architecture)) is None:
                 continue
@@ -50,7 +50,7 @@ def named_table() -> str:
 
 
 def why_unused(path: str, backend: str, tuning: Tuning | None) -> str | None:
-    """A warning for a table that has nothing for the chosen backend on this chip."""
+    """Return a warning if the table has no entry for this backend on this chip."""
     try:
         table = read_table(path)
     except ValueError as error:
@@ -63,7 +63,7 @@ def why_unused(path: str, backend: str, tuning: Tuning | None) -> str | None:
 
 
 def read_table(path: str | os.PathLike[str]) -> dict[str, dict[str, dict[str, Any]]]:
-    """Entries by backend and architecture. Each has a "shape", and says in "tuned_on" where that was measured."""
+    """Read the entries, by backend and architecture. Each has a "shape", and "tuned_on" says where it was measured."""
     try:
         with open(path, "rb") as file:
             data = file.read(_MOST_BYTES + 1)

@@ -1,4 +1,4 @@
-"""A start-up check: each op once, against the reference. The conformance suite is the thorough one."""
+"""Verification runs each op once and compares it with the reference. The conformance suite is far more thorough."""
 
 import dataclasses
 import functools
@@ -11,12 +11,12 @@ from ..ops import Op, examples
 from ..ops.catalog import Arguments
 from ..ops.nested import map_tensors, named_tensors
 from ..ops.rows import clean
+from .backend import Preparable
 from .errors import describe
 from .implementation import Implementation
-from .prepared import Preparable
 
-_VOCAB_SIZE = 1040  # Several tiles, the last one partial.
-_TOLERANCE = 1e-4  # Far above float32 rounding, and far below any wrong formula.
+_VOCAB_SIZE = 1040  # This makes several tiles, of which the last is partial.
+_TOLERANCE = 1e-4  # This is far above float32 rounding, and far below the error of a wrong formula.
 _CPU = torch.device("cpu")
 
 
@@ -47,24 +47,22 @@ def _batch(vocab_size: int) -> Arguments:
 
 
 def examples_for(op: Op, implementation: Implementation, device: torch.device, form: Form) -> list[Arguments]:
-    """Fresh copies of everything, so that a wrong implementation cannot spoil the next check."""
+    """The calls to verify. Every tensor is a fresh copy, so that a wrong implementation cannot spoil the next check."""
     vocab_size = _VOCAB_SIZE if form.aligned else _VOCAB_SIZE + 1
     if implementation.limits:
         vocab_size = implementation.limits.nearest_vocab(vocab_size)
     given = examples.arguments(op, _batch(vocab_size), examples.Variant(form.dtype, form.dtype), device)
-    mixes = [given]
-    if "state" in given and isinstance(implementation.function, Preparable):  # A step may give it fewer features.
-        mixes = list(examples.feature_mixes(given))
-    # Our own kernels for rare arguments are compiled only for those who use them.
+    mixes = list(examples.feature_mixes(given))  # A step leaves out the features that no request uses.
+    # Verifying a kernel compiles it, so the kernels for rare arguments are verified only for those who use them.
     wants_rare = form.rare or not isinstance(implementation.function, Preparable)
-    if wants_rare and examples.rare_arguments(op) - implementation.missing_keywords:
+    if wants_rare and examples.rare_arguments(op).difference(implementation.missing_keywords):
         variant = examples.Variant(form.dtype, form.dtype, rare=True)
         mixes.append(examples.arguments(op, _batch(vocab_size), variant, device))
     return list(filter(None, (implementation.example(op, map_tensors(mix, Tensor.clone)) for mix in mixes)))
 
 
 def disagreement(op: Op, implementation: Implementation, device: torch.device, form: Form) -> str | None:
-    """How an implementation fails on the op's example, or None."""
+    """Say how an implementation fails on the op's examples. Returns None if it agrees with the reference."""
     with _CPU:
         outputs = [_outputs(op.reference(**given), given) for given in examples_for(op, implementation, _CPU, form)]
     try:
@@ -87,7 +85,7 @@ def _fault(result: Any, given: Arguments, expected: dict[str, Tensor], device: t
 
 
 def _outputs(result: Any, given: Arguments) -> dict[str, Tensor]:
-    """Results and all arguments, since an op must also leave its other inputs alone."""
+    """The results and all of the arguments, because an op must also leave its other inputs alone."""
     named = (pair for name, value in {"result": result, **given}.items() for pair in named_tensors(value, name))
     return {name: tensor.cpu() for name, tensor in named}
 
@@ -101,7 +99,7 @@ def _difference(name: str, actual: Tensor, expected: Tensor) -> str | None:
         return f"{name} is {actual.dtype} {list(actual.shape)}, not {expected.dtype} {list(expected.shape)}"
     if expected.is_floating_point():
         got, wanted = (clean(actual), clean(expected)) if name == "logits" else (actual, expected)
-        rounding = max(_TOLERANCE, torch.finfo(expected.dtype).eps)  # A 16-bit result may fall on its neighbour.
+        rounding = max(_TOLERANCE, torch.finfo(expected.dtype).eps)  # A 16-bit result may round to the next value.
         wrong = ~torch.isclose(got.float(), wanted.float(), rtol=rounding, atol=_TOLERANCE)
     else:
         wrong = actual != expected

@@ -1,1 +1,1 @@
-"""The stages between the logits and the draw. `table.py` has their order, and everything else follows from it."""
+"""The stages between the logits and the draw. `table.py` lists them in the order in which they run."""

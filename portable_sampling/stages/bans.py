@@ -5,30 +5,31 @@ from dataclasses import dataclass
 from itertools import accumulate, chain
 from typing import Any
 
-from torch import Tensor
-
 from .. import values
 from ..ops import bans
-from ..ops.state import BAD_WORD_FIELDS, HISTORY_FIELDS, MIN_TOKENS_FIELDS
-from .base import BaseStage, Implementations, Limits, check_ids, setting
+from ..ops.catalog import Arguments
+from .base import BaseStage, Limits, check_ids, setting
 from .call import SampleCall
 
 
 class Mask(BaseStage[object]):
     name = "mask"
     reference = bans.bitmask
-    fields = ("mask", "mask_rows")
 
-    def is_on(self, call: SampleCall) -> bool:
-        return call.mask is not None
+    def __init__(self) -> None:
+        super().__init__()
+        self.own["mask_rows"] = self.own.pop("rows")  # `sample` and `bitmask` name this argument differently.
 
-    def apply(self, ops: Implementations, logits: Tensor, call: SampleCall) -> None:
-        ops["bitmask"](logits, call.mask, call.mask_rows)
+    def widths(self, limits: Limits) -> Mapping[str, int | None]:
+        return {}  # The mask comes with each step.
+
+    def arguments(self, call: SampleCall) -> Arguments:
+        return {"logits": call.logits, "mask": call.mask, "rows": call.mask_rows}
 
 
 @dataclass(frozen=True, kw_only=True)
 class MinTokensParams:
-    #: Stop tokens are banned, and stop sequences ignored, until the output has this many tokens.
+    #: Stop tokens are banned, and stop sequences are ignored, until the output has this many tokens.
     min_tokens: int = setting(0, values.count)
 
 
@@ -36,17 +37,20 @@ class MinTokens(BaseStage[MinTokensParams]):
     name = "min_tokens"
     reference = bans.apply_min_tokens
     settings = MinTokensParams
-    fields = MIN_TOKENS_FIELDS
+
+    def can_run(self, limits: Limits) -> bool:
+        return limits.max_stop_token_ids > 0
 
     def widths(self, limits: Limits) -> Mapping[str, int | None]:
-        return {"min_lengths": None}  # The stop ids belong to the end of a step.
+        return {"min_lengths": None}  # The sampler keeps the stop ids itself, since `end_step` reads them too.
 
     def entries(self, params: MinTokensParams, prompt_length: int, limits: Limits) -> Mapping[str, Any]:
-        return {"min_lengths": min(prompt_length + params.min_tokens, limits.max_len)}
+        return {"min_lengths": min(prompt_length + params.min_tokens, limits.max_len) if params.min_tokens else 0}
 
 
 @dataclass(frozen=True, kw_only=True)
 class BadWordsParams:
+    #: Sequences of token ids that the output never holds. The last token of each is banned after the others.
     bad_words: Sequence[Sequence[int]] = setting((), values.token_sequences)
 
 
@@ -54,11 +58,7 @@ class BadWords(BaseStage[BadWordsParams]):
     name = "bad_words"
     reference = bans.apply_bad_words
     settings = BadWordsParams
-    fields = BAD_WORD_FIELDS
     is_local = True
-
-    def fields_used(self, params: BadWordsParams) -> tuple[str, ...]:
-        return BAD_WORD_FIELDS + HISTORY_FIELDS
 
     def check(self, params: BadWordsParams, limits: Limits) -> None:
         check_ids("bad_words", list(chain(*params.bad_words)), limits, "max_bad_word_tokens")
@@ -79,4 +79,6 @@ class ForcedTokens(BaseStage[object]):
     name = "forced_tokens"
     phase = "override"
     reference = bans.apply_forced_tokens
-    fields = ("forced",)
+
+    def widths(self, limits: Limits) -> Mapping[str, int | None]:
+        return {}  # `begin_step` finds the forced tokens anew in each step.

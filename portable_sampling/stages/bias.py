@@ -11,7 +11,6 @@ from ..ops.bias import apply_logit_bias
 from ..ops.rows import BANNED
 from ..ops.state import ALLOWED_FIELDS, BIAS_FIELDS
 from .base import BaseStage, Limits, check_ids, setting
-from .call import SampleCall
 
 _DIGITS = re.compile("[0-9]{1,18}")  # The keys of a JSON object are strings.
 
@@ -43,8 +42,9 @@ def _allowed(name: str, given: Any) -> tuple[int, ...]:
 
 @dataclass(frozen=True, kw_only=True)
 class LogitBiasParams:
-    #: Added to the logits, by token id. -inf bans a token.
+    #: Maps token ids to numbers that are added to their logits. -inf bans a token.
     logit_bias: Mapping[int, float] | None = setting(None, _bias)
+    #: All other tokens are banned.
     allowed_token_ids: Sequence[int] | None = setting(None, _allowed)
 
 
@@ -52,9 +52,8 @@ class LogitBias(BaseStage[LogitBiasParams]):
     name = "logit_bias"
     reference = apply_logit_bias
     settings = LogitBiasParams
-    fields = BIAS_FIELDS + ALLOWED_FIELDS
 
-    def fields_used(self, params: LogitBiasParams) -> tuple[str, ...]:
+    def tables_used(self, params: LogitBiasParams) -> tuple[str, ...]:
         return (BIAS_FIELDS if params.logit_bias else ()) + (ALLOWED_FIELDS if params.allowed_token_ids else ())
 
     def check(self, params: LogitBiasParams, limits: Limits) -> None:
@@ -78,6 +77,3 @@ class LogitBias(BaseStage[LogitBiasParams]):
             "num_allowed": len(allowed),
             "allowed_ids": allowed,
         }
-
-    def is_on(self, call: SampleCall) -> bool:
-        return call.state.bias_ids is not None or call.state.allowed_ids is not None

@@ -1,17 +1,23 @@
-"""One call of `sample`, as its stages see it."""
+"""The arguments of one call of `sample`, and where each stage finds its own among them."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..ops.state import SlotState
+from ..ops.state import STATE_FIELDS, SlotState
 
 #: The stage whose table replaces the temperature for the cuts.
 TEMPERATURE_LAST = "temperature_last"
+#: The arguments that say which drafts come before each row.
+DRAFT_ARGUMENTS = ("drafts", "row_starts", "parents")
+
+_NO_FIELDS = dict.fromkeys(STATE_FIELDS)
 
 
 class SampleCall(NamedTuple):
-    """The arguments of `sample`, in order."""
+    """The arguments of the op `sample`."""
 
     logits: Tensor
     slots: Tensor
@@ -21,24 +27,58 @@ class SampleCall(NamedTuple):
     mask_rows: Tensor | None = None
     drafts: Tensor | None = None
     row_starts: Tensor | None = None
-    forced: Tensor | None = None
     parents: Tensor | None = None
+    forced: Tensor | None = None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "SampleCall":
+        """Pick the arguments of `sample` out of those of any op that has them."""
+        return cls(**{name: given[name] for name in _ARGUMENTS if name in given})
+
+    def but(self, **changes: Any) -> "SampleCall":
+        """A copy with some arguments replaced. Unlike `_replace`, this traces under torch 2.6."""
+        return SampleCall(**self.by_name() | changes)
+
+    def by_name(self) -> dict[str, Any]:
+        return dict(zip(_ARGUMENTS, self, strict=False))
+
+    def argument(self, stage: str, name: str) -> Any:
+        """What a stage's op gets for this argument, or None if the call does not have it."""
+        if name in _ARGUMENTS:
+            return getattr(self, name)
+        if name in _NO_FIELDS:
+            return getattr(self.state, name)
+        stages = self.state.stages
+        return stages[stage].get(name) if stages is not None and stage in stages else None
 
     @property
     def cut_temperature(self) -> Tensor:
-        """By slot: the temperature at which the cuts weigh the tokens."""
-        stages = self.state.stages
-        if stages is None or TEMPERATURE_LAST not in stages:
-            return self.state.temperature
-        table: Tensor = stages[TEMPERATURE_LAST]["cut_temperature"]
-        return table
+        """For each slot, the temperature at which the cuts weigh the tokens."""
+        table = self.argument(TEMPERATURE_LAST, "cut_temperature")
+        return self.state.temperature if table is None else table
 
     def of_rows(self, table: Tensor) -> Tensor:
-        """Each row's entry of a slot table. Padding rows get an arbitrary one."""
+        """Each row's entry of a slot table. Padding rows get an arbitrary entry."""
         if not len(table):
             return table.new_zeros((len(self.slots), *table.shape[1:]))
         return table[self.slots.clamp(0, len(table) - 1)]
 
 
-#: The arguments that say which drafts come before each row.
-DRAFT_ARGUMENTS = ("drafts", "row_starts", "parents")
+_ARGUMENTS = SampleCall._fields
+
+
+def state_of(shared: Mapping[str, Tensor], by_stage: Mapping[str, Mapping[str, Any]]) -> SlotState:
+    """Build a state from tables that are known to be valid. `SampleCall.argument` finds each of them again.
+
+    A table that `SlotState` has a field for goes into that field, and any other goes into `stages`.
+    """
+    fields, stages = dict(shared), {}
+    for stage, tables in by_stage.items():
+        fields |= {name: table for name, table in tables.items() if name in _NO_FIELDS}
+        if others := {name: table for name, table in tables.items() if name not in _NO_FIELDS}:
+            stages[stage] = others
+    if torch.compiler.is_compiling():
+        return SlotState(**fields, stages=stages)
+    state = object.__new__(SlotState)  # The constructor's checks take longer than a small draw.
+    vars(state).update(_NO_FIELDS | fields, stages=stages or None)
+    return state

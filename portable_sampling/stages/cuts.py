@@ -8,7 +8,6 @@ from typing import Any
 from .. import values
 from ..ops import cuts
 from .base import BaseStage, Limits, Params, setting
-from .call import SampleCall
 
 
 class _Cut(BaseStage[Params]):
@@ -24,6 +23,7 @@ class _Cut(BaseStage[Params]):
 
 @dataclass(frozen=True, kw_only=True)
 class MinPParams:
+    #: Keeps the tokens that are at least this share as likely as the best one. 0 is off.
     min_p: float = setting(0.0, values.share)
 
 
@@ -31,14 +31,13 @@ class MinP(_Cut[MinPParams]):
     name = "min_p"
     reference = cuts.apply_min_p
     settings = MinPParams
-    fields = ("min_p",)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TopKTopPParams:
-    #: 0 and -1 are off.
+    #: Keeps this many of the best tokens. 0 and -1 are off.
     top_k: int = setting(0, functools.partial(values.integer, least=-1))
-    #: 0 is the best token, as with `top_k=1`.
+    #: Keeps the fewest best tokens whose probabilities add up to this. 1 is off, and 0 keeps only the best token.
     top_p: float = setting(1.0, values.share)
 
 
@@ -46,7 +45,6 @@ class TopKTopP(_Cut[TopKTopPParams]):
     name = "top_k_top_p"
     reference = cuts.apply_top_k_top_p
     settings = TopKTopPParams
-    fields = ("top_k", "top_p")
 
     def is_used(self, params: TopKTopPParams) -> bool:
         return params.top_k > 0 or params.top_p != 1
@@ -58,6 +56,3 @@ class TopKTopP(_Cut[TopKTopPParams]):
         if params.top_p == 0:  # The op's top-p would keep every token that ties with the best.
             return {"top_k": 1, "top_p": 1.0}
         return {"top_k": params.top_k if 0 < params.top_k < limits.vocab_size else 0, "top_p": params.top_p}
-
-    def is_on(self, call: SampleCall) -> bool:
-        return call.state.top_k is not None or call.state.top_p is not None

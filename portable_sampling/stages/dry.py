@@ -24,9 +24,11 @@ _not_negative = functools.partial(values.real, least=0)
 @dataclass(frozen=True, kw_only=True)
 class DryParams:
     #: A token that would extend a repeat of n tokens loses `multiplier * base^(n - allowed_length)`, if n reaches the
-    #: allowed length. 0 is off. Needs `stages=["dry"]`.
+    #: allowed length. 0 is off.
     dry_multiplier: float = setting(0.0, _not_negative)
+    #: How steeply the penalty grows with the length of the repeat. It must be at least 1.
     dry_base: float = setting(1.75, _not_negative)
+    #: Repeats that are shorter than this are not penalized.
     dry_allowed_length: int = setting(2, values.count)
     #: How many of the last tokens are searched. None and -1 are the whole history, and 0 is off.
     dry_last_n: int | None = setting(None, last_n)
@@ -131,7 +133,7 @@ class Dry(BaseStage[DryParams]):
         }
 
     def sizes(self, params: DryParams, max_length: int) -> Mapping[str, int]:
-        """Once the power overflows, a longer repeat costs no more."""
+        """The op need not follow a repeat beyond the length at which the penalty overflows float32."""
         reach, growth = reach_of(params.dry_last_n, max_length), math.log(values.as_float32(params.dry_base))
         exponent = math.ceil(_OVERFLOW_NATS / growth) if growth > 0 else 0
         return {"reach": reach, "longest": min(params.dry_allowed_length + exponent, reach)}

@@ -9,15 +9,14 @@ from ..ops import tensors as t
 from ..ops.catalog import FUSED_OPS, OPS, Arguments, op
 from ..ops.logprobs import k_rule
 from ..ops.state import SlotState
-from .base import Implementations
-from .pipeline import sample_rule
+from .pipeline import Functions, sample_rule
 
 PARTS = ("sample", "topk_logprobs", "token_logprobs", "entropy")
 
 Scored = tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]
 
 
-def from_parts(ops: Implementations) -> Callable[..., Scored]:
+def from_parts(ops: Functions) -> Callable[..., Scored]:
     """`sample_and_score` as calls of its parts."""
 
     def call(

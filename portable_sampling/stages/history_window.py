@@ -13,12 +13,12 @@ from .. import values
 from ..ops.rows import listed
 from .base import Limits
 
-#: In a table of windows: the whole text. Any negative entry means this.
+#: The window size that stands for the whole text. Any negative size means the same.
 WHOLE = -1
 
 
 def last_n(name: str, given: Any) -> int | None:
-    """The check of a window's setting. As in llama.cpp, -1 is the whole history, and 0 turns the rule off."""
+    """Check the setting of a window. As in llama.cpp, -1 is the whole history, and 0 turns the rule off."""
     size = values.integer(name, given, WHOLE)
     return None if size == WHOLE else size
 
@@ -33,7 +33,7 @@ def reach_of(size: int | None, max_length: int) -> int:
 
 
 def capped(size: int, limit: int | None) -> int:
-    """For `reach` and `longest`, of which None, 0 and less are no limit."""
+    """Limit a size by `reach` or `longest`. A limit of None, 0 or less is no limit."""
     return size if limit is None or limit <= 0 else min(size, limit)
 
 
@@ -45,7 +45,7 @@ def window_of(history: Tensor, lengths: Tensor, slot: int, earlier: list[int], s
 
 
 def repeat_lengths(window: Tensor, longest: int | None) -> Tensor:
-    """For each token: how many of those just before it equal the last ones of the window, up to `longest`."""
+    """For each token, count how many of the tokens just before it match the window's end, up to `longest`."""
     lengths, places = torch.zeros_like(window), torch.arange(len(window))
     for back in range(1, capped(len(window), longest) + 1):
         places = places[places >= back]

@@ -7,7 +7,6 @@ from typing import Any
 
 from .. import values
 from ..ops.penalties import apply_penalties
-from ..ops.state import PENALTY_FIELDS
 from .base import BaseStage, Limits, setting
 from .history_window import last_n
 
@@ -17,12 +16,13 @@ _repetition = functools.partial(values.real, least=1 / _MOST_REPETITION, most=_M
 
 @dataclass(frozen=True, kw_only=True)
 class PenaltiesParams:
-    #: Applies to the tokens of the prompt and the output. The next two count the output only.
+    #: Makes the tokens of the prompt and the output less likely. 1 is off.
     repetition_penalty: float = setting(1.0, _repetition)
+    #: Subtracted from a token's logit once for each time that the output holds the token.
     frequency_penalty: float = setting(0.0, values.real)
+    #: Subtracted from a token's logit if the output holds the token.
     presence_penalty: float = setting(0.0, values.real)
-    #: The three see only this many of the last tokens. None and -1 are the whole history, and 0 turns them off.
-    #: Needs `stages=["penalty_window"]`.
+    #: The penalties see only this many of the last tokens. None and -1 are the whole history, and 0 turns them off.
     penalty_last_n: int | None = setting(None, last_n)
 
 
@@ -37,7 +37,6 @@ class Penalties(BaseStage[PenaltiesParams]):
     name = "penalties"
     reference = apply_penalties
     settings = PenaltiesParams
-    fields = PENALTY_FIELDS
 
     def is_used(self, params: PenaltiesParams) -> bool:
         return has_penalties(params) and params.penalty_last_n is None
@@ -47,7 +46,7 @@ class Penalties(BaseStage[PenaltiesParams]):
             raise self.refusal(params, "penalties=True")
 
     def widths(self, limits: Limits) -> Mapping[str, int | None]:
-        """`seen` and `counts` come with the history."""
+        """The sampler keeps `seen` and `counts` itself, since they follow from the history."""
         return dict.fromkeys(("repetition", "frequency", "presence")) if limits.penalties else {}
 
     def entries(self, params: PenaltiesParams, prompt_length: int, limits: Limits) -> Mapping[str, Any]:

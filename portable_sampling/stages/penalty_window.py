@@ -57,7 +57,7 @@ def apply_penalty_window(
 
 
 class PenaltyWindow(BaseStage[PenaltiesParams]):
-    """It serves a request that sets `penalty_last_n`, in place of the ordinary penalties."""
+    """This stage replaces the ordinary penalties for a request that sets `penalty_last_n`."""
 
     name = "penalty_window"
     reference = apply_penalty_window
@@ -71,11 +71,13 @@ class PenaltyWindow(BaseStage[PenaltiesParams]):
         return super().refusal(PenaltiesParams(penalty_last_n=params.penalty_last_n), needs)
 
     def entries(self, params: PenaltiesParams, prompt_length: int, limits: Limits) -> Mapping[str, Any]:
+        if not self.is_used(params):
+            params = PenaltiesParams(penalty_last_n=0)
         return {
             "window_repetition": params.repetition_penalty,
             "window_frequency": params.frequency_penalty,
             "window_presence": params.presence_penalty,
-            "penalty_last_n": window_entry(params.penalty_last_n, limits) if self.is_used(params) else 0,
+            "penalty_last_n": window_entry(params.penalty_last_n, limits),
         }
 
     def sizes(self, params: PenaltiesParams, max_length: int) -> Mapping[str, int]:

@@ -1,8 +1,7 @@
-"""`sample`: the stages and the draw. What a backend does not fuse runs as single ops, before its own draw."""
+"""`sample`, the op that runs every stage and then the draw, and how to take stages out of one of its calls."""
 
 import dataclasses
-import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,15 +11,19 @@ from ..ops import OPS
 from ..ops import tensors as t
 from ..ops.bans import mask_rule
 from ..ops.catalog import Arguments, op
+from ..ops.draw import gumbel_sample
 from ..ops.nested import tensor_tree
 from ..ops.state import HISTORY_FIELDS, SlotState
-from .base import Implementations, Stages
-from .call import DRAFT_ARGUMENTS, SampleCall
-from .table import STAGES, STAGES_BY_NAME
+from .base import Stages
+from .call import DRAFT_ARGUMENTS, SampleCall, state_of
+from .table import RULES, STAGES, STAGES_BY_NAME
+
+#: Functions by op name.
+Functions = Mapping[str, Callable[..., Any]]
 
 
 def ops_of(stages: Stages) -> tuple[str, ...]:
-    """The ops that these stages and the draw call."""
+    """The names of the ops that these stages and the draw call."""
     return *(stage.op.name for stage in stages if stage.op is not None), "gumbel_sample"
 
 
@@ -30,98 +33,53 @@ PIPELINE = ops_of(STAGES)
 @tensor_tree
 @dataclasses.dataclass(frozen=True, eq=False)
 class SampleResult:
-    """What `sample` returns. `tokens` is int64 [N], with -1 for padding rows and rows with nothing left."""
+    """What `sample` returns."""
 
+    #: int64 [N]. It is -1 for a padding row, and for a row in which every token is banned.
     tokens: Tensor
-
-
-def call_of(given: Arguments) -> SampleCall:
-    """The part of an op's arguments that `sample` has too."""
-    return SampleCall(**{name: given[name] for name in SampleCall._fields if name in given})
 
 
 def turned_on(stages: Stages, call: SampleCall) -> Stages:
     return tuple(stage for stage in stages if stage.is_on(call))
 
 
-def before_fusion(stages: Stages, call: SampleCall, fuses: Collection[str]) -> Stages:
-    """The call's stages up to the last one that is not fused. The order is fixed, so those before it cannot be."""
-    used, end = turned_on(stages, call), 0
-    for place, stage in enumerate(used, start=1):
-        if stage.name not in fuses:
-            end = place
-    return used[:end]
+def with_only(stages: Stages, call: SampleCall) -> SampleCall:
+    """The call with every other stage turned off, and without the arguments that only those others read."""
+    shared = ["temperature", "seeds", *(HISTORY_FIELDS if any(stage.reads_history for stage in stages) else ())]
+    kept = ["logits", "slots", "positions", *(DRAFT_ARGUMENTS if any(stage.reads_drafts for stage in stages) else ())]
+    by_stage = {}
+    for stage in stages:
+        kept += [name for name in stage.own if name in SampleCall._fields]
+        by_stage[stage.name] = {name: call.argument(stage.name, name) for name in stage.own if name not in kept}
+    state = state_of({name: getattr(call.state, name) for name in shared}, by_stage)
+    return SampleCall(state=state, **{name: getattr(call, name) for name in kept})
 
 
 def float32_copy(logits: Tensor) -> Tensor:
     return logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
 
 
-def applied(ops: Implementations, stages: Stages, call: SampleCall) -> Tensor:
-    """A float32 copy of the logits after these stages."""
-    logits = float32_copy(call.logits)
+def apply_stages(ops: Functions, stages: Stages, call: SampleCall) -> None:
+    """Run built-in stages as single ops, which change the call's float32 logits in place."""
     for stage in stages:
-        stage.apply(ops, logits, call)
+        if stage.op is not None:
+            ops[stage.op.name](**stage.arguments(call))
+
+
+def processed(ops: Functions, call: SampleCall) -> Tensor:
+    """A float32 copy of the logits after all of the call's stages. It is not divided by the temperature."""
+    logits = float32_copy(call.logits)
+    apply_stages(ops, turned_on(STAGES, call), call.but(logits=logits))
     return logits
-
-
-def remaining(call: SampleCall, done: Stages, logits: Tensor) -> SampleCall:
-    """What is left of a call once these stages have made these logits."""
-    dropped = [name for stage in done for name in stage.fields if name in SampleCall._fields]
-    later = [stage.op for stage in turned_on(STAGES, call) if stage not in done and stage.op is not None]
-    if not any("drafts" in each.kinds for each in later):
-        dropped += DRAFT_ARGUMENTS
-    state = _remaining_state(call.state, done, () if any("history" in each.kinds for each in later) else HISTORY_FIELDS)
-    given = {name: None if name in dropped else getattr(call, name) for name in SampleCall._fields}
-    return call_of(given | {"logits": logits, "state": state})
-
-
-# Building a state takes longer than a small draw.
-_remaining_states: weakref.WeakKeyDictionary[SlotState, dict[Hashable, SlotState]] = weakref.WeakKeyDictionary()
-
-
-def _remaining_state(state: SlotState, done: Stages, unread: tuple[str, ...]) -> SlotState:
-    if torch.compiler.is_compiling():
-        return without(state, done, unread)
-    known, names = _remaining_states.setdefault(state, {}), (tuple(stage.name for stage in done), unread)
-    if names not in known:
-        known[names] = without(state, done, unread)
-    return known[names]
-
-
-def without(state: SlotState, stages: Stages, unread: tuple[str, ...] = ()) -> SlotState:
-    """The state with these stages turned off, and without the `unread` fields."""
-    names, fields = [stage.name for stage in stages], [*unread, *(name for stage in stages for name in stage.fields)]
-    kept = {name: table for name, table in state.tensors().items() if name not in fields}
-    others = {name: tables for name, tables in (state.stages or {}).items() if name not in names}
-    return SlotState(**kept, stages=others)
-
-
-def processed(ops: Implementations, *args: Any, **kwargs: Any) -> Tensor:
-    """For the arguments of `sample`: a float32 copy of the logits after every stage, not divided by the temperature."""
-    call = SampleCall(*args, **kwargs)
-    return applied(ops, turned_on(STAGES, call), call)
-
-
-def composed(ops: Implementations) -> Callable[..., SampleResult]:
-    """`sample` for a backend that has only the single ops."""
-
-    def composed_sample(
-        logits: Tensor, slots: Tensor, positions: Tensor, state: SlotState, **rest: Any
-    ) -> SampleResult:
-        x = processed(ops, logits, slots, positions, state, **rest)
-        return SampleResult(ops["gumbel_sample"](x, slots, state.temperature, state.seeds, positions))
-
-    return composed_sample
 
 
 def sample_rule(given: Arguments) -> None:
     mask_rule("mask_rows")(given)
     for name in given["state"].stages or ():
-        if name not in STAGES_BY_NAME or not STAGES_BY_NAME[name].is_opt_in:
-            known = ", ".join(stage.name for stage in STAGES if stage.is_opt_in)
-            raise ValueError(f"state.stages names {name!r}, but takes only {known}. A Sampler runs your own stages")
-        STAGES_BY_NAME[name].check_tables(call_of(given))
+        if name not in (known := [stage.name for stage in RULES]):
+            problem = f"state.stages names {name!r}, but takes only {', '.join(known)}"
+            raise ValueError(f"{problem}. A Sampler runs your own stages")
+        STAGES_BY_NAME[name].check_tables(SampleCall.of(given))
 
 
 @op(together=(("drafts", "row_starts"),), rule=sample_rule)
@@ -137,12 +95,13 @@ def sample(
     forced: t.RowIndex | None = None,
     parents: t.Parents | None = None,
 ) -> SampleResult:
-    """The whole pipeline in one op, leaving the logits untouched. `result.tokens` is int64 [N].
+    """Run the whole pipeline in one op, and leave the logits untouched. `result.tokens` is int64 [N].
 
-    It equals the ops of the [stages](#the-stages) that the call turns on, in their order on a float32 copy, and then
-    `gumbel_sample`. With `drafts`, each row is drawn as if the drafts before it had been accepted; `accept_drafts`
-    turns the result into runs. With `parents` they are a [tree](#trees-of-drafts), for `accept_tree`.
+    The result is what you get by copying the logits to float32, running the op of each [stage](#the-stages) that the
+    call turns on, and then calling `gumbel_sample`. With `drafts`, each row is drawn as if the drafts before it had
+    been accepted, and `accept_drafts` turns the result into each request's new tokens. With `parents` the drafts form
+    a [tree](#trees-of-drafts), and `accept_tree` does that.
     """
-    from_references = composed({name: OPS[name].reference for name in PIPELINE})
-    call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
-    return from_references(**call._asdict())
+    call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents, forced)
+    logits = processed({name: OPS[name].reference for name in PIPELINE}, call)
+    return SampleResult(gumbel_sample(logits, slots, state.temperature, state.seeds, positions))

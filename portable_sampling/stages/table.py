@@ -1,7 +1,4 @@
-"""The stages, in their one order. The pipeline, a sampler's tables and refusals, export and the sharded loop follow.
-
-A stage's settings and op are listed beside it for editors and type checkers, which cannot read them from the table.
-"""
+"""The stages, in the one order in which they run. Everything that deals with stages reads this table."""
 
 from dataclasses import dataclass
 
@@ -54,11 +51,11 @@ class StageParams(
     XtcParams,
     TemperatureLastParams,
 ):
-    """The stages' part of `SamplingParams`."""
+    """The stages' fields of `SamplingParams`. They are listed again because type checkers cannot read the table."""
 
 
 class StageOps:
-    """The opt-in stages' part of `Ops`."""
+    """The rules' ops as attributes of `Ops`, again for type checkers."""
 
     apply_penalty_window = staticmethod(apply_penalty_window)
     apply_dry = staticmethod(apply_dry)
@@ -69,3 +66,9 @@ class StageOps:
 
 
 STAGES_BY_NAME = {stage.name: stage for stage in STAGES}
+
+#: Every backend's `sample` is taken to fuse these unless it says otherwise, and every `Sampler` warms them up.
+#: A new stage never joins them, so that no existing backend can skip it by accident.
+STANDARD = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
+#: The other built-in stages, such as DRY. A `Sampler` sets one up when it is named in `stages=` or first used.
+RULES = tuple(stage for stage in STAGES if stage.name not in STANDARD)

@@ -1,6 +1,6 @@
 """Temperature last: the cuts see temperature 1, as in llama.cpp's default order, and only the draw is tempered.
 
-It has no op. Its table replaces the temperature in the cuts' ops, so it costs no pass of its own.
+This stage has no op. Its table replaces the temperature in the cuts' ops, so it costs no pass of its own.
 """
 
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ from .call import TEMPERATURE_LAST
 
 @dataclass(frozen=True, kw_only=True)
 class TemperatureLastParams:
-    #: The cuts weigh the tokens at temperature 1. Needs `stages=["temperature_last"]`.
+    #: The cuts weigh the tokens at temperature 1, and only the draw uses the request's temperature.
     temperature_last: bool = setting(False, values.flag)
 
 
@@ -30,7 +30,7 @@ class TemperatureLast(BaseStage[Any]):
 
     def __init__(self) -> None:
         super().__init__()
-        self.kinds = {"cut_temperature": STATE_LAYOUTS["temperature"]}
+        self.own = {"cut_temperature": STATE_LAYOUTS["temperature"]}
 
     def entries(self, params: Any, prompt_length: int, limits: Limits) -> Mapping[str, Any]:
         is_last = params.temperature_last and not is_greedy(values.as_float32(params.temperature))

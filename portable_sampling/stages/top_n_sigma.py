@@ -19,7 +19,7 @@ def _deviations(name: str, given: Any) -> float:
 
 @dataclass(frozen=True, kw_only=True)
 class TopNSigmaParams:
-    #: 0 is off, and so is llama.cpp's -1. Needs `stages=["top_n_sigma"]`.
+    #: Keeps the logits within this many standard deviations of the best one. 0 is off, and so is llama.cpp's -1.
     top_n_sigma: float = setting(0.0, _deviations)
 
 

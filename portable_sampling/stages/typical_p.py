@@ -14,12 +14,12 @@ from .base import BaseStage, setting
 
 @dataclass(frozen=True, kw_only=True)
 class TypicalPParams:
-    #: 1 is off, and 0 keeps only the most typical token. Needs `stages=["typical_p"]`.
+    #: Keeps the most typical tokens, up to this share of the probability. 1 is off, and 0 keeps only one token.
     typical_p: float = setting(1.0, values.share)
 
 
 def surprises(logits: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """For tokens that are not banned: their probabilities, and how far their surprise is above the entropy."""
+    """Each token's probability, and how far its surprise is above the entropy. No token may be banned."""
     row_scores = scores(logits, temperature)
     probabilities = row_scores.softmax(dim=0)
     return probabilities, (probabilities * row_scores).sum() - row_scores

@@ -1,71 +1,78 @@
-"""Running a user's stage in a step. Shapes are fixed and no value is read, so the step can be captured."""
+"""Running a user's stage in a step. All shapes are fixed and no value is read, so the step can be captured."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.rows import GREEDY_BELOW, MAX_TEMPERATURE, clean
+from ..ops.rows import BANNED, GREEDY_BELOW, MAX_TEMPERATURE, clean
 from . import user_values
+from .base import Advance, Write
 from .call import SampleCall
 from .draft_rows import DraftRows
-from .promises import no_promises
 from .user import StageRows
-from .user_entry import UserEntry
+from .user_stage import UserStage
 
-State = dict[str, Tensor]
-#: `table[slots] = values`, to be done once the step can no longer be refused.
-Write = tuple[Tensor, Tensor, Tensor]
-#: Given each request's run of tokens, [B, S+1] padded with -1: how its state changes.
-Advance = Callable[[Tensor], list[Write]]
+Tensors = dict[str, Tensor]
 
 
 class UserRun:
-    """One stage in one call. Its state tables have a spare last row, which takes the writes that must not happen."""
+    """One user's stage in one call.
 
-    def __init__(self, entry: UserEntry, tables: Mapping[str, Tensor], call: SampleCall) -> None:
-        self._entry, self._tables, self._call = entry, tables, call
+    The stage's state tables have a spare last row. It takes the writes of rows that must not change any request.
+    """
+
+    def __init__(self, stage: UserStage, call: SampleCall) -> None:
+        self._stage, self._call = stage, call
         self._layout = DraftRows.of(call)
         self._num_rows = call.slots.shape[0]
         self._drafts = self._layout.by_row(self._layout.paths, self._num_rows, -1)
 
-    def apply(self, logits: Tensor) -> Advance | None:
-        """Change the rows that the stage concerns, in place."""
+    def apply(self) -> Advance | None:
+        """Change the call's float32 logits in place, in the rows that use the stage."""
+        logits = self._call.logits
         if not self._num_rows:
             return None
-        if self._entry.state and self._call.drafts is not None:
+        if self._stage.state and self._call.drafts is not None:
             return self._apply_node_by_node(logits)
         rows = self.rows(torch.arange(self._num_rows, device=logits.device))
-        edited = self._edited(logits, rows)
+        edited, saved = self._call_apply(logits, rows)
         logits.copy_(torch.where(rows.on[:, None], edited, logits))
-        if not self._entry.state:
+        if not self._stage.state:
             return None
-        return lambda runs: self.writes(runs[:, 0], edited, rows)
+        return lambda runs: self.writes(runs[:, 0], edited, dataclasses.replace(rows, saved=saved))
 
     def _apply_node_by_node(self, logits: Tensor) -> Advance | None:
-        """A row's state follows from its parent's row, so the stage gets one row of each request at a time."""
+        """A row's state follows from its parent row's, so the stage gets one row of each request at a time."""
         layout, drafts = self._layout, self._call.drafts
         assert drafts is not None
         if not drafts.shape[0]:
             return None
         requests, num_nodes = torch.arange(drafts.shape[0], device=logits.device), layout.rows.shape[1]
+        # Each of these has an entry for every node of every request.
         edited = logits[layout.rows.clamp(max=self._num_rows - 1)]
-        first = self.rows(layout.rows[:, 0])
-        states = {key: value[:, None].repeat_interleave(num_nodes, dim=1) for key, value in first.state.items()}
+        states = _for_every_node(self.rows(layout.rows[:, 0]).state, num_nodes)
+        saved: Tensors = {}
         on = torch.zeros_like(layout.rows, dtype=torch.bool)
 
         def at(nodes: Tensor | int) -> tuple[Tensor, StageRows]:
-            state = {key: by_node[requests, nodes] for key, by_node in states.items()}
-            return edited[requests, nodes], self.rows(layout.rows[requests, nodes], state)
+            state, kept = ({key: x[requests, nodes] for key, x in each.items()} for each in (states, saved))
+            return edited[requests, nodes], self.rows(layout.rows[requests, nodes], state, kept)
 
         for node in range(num_nodes):
             if node:
                 tokens = drafts[:, node - 1].long().clamp(0, logits.shape[1] - 1)
-                for key, value in self._advanced(tokens, *at(layout.parents[:, node - 1])).items():
+                for key, value in self._call_advance(tokens, *at(layout.parents[:, node - 1])).items():
                     states[key][:, node] = value
             node_logits, rows = at(node)
-            edited[:, node], on[:, node] = self._edited(node_logits, rows), rows.on
+            edited[:, node], from_apply = self._call_apply(node_logits, dataclasses.replace(rows, saved={}))
+            on[:, node] = rows.on
+            if not node:
+                saved.update(_for_every_node(from_apply, num_nodes))
+            for key, value in from_apply.items():
+                saved[key][:, node] = value
 
         places = torch.arange(on.numel(), device=logits.device).view_as(on).masked_fill(~on, -1)
         source = layout.by_row(places, self._num_rows, -1)
@@ -77,52 +84,62 @@ class UserRun:
 
         return advance
 
-    def rows(self, numbers: Tensor, state: State | None = None) -> StageRows:
-        """These rows of the call, where N is padding. Their state is their slots', unless it is given."""
-        call, entry, tables = self._call, self._entry, self._tables
+    def rows(self, numbers: Tensor, state: Tensors | None = None, saved: Tensors | None = None) -> StageRows:
+        """Describe these rows of the call, where row N is padding. Their state is their slots', unless it is given."""
+        call, stage = self._call, self._stage
+        assert call.state.history is not None and call.state.prompt_lengths is not None
         inside = numbers.clamp(max=self._num_rows - 1)
         slots = call.slots[inside].masked_fill(numbers >= self._num_rows, -1)
         safe = slots.clamp(min=0)
-        temperature = (call.cut_temperature if entry.phase == "cut" else call.state.temperature)[safe]
-        random = temperature >= GREEDY_BELOW
-        on = (slots >= 0) & (tables[entry.switch][safe] > 0)
+        temperature = (call.cut_temperature if stage.phase == "cut" else call.state.temperature)[safe]
 
         def read(name: str, declared: Any) -> Tensor:
-            return tables[name][safe].to(user_values.dtype_of(declared))
+            return self._table(name)[safe].to(user_values.dtype_of(declared))
 
         return StageRows(
-            on=on & random if entry.phase == "cut" else on,
+            on=self._table(stage.switch)[slots] > 0,
             slots=slots,
             positions=call.positions[inside],
-            temperature=temperature.clamp(max=MAX_TEMPERATURE).masked_fill(~random, 1.0),
-            values={key: read(entry.param_table(key), neutral) for key, neutral in entry.params.items()},
-            state=state or {key: read(entry.state_table(key), first) for key, first in entry.state.items()},
+            temperature=temperature.clamp(max=MAX_TEMPERATURE).masked_fill(temperature < GREEDY_BELOW, 1.0),
+            values={key: read(stage.param_table(key), neutral) for key, neutral in stage.params.items()},
+            state=state or {key: read(stage.state_table(key), first) for key, first in stage.state.items()},
             drafts=self._drafts[inside],
-            history=tables["history"],
-            prompt_lengths=tables["prompt_lengths"][safe],
+            history=call.state.history,
+            prompt_lengths=call.state.prompt_lengths[safe],
+            saved=saved or {},
         )
 
     def writes(self, tokens: Tensor, logits: Tensor | None, rows: StageRows) -> list[Write]:
-        """What these rows' tokens do to their slots' state. A token of -1 does nothing."""
-        state, spare_row = self._advanced(tokens.clamp(min=0), logits, rows), self._tables["history"].shape[0]
-        slots = rows.slots.masked_fill(~rows.on | (tokens < 0), spare_row)
-        tables = {key: self._tables[self._entry.state_table(key)] for key in state}
-        return [(table, slots, state[key].to(table.dtype)) for key, table in tables.items()]
+        """How these rows' tokens change their slots' state. A token of -1 changes nothing."""
+        state, spare_row = self._call_advance(tokens.clamp(min=0), logits, rows), rows.history.shape[0]
+        slots = rows.slots.masked_fill(~rows.on | (tokens < 0) | _is_repeat(rows.slots, spare_row), spare_row)
+        tables = {key: self._table(self._stage.state_table(key)) for key in state}
+        return [Write(table, slots, state[key].to(table.dtype)) for key, table in tables.items()]
 
-    def _edited(self, logits: Tensor, rows: StageRows) -> Tensor:
-        copy = clean(logits)
-        with no_promises():
-            result = self._entry.stage.apply(copy, rows)
-        if result is None:
-            return copy.detach()
-        if not isinstance(result, Tensor) or result.shape != logits.shape:
-            raise TypeError(f"{self._entry.name}'s apply must return None, or logits of shape {list(logits.shape)}")
-        return result.detach().float()
+    def _table(self, name: str) -> Tensor:
+        table: Tensor = self._call.argument(self._stage.name, name)
+        return table
 
-    def _advanced(self, tokens: Tensor, logits: Tensor | None, rows: StageRows) -> State:
-        state, where = dict(rows.state), f"{self._entry.name}'s advance"
-        with no_promises():
-            changes = self._entry.stage.advance(tokens, logits, rows)
+    def _call_apply(self, logits: Tensor, rows: StageRows) -> tuple[Tensor, Tensors]:
+        """Call `Stage.apply` on a copy. Returns the new logits, and what the stage saved for its `advance`."""
+        copy, where = clean(logits), f"{self._stage.name}'s apply"
+        was_banned = copy == BANNED
+        result: Any = self._stage.stage.apply(copy, rows)
+        if isinstance(result, Mapping):
+            result = None, result
+        edited, saved = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+        if edited is not None and (not isinstance(edited, Tensor) or edited.shape != logits.shape):
+            raise TypeError(f"{where} must return None, or logits of shape {list(logits.shape)}")
+        if not isinstance(saved, Mapping) or not all(_has_rows(value, logits.shape[0]) for value in saved.values()):
+            raise TypeError(f"{where} must save a dict of tensors, each with an entry for each row")
+        # A function such as `tanh` or `clamp` would otherwise undo the grammar and every other ban.
+        edited = (copy if edited is None else edited).detach().float().masked_fill(was_banned, BANNED)
+        return edited, {key: value.detach() for key, value in saved.items()}
+
+    def _call_advance(self, tokens: Tensor, logits: Tensor | None, rows: StageRows) -> Tensors:
+        """Call `Stage.advance`. Returns the rows' whole new state."""
+        state, where = dict(rows.state), f"{self._stage.name}'s advance"
+        changes = self._stage.stage.advance(tokens, logits, rows)
         if not isinstance(changes, Mapping):
             raise TypeError(f"{where} must return the new state as a dict, not {type(changes).__name__}")
         for key, value in changes.items():
@@ -134,3 +151,18 @@ class UserRun:
                 raise TypeError(f"{where} gave {key!r} as floats, but its state declares no float, such as 0.0")
             state[key] = value.detach().to(state[key].dtype)
         return state
+
+
+def _for_every_node(by_request: Mapping[str, Tensor], num_nodes: int) -> Tensors:
+    return {key: value[:, None].repeat_interleave(num_nodes, dim=1) for key, value in by_request.items()}
+
+
+def _has_rows(value: object, rows: int) -> bool:
+    return isinstance(value, Tensor) and value.shape[:1] == (rows,)
+
+
+def _is_repeat(slots: Tensor, num_slots: int) -> Tensor:
+    """True where an earlier entry names the same slot. As in `end_step`, only a request's first entry counts."""
+    order, index = torch.arange(slots.shape[0], dtype=torch.float32, device=slots.device), slots + 1
+    first = order.new_zeros(num_slots + 1).scatter_reduce(0, index, order, "amin", include_self=False)
+    return first[index] < order

@@ -1,4 +1,4 @@
-"""The values of a user's stage: checking them against their declaration, and their tables."""
+"""Checking the values of a user's stage against their declaration, and choosing tables for them."""
 
 import numbers
 import reprlib
@@ -13,7 +13,7 @@ from .base import Table
 
 
 def plain(name: str, given: Any) -> Any:
-    """A flag, a number, or a tuple of numbers."""
+    """Convert a value to a bool, a number or a tuple of numbers."""
     given = values.scalar(name, given)
     if isinstance(given, bool):
         return given
@@ -30,14 +30,14 @@ def plain(name: str, given: Any) -> Any:
 
 
 def by_name(name: str, given: Any) -> Mapping[str, Any]:
-    """`SamplingParams.extra`, or a stage's declaration. None stands for the neutral value."""
+    """Check `SamplingParams.extra`, or a stage's declaration. A value of None stands for the neutral value."""
     if not isinstance(given, Mapping) or not all(isinstance(key, str) for key in given):
         raise TypeError(f"{name} must map names to values, not {reprlib.repr(given)}")
     return values.FrozenMapping({key: plain(f"{name}[{key!r:.80}]", x) for key, x in given.items() if x is not None})
 
 
 def like(name: str, given: Any, declared: Any) -> Any:
-    """A plain value in the type of the declared one. A list is padded with the declared one's end."""
+    """Convert a plain value to the declared value's type. A short list is padded with the declared list's end."""
     if isinstance(declared, bool):
         return values.flag(name, given)
     if isinstance(declared, int):
@@ -59,6 +59,6 @@ def dtype_of(declared: Any) -> torch.dtype:
 
 
 def table_for(declared: Any) -> Table:
-    """A flag is kept as int32, like every other word of a slot."""
+    """A bool is stored as int32, because every entry of a slot is a 32-bit word."""
     dtype = torch.float32 if dtype_of(declared).is_floating_point else torch.int32
     return Table(dtype, len(declared) if isinstance(declared, Sequence) else None)

@@ -19,9 +19,9 @@ XTC_STREAM = 7
 
 @dataclass(frozen=True, kw_only=True)
 class XtcParams:
-    #: The chance that a step is cut. 0 is off. Needs `stages=["xtc"]`.
+    #: The chance that a step bans its top choices, all but the least likely of them. 0 is off.
     xtc_probability: float = setting(0.0, values.share)
-    #: The probability from which a token is a top choice. Above 0.5 nothing is ever banned.
+    #: A token is a top choice if its probability is at least this. Above 0.5 nothing is ever banned.
     xtc_threshold: float = setting(0.1, values.share)
 
 

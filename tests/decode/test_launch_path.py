@@ -117,7 +117,7 @@ def lines_per_step(ops, requests, route):
     batch, outputs = [engine.add() for _ in range(requests)], ps.OutputQueue(engine.sampler)
     # Watching sends `eager` down its accelerator path. Kernels are skipped, and their results are all zeros.
     with watching_syncs(ops.device), watching_launches(lambda launch: None), mock.patch("torch.empty", torch.zeros):
-        for _ in range(2):  # A step asks about capturing, and remembers how, only from the second on.
+        for _ in range(2):  # The first launch makes the plans.
             engine.launch()
         return lines_run(lambda: outputs.put(engine.launch(), batch))
 
@@ -187,9 +187,10 @@ def triton_report():
 
     slots, logits, besides = engine.slots, engine.model[:1], {}
     for name, run in {"plain": {}, "drafts": {"drafts": slots[None], "row_starts": torch.tensor([0, 1])}}.items():
-        sampler = ps.Sampler(ops, VOCAB, 1, 8, max_drafts=1)  # Only its first step gives `sample` the whole state.
+        sampler = ps.Sampler(ops, VOCAB, 1, 8, max_drafts=1)
+        bare = ps.SlotState(temperature=sampler.state.temperature, seeds=sampler.state.seeds)
         whole_step = launches(sampler.step, logits, slots, **run)
-        besides[name] = whole_step - launches(ops.sample, logits, slots, slots, sampler.state, **run)
+        besides[name] = whole_step - launches(ops.sample, logits, slots, slots, bare, **run)
     return {
         "syncs": syncs,
         "lines": [lines_per_step(ops, count, "fused") for count in (3, 24)],

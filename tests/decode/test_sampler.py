@@ -56,7 +56,7 @@ def test_a_mask_reaches_its_row_and_a_dead_row_fails_alone():
 def test_a_removed_slot_is_padding_and_an_empty_step_works():
     sampler = ps.Sampler(OPS, 10, 2, 8, max_logprobs=1, max_logprob_token_ids=1, logprobs_mode="processed")
     sampler.remove(sampler.add([]))
-    out = sampler.step(torch.zeros(3, 10), [0, 1, 2])
+    out = sampler.step(torch.zeros(3, 10), [0, 1, -1])
     assert (out.tokens.tolist(), out.num_tokens.tolist(), out.finish.tolist()) == ([[-1]] * 3, [0] * 3, [0] * 3)
     assert sampler.step(torch.zeros(0, 10), []).tokens.shape == (0, 1)
 

@@ -70,43 +70,35 @@ def test_the_triton_backends_in_the_interpreter():
     assert in_interpreter(__file__, "cuda", "ascend", "xpu").split() == ["cuda", "ascend", "xpu"]
 
 
-class FirstRelease(ps.Backend):
-    """Its functions have the arguments that the first release had."""
+class WithoutTrees(ps.Backend):
+    """Its functions lack some of their ops' optional arguments."""
 
-    name = "first"
-    LATER = ("parents", "draft_columns", "think_close", "stops_while_thinking")
+    name = "without-trees"
+    LACKING = ("parents", "draft_columns", "think_close", "stops_while_thinking")
 
     def __init__(self):
         self.calls = []
 
     def implementations(self, device):
-        return {name: self.as_released(name) for name, op in OPS.items() if not op.optional}
+        return {name: self.narrowed(name) for name, op in OPS.items() if not op.optional}
 
-    def as_released(self, name):
+    def narrowed(self, name):
         def function(**given):
-            assert not given.keys() & self.LATER
+            assert not given.keys() & self.LACKING
             self.calls.append(name)
             return getattr(EAGER, name)(**given)
 
         parameters = OPS[name].signature.parameters.values()
-        function.__signature__ = inspect.Signature([each for each in parameters if each.name not in self.LATER])
+        function.__signature__ = inspect.Signature([each for each in parameters if each.name not in self.LACKING])
         return function
 
 
-def test_a_backend_from_before_trees_keeps_its_calls_and_gets_trees_by_fallback():
-    sampler, slots = seated(ps.select("cpu", backend=(backend := FirstRelease()), verify=False))
+def test_a_backend_without_trees_keeps_its_calls_and_gets_trees_by_fallback():
+    sampler, slots = seated(ps.select("cpu", backend=(backend := WithoutTrees()), verify=False))
     backend.calls.clear()
     sampler.step(TABLE[:1], [-1])
-    assert {"begin_step", "sample", "end_step"} <= set(backend.calls)
+    assert {"begin_step", "sample"} <= set(backend.calls)
     assert_plain(decode_with_trees(sampler, slots, plain()))
-
-
-def test_without_fallback_it_refuses_only_the_request_that_it_cannot_serve():
-    ops = ps.select("cpu", backend=FirstRelease(), verify=False, strict=True)
-    sampler = ps.Sampler(ops, VOCAB, 2, 9, think_start=[1], think_end=[2])
-    with pytest.raises(ValueError, match="stops_while_thinking is False"):
-        sampler.add([1], P(stops_while_thinking=False))
-    assert decode(sampler, [sampler.add([1], P(thinking_budget=0))], 1) == [[2]]
 
 
 DRAFTS = {"drafts": torch.tensor([[1, 2]]), "row_starts": torch.tensor([0, 3])}

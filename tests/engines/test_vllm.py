@@ -14,11 +14,11 @@ import torch
 from vllm_requests import COMPARED, COUNTING, EOS, SEEDED
 
 import portable_sampling as ps
-from portable_sampling.stages.table import STAGES
+from portable_sampling.stages.table import RULES
 
 pytestmark = pytest.mark.engine("vllm")
 
-OPT_IN = [stage.name for stage in STAGES if stage.is_opt_in]
+OPT_IN = [stage.name for stage in RULES]
 LOG = []
 
 if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test that is selected.

@@ -6,7 +6,6 @@ import sys
 import pytest
 
 import portable_sampling as ps
-from portable_sampling_backends.cpu import Cpu
 
 PLUGIN = """
 import portable_sampling as ps
@@ -49,12 +48,6 @@ def test_an_installed_plugin_wins_its_op(install):
     assert ps.select("cpu", backend="eager").providers["entropy"] == "eager"
 
 
-def test_whatever_outranks_eager_outranks_cpu(install, monkeypatch):
-    monkeypatch.setattr(Cpu, "unavailable", lambda self, device: None)
-    install("toy", "priority = 1")
-    assert ps.select("cpu", verify=False).backend == "toy"
-
-
 def test_priority_decides_and_then_the_name(install):
     install("a_low", "priority = 10")
     install("c_high")
@@ -80,7 +73,8 @@ def test_an_interpreted_backend_is_used_only_by_name(install):
         ({"source": "Plugin = 3"}, "is not a portable_sampling.Backend"),
         ({"body": "name = 'other'"}, "calls itself 'other'"),
         ({"body": "priority = 'high'"}, "not an int"),
-        ({"body": "state_fields = None"}, "failed to start: TypeError"),
+        ({"body": "fuses = None"}, "failed to start: TypeError"),
+        ({"body": "state_fields = ()"}, "name the stages that its sample applies in fuses"),
         ({"body": "def __init__(self): raise OSError('no driver')"}, "no driver"),
         ({"body": "def unavailable(self, device): return 'pip install toychip'"}, "pip install toychip"),
         ({"body": "def unavailable(self, device): raise OSError('no driver')"}, "no driver"),

@@ -1,5 +1,6 @@
-"""Kinds of call that come again, and verification that waits for the dtype that will serve."""
+"""Call signatures that come again, and verification that waits for the dtype that will serve."""
 
+import copy
 import dataclasses
 import functools
 import threading
@@ -12,8 +13,7 @@ from preparing_backend import EAGER, Preparing
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
 from portable_sampling.ops.nested import named_tensors
-from portable_sampling.registry import choices, warming
-from portable_sampling.registry.prepared import Preparable
+from portable_sampling.registry import planner, selection, warm_up
 
 VALUES = examples.batch(300)
 
@@ -50,10 +50,10 @@ def test_a_repeated_call_is_prepared_however_its_arguments_are_passed(name):
                 got = named_tensors((result, *given.values()), "")
                 wanted = named_tensors((getattr(EAGER, name)(**same), *same.values()), "")
                 assert all(a.equal(b) for (_, a), (_, b) in zip(got, wanted, strict=True))
-            assert [prepared for _, prepared, _ in backend.calls[-2:]] == [True, True]
+            assert [prepared for _, prepared, _ in backend.calls[-3:]] == [True] * 3
 
 
-def test_another_kind_is_prepared_and_checked_afresh():
+def test_another_signature_is_prepared_and_checked_afresh():
     ops, given = ps.select("cpu", backend=Preparing(), verify=False), example("sample")
     state, wide = given["state"], torch.cat([given["logits"]] * 2, dim=1)
     for change in (
@@ -69,6 +69,36 @@ def test_another_kind_is_prepared_and_checked_afresh():
             assert ops.sample(**given | change).tokens.equal(EAGER.sample(**given | change).tokens)
     with pytest.raises(ValueError, match="slots has N = 7"):
         ops.sample(**given | {"slots": given["slots"][:7]})
+
+
+@pytest.mark.parametrize("backend", ["cpu", "eager"])
+def test_a_state_that_changes_between_calls_is_checked_again(monkeypatch, backend):
+    monkeypatch.undo()  # This test needs the `cpu` backend, whose kernels would read past a table.
+    ops = ps.select("cpu", backend=backend)
+    for table, change, message in (
+        (lambda state: state.counts, lambda counts: counts[:, :10].clone(), "counts's 10 tokens"),
+        (lambda state: state.counts, lambda counts: counts[:2], "counts has R = 2"),
+        (lambda state: state.top_p, lambda top_p: top_p.double(), "top_p must be torch.float32"),
+        (lambda state: state.history, lambda history: history[:, ::2], "history is used in place"),
+        (lambda state: state.stages["top_n_sigma"]["top_n_sigma"], torch.Tensor.double, "must be torch.float32"),
+    ):
+        given = copy.deepcopy(example("sample"))
+        given["state"] = dataclasses.replace(given["state"], stages={"top_n_sigma": {"top_n_sigma": torch.ones(4)}})
+        for _ in range(3):
+            ops.sample(**given)
+        table(given["state"]).data = change(table(given["state"]))
+        with pytest.raises((TypeError, ValueError), match=message):
+            ops.sample(**given)
+
+
+def test_only_the_oldest_plan_makes_room(monkeypatch):
+    monkeypatch.setattr(planner, "MAX_PLANS", 3)
+    prepared = []
+    entropy = ps.Preparable(EAGER.entropy, lambda logits: prepared.append(len(logits)) or EAGER.entropy)
+    ops = ps.select("cpu", backend=offering(entropy=entropy), verify=False)
+    for rows in (1, 2, 3, 4, 2, 3, 4, 1):
+        ops.entropy(torch.zeros(rows, 8))
+    assert prepared == [1, 2, 3, 4, 1]
 
 
 def test_a_wrapper_around_a_preparable_function_is_never_bypassed():
@@ -117,7 +147,7 @@ def test_providers_never_name_an_unverified_op(ask):
 def test_a_fake_capture_is_warned_and_not_broken_by_verification(monkeypatch):
     backend = Preparing()
     ops = ps.select("cpu", backend=backend)
-    monkeypatch.setattr(choices, "is_capturing", lambda device: True)
+    monkeypatch.setattr(selection, "is_capturing", lambda device: True)
     with pytest.warns(RuntimeWarning, match="call warm_up first"):
         ops.entropy(VALUES["logits"])
     assert len(backend.calls) == 1
@@ -132,12 +162,12 @@ def test_a_right_backend_passes_in_every_form(dtype, vocab_size):
 
 
 def test_warm_up_compiles_in_parallel_and_each_job_once(monkeypatch):
-    monkeypatch.setattr(warming.os, "sched_getaffinity", lambda process: {0, 1}, raising=False)
+    monkeypatch.setattr(warm_up.os, "sched_getaffinity", lambda process: {0, 1}, raising=False)
     both, done = threading.Barrier(2, timeout=30), []
 
     def compilations(logits):
         return {key: lambda key=key: done.append((key, both.wait())) for key in "ab"}
 
-    entropy = Preparable(lambda logits: EAGER.entropy(logits), lambda logits: EAGER.entropy, compilations)
+    entropy = ps.Preparable(lambda logits: EAGER.entropy(logits), lambda logits: EAGER.entropy, compilations)
     ps.select("cpu", backend=offering(entropy=entropy), verify=False).warm_up(16, torch.float16)
     assert sorted(key for key, _ in done) == ["a", "b"]

@@ -9,7 +9,6 @@ import torch
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
-from portable_sampling.ops.state import STATE_FIELDS
 
 EAGER = ps.select("cpu", backend="eager")
 VALUES = examples.batch(300)
@@ -199,7 +198,6 @@ def test_verify_and_warm_up_under_an_engines_global_modes():
     [
         (lambda logits: None, "does not name 'mask'"),
         (lambda *args, **kwargs: None, "does not name 'logits', 'mask'"),
-        (lambda mask, logits, rows=None: None, "the order is"),
         (lambda logits, mask, stream, rows=None: None, "requires 'stream'"),
         (lambda logits, /, mask, rows=None: None, "by position only"),
         (lambda logits, mask, rows=0: None, "'rows' must default to None"),
@@ -245,30 +243,16 @@ def test_an_older_signature_is_verified_and_warmed_with_valid_calls():
     assert ops.providers["bitmask"] == ops.providers["sample"] == "toy"
 
 
-def test_calls_with_a_later_state_field_go_to_the_next_backend():
-    calls = []
+def test_the_order_of_a_functions_arguments_does_not_matter():
     ops = ps.select(
-        "cpu", backend=backend({"sample": spy("sample", calls)}, state_fields=set(STATE_FIELDS) - {"min_p"})
+        "cpu", backend=backend({"bitmask": lambda mask, logits, rows=None: EAGER.bitmask(logits, mask, rows)})
     )
-    assert calls and all(call["state"].min_p is None for call in calls)  # Verification, with a chain and a tree.
-    calls.clear()
-    assert "calls with state.min_p go to eager" in line_of(ops, "sample")
-    ops.sample(**example("sample"))
-    assert calls == []
-    ops.sample(**example("sample") | {"state": ps.SlotState(temperature=VALUES["temperature"], seeds=VALUES["seeds"])})
-    assert len(calls) == 1
+    assert ops.providers["bitmask"] == "toy"
 
 
-@pytest.mark.parametrize("dropped", ["counts", "seeds"])
-def test_state_fields_that_make_no_state_are_refused(dropped):
-    toy = backend({"sample": spy("sample", [])}, state_fields=set(STATE_FIELDS) - {dropped})
-    with pytest.warns(ps.FallbackWarning, match=f"state_fields: .*{dropped}"):
-        assert ps.select("cpu", backend=toy).providers["sample"] == "eager"
-
-
-def test_ops_are_immutable():
+def test_ops_cannot_be_assigned_to():
     for change in (lambda: setattr(EAGER, "sample", None), lambda: delattr(EAGER, "sample")):
-        with pytest.raises(AttributeError, match="immutable"):
+        with pytest.raises(AttributeError, match="read-only"):
             change()
     with pytest.raises(TypeError):
         EAGER.providers["sample"] = "other"

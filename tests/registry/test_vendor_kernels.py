@@ -10,7 +10,7 @@ import torch
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
-from portable_sampling.registry import candidates
+from portable_sampling.registry import discovery
 from portable_sampling_conformance.cases import all_cases
 from portable_sampling_conformance.harness.case import run_case
 from portable_sampling_conformance.harness.settings import Settings
@@ -94,7 +94,7 @@ def small_top_k(name, calls):
     return ps.accepts(bounds={"top_k": range(1, 65)})(kernel(name, calls, demand))
 
 
-def test_a_bounded_kernel_gets_a_call_only_under_a_promise():
+def test_a_bounded_kernel_gets_a_call_only_within_a_declared_range():
     calls = []
     ops, given = selected("sample", small_top_k("sample", calls)), example("sample")
     given["state"].top_k.clamp_(min=1)
@@ -176,7 +176,7 @@ def test_installed_backends_can_call_the_next_one(monkeypatch, below):
         return backend({}, name=name, priority=priority, implementations=implementations, proven=lambda *_: True)
 
     installed = {"upper": make("upper", 90), "lower": make("lower", 80)}
-    monkeypatch.setattr(candidates, "discover", lambda discover=candidates.discover: discover() | installed)
+    monkeypatch.setattr(discovery, "discover", lambda discover=discovery.discover: discover() | installed)
     monkeypatch.setenv("PORTABLE_SAMPLING_BACKEND", "upper")
     ops, given = ps.select("cpu"), example("entropy")
     assert len(started) <= 4
@@ -190,7 +190,7 @@ def test_an_optional_op_that_fails_everywhere_stops_only_its_own_calls(monkeypat
     def store_outputs(**given):
         raise NotImplementedError("no such reduction")
 
-    eager = type(candidates.discover()["eager"])
+    eager = type(discovery.discover()["eager"])
     working = eager().implementations("cpu")
     monkeypatch.setattr(eager, "implementations", lambda *_: working | {"store_outputs": store_outputs})
     with pytest.warns(ps.FallbackWarning, match="store_outputs of backend 'eager' is not used"):
@@ -208,7 +208,7 @@ def test_a_sampler_refuses_a_stage_that_nobody_serves():
         ps.Sampler(ops, 10, 1, 8, stages=["xtc"])
 
 
-def test_strict_composes_sample_of_single_ops_that_know_no_tree_and_no_opt_in_rule():
+def test_strict_composes_sample_of_single_ops_that_know_no_tree_and_no_rule():
     def without_trees(name):
         function, signature = kernel(name, []), inspect.signature(OPS[name].reference)
         kept = [each for each in signature.parameters.values() if each.name != "parents" or name == "accept_tree"]
@@ -274,6 +274,6 @@ def test_a_samplers_bounds_say_nothing_of_the_tables_of_a_users_stage():
     assert [given["top_k"].tolist() for given in calls] == [[5]]
 
 
-def test_a_promise_about_no_table_is_refused():
+def test_a_range_for_no_table_is_refused():
     with pytest.raises(ValueError, match="no op has a table of ints called 'topk'"):
         EAGER.within(topk=64)

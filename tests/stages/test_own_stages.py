@@ -151,11 +151,11 @@ def test_a_stage_is_skipped_while_unused_and_harms_no_other_row():
 
     sampler = sampler_with(EAGER, Wrecker())
     slot = sampler.add(PROMPT, REQUESTS[2])
-    assert decode(sampler, [slot], 3) == [WANTED[2][:3]] and len(calls) == 1, "only the first step runs everything"
+    assert decode(sampler, [slot], 3) == [WANTED[2][:3]] and not calls
     wrecked = sampler.add(PROMPT, P(extra={"wreck": True}))
     out = sampler.step(TABLE[sampler.next_inputs([slot, wrecked])[0]], [slot, wrecked])
     assert out.tokens[:, 0].tolist() == [WANTED[2][3], -1] and out.finish[1] == ps.Finish.ERROR
-    assert calls[-1] == [False, True]
+    assert calls == [[True]], "the stage sees only the row that uses it"
 
 
 @pytest.mark.parametrize(
@@ -164,7 +164,7 @@ def test_a_stage_is_skipped_while_unused_and_harms_no_other_row():
         ("apply", torch.zeros(3), "apply must return None, or logits of shape"),
         ("advance", None, "must return the new state as a dict"),
         ("advance", {"nu": torch.zeros(4)}, "gave 'nu', which is not in its state"),
-        ("advance", {"mu": torch.zeros(4, 1)}, r"'mu' as a tensor of shape \[4\]"),
+        ("advance", {"mu": torch.zeros(2, 1)}, r"'mu' as a tensor of shape \[2\]"),
     ],
 )
 def test_a_faulty_stage_is_named_and_changes_nothing(monkeypatch, method, result, message):
@@ -213,8 +213,6 @@ def test_bad_stages_are_refused(stages, message):
 
 
 def test_no_path_skips_a_stage_that_it_does_not_know():
-    with pytest.raises(ValueError, match=r"temperature_last is True, which needs .*stages=\['temperature_last'\]"):
-        sampler_with(EAGER).add(PROMPT, P(temperature_last=True))
     with pytest.raises(ValueError, match=r"state\.stages names 'NoEcho'"):
         EAGER.sample(TABLE[:1], torch.tensor([0]), torch.tensor([2]), sampler_with(EAGER, NoEcho()).state)
     with pytest.raises(ValueError, match="a VocabShard cannot run NoEcho"):
@@ -279,3 +277,43 @@ def test_a_stage_may_add_a_models_parameter_in_place():
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         assert decode(sampler, [sampler.add(PROMPT)], 1) == [[VOCAB - 1]]
+
+
+@pytest.mark.parametrize("phase", ["edit", "cut"])
+@pytest.mark.parametrize("change", [torch.tanh, lambda x: x.clamp_(min=0), lambda x: x.fill_(1), torch.nan_to_num])
+def test_a_stage_cannot_undo_a_ban(change, phase):
+    stage = type("Squash", (ps.Stage,), {"phase": phase, "apply": lambda _, logits, rows: change(logits)})()
+    sampler = sampler_with(EAGER, stage)
+    slots = [sampler.add(PROMPT, P(seed=seed, allowed_token_ids=[5, 6])) for seed in range(4)]
+    mask = pack_bits(torch.arange(VOCAB).expand(4, -1) != 6)
+    assert all(sampler.step(TABLE[:4], slots, mask=mask).tokens.eq(5).all() for _ in range(5))
+
+
+class MeanProbability(ps.Stage):
+    """Like adaptive-p, it needs the probability that a token had before the stage changed it."""
+
+    state = {"total": 0.0}  # noqa: RUF012
+
+    def apply(self, logits, rows):
+        return logits * (1 + rows.state["total"][:, None]), {"before": logits.softmax(1)}
+
+    def advance(self, tokens, logits, rows):
+        return (
+            {"total": rows.state["total"] + rows.saved["before"].gather(1, tokens[:, None])[:, 0]} if rows.saved else {}
+        )
+
+
+def test_apply_can_save_tensors_for_advance():
+    def start():
+        sampler = sampler_with(EAGER, MeanProbability(), max_drafts=3)
+        return sampler, [sampler.add(PROMPT, P(seed=5))]
+
+    tokens, total = list(PROMPT), 0.0
+    for _ in range(STEPS):
+        row = TABLE[tokens[-1]].double()
+        tokens.append(draw((row - row.max()) * (1 + total), 5, len(tokens), 0))
+        total += row.softmax(0)[tokens[-1]].item()
+    wanted = [tokens[len(PROMPT) :]]
+    assert decode(*start(), STEPS) == wanted and decode_with_drafts(*start(), wanted)[0] == wanted
+    sampler, slots = start()
+    sampler.append(slots[0], [3])

@@ -11,12 +11,11 @@ from own_stages import NoEcho, decode, sampler_with
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
-from portable_sampling.stages.table import STAGES
+from portable_sampling.stages.call import SampleCall
+from portable_sampling.stages.table import RULES, STAGES
 
 EAGER = ps.select("cpu", backend="eager")
 REFERENCE = ps.select("cpu", backend="reference")
-OPT_IN = [stage for stage in STAGES if stage.is_opt_in]
-RELEASED = [stage.name for stage in STAGES if not stage.is_opt_in]
 
 
 class Vendor(ps.Backend):
@@ -42,8 +41,8 @@ def example(*stages, dtype=torch.bfloat16):
 
 
 def tokens_with_every_stage(ops, steps=3):
-    """Through a `Sampler`: each opt-in stage decides some request's tokens, and so does a user's."""
-    sampler = sampler_with(ops, *(stage.name for stage in OPT_IN), NoEcho())
+    """Through a `Sampler`: each rule decides some request's tokens, and so does a user's."""
+    sampler = sampler_with(ops, *(stage.name for stage in RULES), NoEcho())
     settings = [
         {"temperature": 9.0, "top_p": 0.4, "temperature_last": True, "extra": {"no_echo": 4}},
         {"temperature": 0.0, "logit_bias": {5: 30.0}, "no_repeat_ngram_size": 2},
@@ -81,50 +80,38 @@ if __name__ == "__main__":
         print(tokens_with_every_stage(kernels))
 
 
-def test_a_sampler_makes_the_released_calls_until_a_request_uses_a_stage():
-    vendor = Vendor()
-    sampler = sampler_with(ps.select("cpu", backend=vendor, verify=False), "temperature_last", NoEcho())
-    slot, logits = sampler.add([1]), torch.zeros((1, 48), dtype=torch.bfloat16)
-    sampler.step(logits, [slot]), sampler.step(logits, [slot])
-    assert vendor.calls[-1]["logits"] is logits
-    assert vendor.calls[-1]["state"].tensors().keys() == sampler_with(EAGER).state.tensors().keys()
-
-
 @pytest.mark.parametrize("unfused", STAGES, ids=str)
 def test_the_backend_gets_exactly_the_stages_after_the_one_that_it_lacks(unfused):
     vendor = Vendor(fuses=[stage.name for stage in STAGES if stage is not unfused])
-    ops, given = ps.select("cpu", backend=vendor, verify=True), example(*OPT_IN)
+    ops, given = ps.select("cpu", backend=vendor, verify=True), example(*RULES)
     assert ops.providers["sample"] == "vendor" and f"single ops run before it for {unfused}" in ops.explain()
     before = given["logits"].clone()
     assert ops.sample(**given).tokens.equal(REFERENCE.sample(**given).tokens) and given["logits"].equal(before)
-    rest = ps.stages.pipeline.call_of(vendor.calls[-1])
+    rest = SampleCall.of(vendor.calls[-1])
     assert rest.logits.dtype == torch.float32
     assert [stage for stage in STAGES if stage.is_on(rest)] == list(STAGES[STAGES.index(unfused) + 1 :])
 
 
-@pytest.mark.parametrize("fields", [ps.Backend.state_fields, ("temperature", "seeds", "min_p", "top_k", "top_p")])
-def test_a_kernel_that_fuses_only_the_cuts_needs_no_other_argument(fields):
+def test_a_kernel_that_fuses_only_the_cuts_needs_no_other_argument():
     calls = []
 
     def sample(logits, slots, positions, state):
         calls.append(state)
         return REFERENCE.sample(logits, slots, positions, state)
 
-    vendor = Vendor(
-        fuses=("min_p", "top_k_top_p"), state_fields=fields, implementations=lambda device: {"sample": sample}
-    )
+    vendor = Vendor(fuses=("min_p", "top_k_top_p"), implementations=lambda device: {"sample": sample})
     ops, given = ps.select("cpu", backend=vendor, verify=True), example()
     calls.clear()
     assert ops.sample(**given).tokens.equal(REFERENCE.sample(**given).tokens)
     assert len(calls) == 1 and calls[0].top_k is not None and calls[0].repetition is None
-    assert "calls with drafts, parents, row_starts" in ops.explain() and "state.repetition" not in ops.explain()
+    assert "calls with drafts, parents, row_starts" in ops.explain()
 
 
 @pytest.mark.parametrize("backend", ["eager", "reference"])
 @pytest.mark.slow
 def test_stages_compile_both_traced_and_as_a_custom_op(backend):
     torch.compiler.reset()
-    ops, given = ps.select("cpu", backend=backend), example(*OPT_IN)
+    ops, given = ps.select("cpu", backend=backend), example(*RULES)
     compiled = torch.compile(lambda **given: ops.sample(**given).tokens, fullgraph=True, backend="eager")
     assert compiled(**given).equal(REFERENCE.sample(**given).tokens)
     assert not compiled(**given).equal(REFERENCE.sample(**example()).tokens)
@@ -151,9 +138,10 @@ def test_the_default_and_our_backends_name_their_stages_literally():
     """So a stage that joins the table is fused by nobody until somebody says so."""
     from portable_sampling_backends import ascend, cpu, cuda, eager, xpu
 
+    standard = ["mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p"]
     for backend in (ps.Backend, eager.Eager, cuda.Cuda, ascend.Ascend, xpu.Xpu):
-        assert list(backend.fuses) == RELEASED
-    assert list(cpu.Cpu.fuses) == [*RELEASED, "temperature_last"]
+        assert list(backend.fuses) == standard
+    assert list(cpu.Cpu.fuses) == [*standard, "temperature_last"]
 
 
 def test_the_table_has_every_stages_settings_and_op():

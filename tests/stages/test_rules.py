@@ -68,10 +68,8 @@ def test_drafts_change_no_token(rule):
 def test_it_moves_with_its_request(rule):
     source, slots = seated(EAGER, rule)
     decode(source, slots, 9)
-    data, target = json.loads(json.dumps(source.export_request(slots[0]))), sampler_with(EAGER, rule)
+    data, target = json.loads(json.dumps(source.export_request(slots[0]))), sampler_with(EAGER)
     assert decode(target, [target.import_request(data)], 9) == decode(source, slots[:1], 9)
-    with pytest.raises(ValueError, match=rf"{SWITCHES[rule]} is .* stages=\['{rule}'\]"):
-        sampler_with(EAGER).import_request(data)
 
 
 @every_rule

@@ -7,6 +7,7 @@ import torch
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
+from portable_sampling.stages.call import SampleCall
 from portable_sampling.stages.pipeline import PIPELINE, processed
 from portable_sampling_backends.eager import Eager
 from portable_sampling_conformance.bench import suites
@@ -39,7 +40,7 @@ def distance_from_reference(peer, setting, draws=3000):
     inputs.logits.mul_(2)  # Few tokens then hold the mass, so that a few thousand draws tell.
     (route,) = peer.routes(inputs)
     references = {name: OPS[name].reference for name in PIPELINE}
-    left = processed(references, **inputs.arguments("sample"))[0]
+    left = processed(references, SampleCall.of(inputs.arguments("sample")))[0]
     wanted = (left / inputs.params[0].temperature).softmax(dim=0)
     drawn = torch.tensor([int(route.call()) for _ in range(draws)])
     return float((drawn.bincount(minlength=len(wanted)) / draws - wanted).abs().sum() / 2)

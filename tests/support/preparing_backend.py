@@ -1,4 +1,4 @@
-"""`eager` as a backend that prepares its calls, notes them, and fails if a preparation is used for another kind."""
+"""`eager` as a backend that prepares its calls. It notes them, and fails if one has another signature."""
 
 import functools
 
@@ -6,7 +6,6 @@ from torch import Tensor
 
 import portable_sampling as ps
 from portable_sampling.ops import FUSED_OPS, OPS
-from portable_sampling.registry.prepared import Preparable
 from portable_sampling.stages import fused
 
 EAGER = ps.select("cpu", backend="eager")
@@ -16,12 +15,22 @@ _RIGHT["sample_and_score"] = fused.from_parts(_RIGHT)
 
 def described(value):
     if isinstance(value, ps.SlotState):
-        return {name: described(tensor) for name, tensor in value.tensors().items()}
-    return (value.dtype, value.shape, value.stride()) if isinstance(value, Tensor) else value
+        return described(vars(value))
+    if isinstance(value, dict):
+        return {name: described(entry) for name, entry in value.items()}
+    if not isinstance(value, Tensor):
+        return value
+    # The stride of a dimension with fewer than two entries is never used.
+    return (
+        value.dtype,
+        value.shape,
+        [stride for size, stride in zip(value.shape, value.stride(), strict=True) if size > 1],
+    )
 
 
 class Preparing(ps.Backend):
     name = "preparing"
+    alignment = 1
 
     def __init__(self, **replaced):
         self._functions = _RIGHT | replaced
@@ -44,14 +53,13 @@ class Preparing(ps.Backend):
             return self._functions[op.name](**given)
 
         def prepare(**first):
-            kind = {name: described(value) for name, value in first.items()}
+            signature = {name: described(value) for name, value in first.items()}
 
-            def run(*args):
-                given = dict(zip(op.kinds, args, strict=True))
-                assert {name: described(value) for name, value in given.items()} == kind
+            def run(**given):
+                assert {name: described(value) for name, value in given.items()} == signature
                 self.calls.append((op.name, True, given))
                 return self._functions[op.name](**given)
 
             return run
 
-        return Preparable(function, prepare, self.compilations)
+        return ps.Preparable(function, prepare, self.compilations, self.alignment)

@@ -15,12 +15,11 @@ from numba.core.types.function_type import CompileResultWAP
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from portable_sampling import Preparable
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.state import SlotState
 from portable_sampling.registry.custom_ops import as_custom_op
-from portable_sampling.registry.kinds import REMEMBERED, kind_of
-from portable_sampling.registry.prepared import Preparable
 
 from ... import eager
 from ...collect import functions_in, implements
@@ -36,7 +35,7 @@ _CACHE_LINE_WORDS = 16
 
 
 class _KeptScratch(threading.local):
-    """For a thread's small calls, of whose time an allocation would be a tenth."""
+    """Scratch memory that each thread keeps for its small calls, where allocating would take a tenth of the time."""
 
     WORDS = 2**15
 
@@ -51,7 +50,7 @@ _kept_scratch = _KeptScratch()
 
 @dataclass(frozen=True, kw_only=True)
 class LaunchSpec:
-    """What a call needs. It follows from shapes and plain values alone."""
+    """The results, the scratch memory and the jobs of a call. They follow from its signature alone."""
 
     #: The dtype and shape of each result, in order, by the name of the kernel's parameter. The kernel fills them.
     results: Mapping[str, tuple[torch.dtype, tuple[int, ...]]] = field(default_factory=dict)
@@ -69,11 +68,14 @@ class Kernel:
         self.function, self.op, self.spec, self.result = inlined(function), OPS[function.__name__], spec, result
         self.parameters = parameter_types(function)
         self.layout = block_type(function.__name__, self.parameters)
-        self._launches: dict[object, Launch] = {}
+        #: For each field of the kernel's `state`: where it lies in the block.
+        self.state_offsets = {name[6:]: at for name, at in self.layout.offsets.items() if name.startswith("state.")}
+        self.result_names = self.parameters.keys() - {*self.op.kinds, "jobs", "scratch"}
+        self.writes_logits = "logits" in self.op.writes
 
     @functools.cached_property
     def entries(self) -> tuple[Any, Any]:
-        """For Python, and for C."""
+        """The compiled kernel, as a function for Python and as a task for other threads."""
         entry = compile_kernel(self.function, self.parameters, self.layout)
         return entry, Task(CompileResultWAP(*entry.overloads.values()).__wrapper_address__())
 
@@ -82,23 +84,15 @@ class Kernel:
         """The same call through torch's dispatcher, where a tracer sees it and a tensor subclass can unwrap itself."""
 
         def run(**given: Any) -> Any:
-            return Launch(self, given, may_dispatch=False)(*given.values())
+            return Launch(self, given, may_dispatch=False).run(**given)
 
         return as_custom_op(self.op, run, functions_in(eager.__name__)[self.op.name])
 
     def prepare(self, **given: Any) -> Callable[..., Any]:
-        return Launch(self, given)
+        return Launch(self, given).run
 
     def __call__(self, **given: Any) -> Any:
-        given = self.op.defaults | given
-        arguments = [given[name] for name in self.op.kinds]
-        if (kind := kind_of(arguments)) is None:
-            return Launch(self, given)(*arguments)
-        if (launch := self._launches.get(kind)) is None:
-            if len(self._launches) >= REMEMBERED:
-                self._launches.clear()
-            launch = self._launches[kind] = Launch(self, given)
-        return launch(*arguments)
+        return Launch(self, given).run(**given)
 
 
 def _tables(state: SlotState) -> Mapping[str, Any]:
@@ -109,61 +103,62 @@ def _tables(state: SlotState) -> Mapping[str, Any]:
 
 
 class Launch:
-    """Runs the calls of one kind. Its block holds everything about them but their addresses."""
+    """Runs the calls of one signature. Its block holds everything about them except their addresses."""
 
     def __init__(self, kernel: Kernel, given: Arguments, may_dispatch: bool = True) -> None:
         self._kernel, self._may_dispatch = kernel, may_dispatch
+        given, offsets = kernel.op.defaults | given, kernel.layout.offsets
         spec = kernel.spec(given)
-        if unknown := kernel.parameters.keys() - {*kernel.op.kinds, *spec.results, "jobs", "scratch"}:
+        if unknown := kernel.result_names - spec.results.keys():
             raise TypeError(f"{kernel.op.name}'s kernel takes {min(unknown)!r}, which is no argument and no result")
         self._block = array("q", bytes(8 * kernel.layout.size))
-        # Pairs of a word of the block, and the place or name of the tensor whose address it takes.
-        self._arguments: list[tuple[int, int]] = []
-        self._fields: list[tuple[int, str]] = []
-        self._results: list[tuple[int, Callable[..., Tensor], tuple[int, ...]]] = []
-
-        names, offsets = list(kernel.op.kinds), kernel.layout.offsets
-        self._state = names.index("state") if "state" in names else 0
-        self._changes_logits = "logits" in kernel.op.writes
         self._block[offsets["jobs"]] = spec.jobs
-        for name, offset in offsets.items():
-            owner, _, member = name.partition(".")
-            value = _tables(given[owner]).get(member) if member else given.get(name)
-            if isinstance(value, Tensor):
-                self._describe(offset, value.dtype, value.shape, value.stride())
-                if value.numel() and member:
-                    self._fields.append((offset, member))
-                elif value.numel():
-                    self._arguments.append((offset, names.index(name)))
-            elif isinstance(value, float):
-                self._block[offset] = struct.unpack("q", struct.pack("d", value))[0]
-            elif value is not None:
-                self._block[offset] = int(value)
+        # Each of these pairs a word of the block with the name of the tensor whose address goes there.
+        self._arguments = self._describe_all(given, offsets)
+        self._tables = self._describe_all(_tables(given["state"]), kernel.state_offsets) if "state" in given else []
+        self._results = [
+            (offsets[name], _ALLOCATORS[dtype], tuple(shape)) for name, (dtype, shape) in spec.results.items()
+        ]
         for name, (dtype, shape) in spec.results.items():
-            self._describe(offsets[name], dtype, shape, [math.prod(shape[dim + 1 :]) for dim in range(len(shape))])
-            self._results.append((offsets[name], _ALLOCATORS[dtype], tuple(shape)))
+            self._describe(offsets[name], dtype, shape, [math.prod(shape[dim:]) for dim in range(1, len(shape) + 1)])
 
         # A failed bounds check can raise only in the calling thread.
         worth_waking = 1 if numba.config.BOUNDSCHECK else spec.jobs * spec.work // _WORK_PER_THREAD
         self._most_workers = max(min(spec.jobs, worth_waking), 1)
         self._workers_at, self._scratch_at = offsets["workers"], offsets.get("scratch", 0)
+        self._block[self._workers_at] = 1
         self._scratch_words = words = -(-spec.scratch // _CACHE_LINE_WORDS) * _CACHE_LINE_WORDS
-        self._is_small = self._scratch_at and self._most_workers == 1 and words <= _KeptScratch.WORDS
+        self._is_small = self._most_workers == 1 and words <= _KeptScratch.WORDS
         if self._scratch_at:
             self._describe(self._scratch_at, torch.int32, (self._most_workers, words), (words, 1))
 
-    def _describe(self, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> None:
-        words = array("q", (CODES[dtype], *shape, *strides))
-        self._block[offset + 1 : offset + 1 + len(words)] = words
+    def _describe_all(self, values: Mapping[str, Any], offsets: Mapping[str, int]) -> list[tuple[int, str]]:
+        """Write the plain values and the tensors' layouts into the block. Returns the tensors that have an address."""
+        with_address = []
+        for name, value in values.items():
+            if value is None or (offset := offsets.get(name)) is None:
+                continue
+            if isinstance(value, Tensor):
+                self._describe(offset, value.dtype, shape := value.shape, value.stride())
+                if 0 not in shape:
+                    with_address.append((offset, name))
+            elif isinstance(value, float):
+                self._block[offset] = struct.unpack("q", struct.pack("d", value))[0]
+            else:
+                self._block[offset] = int(value)
+        return with_address
 
-    def __call__(self, *arguments: Any) -> Any:
+    def _describe(self, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> None:
+        self._block[offset + 1 : offset + 2 + 2 * len(shape)] = array("q", (CODES[dtype], *shape, *strides))
+
+    def run(self, **given: Any) -> Any:
         if self._may_dispatch and (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
-            return self._dispatch(arguments)
+            return self._dispatch(given)
         block, results = self._block[:], []
         try:
-            is_plain = self._write_addresses(block, self._arguments, arguments)
-            if self._fields:
-                is_plain &= self._write_addresses(block, self._fields, _tables(arguments[self._state]))
+            is_plain = self._write_addresses(block, self._arguments, given)
+            if self._tables:
+                is_plain &= self._write_addresses(block, self._tables, _tables(given["state"]))
             for offset, allocate, shape in self._results:
                 results.append(result := allocate(*shape))
                 block[offset] = result.data_ptr()
@@ -172,30 +167,36 @@ class Launch:
                 raise
             is_plain = False
         if not is_plain:
-            return self._dispatch(arguments)
+            return self._dispatch(given)
 
-        workers = 1 if self._most_workers == 1 else min(self._most_workers, torch.get_num_threads())
-        block[self._workers_at] = workers
-        scratch = None
+        kernel = self._kernel
         if self._is_small:
-            block[self._scratch_at] = _kept_scratch.address
-        elif self._scratch_at:
+            if self._scratch_at:
+                block[self._scratch_at] = _kept_scratch.address
+            kernel.entries[0](block.buffer_info()[0])
+        else:
+            self._run_large(block, (given, results))
+        if kernel.writes_logits:  # Autograd must know, as after any in-place op.
+            torch.autograd.graph.increment_version(given["logits"])
+        return kernel.result(*results)
+
+    def _run_large(self, block: "array[int]", tensors: object) -> None:
+        """Run a call that needs scratch memory of its own, and perhaps several threads."""
+        block[self._workers_at] = workers = min(self._most_workers, torch.get_num_threads())
+        scratch = None
+        if self._scratch_at:
             scratch = _ALLOCATORS[torch.int32](workers * self._scratch_words)
             block[self._scratch_at] = scratch.data_ptr()
-
         entry, task = self._kernel.entries
         if workers == 1:
             entry(block.buffer_info()[0])
         else:
-            run_on_threads(task, block.buffer_info()[0], workers, (block, arguments, results, scratch))
-        if self._changes_logits:  # Autograd must know, as after any in-place op.
-            torch.autograd.graph.increment_version(arguments[0])
-        return self._kernel.result(*results)
+            run_on_threads(task, block.buffer_info()[0], workers, (block, tensors, scratch))
 
-    def _write_addresses(self, block: "array[int]", places: list[tuple[int, Any]], tensors: Any) -> bool:
-        """Returns False at a tensor whose address cannot be trusted. A wrapper's is just its offset."""
-        for offset, place in places:
-            tensor = tensors[place]
+    def _write_addresses(self, block: "array[int]", places: list[tuple[int, str]], tensors: Mapping[str, Any]) -> bool:
+        """Returns False at a tensor whose address cannot be trusted. A wrapper subclass reports just its offset."""
+        for offset, name in places:
+            tensor = tensors[name]
             if type(tensor) is not Tensor and self._may_dispatch:
                 return False
             block[offset] = address = tensor.data_ptr()
@@ -203,11 +204,10 @@ class Launch:
                 return False
         return True
 
-    def _dispatch(self, arguments: tuple[Any, ...]) -> Any:
-        op = self._kernel.op
+    def _dispatch(self, given: Arguments) -> Any:
         if not self._may_dispatch:
-            raise TypeError(f"{op.name} was given a tensor with no memory of its own")
-        return self._kernel.custom_op(**dict(zip(op.kinds, arguments, strict=True)))
+            raise TypeError(f"{self._kernel.op.name} was given a tensor with no memory of its own")
+        return self._kernel.custom_op(**given)
 
 
 def _as_returned(*results: Tensor) -> Any:

@@ -14,8 +14,8 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.runtime import driver
 
+from portable_sampling import Preparable
 from portable_sampling.ops.stream import TILE
-from portable_sampling.registry.prepared import Preparable
 
 from ...chip import Chip
 from ...collect import functions_in
@@ -210,7 +210,7 @@ class Runtime(Chip):
                 return function(self, *args, **kwargs)
 
         bound.__signature__ = launcher.signature  # type: ignore[attr-defined]
-        return Preparable(bound, launcher.prepare, launcher.compilations)
+        return Preparable(bound, launcher.prepare, launcher.compilations, ALIGNMENT if self.vectorize else 1)
 
 
 class _Launcher:
@@ -239,8 +239,7 @@ class _Launcher:
                     is_cacheable = False
                 return function(runtime, **given)
 
-        names = tuple(self.signature.parameters)
-        return lambda *args: run(**dict(zip(names, args, strict=False)))
+        return run
 
     def compilations(self, **given: Any) -> dict[Hashable, Callable[[], object]]:
         if self._is_interpreted or compiled.is_watched() or not compiled.COMPILES_IN_THREADS:

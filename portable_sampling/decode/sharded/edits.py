@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from ...ops.rows import BANNED, LARGEST, in_vocabulary
-from ...registry.selection import Ops
+from ...registry.api import Ops
 from ...stages.bans import ForcedTokens, Mask, MinTokens
 from ...stages.base import Stages
 from ...stages.bias import LogitBias
 from ...stages.call import SampleCall
 from ...stages.penalties import Penalties
-from ..calls import checked_calls
+from ...stages.pipeline import apply_stages
 from .window import Window
 
 
@@ -36,7 +36,7 @@ class Edited:
             if type(stage) in IN_WINDOW:
                 IN_WINDOW[type(stage)](self)
             else:
-                stage.apply(checked_calls(ops), buffer, call)
+                apply_stages(vars(ops), (stage,), call.but(logits=buffer))
 
     def _mask(self) -> None:
         assert self._call.mask is not None

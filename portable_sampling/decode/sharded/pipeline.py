@@ -7,12 +7,12 @@ from torch import Tensor
 
 from ...batched.slots import is_live, temperature_of
 from ...ops.rows import BANNED
-from ...registry.selection import Ops
+from ...registry.api import Ops
 from ...stages.base import Stages
 from ...stages.call import SampleCall
 from ...stages.cuts import MinP, TopKTopP
 from ...stages.pipeline import turned_on
-from ...stages.table import STAGES
+from ...stages.table import RULES, STAGES
 from ...stages.temperature_last import TemperatureLast
 from .cutoff import below_cutoff
 from .draw import draw
@@ -38,9 +38,13 @@ class Drawn(NamedTuple):
     uncut: Tensor | None
 
 
+def unshardable(stages: Stages = STAGES) -> Stages:
+    """Those of the stages that need whole rows."""
+    return tuple(stage for stage in stages if type(stage) not in (*IN_WINDOW, *_ACROSS_RANKS) and not stage.is_local)
+
+
 def check_stages(stages: Stages) -> None:
-    known = *IN_WINDOW, *_ACROSS_RANKS
-    if refused := [stage.name for stage in stages if type(stage) not in known and not stage.is_local]:
+    if refused := [stage.name for stage in unshardable(stages)]:
         raise ValueError(
             f"a VocabShard cannot run {', '.join(refused)}: it needs whole rows, so gather the logits first"
         )
@@ -87,7 +91,7 @@ def sample(ops: Ops, link: Link, window: Window, call: SampleCall, keep_uncut: b
 def _exact_dtype(call: SampleCall) -> torch.dtype:
     """Without arithmetic on them, 16-bit logits keep their 16-bit keys, which take fewer rounds."""
     state = call.state
-    has_other_edits = any(stage.is_opt_in and stage.phase == "edit" for stage in turned_on(STAGES, call))
+    has_other_edits = any(stage in RULES and stage.phase == "edit" for stage in turned_on(STAGES, call))
     changed = state.repetition is not None or state.bias_ids is not None or has_other_edits
     return torch.float32 if changed else call.logits.dtype
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...batched.integers import largest_integers
 from ...ops.rows import BANNED, clean, in_vocabulary
-from ...registry.selection import Ops
+from ...registry.api import Ops
 from .link import Link
 from .sort_keys import RANKED_BITS, UNIT, id_in, keys_of, masses_of, ranked, scores_of, value_in, values_of
 from .window import Window

@@ -9,7 +9,7 @@ from ... import values
 from ...ops import OPS, checks
 from ...ops import tensors as t
 from ...ops.state import SlotState
-from ...registry.selection import Ops
+from ...registry.api import Ops
 from ...stages.call import SampleCall
 from ...stages.pipeline import SampleResult
 from . import pipeline
@@ -75,7 +75,7 @@ class VocabShard:
         parents: Tensor | None = None,
     ) -> SampleResult:
         """What `ops.sample` gives for the whole rows."""
-        call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
+        call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents, forced)
         with self._link.guard():
             return SampleResult(self._draw(call).tokens)
 

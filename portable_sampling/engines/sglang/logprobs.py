@@ -8,7 +8,7 @@ from torch import Tensor
 from ...decode.delivery.transfer import upload
 from ...ops.cuts import overflow_shift
 from ...ops.rows import LARGEST, clean
-from ...registry.selection import Ops
+from ...registry.api import Ops
 
 
 def divide_by_temperature(logits: Tensor, temperatures: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...ops.state import SlotState
-from ...registry.selection import Ops
+from ...registry.api import Ops
 from ..cuts import apply_top_p_over
 
 #: The `top_ps` tensors of the batches in which no request combines top-p with top-k or min-p.

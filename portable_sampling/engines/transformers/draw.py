@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...ops.rows import BANNED
 from ...ops.state import SlotState
-from ...registry.selection import Ops
+from ...registry.api import Ops
 from ..cuts import apply_cuts, apply_top_p_over
 
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from ...registry.selection import Ops
+from ...registry.api import Ops
 from ..devices import ops_for
 from . import frames, warpers
 from .continuous_batching import refuse_in_generate_batch

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...decode.params import SamplingParams
-from ...stages.table import STAGES
+from ...stages.table import RULES, STAGES
 from ...values import MAX_LEN
 
 #: The rules that vLLM lacks, and the cuts among which some of them run.
-RULES_AND_CUTS = [stage for stage in STAGES if stage.is_opt_in or stage.phase == "cut"]
+RULES_AND_CUTS = [stage for stage in STAGES if stage in RULES or stage.phase == "cut"]
 
 #: The settings that the rules read from vLLM's own `SamplingParams`.
 _VLLM_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
@@ -40,7 +40,7 @@ def _read(vllm_params: Any, tokenizer: Any) -> SamplingParams | None:
 
 
 def uses_a_rule(params: SamplingParams) -> bool:
-    return any(stage.is_opt_in and stage.is_used(params) for stage in RULES_AND_CUTS)
+    return any(rule.is_used(params) for rule in RULES)
 
 
 def verify(

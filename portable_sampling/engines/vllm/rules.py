@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...decode.calls import checked_calls
 from ...decode.delivery.transfer import upload
 from ...decode.params import SamplingParams
 from ...ops.state import SlotState
 from ...ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ...stages.base import BaseStage
-from ...stages.call import SampleCall
+from ...stages.call import SampleCall, state_of
+from ...stages.pipeline import apply_stages
 from ..devices import ops_for
 from . import layouts
 from .extra_args import RULES_AND_CUTS, limits_for, params_of, uses_a_rule
@@ -99,18 +99,15 @@ class Rules:
         rows, slots = logits[:, : self._limits.vocab_size], ctx.expanded_idx_mapping
         drafts, row_starts = layouts.drafts_by_offset(ctx.input_ids, ctx.expanded_local_pos, process.max_drafts)
         call = SampleCall(rows, slots, ctx.pos + 1, self._state(sizes), drafts=drafts, row_starts=row_starts)
-        for stage in RULES_AND_CUTS:
-            if stage in sizes:
-                stage.apply(checked_calls(ops_for(logits.device)), rows, call)
+        apply_stages(vars(ops_for(logits.device)), tuple(stage for stage in RULES_AND_CUTS if stage in sizes), call)
         return logits
 
     def _state(self, sizes: dict[BaseStage[Any], dict[str, int]]) -> SlotState:
         settings, requests = self._settings, self._requests
         buffers = {"temperature": settings.temperature, "seeds": settings.seeds, "history": requests.all_token_ids}
         buffers |= {"prompt_lengths": requests.prompt_len, "lengths": requests.total_len}
-        cuts = {name: table for stage in sizes if not stage.is_opt_in for name, table in self._tables[stage].items()}
-        stages = {stage.name: self._tables[stage] | sizes[stage] for stage in sizes if stage.is_opt_in}
-        return SlotState(**{name: buffer.gpu for name, buffer in buffers.items()}, **cuts, stages=stages)
+        by_stage = {stage.name: self._tables[stage] | sizes[stage] for stage in sizes}
+        return state_of({name: buffer.gpu for name, buffer in buffers.items()}, by_stage)
 
 
 def _with(vllm_params: Any, **changes: float) -> Any:

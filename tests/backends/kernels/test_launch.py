@@ -113,7 +113,7 @@ def test_a_launcher_that_does_work_of_its_own_runs_once_for_each_call(work):
     with mock.patch("portable_sampling_backends.kernels.common.launch.driver"):
         run = runtime.bind(launcher).prepare(table=table)
         for _ in range(2):
-            run(table)
+            run(table=table)
     assert len(done) == 2 and all(each is table for each in done)
 
 

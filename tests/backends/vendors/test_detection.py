@@ -13,7 +13,7 @@ from vendor_machines import Device, Machine
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
-from portable_sampling.registry import selection
+from portable_sampling.registry import api
 from portable_sampling_backends.ascend import Ascend
 from portable_sampling_backends.cuda import Cuda
 from portable_sampling_backends.xpu import Xpu
@@ -97,8 +97,8 @@ def test_wrong_triton(machine, install, reason):
 def test_an_accelerator_that_falls_to_plain_torch_warns_once_with_the_cure(machine, monkeypatch, install):
     machine.xpu()
     install(machine)
-    monkeypatch.setattr(selection, "resolve_device", lambda device: XPU if device == "xpu" else CPU)
-    selection._warn_once.cache_clear()
+    monkeypatch.setattr(api, "resolve_device", lambda device: XPU if device == "xpu" else CPU)
+    api._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ps.select("cpu"), ps.select("xpu", backend="eager", verify=False)

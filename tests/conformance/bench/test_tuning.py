@@ -65,8 +65,7 @@ def test_the_command_writes_the_table_that_the_backend_reads(backend, monkeypatc
     backend._label, table = label, tmp_path / "shapes.json"
     table.write_text(SAMPLE.read_text())
     installed = discovery.discover() | {"altered": backend}
-    for module in ("discovery", "candidates"):
-        monkeypatch.setattr(f"portable_sampling.registry.{module}.discover", lambda: dict(installed))
+    monkeypatch.setattr(discovery, "discover", lambda: dict(installed))
     assert main(["tune", "--backend=altered", "--device=cpu", f"--out={table}", "--vocab=1024", "--batch=8"]) == 0
     monkeypatch.setenv(TABLE_VARIABLE, str(table))
     assert backend.tuning(CPU).shape() == ({"block": 4, "warps": 1} if label == "device" else {"block": 8, "warps": 2})

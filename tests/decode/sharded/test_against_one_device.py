@@ -47,7 +47,7 @@ def sample_on(slices, logits, **given):
 def assert_as_reference(slices, **given):
     tokens, kept = sample_on(slices, **given)
     assert tokens.tolist() == REFERENCE.sample(**given).tokens.tolist()
-    expected = processed({name: getattr(REFERENCE, name) for name in PIPELINE}, **given) > -INF
+    expected = processed({name: getattr(REFERENCE, name) for name in PIPELINE}, SampleCall.of(given)) > -INF
     assert torch.equal(kept[tokens >= 0], expected[tokens >= 0])
     return tokens, kept
 

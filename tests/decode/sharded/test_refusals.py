@@ -142,7 +142,7 @@ def test_prompt_logprobs_that_one_rank_gets_wrong(other, message):
 @pytest.mark.parametrize(
     ("other", "message"),
     [
-        ({"pooled": torch.ones(2, 3)}, "pooled must have an entry for each slot"),
+        ({"pooled": torch.ones(2, 3)}, "pooled must have an entry for each request"),
         ({"slots": ROW.float()}, "slots must be"),
         ({"logits": LOGITS}, "call=step without logits"),
     ],
@@ -156,3 +156,14 @@ def test_a_pooling_step_that_one_rank_gets_wrong(other, message):
         assert sampler.step(**usual).finish.tolist() == [ps.Finish.STOP]
 
     on_ranks(2, work)
+
+
+def test_a_rule_that_needs_whole_rows_is_refused_at_add():
+    def work(group):
+        sampler = ps.Sampler(ps.VocabShard(ps.select("cpu", backend="eager"), 8, 0, 8, group=group), 8, 2, 8)
+        with pytest.raises(ValueError, match=r"typical_p is 0\.5, which needs .* not with a VocabShard"):
+            sampler.add([1], ps.SamplingParams(typical_p=0.5))
+        slot = sampler.add([1, 2, 1], ps.SamplingParams(temperature=0, no_repeat_ngram_size=2))
+        assert sampler.step(torch.eye(8)[2:3], [slot]).tokens.item() == 0
+
+    on_ranks(1, work)

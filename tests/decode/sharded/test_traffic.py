@@ -52,15 +52,20 @@ def test_the_table_by_features(cuts, top_k, top_p):
 
 
 @pytest.mark.parametrize(
-    ("options", "collectives"),
-    [({}, 11), ({"penalties": False, "max_logit_bias": 0}, 6), ({"cuts": False}, 2), ({"max_logprobs": 3}, 13)],
+    ("options", "settings", "collectives"),
+    [
+        ({}, {}, 2),
+        ({}, {"top_p": 0.9}, 6),
+        ({}, {"top_p": 0.9, "frequency_penalty": 1}, 11),
+        ({"max_logprobs": 3}, {"top_p": 0.9, "frequency_penalty": 1}, 13),
+    ],
 )
-def test_what_a_sampler_pays(options, collectives):
+def test_a_sampler_pays_for_what_its_requests_use(options, settings, collectives):
     def step(shard, own):
         sampler = ps.Sampler(shard, 500, 1, 8, **options)
         sent = shard._link._group.sent
         before = len(sent)
-        sampler.step(own, [sampler.add([1])])
+        sampler.step(own, [sampler.add([1], ps.SamplingParams(**settings))])
         return len(sent) - before
 
     assert run(2, serving_batch(1, 500)[0], step)[0] == 1 + collectives

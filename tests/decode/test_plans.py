@@ -1,4 +1,4 @@
-"""What a step keeps and skips on the project's own backends, and that none of it shows in the results."""
+"""What a step's plan leaves out, and that none of it shows in the results."""
 
 import copy
 import functools
@@ -6,7 +6,7 @@ import random
 
 import pytest
 import torch
-from preparing_backend import EAGER, Preparing
+from preparing_backend import EAGER, Preparing, described
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
@@ -75,7 +75,7 @@ def test_a_feature_is_given_only_while_a_request_uses_it(field):
     sampler = sampler_on(backend := Preparing())
     sampler.add([1])
     sampler.step(LOGITS, SLOTS)
-    assert last_state(backend) == sampler.state.tensors().keys(), "the first step compiles what a capture needs"
+    assert last_state(backend) == {"temperature", "seeds"}
     users = [sampler.add([1], FEATURES[field]) for _ in range(2)]
     for slot in users:
         sampler.step(LOGITS, SLOTS)
@@ -85,13 +85,13 @@ def test_a_feature_is_given_only_while_a_request_uses_it(field):
     assert last_state(backend) == {"temperature", "seeds"}
 
 
-def test_other_backends_always_get_the_whole_state_and_separate_scores():
+def test_a_backend_of_plain_functions_gets_only_the_tables_in_use_too():
     calls = []
 
     def spy(name):
         @functools.wraps(OPS[name].reference)
         def function(**given):
-            calls.append((name, given.get("state")))
+            calls.append((name, "state" in given and list(given["state"].tensors())))
             return getattr(EAGER, name)(**given)
 
         return function
@@ -103,7 +103,7 @@ def test_other_backends_always_get_the_whole_state_and_separate_scores():
     for _ in range(4):
         sampler.step(LOGITS, SLOTS)
     names = "begin_step", "sample", "topk_logprobs", "entropy", "end_step"
-    assert calls == [(name, sampler.state if name == "sample" else None) for name in names] * 4
+    assert calls == [(name, name == "sample" and ["temperature", "seeds"]) for name in names] * 4
 
 
 def taped(step):
@@ -135,7 +135,7 @@ def test_a_step_told_of_a_capture_gets_the_whole_state_and_refuses_a_list(monkey
     sampler.add([1])
     for _ in range(4):
         sampler.step(LOGITS, [0, 1, 2])
-    monkeypatch.setattr(devices, "_question", lambda device_type: lambda: True)
+    monkeypatch.setattr(devices, "_capture_query", lambda device_type: lambda: True)
     for call in (functools.partial(sampler.step, LOGITS), sampler.next_inputs):
         with pytest.raises(TypeError, match="slots must be a tensor while a graph is captured"):
             call([0, 1, 2])
@@ -150,7 +150,7 @@ def test_a_device_that_cannot_say_counts_as_capturing():
 
 def test_an_xpu_whose_torch_has_no_graphs_is_never_capturing(monkeypatch):
     monkeypatch.delattr(torch.xpu, "is_current_stream_capturing", raising=False)
-    monkeypatch.setattr(devices, "_question", devices._question.__wrapped__)
+    monkeypatch.setattr(devices, "_capture_query", devices._capture_query.__wrapped__)
     assert not devices.may_be_recorded("xpu")
 
 
@@ -255,7 +255,7 @@ def test_after_warm_up_odd_rows_need_no_other_alignment(has_two_variants):
 
     backend = Preparing()
     if has_two_variants:
-        backend.compilations = lambda logits=LOGITS, **given: {logits.data_ptr() % 16: int}
+        backend.alignment = 16
     ours, plain = sampler_on(backend), sampler_on(None)
     ours.warm_up(torch.float32)
     assert alignments() == ({0} if has_two_variants else {0, 4})
@@ -266,3 +266,94 @@ def test_after_warm_up_odd_rows_need_no_other_alignment(has_two_variants):
         logits = wide[:, start : start + VOCAB]
         assert_same(ours.step(logits, SLOTS), plain.step(logits, SLOTS))
     assert alignments() == ({0} if has_two_variants else {0, 4})
+
+
+def test_explain_gives_the_last_steps_calls():
+    sampler = sampler_on(None, max_logprobs=1)
+    assert sampler.explain() == "No step has run yet."
+    slots = [sampler.add([1], params) for params in (P(top_k=3), P(dry_multiplier=1), P())]
+    sampler.step(LOGITS, slots)
+    assert sampler.explain().splitlines() == [
+        "begin_step (eager)",
+        "draw in two parts (torch)",
+        "  on a float32 copy of the rows of 1 request:",
+        "    apply_dry (eager)",
+        "    sample (eager, fusing top_k_top_p)",
+        "  on the other rows:",
+        "    sample (eager, fusing top_k_top_p)",
+        "topk_logprobs (eager)",
+        "zero the scores of rows without a token (torch)",
+        "end_step (eager)",
+    ]
+
+
+def test_a_step_takes_the_same_route_whatever_came_before_it():
+    def route(sampler):
+        backend.calls.clear()
+        sampler.step(LOGITS, SLOTS)
+        return [(name, is_prepared, described(given)) for name, is_prepared, given in backend.calls]
+
+    backend = Preparing()
+    fresh, busy = (sampler_on(backend, max_logprobs=1) for _ in range(2))
+    busy.warm_up(torch.float32)
+    for params in (*FEATURES.values(), P(dry_multiplier=1)):
+        busy.step(LOGITS[:1], [slot := busy.add([1], params)])
+        busy.remove(slot)
+    for sampler in (fresh, busy):
+        sampler.add([1], FEATURES["top_k"])
+    first = route(fresh)
+    assert first == route(fresh) == route(busy) and all(is_prepared for _, is_prepared, _ in first)
+
+
+@pytest.mark.parametrize("as_given", [list, torch.tensor, lambda slots: torch.tensor(slots, dtype=torch.int32)])
+def test_values_that_the_host_can_read_are_checked(as_given):
+    sampler, mask = sampler_on(None, max_drafts=1), torch.full((2, 2), -1, dtype=torch.int32)
+    sampler.add([1]), sampler.add([1])
+    drafts = torch.zeros((2, 1), dtype=torch.int64)
+    for _ in range(2):
+        sampler.step(LOGITS, as_given([0, -1, 2]))
+        sampler.step(LOGITS, as_given([2, 2, -1]))  # A free slot is padding.
+    for slots, extras, message in (
+        ([0, 99, 1], {}, "slots holds 99, but the Sampler has max_requests=3"),
+        ([0, 3, 1], {}, "slots holds 3"),
+        ([1, 0, 1], {}, "slots holds 1 more than once"),
+        ([1, 1, 1], {"drafts": drafts, "row_starts": torch.tensor([0, 2, 3])}, "row_starts gives it to several"),
+        ([0, 0, 1], {"drafts": drafts, "row_starts": torch.tensor([2, 0, 3])}, "row_starts must not decrease"),
+        ([0, 1, 2], {"mask": mask, "mask_rows": torch.tensor([1, 1])}, "mask_rows holds 1 more than once"),
+        ([0, 1, 2], {"mask": mask, "mask_rows": torch.tensor([0, 3])}, "mask_rows holds 3, but the step has 3 rows"),
+    ):
+        for _ in range(2):
+            with pytest.raises(ValueError, match=message):
+                sampler.step(LOGITS, as_given(slots), **extras)
+    with pytest.raises(ValueError, match="slots holds 99"):
+        sampler.next_inputs(as_given([99]))
+    assert sampler.state.lengths.tolist() == [3, 1, 0]
+
+
+def test_reshaping_what_state_returns_does_not_reach_the_steps():
+    samplers = [ps.Sampler(ps.select("cpu"), VOCAB, 3, 200) for _ in range(2)]
+    for step in range(6):
+        if step == 0:
+            for sampler in samplers:
+                sampler.add([1], FEATURES["frequency"])
+        if step == 3:
+            samplers[0].state.counts.data = torch.zeros((1, 1), dtype=torch.int32)
+        assert_same(*(sampler.step(LOGITS, SLOTS) for sampler in samplers))
+
+
+@pytest.mark.parametrize(
+    ("limits", "message"),
+    [
+        ({"max_len": 2**24}, r"need 1,1\d\d\.\d GB.* The largest is history.*Lower max_len"),
+        ({"max_len": 8, "max_logit_bias": 2**20, "vocab_size": 8}, "The largest is bias_ids"),
+        ({"max_len": 8, "vocab_size": 2**20}, "The largest is counts.*penalties=False"),
+    ],
+)
+def test_limits_that_are_too_large_together_are_refused_by_name(monkeypatch, limits, message):
+    monkeypatch.setattr("portable_sampling.decode.tables.total_memory", lambda device: 2**35)
+    with pytest.raises(ValueError, match=message):
+        ps.Sampler(EAGER, **{"vocab_size": 32000, "max_requests": 2**14} | limits)
+
+
+def test_a_cpu_reports_its_memory():
+    assert 2**28 < devices.total_memory(torch.device("cpu")) < 2**50
