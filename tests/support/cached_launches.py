@@ -5,8 +5,8 @@ Run it with the Python of each toolchain. Nothing is executed, so only what the 
 
 import sys
 import threading
+from functools import partial
 from itertools import pairwise
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
 from portable_sampling.ops.nested import named_tensors
+from portable_sampling_backends.kernels.common import cached_launch
 from portable_sampling_conformance.offline.vendors import toolchains_of
 from portable_sampling_conformance.probes.launches import watching_launches
 
@@ -24,12 +25,20 @@ thread = threading.local()
 
 
 def install(vendor, chip):
-    """A mock driver that notes each launch in its thread, whose stream is `thread.stream`."""
+    """Notes each launch and each cached allocation in its thread, whose stream is `thread.stream`."""
     driver = next(each for each in toolchains_of(vendor) if chip is None or chip in each.chips)
     driver.takes_addresses = True
     driver.launcher_cls = lambda source, metadata: lambda *args: thread.launches.append(args)
     driver.get_current_stream = lambda device=None: getattr(thread, "stream", 0)
     driver.install()
+    allocator = cached_launch._allocator
+
+    def allocate(dtype, device, *layout):
+        tensor = allocator(dtype, device)(*layout)
+        getattr(thread, "blocks", []).append(tensor)
+        return tensor
+
+    cached_launch._allocator = lambda dtype, device: partial(allocate, dtype, device)
 
 
 def launches_of(call, given):
@@ -54,9 +63,8 @@ def compare(call, given):
     with watching_launches(lambda launch: launch.run()):
         wanted, ordinary = launches_of(call, given)
     assert not is_cached(ordinary), "a watcher must see every launch"
-    blocks, allocate = [], torch.empty_strided
-    with mock.patch("torch.empty_strided", lambda *a, **k: blocks.append(allocate(*a, **k)) or blocks[-1]):
-        got, cached = launches_of(call, given)
+    thread.blocks = blocks = []
+    got, cached = launches_of(call, given)
     assert is_cached(cached) and type(got) is type(wanted)
 
     moved = {base(tensor): base(tensor) for tensor in tensors_in(given)}

@@ -77,7 +77,8 @@ def entry_point(
     """Returns `run`, `before` and `after`, such that `run(x, y, z, stream, *before, *args, *after)` launches."""
     kernel = compile_launch(launch, driver, device)
     if _target(driver) == "cuda" and _IS_TESTED_RELEASE:
-        run = kernel.run  # Reading this loads the kernel, which sets `kernel.function`.
+        # Reading `run` loads the kernel, which sets `function`. Its bound method is quicker to call than the object.
+        run = kernel.run.__call__
         return run, (kernel.function, kernel.packed_metadata, None, None, None), launch.constants.values()
 
     # This is Triton's public interface. It costs a little more, because it also serves the profilers' hooks.

@@ -226,18 +226,23 @@ class _Launcher:
         cached: list[CachedLaunch] = []
         is_cacheable = not self._is_interpreted
 
-        def run(**given: Any) -> Any:
+        def launch(given: Mapping[str, Any]) -> Any:
             nonlocal is_cacheable
+            if is_cacheable and not is_watched():
+                for each in cached:
+                    if (result := each.run(given)) is not MISS:
+                        return result
+                if (new := self._cached_launch(given)) is not None:
+                    cached.append(new)
+                    return new.run(given)
+                is_cacheable = False
+            return function(runtime, **given)
+
+        def run(**given: Any) -> Any:
+            if guard is contextlib.nullcontext:  # Even an empty `with` shows in a step's host time.
+                return launch(given)
             with guard():
-                if is_cacheable and not is_watched():
-                    for launch in cached:
-                        if (result := launch.run(given)) is not MISS:
-                            return result
-                    if (new := self._cached_launch(given)) is not None:
-                        cached.append(new)
-                        return new.run(given)
-                    is_cacheable = False
-                return function(runtime, **given)
+                return launch(given)
 
         return run
 
