@@ -14,7 +14,7 @@ _ops_by_module: dict[str, list[str]] = defaultdict(list)
 
 
 def implements(function: Function) -> Function:
-    """Make the function its package's implementation of the op that it is named after. It is returned unchanged."""
+    """Marks a function as its package's implementation of the op with the same name, and returns it unchanged."""
     name, module = function.__name__, function.__module__
     if name not in OPS and name not in FUSED_OPS:
         raise ValueError(f"{module}.{name} is marked as an op's implementation, but no op is called {name!r}")

@@ -23,11 +23,11 @@ from ..eager.tiles import scores_of
 from .chips import is_a2_or_a3
 
 _SPARSE_WRITERS = ("apply_logit_bias", "apply_min_tokens", "apply_bad_words", "apply_forced_tokens")
-_ON_EVERY_CHIP = (torch.float32, torch.float16)  # What `npu_scatter_nd_update_` takes.
+_ON_EVERY_CHIP = (torch.float32, torch.float16)  # `npu_scatter_nd_update_` takes these dtypes on every chip.
 
 
 def route(chip: str) -> tuple[dict[str, Callable[..., Any]], dict[str, str]]:
-    """Every op's function, and the native operator of those that use one."""
+    """Returns the function for each op, and the name of the native operator for each op that uses one."""
     functions = functions_in(eager.__name__)
     functions |= {name: _with_native_writes(functions[name]) for name in _SPARSE_WRITERS}
     native = dict.fromkeys(_SPARSE_WRITERS, "npu_scatter_nd_update_")

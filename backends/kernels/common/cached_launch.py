@@ -43,11 +43,12 @@ class CachedLaunch:
         self._alignments = list(recording.alignments.items())
 
         outputs, self._pack = _unpack(result)
+        scratch_size = self._lay_out_scratch(recording, outputs)
         self._allocations = [
             (each.source, _allocator(each.dtype, device), each.shape, each.strides) for each in outputs
         ]
-        if size := self._lay_out_scratch(recording, outputs):
-            self._allocations.append((self._block_place, _allocator(torch.uint8, device), (size,), (1,)))
+        if scratch_size:
+            self._allocations.append((self._block_place, _allocator(torch.uint8, device), (scratch_size,), (1,)))
 
         used = set(recording.alignments)
         self._launches = []
@@ -63,7 +64,7 @@ class CachedLaunch:
             self._converted = [*used, *(place for place, _, _ in self._offsets)]
 
     def _lay_out_scratch(self, recording: Recording, outputs: Sequence[Placeholder]) -> int:
-        """Puts every allocation that is not a result or empty into one block, and returns the block's size."""
+        """Puts the allocations that are not results into one block, and returns its size. An empty one stays null."""
         scratch = [each for each in recording.allocations if each not in outputs]
         if len(scratch) + len(outputs) != len(recording.allocations):
             raise NotCacheable("each result must be a different tensor from runtime.empty")

@@ -1,4 +1,4 @@
-"""Counting what a call executes, on the emulator."""
+"""Counts the PTX instructions and the bytes of a call on `cuda`, on the emulator."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -20,12 +20,12 @@ from .results import VOCAB, Work
 
 Call = Callable[[], object]
 
-#: How the reason begins for a scenario that the emulator stopped.
+#: If the emulator stops a scenario, the reason that is reported starts with this.
 FAULT = "a kernel is at fault"
 
 _ROW_SPACING = 17  # Neighbouring rows of a model's logits are alike.
 _FIRST_STEPS = 3  # A sampler's first steps take another path than all later ones.
-_ONE_READ = 1.25  # One pass, and the few tiles that are opened again.
+_ONE_READ = 1.25  # This allows one pass, and the few tiles that are opened again.
 
 
 def _as_benchmarked(ops: ps.Ops, workload: Workload) -> Call:
@@ -45,10 +45,10 @@ def _with_logprobs(ops: ps.Ops, workload: Workload) -> Call:
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    #: The benchmark's.
+    #: The name of a setting of the benchmark.
     setting: str
     targets: dict[str, float] = field(default_factory=dict)
-    #: Makes the targets multiples of this earlier scenario's figures.
+    #: If it names an earlier scenario, the targets are multiples of that scenario's figures.
     relative_to: str | None = None
     op: str = "sample"
     source: Source = "model"
@@ -83,7 +83,7 @@ SCENARIOS = (
 
 
 def measure(names: Collection[str], model_logits: str | None) -> tuple[tuple[Work, ...], dict[str, str]]:
-    """These scenarios, with those that their targets need; and why any was left out."""
+    """Counts these scenarios and those that their targets refer to. Also returns why any was left out."""
     model = logits.read_model_logits(model_logits) if model_logits else None
     needed = {*names, *(scenario.relative_to for scenario in SCENARIOS if scenario.name in names)}
     driver = Emulated()

@@ -1,4 +1,4 @@
-"""The CPU time from `select` to a default sampler's first step. The emulator runs the kernels, off the clock."""
+"""The CPU time from `select` to a default sampler's first step. The time that the emulator takes is left out."""
 
 import os
 import time
@@ -12,7 +12,7 @@ import portable_sampling as ps
 
 from .results import VOCAB, StartUp
 
-#: In this order, with one cache that starts empty.
+#: The most CPU-seconds that each start may take. They run in this order, and share a cache that starts empty.
 TARGETS = {"cold": 45.0, "from the cache": 5.0}
 _REQUESTS, _MAX_LENGTH = 256, 4096
 
@@ -25,7 +25,7 @@ def _cpu_seconds() -> float:
 def measure(name: str, cache: str) -> StartUp:
     """Call it in a new process: importing Triton is part of the start."""
     os.environ["TRITON_CACHE_DIR"] = cache
-    warnings.simplefilter("error", ps.FallbackWarning)  # Another backend's start would be no figure for this one.
+    warnings.simplefilter("error", ps.FallbackWarning)  # A fallback would time another backend.
     logits, began = torch.randn(1, VOCAB).bfloat16(), _cpu_seconds()
     emulating: list[float] = []
 

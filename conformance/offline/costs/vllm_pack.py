@@ -16,7 +16,7 @@ _ONE_LOGIT, _FLOAT_LOGITS = torch.zeros(1, 1, dtype=torch.bfloat16), torch.zeros
 
 
 class DeviceLogits(torch.Tensor):
-    """Converting them costs a call, as on a GPU, and not a pass of the CPU over them."""
+    """Logits whose conversion to float32 costs only a torch call, as on a GPU. The CPU does not read them."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     is_cuda = True
@@ -27,7 +27,7 @@ class DeviceLogits(torch.Tensor):
 
 
 def check(pack: str) -> None:
-    """vLLM itself would not do: the pack has a small fake of its engine."""
+    """Refuses any other folder, vLLM itself included: the timing relies on the pack's small fake of the engine."""
     package = Path(pack, "vllm")
     if not (package / "__init__.py").is_file() or (package / "engine").exists():
         raise UsageError(f"{pack} holds no pack of vLLM's kernels: tools/pack_peers.py makes one")

@@ -14,7 +14,7 @@ import portable_sampling as ps
 from portable_sampling.ops import FUSED_OPS, OPS, examples
 from portable_sampling_backends.collect import functions_in
 from portable_sampling_backends.cuda import fused
-from portable_sampling_backends.kernels.common import compiled
+from portable_sampling_backends.kernels.common import cached_launch, compiled
 from portable_sampling_backends.kernels.common.launch import Runtime, index, kernel, matrix
 from portable_sampling_backends.kernels.common.recording import NotCacheable, Placeholder, Recording
 from portable_sampling_backends.kernels.sample import direct
@@ -115,6 +115,16 @@ def test_a_launcher_that_does_work_of_its_own_runs_once_for_each_call(work):
         for _ in range(2):
             run(table=table)
     assert len(done) == 2 and all(each is table for each in done)
+
+
+@pytest.mark.parametrize(
+    "result", [lambda t, new: t, lambda t, new: new[1:], lambda t, new: (new, new), lambda t, new: (new, None)]
+)
+def test_a_result_that_is_not_an_allocation_of_its_own_cannot_be_cached(result):
+    recording = Recording()
+    table, new = recording.placeholders({"table": TABLE})["table"], recording.empty(torch.int32, (2,))
+    with mock.patch.object(cached_launch, "driver"), pytest.raises(NotCacheable):
+        cached_launch.CachedLaunch(recording, result(table, new), CPU)
 
 
 def test_a_tensor_from_elsewhere_cannot_be_cached():
