@@ -6,17 +6,13 @@ The built-in `acyclic_siblings` contract misses a cycle between a package's `__i
 import graphlib
 
 from grimp import ImportGraph
-from importlinter import Contract, ContractCheck, fields, output
-from importlinter.application.contract_utils import AlertLevel, remove_ignored_imports
+from importlinter import Contract, ContractCheck, output
 
 
 class NoCycles(Contract):
     """No module imports itself through others. Imports in a function or under `TYPE_CHECKING` count too."""
 
-    ignore_imports = fields.SetField(subfield=fields.ImportExpressionField(), required=False)
-
     def check(self, graph: ImportGraph, verbose: bool) -> ContractCheck:
-        remove_ignored_imports(graph, self.ignore_imports, AlertLevel.NONE)
         importers = {module: graph.find_modules_that_directly_import(module) for module in graph.modules}
         try:
             graphlib.TopologicalSorter(importers).prepare()
