@@ -1,7 +1,7 @@
-"""Checks of the plain values that users pass.
+"""Checks of the plain values that users pass, such as the fields of `SamplingParams`.
 
-Each takes every ordinary spelling that has one meaning, and returns the plain form. Each error names the field and the
-value.
+Each check takes the field's name and its value. It accepts every usual way to write the value that is not ambiguous,
+such as 16.0 or a NumPy scalar for an int, and returns the plain Python form. Its errors name the field and the value.
 """
 
 import math
@@ -18,9 +18,10 @@ import torch
 
 from .ops.rows import LARGEST
 
-#: The longest history, and so the longest list of any kind.
+#: The largest length of a history, and of any other list.
 MAX_LEN = 2**24
-_MOST_BITS = 1024  # More than any float. Python refuses to print, or to write as JSON, ints far beyond it.
+# No float has more bits than this. Python refuses to print much larger ints, or to write them as JSON.
+_MOST_BITS = 1024
 INT32 = -(2**31), 2**31 - 1
 
 Key = TypeVar("Key")
@@ -60,7 +61,7 @@ def _check_on_host(name: str, value: Any) -> None:
 
 
 def scalar(name: str, value: Any) -> Any:
-    """Python's own form of a NumPy scalar, or of an array or tensor without dimensions. Anything else stays."""
+    """Convert a NumPy scalar, or an array or tensor without dimensions, to a Python value. Leave others unchanged."""
     if getattr(value, "ndim", None) != 0 or not hasattr(value, "item"):
         return value
     _check_on_host(name, value)
@@ -98,7 +99,7 @@ def integer(name: str, value: Any, least: int, most: int | None = None) -> int:
 
 
 def real(name: str, value: Any, least: float = -LARGEST, most: float = LARGEST) -> float:
-    """A number that float32 can hold."""
+    """Check a number that float32 can hold."""
     if not _is_number(number := scalar(name, value)):
         raise TypeError(f"{name} must be a number, not {reprlib.repr(value)}")
     _check_size(name, number)
@@ -108,7 +109,7 @@ def real(name: str, value: Any, least: float = -LARGEST, most: float = LARGEST) 
 
 
 def is_one_of(name: str, value: Any, *options: float) -> bool:
-    """Whether it is one of these numbers, however it is spelt."""
+    """Whether the value is a number, of any numeric type, that equals one of the options."""
     return _is_number(number := scalar(name, value)) and _as_float(number) in options
 
 
@@ -117,16 +118,17 @@ def count(name: str, value: Any) -> int:
 
 
 def limit(name: str, value: Any) -> int | None:
-    """A count, or None for -1 and infinity, which are no limit."""
+    """Check a count that is a limit. Returns None for -1 and infinity, which mean no limit."""
     return None if is_one_of(name, value, -1, math.inf) else integer(name, value, -1)
 
 
 def share(name: str, value: Any) -> float:
+    """Check a number from 0 to 1."""
     return real(name, value, 0, 1)
 
 
 def as_float32(value: float) -> float:
-    """What a table holds for this value."""
+    """Round a value to float32, as the slot tables do."""
     return array("f", [value])[0]
 
 
@@ -142,12 +144,12 @@ def one_of(name: str, value: Any, options: tuple[str, ...]) -> None:
 
 
 def seed(name: str, value: Any) -> int:
-    """Signed or unsigned, 64 bits."""
+    """Check a 64-bit seed, which may be signed or unsigned."""
     return integer(name, value, -(2**63), 2**64 - 1)
 
 
 def _known_size(values: Any) -> int:
-    """How many numbers or entries it holds, found without reading them. 0 for an iterator, which cannot tell."""
+    """Count the entries without reading them. Returns 0 for an iterator, whose size is unknown."""
     if isinstance(shape := getattr(values, "shape", None), tuple):
         return math.prod(max(size, 1) for size in shape)
     try:
@@ -157,6 +159,7 @@ def _known_size(values: Any) -> int:
 
 
 def items(name: str, values: Any, kind: str) -> tuple[Any, ...]:
+    """Check a collection, and return its entries. `kind` describes the entries in an error message."""
     _check_on_host(name, values)
     if isinstance(values, str | bytes | Mapping) or not isinstance(scalar(name, values), Iterable):
         raise TypeError(f"{name} must be a list of {kind}, not {reprlib.repr(values)}")
@@ -168,34 +171,39 @@ def items(name: str, values: Any, kind: str) -> tuple[Any, ...]:
 
 
 def in_order(name: str, values: Any, kind: str) -> tuple[Any, ...]:
+    """Like `items`, but refuses a set, because a set has no order."""
     if isinstance(values, set | frozenset):
         raise TypeError(f"{name} must be a list of {kind} in order, not {reprlib.repr(values)}")
     return items(name, values, kind)
 
 
 def _listed(name: str, values: Any) -> Any:
-    """One id stands for a list of it."""
+    """Treat a single id as a list that holds that id."""
     return [values] if _is_number(scalar(name, values)) else values
 
 
 def _integers(name: str, entries: tuple[Any, ...], least: int, most: int | None = None) -> tuple[int, ...]:
-    is_plain = set(map(type, entries)) <= {int}  # Then a long list takes no Python loop.
+    is_plain = set(map(type, entries)) <= {int}  # A long list of plain ints is checked without a Python loop.
     if is_plain and min(entries, default=least) >= least and (most is None or max(entries, default=most) <= most):
         return entries
     return tuple(integer(f"{name}[{index}]", entry, least, most) for index, entry in enumerate(entries))
 
 
 def token_ids(name: str, values: Any) -> tuple[int, ...]:
-    """Ids whose order matters."""
+    """Check a list of token ids whose order matters."""
     return _integers(name, in_order(name, _listed(name, values), "token ids"), 0)
 
 
 def token_set(name: str, values: Any) -> tuple[int, ...]:
+    """Check a collection of token ids whose order does not matter."""
     return _integers(name, items(name, _listed(name, values), "token ids"), 0)
 
 
 def prompt_ids(name: str, values: Any, max_len: int) -> tuple[int, ...]:
-    """Any int32 ids: those outside the vocabulary are placeholders. A prompt that is too long is not even read."""
+    """Check a prompt. It may hold any int32 ids, and those outside the vocabulary are placeholders.
+
+    A prompt that is too long is refused before its tokens are read.
+    """
     if not isinstance(values, str | bytes) and (size := _known_size(values)) > max_len:
         raise ValueError(f"{name} has {size} tokens, but max_len = {max_len} allows {max_len} at most")
     if isinstance(values, Iterator) and len(values := tuple(islice(values, max_len + 1))) > max_len:

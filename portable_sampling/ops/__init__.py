@@ -1,6 +1,7 @@
-"""The ops. Each is one typed function on CPU tensors: its signature, its contract and its float64 reference.
+"""The definitions of the ops.
 
-`catalog.op` defines one, and `registry/typed.py` names it. `sample` and the opt-in stages' ops are in `stages`.
+Each op is one typed function on CPU tensors. That function is the op's signature, its documentation and its float64
+reference. The decorator `catalog.op` registers it. `sample` and the ops of the built-in rules are in `stages`.
 """
 
 from .catalog import FUSED_OPS, OPS, Op

@@ -11,7 +11,7 @@ from .rows import BANNED, clean, earlier_drafts, listed, live_rows, unpack_bits
 
 
 def mask_rule(rows_name: str) -> Callable[[Arguments], None]:
-    """A mask without row numbers has one row for each row of logits."""
+    """Make the check that a mask comes with row numbers, or else has one row for each row of logits."""
 
     def rule(given: Arguments) -> None:
         mask, rows, logits = given.get("mask"), given.get(rows_name), given["logits"]
@@ -25,11 +25,13 @@ def mask_rule(rows_name: str) -> Callable[[Arguments], None]:
 
 @op(writes=("logits",), rule=mask_rule("rows"))
 def bitmask(logits: t.Logits, mask: t.Mask, rows: t.MaskRows | None = None) -> None:
-    """Ban the tokens whose bit is 0, in place. `mask[i]` is for row `rows[i]`, or for row i.
+    """Ban the tokens whose bit in the mask is 0, in place.
 
-    The layout is xgrammar's and llguidance's: bit `t % 32` of word `t // 32`. Tokens past the mask's width are banned.
-    Entries of `rows` outside the batch are ignored. Naming a row more than once is a mistake that a device cannot
-    refuse, so every token of that row is banned.
+    `mask[i]` applies to row `rows[i]` of the logits, or to row i if `rows` is not given. The layout is that of xgrammar
+    and llguidance: token t is bit `t % 32` of word `t // 32`. Tokens beyond the mask's width are banned.
+
+    An entry of `rows` that is outside the batch is ignored. Naming a row more than once is a mistake that a device
+    cannot report, so every token of that row is banned.
     """
     rows = torch.arange(len(mask)) if rows is None else rows
     for index, row in live_rows(rows, logits):
@@ -48,10 +50,12 @@ def apply_min_tokens(
     stop_ids: t.StopIds,
     num_stop_ids: t.SlotInt,
 ) -> None:
-    """Ban a slot's first `num_stop_ids` stop ids while `position < min_length`, in place.
+    """Ban a request's stop ids until it has reached its minimum length, in place.
 
-    `min_lengths` counts the prompt: it is the prompt's length plus `min_tokens`. The ban yields when it would leave
-    nothing, as when a grammar allows only a stop token.
+    The first `num_stop_ids` entries of a slot's `stop_ids` are banned while the row's position is below `min_lengths`.
+    That length includes the prompt, so it is the prompt's length plus `min_tokens`.
+
+    The ban is not applied if it would leave the row with no token, as when a grammar allows only a stop token.
     """
     for row, slot in live_rows(slots, min_lengths):
         stops = torch.isin(torch.arange(logits.shape[1]), listed(stop_ids, num_stop_ids, slot))
@@ -73,11 +77,11 @@ def apply_bad_words(
     row_starts: t.RowStarts | None = None,
     parents: t.Parents | None = None,
 ) -> None:
-    """Ban the last token of each bad word whose other tokens end the output so far, in place.
+    """Ban each token that would complete a bad word, in place.
 
-    Word w of a slot is `bad_word_ids[slot, offsets[w]:offsets[w + 1]]`. The output is `history[prompt_length:length]`
-    followed by the drafts before this row; the prompt never matches. A word that is empty or leaves the table is
-    ignored.
+    Word w of a slot is `bad_word_ids[slot, offsets[w]:offsets[w + 1]]`. Its last token is banned if the output so far
+    ends with its other tokens. The output is `history[prompt_length:length]`, followed by the drafts before the row, so
+    the prompt never matches. A word is ignored if it is empty, or if its offsets are outside the table.
     """
     earlier = earlier_drafts(logits, drafts, row_starts, parents)
     for row, slot in live_rows(slots, num_bad_words):
@@ -92,9 +96,10 @@ def apply_bad_words(
 
 @op(writes=("logits",))
 def apply_forced_tokens(logits: t.Logits, forced: t.RowIndex) -> None:
-    """Make `forced[row]` certain, whatever was banned: its logit becomes 0 and all others -inf, in place.
+    """Force each row to draw the token `forced[row]`, in place.
 
-    A row whose entry is outside the vocabulary, such as -1, is left alone.
+    That token's logit becomes 0, even if it was banned, and every other logit becomes -inf. A row is left unchanged if
+    its entry is outside the vocabulary, such as -1.
     """
     for row, token in enumerate(forced.tolist()):
         if 0 <= token < logits.shape[1]:

@@ -18,10 +18,11 @@ def apply_logit_bias(
     allowed_ids: t.AllowedIds | None = None,
     num_allowed: t.SlotInt | None = None,
 ) -> None:
-    """Add each slot's biases in float32, and ban every token that is not on its allowed list, in place.
+    """Add each request's biases, and ban the tokens that are not on its allowed list, in place.
 
-    A slot uses the first `num_bias` and `num_allowed` entries of its lists; a count of 0 is off. Ids outside the
-    vocabulary are ignored. An id may appear in a slot's `bias_ids` only once.
+    A slot uses the first `num_bias` entries of its biases and the first `num_allowed` entries of its allowed list. A
+    count of 0 turns that part off. Biases are added in float32. Ids outside the vocabulary are ignored. An id must not
+    appear twice in one slot's `bias_ids`.
     """
     vocab_size = logits.shape[1]
     if bias_ids is not None and bias_values is not None and num_bias is not None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .tensors import MAX_DRAFTS, MAX_ROWS, MAX_STRIDE, MAX_VOCAB, Layout, words_for
 
-# For each dimension met so far in one call: its size, and the argument that fixed it.
+# Maps each dimension seen so far in a call to its size, and to the argument that first had it.
 Sizes = dict[str, tuple[int, str]]
 
 _LIMITS = {
@@ -20,12 +20,12 @@ _LIMITS = {
     "S": (0, MAX_DRAFTS, "drafts per request"),
 }
 
-# Optional arguments that mean nothing without another, in whichever op takes them.
+# In every op, each of these optional arguments needs another one.
 _NEEDS = {"parents": "drafts", "draft_columns": "draft_logits"}
 
 
 def layout_of(hint: Any) -> Layout | None:
-    """The layout in an annotation such as `Drafts` or `Drafts | None`."""
+    """Return the layout in an annotation such as `Drafts` or `Drafts | None`, if it has one."""
     if isinstance(hint, Layout):
         return hint
     return next(filter(None, map(layout_of, typing.get_args(hint))), None)
@@ -75,7 +75,7 @@ def check_related_sizes(sizes: Sizes) -> None:
 
 
 def has_dense_rows(name: str, tensor: Tensor) -> bool:
-    """Whether the last dimension is contiguous, which is all that implementations assume."""
+    """Whether the last dimension is contiguous. Backends assume nothing else about a tensor's strides."""
     strides = tensor.stride()
     for stride in strides[:-1]:
         if stride > MAX_STRIDE:
@@ -91,7 +91,7 @@ def check_writable(name: str, tensor: Tensor) -> None:
 
 
 def check_together(values: Mapping[str, object], groups: Iterable[tuple[str, ...]]) -> None:
-    """Each group's arguments are all given, or all None."""
+    """Check that the arguments of each group are either all given or all None."""
     for name, needed in _NEEDS.items():
         if values.get(name) is not None and values.get(needed) is None:
             raise ValueError(f"{name} also needs {needed}")

@@ -11,8 +11,8 @@ from .rows import BANNED, LARGEST, MAX_TEMPERATURE, clean, is_greedy, live_rows,
 
 
 def surviving(logits: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
-    """Which tokens of one row survive min-p, then top-k, then top-p."""
-    # Rank the logits themselves: beside a huge best one, distinct logits get equal scores.
+    """Return which tokens of one row are kept by min-p, then top-k, then top-p."""
+    # Rank the logits and not their scores: subtracting a huge best logit can make different logits equal.
     values, row_scores = clean(logits), scores(logits, temperature)
     keep = values > BANNED
     if top_k == 1:
@@ -37,22 +37,27 @@ def _settings(slot: int, top_k: Tensor | None, top_p: Tensor | None, min_p: Tens
 
 
 def largest_quotient(dtype: torch.dtype) -> float:
-    """The dtype's largest value, less room for a division that is a few units of float32 off."""
+    """The dtype's largest value, less a margin for a division that is off by a few units in the last place."""
     return min(torch.finfo(dtype).max, LARGEST - 16 * 2.0**104)
 
 
 def overflow_shift(best: Tensor, temperature: Tensor, dtype: torch.dtype) -> Tensor:
-    """What to subtract from rows with these best logits before dividing them. All are float32, so backends agree."""
+    """Return what to subtract from each row before dividing it, given the row's best logit.
+
+    It is the best logit if the quotient would overflow, and 0 otherwise. The test is made in float32, so that every
+    backend decides alike.
+    """
     overflows = (best.abs() > temperature * largest_quotient(dtype)) & (best > BANNED)
     return best.masked_fill(~overflows, 0)
 
 
 @op(writes=("logits",))
 def apply_temperature(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat) -> None:
-    """Divide each row by its temperature, in place. Greedy rows and rows at temperature 1 are left alone.
+    """Divide each row by its temperature, in place.
 
-    If a row's best logit would leave the dtype's range, at either end, it is first subtracted from the whole row. So
-    give it whole rows, not slices of a vocabulary.
+    Greedy rows and rows at temperature 1 are left unchanged. If dividing would take a row's best logit outside the
+    dtype's range, in either direction, that logit is first subtracted from the whole row. For that reason the op needs
+    whole rows, and must not be given slices of a vocabulary.
     """
     for row, slot in live_rows(slots, temperature):
         if not is_greedy(float(temperature[slot])) and temperature[slot] != 1:
@@ -63,9 +68,10 @@ def apply_temperature(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFl
 
 @op(writes=("logits",))
 def apply_min_p(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat, min_p: t.SlotFloat) -> None:
-    """Ban the tokens less than `min_p` times as likely as the best one at this temperature, in place.
+    """Ban the tokens that are less than `min_p` times as likely as the best token, in place.
 
-    It only writes -inf. Greedy rows are left alone. `min_p <= 0` is off, and values above 1 count as 1.
+    Probabilities are taken at the row's temperature, but the op writes only -inf. Greedy rows are left unchanged.
+    `min_p <= 0` turns the cut off, and a value above 1 counts as 1.
     """
     for row, slot in live_rows(slots, temperature):
         row_temperature = float(temperature[slot])
@@ -81,11 +87,14 @@ def apply_top_k_top_p(
     top_k: t.SlotIndex | None = None,
     top_p: t.SlotFloat | None = None,
 ) -> None:
-    """Keep the k best tokens, then the fewest of those whose share at this temperature reaches p, in place.
+    """Apply top-k and then top-p, in place.
 
-    It only writes -inf. Tokens equal to the last kept one stay, except that `top_k == 1` keeps only the lowest id among
-    the best. The best token always stays. Greedy rows are left alone.
-    `top_k <= 0`, `top_k >= V` and `top_p >= 1` are off.
+    Top-k keeps the k best tokens. Of those, top-p keeps the fewest best tokens whose share of the probability reaches
+    p. Probabilities are taken at the row's temperature, but the op writes only -inf.
+
+    The best token is always kept, and so is every token that ties with the last kept one. The exception is `top_k ==
+    1`, which keeps only the lowest id among the best tokens. Greedy rows are left unchanged. `top_k <= 0` and `top_k >=
+    V` turn top-k off, and `top_p >= 1` turns top-p off.
     """
     for row, slot in live_rows(slots, temperature):
         row_temperature, (k, p, _) = float(temperature[slot]), _settings(slot, top_k, top_p, None)
@@ -102,9 +111,10 @@ def sampling_mask(
     top_p: t.SlotFloat | None = None,
     min_p: t.SlotFloat | None = None,
 ) -> Tensor:
-    """The tokens that a draw could have given after the cuts. Returns int32 [N, W], in the layout `bitmask` takes.
+    """Return the tokens that a draw could give after the cuts, as a mask.
 
-    A greedy row has one bit set; a padding row has none.
+    The result is int32 [N, W], in the layout that `bitmask` takes. A greedy row has one bit set, and a padding row has
+    none.
     """
     keep = torch.zeros(logits.shape, dtype=torch.bool)
     for row, slot in live_rows(slots, temperature):

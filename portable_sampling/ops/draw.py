@@ -14,7 +14,7 @@ def as_tiles(log_weights: Tensor) -> Tensor:
 
 
 def draw(log_weights: Tensor, seed: int, position: int, stream: int) -> int:
-    """Gumbel-max twice: a tile by its mass, then a token in it. Exact, with V / 128 + 128 random numbers."""
+    """Draw a token with the Gumbel-max trick, used twice: pick a tile by its total mass, then a token in that tile."""
     if log_weights.max() == BANNED:
         return -1
     tiles = as_tiles(log_weights)
@@ -33,11 +33,16 @@ def gumbel_sample(
     scaled: bool = False,
     drafting: bool = False,
 ) -> Tensor:
-    """Draw one token per row from `softmax(logits / temperature)`. Returns int64 [N].
+    """Draw one token for each row from `softmax(logits / temperature)`.
 
-    The token depends only on the row, its seed and its position: the number of tokens before the one being drawn.
-    A temperature below 1e-5 is greedy: the lowest id among the best. Padding rows and rows with nothing left give -1.
-    `scaled` says that `apply_temperature` has already divided. A drafter passes `drafting`, for noise of its own.
+    Returns int64 [N]. A token depends only on the row's logits, its temperature, its seed and its position. The
+    position is the number of tokens before the one being drawn.
+
+    A temperature below 1e-5 makes the row greedy, and it gets the lowest id among its best tokens. A padding row gets
+    -1, and so does a row in which every token is banned.
+
+    Pass `scaled=True` if `apply_temperature` has already divided the logits. A draft model passes `drafting=True`, so
+    that its noise is independent of the target model's.
     """
     tokens = torch.full((len(logits),), -1)
     for row, slot in live_rows(slots, temperature):

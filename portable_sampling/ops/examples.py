@@ -1,4 +1,4 @@
-"""One small batch that uses every feature. Ops take their example arguments from it by name."""
+"""One small batch that uses every feature. Verification and warm-up take each op's arguments from it by name."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from .stream import gumbel
 from .tensors import LOGIT_DTYPES, Layout, words_for
 
 VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of this.
-#: Optional arguments that few calls have, and that take kernels of their own.
+#: Optional arguments that few calls pass, and that need kernels of their own.
 RARE = ("parents", "draft_columns")
 
 
@@ -37,7 +37,7 @@ def rare_arguments(op: Op) -> set[str]:
 
 
 def variants(op: Op, dtypes: Iterable[torch.dtype], draft_dtypes: Iterable[torch.dtype]) -> Iterator[Variant]:
-    """Every variant of an op that logits, and a draft model's, can reach in these dtypes."""
+    """Yield every variant of an op that a call can reach with these dtypes of logits and of draft logits."""
     own = dict.fromkeys(dtypes) if "logits" in op.kinds else [torch.float32]
     drafts = dict.fromkeys(draft_dtypes) if "draft_logits" in op.kinds else [torch.float32]
     optional = (True, False) if op.defaults else (True,)
@@ -48,9 +48,13 @@ def variants(op: Op, dtypes: Iterable[torch.dtype], draft_dtypes: Iterable[torch
 
 
 def batch(vocab_size: int) -> Arguments:
-    """Five requests on the CPU: every feature with two drafts; greedy; padding; top-p alone; top-k."""
+    """Make five requests on the CPU.
 
-    def ids(values: object) -> Tensor:  # Spread over the whole vocabulary.
+    The first uses every feature and has two drafts. The second is greedy, the third is padding, the fourth uses only
+    top-p and the fifth uses top-k.
+    """
+
+    def ids(values: object) -> Tensor:  # Spreads small numbers over the whole vocabulary.
         return (torch.tensor(values) * 389 % vocab_size).int()
 
     def ints(*values: object) -> Tensor:
@@ -115,7 +119,7 @@ def batch(vocab_size: int) -> Arguments:
 
 
 def arguments(op: Op, values: Arguments, variant: Variant, device: torch.device) -> Arguments:
-    """Fresh arguments for one op on the device, taken from a `batch`."""
+    """Make new arguments for one op on the device, with the values of a `batch`."""
     given: Arguments = {}
     if op.example is not None:
         with torch.device("cpu"):
@@ -137,7 +141,10 @@ def arguments(op: Op, values: Arguments, variant: Variant, device: torch.device)
 
 
 def feature_mixes(given: Arguments) -> Iterator[Arguments]:
-    """The call; and if its state has cuts, the call with no feature, with only those, and with everything but those."""
+    """Yield the call itself, and then variations of it that may take other kernels.
+
+    If the call's state has cuts, the variations have no feature, only the cuts, and everything except the cuts.
+    """
     yield given
     if isinstance(state := given.get("state"), SlotState) and state.top_k is not None:
         required = {name: given[name] for name in ("logits", "slots", "positions")}

@@ -1,4 +1,4 @@
-"""Ops that keep a slot's history, seen bits and counts."""
+"""Ops that update a slot's history, and the tables that the penalties read."""
 
 import torch
 
@@ -16,10 +16,10 @@ def bincount(
     seen: t.Seen,
     counts: t.Counts,
 ) -> None:
-    """Rebuild `seen` and `counts` of the given slots from `history[:length]`, in place.
+    """Rebuild `seen` and `counts` for the given slots from their histories, in place.
 
-    Every token sets its bit; those from `prompt_length` on are also counted. Ids outside the vocabulary are ignored.
-    The slots that are not padding must be distinct.
+    Every token of `history[:length]` sets its bit in `seen`. The tokens from `prompt_length` on are also counted in
+    `counts`. Ids outside the vocabulary are ignored. A slot must not be named twice, although padding may repeat.
     """
     vocab_size = counts.shape[1]
     for _, slot in live_rows(slots, history):
@@ -39,10 +39,13 @@ def post_update(
     seen: t.Seen | None = None,
     counts: t.Counts | None = None,
 ) -> None:
-    """Append each request's first `num_tokens` tokens to its slot, in place. `slots` is [B] here.
+    """Append each request's first `num_tokens` tokens to its history, in place.
 
-    A run ends early at an id outside the vocabulary, or when the history is full; what is cut off is not counted.
-    Without `counts` the vocabulary is taken to have 2^20 tokens. The slots that are not padding must be distinct.
+    Here `slots` has one entry for each request, not for each row. A slot must not be named twice, although padding may
+    repeat. `lengths`, `seen` and `counts` are updated to match.
+
+    Appending stops early at an id outside the vocabulary, or when the history is full. Tokens that are not appended are
+    not counted. If `counts` is not given, the vocabulary is taken to have 2^20 tokens.
     """
     vocab_size = t.MAX_VOCAB if counts is None else counts.shape[1]
     for request, slot in live_rows(slots, history):

@@ -1,4 +1,4 @@
-"""Log-probabilities, ranks and entropy, of the logits as given."""
+"""Log-probabilities, ranks and entropy. These ops apply no temperature, ban or cut to the logits."""
 
 import torch
 from torch import Tensor
@@ -9,14 +9,17 @@ from .rows import BANNED, clean, in_vocabulary, scores
 
 
 def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
-    """One row in float64. A row with nothing left stays all -inf."""
+    """The log-softmax of one row, in float64. A row in which every token is banned stays all -inf."""
     row_scores = scores(logits, temperature)
     return row_scores - row_scores.exp().sum().clamp(min=1).log()
 
 
 @op()
 def token_logprobs(logits: t.Logits, token_ids: t.RowTokens) -> Tensor:
-    """The log-probabilities of the named ids. Returns float32 [N, n], with -inf for an id outside the vocabulary."""
+    """Return the log-probabilities of the given token ids.
+
+    The result is float32 [N, n]. An id outside the vocabulary gets -inf.
+    """
     logprobs = torch.full(token_ids.shape, BANNED, dtype=torch.float32)
     for row, ids in enumerate(token_ids):
         valid = in_vocabulary(ids, logits.shape[1])
@@ -31,10 +34,14 @@ def k_rule(given: Arguments) -> None:
 
 @op(rule=k_rule)
 def topk_logprobs(logits: t.Logits, tokens: t.RowIndex, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns ids, int64 [N, 1+k]; their log-probabilities, float32 [N, 1+k]; and each token's rank, int64 [N].
+    """Return the log-probabilities of each row's given token and of its k best tokens.
 
-    Column 0 is the given token. The k best follow, descending, equal values by rising id. A rank counts the logits
-    `>=` the token's, so the best token has rank 1. A token outside the vocabulary has log-probability -inf and rank 0.
+    The three results are the ids, as int64 [N, 1+k], their log-probabilities, as float32 [N, 1+k], and the rank of each
+    given token, as int64 [N].
+
+    Column 0 holds the given token. The k best tokens follow from best to worst, and the lower id comes first in a tie.
+    A token's rank is the number of logits that are at least as large as its own, so a token that is best alone has rank
+    1. A token outside the vocabulary has the log-probability -inf and the rank 0.
     """
     ids = torch.empty((len(logits), 1 + k), dtype=torch.int64)
     ranks = torch.zeros(len(logits), dtype=torch.int64)
@@ -48,5 +55,8 @@ def topk_logprobs(logits: t.Logits, tokens: t.RowIndex, k: int) -> tuple[Tensor,
 
 @op()
 def entropy(logits: t.Logits) -> Tensor:
-    """The entropy of each row's softmax, in nats. Returns float32 [N]; 0 for a row with nothing left."""
+    """Return the entropy of each row's softmax, in nats.
+
+    The result is float32 [N]. A row in which every token is banned gets 0.
+    """
     return torch.tensor([torch.special.entr(log_softmax(row).exp()).sum() for row in logits], dtype=torch.float32)

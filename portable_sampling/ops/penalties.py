@@ -20,14 +20,17 @@ def apply_penalties(
     row_starts: t.RowStarts | None = None,
     parents: t.Parents | None = None,
 ) -> None:
-    """Penalize the tokens that a request has seen, in place.
+    """Apply the repetition, frequency and presence penalties, in place.
 
-    `seen` has a bit for each token in the prompt or the output; `counts` covers the output only, and is read only where
-    the bit is set. Repetition divides a positive logit and multiplies a negative one. Then `frequency * count` is
-    subtracted, and `presence` where the count is above 0. A draft row also counts the drafts before it.
+    `seen` has a bit set for each token of the prompt or the output. `counts` counts the output only, and is read only
+    for tokens whose bit is set. The drafts before a row count as output for that row.
 
-    So that ties fall the same way everywhere, every operation rounds to float32: the division is a multiplication by
-    the float32 reciprocal, and no multiply and add are fused. A banned token stays banned.
+    For each seen token, a positive logit is divided by `repetition`, and a negative logit is multiplied by it. Then
+    `frequency * count` is subtracted. Last, `presence` is subtracted if the count is above 0. A banned token stays
+    banned.
+
+    Every backend must round alike, so that ties fall the same way. Each operation rounds to float32, the division is a
+    multiplication by the float32 reciprocal, and a multiplication is never fused with an addition.
     """
     earlier = earlier_drafts(logits, drafts, row_starts, parents)
     for row, slot in live_rows(slots, repetition):

@@ -1,4 +1,7 @@
-"""What the references share: which rows are live, what a logit counts as, and how lists and drafts are read."""
+"""Helpers that the references share, for reading rows, lists and drafts.
+
+Most of them read values on the host. Code that runs on a device uses `portable_sampling.batched`.
+"""
 
 from collections.abc import Iterator
 
@@ -8,11 +11,12 @@ from torch import Tensor
 BANNED = float("-inf")
 LARGEST = torch.finfo(torch.float32).max
 GREEDY_BELOW = torch.tensor(1e-5, dtype=torch.float32, device="cpu").item()
-MAX_TEMPERATURE = 1e30  # Anything hotter counts as this, so that 1 / temperature is a normal float32.
+#: A higher temperature counts as this one, so that its reciprocal is a normal float32.
+MAX_TEMPERATURE = 1e30
 
 
 def clean(logits: Tensor) -> Tensor:
-    """As float32, with NaN as -inf and +inf as the largest finite value."""
+    """Convert logits to float32, with NaN as -inf and +inf as the largest finite value."""
     return logits.float().nan_to_num(nan=BANNED, posinf=LARGEST, neginf=BANNED)
 
 
@@ -21,18 +25,18 @@ def is_greedy(temperature: float) -> bool:
 
 
 def scores(logits: Tensor, temperature: float = 1.0) -> Tensor:
-    """One row as float64 `(logit - best) / temperature`. A row with nothing left stays all -inf."""
+    """`(logit - best) / temperature` for one row, in float64. A row in which every token is banned stays all -inf."""
     values = clean(logits).double()
     return (values - values.max().clamp(min=-LARGEST)) / min(temperature, MAX_TEMPERATURE)
 
 
 def live_rows(slots: Tensor, table: Tensor) -> Iterator[tuple[int, int]]:
-    """(row, slot) for each row whose slot is in the table. The others are padding."""
+    """Yield (row, slot) for each row whose slot is in the table. The other rows are padding."""
     return ((row, slot) for row, slot in enumerate(slots.tolist()) if 0 <= slot < len(table))
 
 
 def listed(table: Tensor, counts: Tensor, slot: int) -> Tensor:
-    """The entries in use of one slot's list."""
+    """The entries of one slot's list that are in use."""
     return table[slot, : max(int(counts[slot]), 0)]
 
 
@@ -53,7 +57,7 @@ def request_rows(row_starts: Tensor, num_rows: int) -> list[range]:
 
 
 def paths_of(drafts: Tensor, parents: Tensor | None, vocab_size: int) -> dict[int, list[int]]:
-    """For one request: the drafts that lead to each of its rows, by the row's place. A dead draft's row is left out."""
+    """Map each of one request's rows, numbered from 0, to the drafts that lead to it. Dead drafts are left out."""
     links = range(-1, len(drafts) - 1) if parents is None else parents.tolist()
     paths: dict[int, list[int]] = {0: []}
     for index, (draft, parent) in enumerate(zip(drafts.tolist(), links, strict=True)):
@@ -65,7 +69,7 @@ def paths_of(drafts: Tensor, parents: Tensor | None, vocab_size: int) -> dict[in
 def earlier_drafts(
     logits: Tensor, drafts: Tensor | None, row_starts: Tensor | None, parents: Tensor | None = None
 ) -> list[list[int]]:
-    """For each row of logits, the drafts that come before it. In a tree, a dead or spare row has none."""
+    """List the drafts that come before each row. In a tree, a dead draft's row and an extra row have none."""
     earlier: list[list[int]] = [[] for _ in logits]
     if drafts is not None and row_starts is not None:
         for request, rows in enumerate(request_rows(row_starts, len(logits))):
@@ -76,7 +80,7 @@ def earlier_drafts(
 
 
 def unpack_bits(words: Tensor, vocab_size: int) -> Tensor:
-    """Bit `t % 32` of word `t // 32` for each token; False past the last word."""
+    """Return a flag for each token t, which is bit `t % 32` of word `t // 32`. Tokens past the last word are False."""
     bits = ((words[..., None] >> torch.arange(32, device=words.device)) & 1).flatten(-2)[..., :vocab_size]
     return torch.nn.functional.pad(bits, (0, vocab_size - bits.shape[-1])).bool()
 

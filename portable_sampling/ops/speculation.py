@@ -13,10 +13,13 @@ from .stream import ACCEPT_STREAM, RESIDUAL_STREAM, uniform
 
 @op()
 def accept_drafts(sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts) -> tuple[Tensor, Tensor]:
-    """Verify token-only drafts against each row's own draw. Returns what `rejection_sample` does.
+    """Verify drafts by comparing each one with the token that its row drew.
 
-    A request emits its rows' draws up to and including the first that differs from the draft. This is exact, accepts as
-    often as the textbook rule, and leaves a seeded request's output as it is without drafts.
+    Returns the tokens, as int64 [B, S+1] padded with -1, and how many each request has, as int32 [B].
+
+    A request emits its rows' draws in order, up to and including the first draw that differs from its draft. For drafts
+    that come without probabilities, this is exact, and it accepts as often as rejection sampling does. A seeded request
+    also gets the same output as it would without drafts.
     """
     tokens = torch.full((len(drafts), drafts.shape[1] + 1), -1)
     for request, rows in enumerate(request_rows(row_starts, len(sampled))):
@@ -33,10 +36,12 @@ def accept_drafts(sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts
 def accept_tree(
     sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts, parents: t.Parents
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`accept_drafts` for a [tree](#trees-of-drafts). Also returns each token's row, int64 [B, S+1] padded with -1.
+    """Verify a [tree](#trees-of-drafts) of drafts by comparing them with the tokens that their rows drew.
 
-    A request emits its first row's draw, and moves to the row of the first child whose draft equals that draw, for as
-    long as there is one.
+    Returns the two results of `accept_drafts`, and the row that gave each token, as int64 [B, S+1] padded with -1.
+
+    A request starts at its first row, and emits that row's draw. If a child of that row has a draft equal to the draw,
+    the request moves to the first such child's row and repeats. Otherwise it stops.
     """
     tokens, accepted_rows = (torch.full((len(drafts), drafts.shape[1] + 1), -1) for _ in range(2))
     for request, rows in enumerate(request_rows(row_starts, len(sampled))):
@@ -51,7 +56,7 @@ def accept_tree(
 
 
 def over_target(q: Tensor, draft_columns: Tensor | None, vocab_size: int) -> Tensor:
-    """A drafter's probabilities, [..., V'], by the target's ids."""
+    """Rearrange a draft model's probabilities, [..., V'], so that they are indexed by the target model's ids."""
     if draft_columns is None:
         return torch.nn.functional.pad(q, (0, vocab_size - q.shape[-1]))
     drafted = q.index_select(-1, draft_columns.long().clamp(0, q.shape[-1] - 1))
@@ -59,7 +64,10 @@ def over_target(q: Tensor, draft_columns: Tensor | None, vocab_size: int) -> Ten
 
 
 def verify(p: Tensor, q: Tensor, draft: int, seed: int, position: int) -> tuple[int, bool]:
-    """The token for one draft, given target and draft probabilities, and whether the draft was accepted."""
+    """Test one draft against the target's probabilities p and the draft model's q.
+
+    Returns the token, and whether the draft was accepted.
+    """
     if uniform(seed, position, ACCEPT_STREAM, torch.tensor(0)) * q[draft] < p[draft]:
         return draft, True
     residual = (p - q).clamp(min=0)
@@ -79,21 +87,28 @@ def rejection_sample(
     scaled: bool = False,
     draft_columns: t.DraftColumns | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Verify drafts against processed logits. Returns tokens, int64 [B, S+1] padded with -1, and counts, int32 [B].
+    """Verify drafts against processed logits, by rejection sampling.
 
-    Request b owns rows `row_starts[b]:row_starts[b + 1]`: one per draft plus one, and perhaps spare ones. The first id
-    outside the vocabulary, such as -1, ends its drafts. A padding row or one with nothing left ends its run and adds no
-    token, so a live request with a count of 0 has failed.
+    Returns the tokens, as int64 [B, S+1] padded with -1, and how many each request has, as int32 [B].
 
-    Without `draft_logits`, and for greedy requests, this is `gumbel_sample` and then `accept_drafts`.
+    Request b owns the rows `row_starts[b]:row_starts[b + 1]`. It needs one row for each draft plus one more, and may
+    own extra rows. Its drafts end at the first id outside the vocabulary, such as -1. A padding row, or a row in which
+    every token is banned, adds no token and ends the request's run. So a request that is not padding has failed if its
+    count is 0.
 
-    `draft_logits` is indexed by slot, and tokens past its width have probability 0. With p the target and q
-    `softmax(draft_logits / temperature)`, draft d is accepted while `u * q(d) < p(d)`. The first refusal draws from
-    `max(p - q, 0)`, or from p if rounding leaves that empty. The row after the last draft draws as usual. `scaled`
-    is about `logits` only. Submit every draft, even a banned one: withholding drafts by value biases the output.
+    Without `draft_logits`, and for greedy requests, the result is that of `gumbel_sample` followed by `accept_drafts`.
 
-    For a drafter with a [reduced vocabulary](speculation.md#a-reduced-vocabulary), `draft_columns` has each token's
-    column of `draft_logits`; one outside them, such as -1, has probability 0. `drafts` still holds the target's ids.
+    `draft_logits` is indexed by slot, and tokens beyond its width have probability 0. Let p be the target's
+    probabilities, q be `softmax(draft_logits / temperature)` and u be a uniform random number. Drafts are tested in
+    order, and draft d is accepted if `u * q(d) < p(d)`. The first rejected draft is replaced by a draw from `max(p - q,
+    0)`, or from p if rounding leaves that empty. If every draft is accepted, the row after the last one draws as usual.
+
+    `scaled` applies to `logits` only, and not to `draft_logits`. Pass every draft that the draft model drew, even a
+    banned one, because choosing drafts by their value biases the output.
+
+    For a draft model with a [reduced vocabulary](speculation.md#a-reduced-vocabulary), `draft_columns` gives each
+    target token's column in `draft_logits`. A token whose column is out of range, such as -1, has probability 0.
+    `drafts` still holds the target model's ids.
     """
     sampled = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)
     if draft_logits is None:

@@ -1,4 +1,8 @@
-"""The ops around `sample` that make a whole decode step: the model's inputs, each row's position, and finishing."""
+"""The ops that surround `sample` in a decode step.
+
+`gather_inputs` gives the model its inputs, `begin_step` finds each row's position, and `end_step` records the new
+tokens.
+"""
 
 import enum
 from collections.abc import Iterator
@@ -31,10 +35,10 @@ _THINKING = ("thinking_budgets", "thinking_opened", "think_start", "think_end")
 class Finish(enum.IntEnum):
     """Why a request ended."""
 
-    NONE = 0  #: It has not.
-    STOP = 1  #: It made a stop token or sequence, or it is a pooling request and has its tensor.
+    NONE = 0  #: It has not ended.
+    STOP = 1  #: It made a stop token or sequence, or it is a pooling request and got its result.
     LENGTH = 2  #: It reached `max_tokens` or `max_len`.
-    ERROR = 3  #: Its row had no token left, the model had no input for it, or a pooling request got no tensor.
+    ERROR = 3  #: Every token was banned, the model had no input to read, or a pooling request got no result.
 
 
 def _rule(given: Arguments) -> None:
@@ -59,7 +63,7 @@ def _end_rule(given: Arguments) -> None:
 
 
 def _example(vocab_size: int) -> Arguments:
-    """For `examples.batch`: slot 2 closes a block by force and stops on a sequence; 0 fills up; 1 has finished."""
+    """Extend `examples.batch`. Slot 2 is forced out of a thinking block and stops, 0 fills up, and 1 has finished."""
 
     def ids(*values: object) -> Tensor:
         return (torch.tensor(values) * 389 % vocab_size).int()
@@ -85,12 +89,12 @@ def _example(vocab_size: int) -> Arguments:
 
 
 def _end_example(vocab_size: int) -> Arguments:
-    """The requests' slots are distinct with `row_starts` and without."""
+    """Give each request a slot of its own, whether or not `row_starts` is passed."""
     return _example(vocab_size) | {"slots": torch.tensor([2, -1, -1, 0, -1, -1, 3, 1])}
 
 
 def _requests(slots: Tensor, row_starts: Tensor | None, finish: Tensor) -> Iterator[tuple[int, range, int]]:
-    """(request, its rows, its slot) for each request that is not padding. Its first row names its slot."""
+    """Yield (request, its rows, its slot) for each request that is not padding. Its first row names its slot."""
     starts = torch.arange(len(slots) + 1) if row_starts is None else row_starts
     for request, rows in enumerate(request_rows(starts, len(slots))):
         if rows and 0 <= (slot := int(slots[rows[0]])) < len(finish) and finish[slot] >= 0:
@@ -114,7 +118,7 @@ def _rows_in_use(
     row_starts: Tensor | None,
     parents: Tensor | None,
 ) -> Iterator[tuple[int, int, list[int]]]:
-    """(row, slot, the history and drafts before it) for each row that can yield a token."""
+    """Yield (row, its slot, the history and drafts before it) for each row that can give a token."""
     for request, rows, slot in _requests(slots, row_starts, finish):
         own = slots[:0] if drafts is None else drafts[request]
         paths = paths_of(own, None if parents is None else parents[request], vocab_size)
@@ -136,14 +140,16 @@ def gather_inputs(
     row_starts: t.RowStarts | None = None,
     parents: t.Parents | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """What the model reads next. Returns input ids, their positions from 0, and slots, each int64 [N].
+    """Return the model's inputs for the next step.
 
-    A request's first row gets the last token of its history, and the following rows get its drafts. A row gets id 0,
-    position 0 and slot -1 exactly if `begin_step` then makes it padding.
+    The three results are each row's input id, that input's position counted from 0, and the row's slot. Each is int64
+    [N]. A request's first row gets the last token of its history, and its other rows get its drafts. The rows that
+    `begin_step` will turn into padding get id 0, position 0 and slot -1, and the model need not run them.
 
-    A history that is empty, or ends in an id outside the vocabulary, has no token for the model to read. If such a
-    request would run, its `finish` becomes `ERROR`, in place, so that nothing is drawn from a row that the model
-    skipped. To draw its first token from the logits of a prefill, leave it out of this call.
+    A history that is empty, or that ends in an id outside the vocabulary, has no token for the model to read. If such a
+    request would otherwise run, this op sets its `finish` to `ERROR`, in place. So no token is ever drawn from a row
+    that the model skipped. To draw such a request's first token from the logits of its prefill, leave it out of this
+    call.
     """
     for _, _, slot in _requests(slots, row_starts, finish):
         would_run = finish[slot] == Finish.NONE and _room(slot, history, lengths, max_lengths) > 0
@@ -173,15 +179,21 @@ def begin_step(
     think_close: ThinkClose | None = None,
     parents: t.Parents | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The `slots`, `positions` and `forced` that `sample` takes, each int64 [N].
+    """Return the `slots`, `positions` and `forced` that `sample` takes.
 
-    A row becomes padding (slot -1, position 0, forced -1) if its token could not be emitted: its slot's `finish` is
-    not `NONE`, it lies past its request's drafts or past `max_length`, its draft is dead, no request owns it, or its
-    slot is not that of its request's first row. `row_starts` must not decrease.
+    Each result is int64 [N]. `row_starts` must not decrease. A row whose token could not be emitted becomes padding,
+    with slot -1, position 0 and forced -1. That happens in any of these cases:
 
-    `thinking_opened` is the position of the first token inside the open block, or -1; a budget below 0 is off. A row
-    whose block holds `budget` tokens or more, drafts before it included, is forced to `think_end`'s next token.
-    `think_close` holds sequences separated by -1, which close a block too and are never forced.
+    - Its slot's `finish` is not `NONE`.
+    - It comes after its request's last draft, or its draft is dead.
+    - Its token would not fit within `max_lengths` or the history.
+    - No request owns it, or its slot differs from that of its request's first row.
+
+    `thinking_opened` is the position of the first token inside a slot's open thinking block, or -1 if no block is open.
+    Once the block holds at least `thinking_budgets` tokens, the row is forced to the next token of `think_end`. The
+    drafts before the row count towards the budget, and a budget below 0 is no limit.
+
+    `think_close` holds other sequences that close a block, separated by -1. They are never forced.
     """
     live, positions, forced = (torch.full((len(slots),), value) for value in (-1, 0, -1))
     in_use = _rows_in_use(slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents)
@@ -239,21 +251,28 @@ def end_step(
     think_close: ThinkClose | None = None,
     stops_while_thinking: t.SlotInt | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Cut each run at its first stop or at `max_length`, append it as `post_update` does, and set `finish`, in place.
+    """Record each request's new tokens, up to its first stop or its length limit, and set `finish`, in place.
 
-    Returns the emitted tokens, int64 [B, S+1] padded with -1; their counts, int32 [B]; and a `Finish` each, int32 [B].
-    `slots` is what `begin_step` was given, so without `row_starts` request b has row b. If several requests name one
-    slot, the first counts and the others are padding. A slot whose `finish` is below 0 is free, and is padding too.
-    A finished request emits nothing, changes nothing, and reports its reason again.
+    The three results are the emitted tokens, as int64 [B, S+1] padded with -1, how many each request emitted, as int32
+    [B], and each request's `Finish`, as int32 [B]. The emitted tokens are appended to the history as `post_update` does
+    it.
 
-    A run ends at the first id outside the vocabulary, and an empty one is an `ERROR`. A stop is emitted, and wins over
-    the length limit on the same token. The first `num_stop_entries` of `stop_sequences` are sequences separated by -1.
-    One matches within the output only, and only if its last token's position is at least `min_length`.
+    Pass the `slots` that `begin_step` was given. Without `row_starts`, request b has row b. If several requests name
+    the same slot, the first one counts and the others are padding. A slot whose `finish` is below 0 is free, and is
+    padding too. A request that had already finished emits nothing, changes nothing, and reports its reason again.
 
-    `think_close` is as in `begin_step`. Where `stops_while_thinking` is 0, a stop does not count if a block is open
-    both before its last token and after it.
+    A request's row of `tokens` ends at the first id outside the vocabulary. If it has room for a token but gets none,
+    it ends with `ERROR`. A token that stops a request is emitted. If that token also reaches the length limit, the
+    reason is `STOP`.
 
-    A slot whose `max_length` is 0 is a pooling request: it ends with `STOP` if `pooled`, and else with `ERROR`.
+    The first `num_stop_entries` entries of a slot's `stop_sequences` hold its sequences, separated by -1. A sequence
+    matches only within the output, and only if the position of its last token is at least `min_lengths`.
+
+    The thinking arguments are those of `begin_step`. If a slot's `stops_while_thinking` is 0, a stop is ignored when a
+    thinking block is open both before and after the stop's last token.
+
+    A slot whose `max_lengths` is 0 holds a pooling request. It ends with `STOP` if `pooled` is true, and otherwise with
+    `ERROR`.
     """
     emitted = torch.full(tokens.shape, -1)
     reasons = torch.zeros(len(tokens), dtype=torch.int32)

@@ -1,4 +1,4 @@
-"""Suffix drafts (SuffixDecoding, arXiv 2411.04975): continue a history as its last tokens were continued before."""
+"""Suffix drafts (SuffixDecoding, arXiv 2411.04975), which guess that text will continue as it did before."""
 
 import math
 from collections import Counter
@@ -20,12 +20,12 @@ ExcludedIds = Annotated[Tensor, t.Layout("excluded", torch.int32)]
 MAX_DEPTH = 64
 #: How many occurrences from each source get a vote.
 VOTERS = 32
-#: The fixed point of `max_spec_factor` and `min_token_prob`.
+#: `max_spec_factor` and `min_token_prob` are rounded to multiples of 1 / UNIT, so that backends agree exactly.
 UNIT = 2**16
 
 
 class Occurrence(NamedTuple):
-    """An earlier place where the history's last `matched` tokens stand. The larger of two ranks first."""
+    """An earlier place where the history's last `matched` tokens occur. Tuples compare in order of rank."""
 
     matched: int
     position: int
@@ -39,7 +39,7 @@ class Proposal(NamedTuple):
 
 
 def in_units(max_spec_factor: float, min_token_prob: float) -> tuple[int, int]:
-    """Rounded in favour of drafting, so that 0.3 * 10 tokens is 3 and one vote in ten reaches 0.1."""
+    """Convert to fixed point. Rounding favours drafting, so 0.3 times 10 tokens is 3, and 1 vote in 10 reaches 0.1."""
     return math.ceil(min(max_spec_factor, t.MAX_DRAFTS) * UNIT), math.floor(min_token_prob * UNIT)
 
 
@@ -94,20 +94,27 @@ def suffix_drafts(
     store_index: store.StoreIndex | None = None,
     store_total: store.StoreTotal | None = None,
 ) -> Tensor:
-    """Each request's draft, as int64 [B, max_drafts] padded with -1. Every backend gives exactly these tokens.
+    """Propose drafts for each request, from what followed its last tokens when they occurred before.
 
-    There are two sources: the request's own history, and the positions that the store's index names for its last
-    tokens. An occurrence matches 1 to `max_depth` of those tokens and is followed by a token. Occurrences rank by match
-    length, then newest first, and the first 32 of each source are its voters.
+    Returns int64 [B, max_drafts], padded with -1. Every backend gives exactly the same tokens. Padding gets no drafts,
+    and neither does a request whose `finish` is not 0.
 
-    For each source and match length, the voters that match at least so far make a proposal. Its next token is the most
-    frequent among the voters that agreed with it until now; of equals, that of the first-ranked voter. The token's
-    probability is the share of the proposal's voters that still agree. A proposal ends before a probability below
-    `min_token_prob`, a stop id or an excluded id, and at `max_spec_factor` times the match length. It also leaves room
-    for one more token within `max_lengths` and the history's capacity.
+    Occurrences come from two sources. One is the request's own history. The other is the store of earlier outputs, at
+    the positions that its index lists for the request's last tokens. An occurrence must match from 1 to `max_depth` of
+    those tokens, and must be followed by a token. Longer matches rank first, and then newer ones. The first 32
+    occurrences of each source are its *voters*.
 
-    The largest sum of probabilities wins; of equals, the longer match, and then the own history. Padding and requests
-    whose `finish` is not 0 get no draft.
+    For each source and each match length, the voters that match at least that many tokens build a *proposal*, one token
+    at a time. Only the voters that agreed with the proposal so far may vote, and the most frequent next token wins. In
+    a tie, the token of the voter with the best rank wins. That token's probability is the share of the proposal's
+    voters that still agree.
+
+    A proposal ends before a stop id, an excluded id, or a token whose probability is below `min_token_prob`. Its length
+    is at most `max_spec_factor` times the match length. It also leaves room for one more token within `max_lengths` and
+    the history.
+
+    The proposal with the largest sum of probabilities becomes the draft. In a tie the longer match wins, and after that
+    the request's own history.
     """
     factor, least_share = in_units(max_spec_factor, min_token_prob)
     drafts = torch.full((len(slots), max_drafts), -1, dtype=torch.int64)
@@ -137,7 +144,7 @@ def suffix_drafts(
 
 
 def _stored(own: list[int], tokens: Tensor, index: Tensor, store_total: Tensor) -> tuple[list[int], set[int]]:
-    """The store's tokens, oldest first, and the places in them that the index names."""
+    """Return the store's tokens, oldest first, and the places in them that the index lists for this history."""
     total = store.total_of(store_total)
     oldest = max(total - len(tokens), 0)
     text = with_gaps(tokens.roll(-(oldest % len(tokens)))[: total - oldest])
@@ -164,7 +171,7 @@ def _proposal(voters: list[Occurrence], matched: int, most: int, least_share: Fr
         votes = Counter(following[step] for following in agreeing if following[step] != GAP)
         if not votes:
             break
-        token, count = votes.most_common(1)[0]  # Of equals, the first that was counted.
+        token, count = votes.most_common(1)[0]  # In a tie, this is the token that was counted first.
         if token in barred or Fraction(count, everyone) < least_share:
             break
         tokens.append(token)

@@ -1,6 +1,7 @@
-"""The store of earlier outputs that suffix drafts share: a ring of tokens, and a lossy index of where contexts occur.
+"""The store of earlier outputs, which all requests share for suffix drafts.
 
-Tokens are numbered by *position* in the order they arrive, and `store_total` counts them. Position p lives at
+The store is a ring buffer of tokens, with a lossy hash index from contexts to the places where they occur. A token's
+*position* is its number in order of arrival, and `store_total` counts the tokens so far. Position p is kept at
 `store_tokens[p % capacity]` until it is overwritten. A store of all zeros is empty.
 """
 
@@ -23,7 +24,7 @@ SPAN_BITS = 24
 MAX_SPAN = 2**SPAN_BITS
 MAX_CELLS = 2**30
 MAX_TOTAL = 2**62
-#: Stands for every id outside [0, 2^20), and ends each stored output. It matches nothing and is never drafted.
+#: Replaces every id outside [0, 2^20), and ends each stored output. It matches nothing and is never drafted.
 GAP = -1
 
 #: A position is indexed under the context of each of these lengths, in one of that context's `WAYS` cells.
@@ -50,14 +51,14 @@ def total_of(store_total: Tensor) -> int:
 
 
 def context_hashes(before: Sequence[int]) -> list[int]:
-    """One hash for each length in `CONTEXTS`, of the last tokens of `before`. Missing ones count as gaps."""
+    """Hash the last tokens of `before`, once for each length in `CONTEXTS`. Missing tokens count as gaps."""
     newest_first = [*before[: -CONTEXTS[-1] - 1 : -1], *[GAP] * CONTEXTS[-1]][: CONTEXTS[-1]]
     terms = [scramble((token + 2) * WAYS + back) for back, token in enumerate(newest_first)]
     return [sum(terms[:length]) for length in CONTEXTS]
 
 
 def way_of(position: int, level: int) -> int:
-    """Hashed, so that neither periodic text nor outputs of one length keep landing in the same cell."""
+    """Choose one of a context's cells. The choice is hashed, so that periodic text does not keep using one cell."""
     return scramble((position & HASH_MASK) * len(CONTEXTS) + level) % WAYS
 
 
@@ -74,7 +75,7 @@ def check_store(given: Arguments) -> None:
 
 
 def example_store(vocab_size: int) -> Arguments:
-    """A store that has wrapped, and that continues the example batch's histories."""
+    """Make a store that has wrapped around, and whose text continues the example batch's histories."""
     store = {
         "store_tokens": torch.zeros(16, dtype=torch.int32),
         "store_index": torch.zeros(128, dtype=torch.int64),
@@ -95,10 +96,14 @@ def store_outputs(
     store_index: StoreIndex,
     store_total: StoreTotal,
 ) -> None:
-    """Append each slot's output, `history[prompt_length:length]`, and a gap to the store, in order and in place.
+    """Append each slot's output to the store that `suffix_drafts` searches, in place.
 
-    The oldest tokens make room. An output of fewer than two tokens continues nothing, and is left out. Each token but
-    an output's first is indexed under its contexts within that output; a cell keeps the largest position it is offered.
+    An output is `history[prompt_length:length]`. Outputs are appended in the order of `slots`, each followed by a gap,
+    and they overwrite the oldest tokens. An output with fewer than two tokens could not predict anything, so it is left
+    out.
+
+    Every token except an output's first is added to the index, under the contexts that precede it within that output.
+    If several positions fall in one cell of the index, the cell keeps the largest.
     """
     total = total_of(store_total)
     for _, slot in live_rows(slots, history):

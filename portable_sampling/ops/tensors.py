@@ -1,7 +1,8 @@
-"""The kinds of tensor that ops take. An op's annotations are also its host-side checks.
+"""The tensor types that annotate the ops' arguments. The argument checks are derived from these annotations.
 
-N rows of logits, V tokens, W = ceil(V / 32) words, R request slots, B requests in this step, S drafts at most.
-Any other letter is a free size that must agree wherever one call repeats it.
+In a shape, N is the number of rows of logits, V the size of the vocabulary, and W = ceil(V / 32) the words in a mask. R
+is the number of request slots, B the number of requests in this step, and S the most drafts that one request has. Any
+other name is a size that the caller chooses. It must be the same in every argument of one call.
 """
 
 from typing import Annotated

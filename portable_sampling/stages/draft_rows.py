@@ -1,4 +1,4 @@
-"""A step's rows by request, in plain torch with no host sync, for the stages that users write."""
+"""A step's rows arranged by request and by draft, for running users' stages without a sync."""
 
 from typing import NamedTuple
 
@@ -13,13 +13,13 @@ from .call import SampleCall
 class DraftRows(NamedTuple):
     """Node 0 of a request is its first row, and node j + 1 is the row that follows draft j."""
 
-    #: int64 [B, S+1]: each node's row, or N if it has none or is dead.
+    #: int64 [B, S+1]: each node's row, or N if the node has no row or its draft is dead.
     rows: Tensor
     #: int64 [B, S]: the node that each draft follows.
     parents: Tensor
     #: int64 [B, S+1, S]: the drafts that lead to each node, padded with -1.
     paths: Tensor
-    #: bool [B, S+1], for a tree: false at and below a draft that loses to an equal sibling.
+    #: bool [B, S+1], for a tree. It is false for a draft that repeats an earlier sibling, and for its descendants.
     reachable: Tensor | None = None
 
     @classmethod
@@ -39,13 +39,13 @@ class DraftRows(NamedTuple):
         return cls(rows.masked_fill(~alive, num_rows), tree.parents, tree.paths(drafts, alive), reachable)
 
     def by_row(self, by_node: Tensor, num_rows: int, fill: int) -> Tensor:
-        """[B, S+1, ...] as [N, ...], with `fill` for a row that no request owns."""
+        """Rearrange a [B, S+1, ...] tensor as [N, ...]. A row that no request owns gets `fill`."""
         spread = by_node.new_full((num_rows + 1, *by_node.shape[2:]), fill)
         spread[self.rows] = by_node
         return spread[:-1]
 
     def last_nodes(self, runs: Tensor, live: Tensor) -> Tensor:
-        """int64 [B]: which of the `live` nodes gave the last token of each [B, S+1] run."""
+        """Return int64 [B]: the `live` node that gave the last token of each run. `runs` and `live` are [B, S+1]."""
         accepted = runs[:, :-1].masked_fill(runs[:, 1:] < 0, -1)
         if self.reachable is not None:
             live = live & self.reachable

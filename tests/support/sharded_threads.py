@@ -83,7 +83,7 @@ def on_ranks(size, work):
             barrier.abort()
             raise
 
-    on_host = {name: _unwatched(getattr(link.Link, name)) for name in ("_roll_call", "gather_on_host")}
+    on_host = {name: _unwatched(getattr(link.Link, name)) for name in ("_compare", "gather_on_host")}
     with (
         mock.patch.object(link, "dist", _FAKE_DIST),
         mock.patch.multiple(link.Link, **on_host),

@@ -1,4 +1,4 @@
-"""Sampling when each rank holds a slice of the vocabulary.
+"""Sampling when each rank of a tensor-parallel group holds a slice of the vocabulary.
 
-Ranks only ever add or compare integers, so no result depends on the order of a reduction.
+The collectives only add or compare integers, so no result depends on the order in which ranks are combined.
 """

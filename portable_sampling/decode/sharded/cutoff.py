@@ -1,7 +1,8 @@
-"""The exact cutoffs of top-k and top-p, by radix selection over all ranks.
+"""The exact cutoffs of top-k and top-p, found by radix selection across all ranks.
 
-Each rank sorts its keys once. In a round it reports how much lies at or above each of a few evenly spaced keys; the
-sums narrow the cutoff to one gap. The last gaps are one key wide, so ties, flat rows and large k cost nothing extra.
+Each rank sorts its logits once, as integer keys. In each round, every rank reports how many tokens, or how much mass,
+it has at or above each of some evenly spaced keys. The sums show which interval holds the cutoff, and the next round
+splits that interval. The last intervals are one key wide, so ties, flat rows and a large k cost nothing extra.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from ...ops.tensors import MAX_VOCAB
 from .link import Link
 from .sort_keys import MASS_BITS, keys_of, masses_of, scores_of, values_of
 
-# For keys of each width: (ways, rounds), with ways ** rounds >= 2 ** bits. These are the fewest rounds for which both
-# searches together stay under a twentieth of a 150,000-token row of bfloat16.
+# These map the bits of a key to (intervals in a round, rounds), where intervals ** rounds >= 2 ** bits. They are the
+# fewest rounds for which the two searches send less than a twentieth of the bytes in 150,000 bfloat16 logits.
 _BY_COUNT = {16: (256, 2), 32: (256, 4)}
 _BY_MASS = {16: (256, 2), 32: (85, 5)}
 
@@ -33,7 +34,10 @@ def below_cutoff(
     top_k: Tensor | None,
     top_p: Tensor | None,
 ) -> Tensor:
-    """Which of this rank's values top-k and then top-p drop. `dtype` holds them exactly; the rest is [N, 1]."""
+    """Return which of this rank's logits, `x`, are dropped by top-k and then top-p.
+
+    `dtype` must hold every value of `x` exactly. The other tensors are [N, 1].
+    """
     keys, bits = keys_of(x, dtype), torch.finfo(dtype).bits
     rising = sort_integers(keys, bits - 1)[0].contiguous()
     cutoff = keys_of(torch.full_like(best, BANNED), dtype).long()
@@ -64,7 +68,11 @@ def below_cutoff(
 def _search(
     low: Tensor, weight_from: Callable[[Tensor], Tensor], needed: Callable[[Tensor], Tensor], ways: int, rounds: int
 ) -> Tensor:
-    """The highest key from which the weight is still what is `needed` of that from `low`; or else `low`."""
+    """Find the highest key for which the weight at or above it reaches a goal. Returns `low` if there is none.
+
+    `weight_from` gives the weight of all ranks at or above each key. `needed` turns the weight at or above `low` into
+    the goal.
+    """
     offsets, goal = torch.arange(ways, device=low.device), None
     for gap in (ways**power for power in reversed(range(rounds))):
         weights = weight_from(low + offsets * gap)
@@ -74,7 +82,7 @@ def _search(
 
 
 def _sum_counts(link: Link, counts: Tensor) -> Tensor:
-    """Several counts travel in one word. No sum is large enough to carry into its neighbour."""
+    """Add up the ranks' counts. Several are packed in each int64, in fields that no sum can overflow."""
     ways = counts.shape[1]
     padded = torch.nn.functional.pad(counts, (0, -ways % _COUNTS_PER_WORD))
     words = padded[:, ::_COUNTS_PER_WORD]

@@ -1,4 +1,4 @@
-"""The collectives, and the roll call that keeps ranks from entering different ones."""
+"""The collectives, and the consistency check that stops ranks from entering different ones."""
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
@@ -14,7 +14,10 @@ _SEPARATOR = "\n"
 
 
 class Link:
-    """One rank's end of a group. Tensors of the device go through `group`, and the roll call through `host_group`."""
+    """One rank's connection to its group.
+
+    Device tensors are sent through `group`. The consistency check runs on the host, through `host_group`.
+    """
 
     def __init__(self, group: "dist.ProcessGroup | None", host_group: "dist.ProcessGroup | None") -> None:
         if not (dist.is_available() and dist.is_initialized()):
@@ -26,7 +29,7 @@ class Link:
         if dist.get_process_group_ranks(self._group) != dist.get_process_group_ranks(self._host_group):
             raise ValueError("host_group must have the same ranks as group")
         self._size = dist.get_world_size(self._group)
-        self._answered = self._agreed = False
+        self._compared = self._agreed = False
         self._failure: str | None = None
 
     def sum(self, words: Tensor) -> Tensor:
@@ -36,7 +39,7 @@ class Link:
         return self._reduce(words, dist.ReduceOp.MAX, self._group)
 
     def gather(self, words: Tensor) -> Tensor:
-        """[N, n] from each rank, as [N, ranks, n]."""
+        """Gather an [N, n] tensor from each rank, as [N, ranks, n]."""
         return self._gather(words, self._group).transpose(0, 1)
 
     def gather_on_host(self, numbers: Sequence[int]) -> list[list[int]]:
@@ -44,34 +47,35 @@ class Link:
 
     @contextmanager
     def guard(self) -> Iterator[None]:
-        """Around a call that holds an `agree`. If this rank refuses the call before that, the others are told."""
+        """Wrap a call that contains an `agree`. If this rank raises an error before it, the other ranks raise too."""
         if self._failure is not None:
             raise RuntimeError(f"this VocabShard's ranks are out of step since an earlier error: {self._failure}")
-        self._answered = self._agreed = False
+        self._compared = self._agreed = False
         try:
             yield
         except BaseException as error:
-            if self._agreed:  # The others are in collectives that this rank will never join.
+            if self._agreed:  # The other ranks are now waiting in collectives that this rank will never join.
                 self._failure = self._failure or repr(error)
-            elif not self._answered and isinstance(error, Exception):
+            elif not self._compared and isinstance(error, Exception):
                 with suppress(RuntimeError):
-                    self._roll_call(f"refused the call ({error})")
+                    self._compare(f"refused the call ({error})")
             raise
-        self._answered = self._agreed = False
+        self._compared = self._agreed = False
 
     def agree(self, **facts: object) -> None:
-        """Raise on every rank unless all state the same facts.
+        """Raise an error on every rank unless all ranks pass the same facts.
 
-        Collectives of unequal sizes abort or hang a process, so this one has a fixed size and runs on the host.
+        A collective whose size differs between ranks would abort or hang the process. So this check has a fixed size,
+        and runs on the host.
         """
-        statements = self._roll_call(_SEPARATOR.join(f"{name}={value}" for name, value in facts.items()))
+        statements = self._compare(_SEPARATOR.join(f"{name}={value}" for name, value in facts.items()))
         if statements:
             raise ValueError(f"the ranks disagree: {_differences(statements)}")
         self._agreed = True
 
-    def _roll_call(self, statement: str) -> list[str]:
-        """Every rank's statement, or none if they are all the same."""
-        self._answered, text = True, statement.encode(errors="replace")
+    def _compare(self, statement: str) -> list[str]:
+        """Compare this rank's statement with the others. Returns all the statements, or [] if they are equal."""
+        self._compared, text = True, statement.encode(errors="replace")
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
         bounds = torch.tensor([digest, -digest], dtype=torch.int64, device="cpu")
         if self._reduce(bounds, dist.ReduceOp.MAX, self._host_group).tolist() == [digest, -digest]:
@@ -105,7 +109,7 @@ def _member_of(name: str, group: object) -> "dist.ProcessGroup":
 
 
 def _differences(statements: list[str]) -> str:
-    """What the ranks do not have in common, with those that say the same named together."""
+    """Describe how the statements differ. Ranks that made the same statement are listed together."""
     ranks: dict[str, list[str]] = {}
     for rank, statement in enumerate(statements):
         ranks.setdefault(statement, []).append(str(rank))

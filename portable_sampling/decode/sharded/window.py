@@ -1,4 +1,4 @@
-"""A rank's slice as a small vocabulary of its own, so that the backend's ops can ban and penalize in it."""
+"""Presenting a rank's slice as a small vocabulary, so that the backend's ordinary ops can ban and penalize in it."""
 
 from collections.abc import Iterable
 from itertools import pairwise
@@ -12,7 +12,7 @@ from ...ops.tensors import words_for
 
 
 def check_cover(slices: Iterable[tuple[int, int]], vocab_size: int) -> None:
-    """Each token belongs to exactly one rank."""
+    """Check that each token belongs to exactly one rank."""
     held = sorted((start, stop) for start, stop in slices if start < stop)
     for (_, stop), (start, next_stop) in pairwise([(0, 0), *held, (vocab_size, vocab_size)]):
         if stop < start:
@@ -22,10 +22,10 @@ def check_cover(slices: Iterable[tuple[int, int]], vocab_size: int) -> None:
 
 
 class Window:
-    """Tokens `low:high`: the slice `start:stop`, widened to whole tiles and so to whole words of a bitset.
+    """The tokens `low:high`, which are the rank's slice `start:stop` widened to whole tiles.
 
-    The added columns are banned. There is at least one, unless the slice is the whole vocabulary, and it stands for
-    every token that another rank holds.
+    Whole tiles are also whole words of a mask. The added columns are always banned. Unless the slice is the whole
+    vocabulary, at least one column is added, and that column stands for every token that another rank holds.
     """
 
     def __init__(self, vocab_size: int, start: int, width: int) -> None:
@@ -48,6 +48,6 @@ class Window:
         x[:, self.own.stop :].fill_(BANNED)
 
     def columns(self, ids: Tensor) -> Tensor:
-        """Where ids fall in the window, and -1 for those outside the vocabulary."""
+        """Return each id's column in the window, or -1 for an id outside the vocabulary."""
         columns = (ids - self.low).masked_fill((ids < self.start) | (ids >= self.stop), self._elsewhere)
         return columns.masked_fill(~in_vocabulary(ids, self.vocab_size), -1)
