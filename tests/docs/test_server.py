@@ -146,6 +146,15 @@ def test_text_in_bad_words(client):
     assert "five" not in client.completions.create(**COUNTING, extra_body={"bad_words": ["five"]}).choices[0].text
 
 
+def test_text_in_drys_breakers(client):
+    def reply(**body):
+        repeating = COUNTING | {"prompt": "a, b, a, b, a, b, a,", "max_tokens": 1}
+        return client.completions.create(**repeating, extra_body={"dry_multiplier": 50, **body}).choices[0].text
+
+    assert reply() != " b"
+    assert reply(dry_sequence_breakers=[","]) == reply(dry_sequence_breakers='[","]') == " b"
+
+
 def test_logprobs_and_echo_are_the_models(client):
     made = client.completions.create(**COUNTING, logprobs=2).choices[0]
     text = COUNTING["prompt"] + made.text
