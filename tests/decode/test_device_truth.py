@@ -237,6 +237,16 @@ def test_a_step_that_is_left_out_is_an_error_and_then_the_request_reads_the_devi
     assert request.tokens == [3, 4, 5][:max_tokens]
 
 
+def test_a_repeated_error_does_not_hide_the_steps_that_were_left_out(engine):
+    request, outputs = engine.add(allowed_token_ids=[7], bad_words=[[7, 7]]), ps.OutputQueue(engine.sampler)
+    engine.step(7)
+    engine.step(7)
+    outputs.put(engine.step(7))
+    with pytest.raises(RuntimeError, match="was not put"):
+        outputs.get()
+    assert state(request) == ([7], ps.Finish.ERROR, None)
+
+
 def test_two_steps_may_be_put_late_but_not_swapped():
     engine = Engine()
     request, outputs = engine.add(), ps.OutputQueue(engine.sampler)

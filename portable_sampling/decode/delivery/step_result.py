@@ -129,8 +129,10 @@ class StepResult(Message):
     def _can_end_without_a_row(self, request: Request, finish: Finish) -> bool:
         """If it cannot, the step only repeats an end that an earlier step made."""
         output = request._output
-        if output.params.pooling or finish == Finish.ERROR:
+        if output.params.pooling:
             return True
+        if finish == Finish.ERROR:
+            return request._prompt_lacks_input and not output.tokens
         return finish == Finish.LENGTH and not room_left(request, len(output.tokens), output.params, self._config)
 
 
