@@ -28,6 +28,8 @@ Use this page to look up a public class or function. The other pages explain how
 _LINE_WIDTH = 100
 #: Users get these from the library, so their constructors are internal.
 _NOT_CONSTRUCTED = ("Ops", "Request")
+#: Attributes that other modules of the project use, but that are not part of the interface.
+_INTERNAL = ("Ops.planner", "SlotState.check", "SlotState.tensors", "SuffixDrafter.ops")
 #: The attributes that docs/ops.md describes, by class, and the link to their description.
 _ON_THE_OPS_PAGE = {
     "Ops": (OPS, "[Ops](ops.md#the-ops) lists the ops, which are attributes too."),
@@ -103,7 +105,7 @@ def description(node: Any) -> str:
         if title.startswith("Example"):
             body = textwrap.indent(body, "    ")
         elif title in ("Args", "Attributes", "Raises"):
-            body = re.sub(r"^([\w*, ]+): ", r"- `\1`: ", body, flags=re.MULTILINE)
+            body = re.sub(r"^([\w*][\w, *]*): ", r"- `\1`: ", body, flags=re.MULTILINE)
         return f"**{title}**\n\n{body}\n\n"
 
     return _SECTION.sub(section, ast.get_docstring(node) or "").strip()
@@ -173,12 +175,13 @@ def class_section(cls: type, public: list[Any]) -> Iterator[str]:
     elsewhere, link = _ON_THE_OPS_PAGE.get(cls.__name__, ((), ""))
     yield from (description(definitions[0].node), link)
 
-    def is_new(name: str) -> bool:
-        return name[0] != "_" and name not in elsewhere and not any(name in vars(base) for base in inherited)
+    def is_shown(name: str) -> bool:
+        is_internal = name.startswith("_") or f"{cls.__name__}.{name}" in _INTERNAL
+        return not is_internal and name not in elsewhere and not any(name in vars(base) for base in inherited)
 
-    yield attribute_table(cls, [each for name, each in listed.items() if is_new(name)])
+    yield attribute_table(cls, [each for name, each in listed.items() if is_shown(name)])
     for name, method in methods.items():
-        if is_new(name):
+        if is_shown(name):
             yield from (f"#### {cls.__name__}.{name}", signature(name, method), description(method))
 
 

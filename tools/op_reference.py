@@ -29,7 +29,7 @@ def note(op: Op, name: str) -> str:
     remarks = ["changed in place"] * (name in op.writes) + ["optional"] * (name in op.defaults)
     for group in op.together:
         if name in group:
-            remarks.append("with " + ", ".join(f"`{other}`" for other in group if other != name))
+            remarks.append("needs " + ", ".join(f"`{other}`" for other in group if other != name))
     return "; ".join(remarks)
 
 
@@ -54,7 +54,11 @@ def stages_section() -> str:
         op = f"[`{stage.op.name}`](#{stage.op.name})" if stage.op else "none"
         given = f"`state.stages[{stage.name!r}]`: {names(stage.own)}" if stage in RULES else names(stage.own)
         lines.append(f"| `{stage.name}` | {stage.phase} | {op} | {given} |")
-    return "## The stages\n\nIn the order in which `sample` applies them.\n\n" + "\n".join(lines)
+    introduction = (
+        "`sample` applies the stages in this order. The last column lists the arguments and the `SlotState` entries\n"
+        "that turn each stage on."
+    )
+    return "\n\n".join(("## The stages", introduction, "\n".join(lines)))
 
 
 def first_sentence(op: Op) -> str:

@@ -42,7 +42,7 @@ class Example:
 
     Args:
         size: a meaning that
-            continues.
+            continues: here.
 
     Example:
         Example(size=3)
@@ -57,7 +57,7 @@ class Example:
 def test_docstrings_and_comments_become_markdown():
     definition = SCRIPT["Definition"].of(Example)
     assert SCRIPT["description"](definition.node) == (
-        "A summary.\n\n**Args**\n\n- `size`: a meaning that\n    continues.\n\n**Example**\n\n    Example(size=3)"
+        "A summary.\n\n**Args**\n\n- `size`: a meaning that\n    continues: here.\n\n**Example**\n\n    Example(size=3)"
     )
     assert SCRIPT["attribute_table"](Example, list(SCRIPT["attributes"](definition))).splitlines()[2:] == [
         r"| `size` | `int \| None` | `2` | A comment on two lines. |",
