@@ -3,7 +3,7 @@
 from array import array
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from itertools import pairwise
 from numbers import Integral
 from typing import Any
@@ -43,12 +43,15 @@ class StepInputs:
     pooled: Tensor | None = None
 
 
+_NAMES = tuple(field.name for field in fields(StepInputs))
+
+
 def checked_inputs(inputs: StepInputs, config: Config, width: int, device: torch.device) -> StepInputs:
     """Refuse wrong types and shapes. Returns the inputs as the ops take them: detached, and with contiguous rows.
 
     `width` is the number of columns that the logits must have.
     """
-    given = {name: value for name, value in vars(inputs).items() if value is not None}
+    given = {name: getattr(inputs, name) for name in _NAMES if getattr(inputs, name) is not None}
     if inputs.logits is None and list(given) != ["slots", "pooled"]:
         raise ValueError("logits is None, so the step takes pooled and nothing else")
     _check_combination(inputs, config)
@@ -69,7 +72,8 @@ def checked_inputs(inputs: StepInputs, config: Config, width: int, device: torch
     if inputs.pooled is not None:
         requests = inputs.slots if inputs.drafts is None else inputs.drafts
         _check_rows("pooled", inputs.pooled, requests.shape[0], "request", device)
-    return StepInputs(**{"logits": None} | {name: x.detach() if x.requires_grad else x for name, x in given.items()})
+    given = {name: tensor.detach() if tensor.requires_grad else tensor for name, tensor in given.items()}
+    return StepInputs(**{name: given.get(name) for name in _NAMES})
 
 
 def _check_combination(inputs: StepInputs, config: Config) -> None:
@@ -147,12 +151,13 @@ def check_values(
 
     `slots` is the host's copy of the step's slots, if there is one, and `taken` are the slots that hold a request.
     """
-    if slots is not None:
+    if slots:
         check_slots(slots, max_requests)
-        if inputs.row_starts is None:
-            _check_one_entry_each(slots, taken, "without drafts, only a request's last row names it")
-        elif not is_recorded and (row_starts := read_on_host(inputs.row_starts)) is not None:
-            _check_one_entry_each(_first_rows(slots, row_starts), taken, "row_starts gives it to several requests")
+        if inputs.row_starts is not None:
+            if not is_recorded and (row_starts := read_on_host(inputs.row_starts)) is not None:
+                _refuse_repeats(_first_rows(slots, row_starts), taken, "row_starts gives it to several requests")
+        elif len(slots) > 1 and len(set(slots)) < len(slots):
+            _refuse_repeats(slots, taken, "without drafts, only a request's last row names it")
     if inputs.mask_rows is not None and not is_recorded and (mask_rows := read_on_host(inputs.mask_rows)) is not None:
         _check_mask_rows(mask_rows, inputs.slots.shape[0])
 
@@ -170,8 +175,8 @@ def _first_rows(slots: list[int], row_starts: list[int]) -> list[int]:
     return [slots[first] for first, end in pairwise(row_starts) if 0 <= first < min(end, len(slots))]
 
 
-def _check_one_entry_each(slots: list[int], taken: Collection[int], rule: str) -> None:
-    if len(set(slots)) < len(slots) and (repeated := _repeated([slot for slot in slots if slot in taken])) is not None:
+def _refuse_repeats(slots: list[int], taken: Collection[int], rule: str) -> None:
+    if (repeated := _repeated([slot for slot in slots if slot in taken])) is not None:
         raise ValueError(f"slots holds {repeated} more than once: {rule}")
 
 

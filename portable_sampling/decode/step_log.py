@@ -49,24 +49,18 @@ class StepLog:
         self._undo_record = live, positions, old_values
         self.steps += 1
 
-    def output(
+    def set_origin(
         self,
-        tokens: Tensor,
-        num_tokens: Tensor,
-        finish: Tensor,
-        row_starts: Tensor | None,
+        output: StepOutput,
         slots: Tensor,
         live: Tensor | None,
         positions: Tensor | None,
+        tree_rows: Tensor | None,
         recorded: bool,
-        tree_rows: Tensor | None = None,
-        **side_outputs: Tensor | None,
-    ) -> StepOutput:
-        """Build the output of the step that has just been launched."""
+    ) -> None:
+        """Tell the output of the step that has just been launched where it comes from."""
         events = self._events_on_device.clone() if recorded else self.events
-        out = StepOutput(tokens, num_tokens, finish, row_starts, **side_outputs)
-        out._origin = Origin(self, events, slots, live, positions, tree_rows)
-        return out
+        output._origin = Origin(self, events, slots, live, positions, tree_rows)
 
     def undo_since(self, steps: int, rewind: Callable[[int, int], None]) -> None:
         """Undo a step that raised, if it had begun to write. This waits for the device.

@@ -39,6 +39,8 @@ class Step(Draw):
     uncut: Tensor | None = None
     #: int64 [B, S+1]: each request's new tokens before any stop. Without drafts they are just `tokens`.
     runs: Tensor | None = None
+    #: int64 [B, S+1], for a tree of drafts: the row that gave each token of `runs`.
+    tree_rows: Tensor | None = None
     #: The logits that the scores are taken from, if those are not the model's own.
     scored: Tensor | None = None
     #: int32 [N, M]: for each row, the ids whose log-probabilities its request has named.
@@ -56,20 +58,10 @@ class Step(Draw):
 
     def output(self) -> StepOutput:
         assert self.log is not None
-        inputs, (tokens, num_tokens, finish) = self.inputs, self.result
-        return self.log.output(
-            tokens=tokens,
-            num_tokens=num_tokens,
-            finish=finish,
-            row_starts=inputs.row_starts,
-            slots=inputs.slots,
-            live=self.live,
-            positions=self.positions,
-            recorded=self.is_recorded,
-            routing=inputs.routing,
-            pooled=inputs.pooled,
-            **self.side,
-        )
+        inputs = self.inputs
+        output = StepOutput(*self.result, inputs.row_starts, routing=inputs.routing, pooled=inputs.pooled, **self.side)
+        self.log.set_origin(output, inputs.slots, self.live, self.positions, self.tree_rows, self.is_recorded)
+        return output
 
 
 class StepPlanner:
@@ -97,12 +89,18 @@ class StepPlanner:
     def plan_begin_step(self) -> None:
         """Find each row's position, and turn the rows that can give no token into padding."""
         tables, state = self.tables.begin_step, self.tables.state_for(self.usage.stages)
-        may_force = bool(self.config.think_start)
+        may_force = len(self.config.think_start) > 0
 
         def call(begin_step: OpFunction, step: Step) -> None:
             given = step.inputs
             slots, positions, forced = begin_step(
-                slots=given.slots, drafts=given.drafts, row_starts=given.row_starts, parents=given.parents, **tables
+                {
+                    **tables,
+                    "slots": given.slots,
+                    "drafts": given.drafts,
+                    "row_starts": given.row_starts,
+                    "parents": given.parents,
+                }
             )
             step.live, step.positions = slots.contiguous(), positions.contiguous()
             step.call = SampleCall(
@@ -142,7 +140,7 @@ class StepPlanner:
     def _stages(self) -> Stages:
         """The stages that the requests use, and those that the step's own arguments turn on."""
         names = [use.stage.name for use in self.usage.stages]
-        names += ["mask"] * (self.inputs.mask is not None) + ["forced_tokens"] * bool(self.config.think_start)
+        names += ["mask"] * (self.inputs.mask is not None) + ["forced_tokens"] * (len(self.config.think_start) > 0)
         return tuple(stage for stage in self.config.stages if stage.name in names)
 
     def _users(self) -> Users:
@@ -179,9 +177,8 @@ class StepPlanner:
         op, selection = FUSED_OPS["sample_and_score"], self.plan.planner.selection
         if not selection.serves(op.name):
             return False
-        given = _sample_and_score_arguments(self.config, self.plan.example) | {
-            "token_ids": self._named_ids_placeholder()
-        }
+        self.plan.example.named_ids = self._named_ids_placeholder()
+        given = _sample_and_score_arguments(self.config, self.plan.example)
         self.plan.verify(op, given)
         chains = [selection.choices[name].chain for name in (op.name, *fused.PARTS)]
         # A backend that has replaced one of the parts, or lost it in verification, must not be bypassed.
@@ -196,7 +193,7 @@ class StepPlanner:
         config = self.config
 
         def call(sample_and_score: OpFunction, step: Step) -> None:
-            tokens, ids, logprobs, ranks, named, entropy = sample_and_score(**_sample_and_score_arguments(config, step))
+            tokens, ids, logprobs, ranks, named, entropy = sample_and_score(_sample_and_score_arguments(config, step))
             step.tokens = tokens.contiguous()
             if config.max_logprobs is not None:
                 step.side.update(logprob_ids=ids, logprobs=logprobs, ranks=ranks)
@@ -260,7 +257,13 @@ class StepPlanner:
             if step.log is not None:
                 step.log.before_writes(step.live, step.positions, step.writes, step.is_recorded)
             step.result = end_step(
-                slots=given.slots, tokens=runs, row_starts=given.row_starts, pooled=given.pooled is not None, **tables
+                {
+                    **tables,
+                    "slots": given.slots,
+                    "tokens": runs,
+                    "row_starts": given.row_starts,
+                    "pooled": given.pooled is not None,
+                }
             )
 
         keeps_state = self.inputs.logits is not None and any(use.stage.keeps_state for use in self.usage.stages)
@@ -290,15 +293,17 @@ def _keep_uncut(step: Step) -> None:
 def _rejection_sample(rejection_sample: OpFunction, step: Step) -> None:
     call = step.call
     runs, _ = rejection_sample(
-        logits=call.logits,
-        slots=call.slots,
-        temperature=call.state.temperature,
-        seeds=call.state.seeds,
-        positions=call.positions,
-        drafts=call.drafts,
-        row_starts=call.row_starts,
-        draft_logits=step.inputs.draft_logits,
-        draft_columns=step.inputs.draft_columns,
+        {
+            "logits": call.logits,
+            "slots": call.slots,
+            "temperature": call.state.temperature,
+            "seeds": call.state.seeds,
+            "positions": call.positions,
+            "drafts": call.drafts,
+            "row_starts": call.row_starts,
+            "draft_logits": step.inputs.draft_logits,
+            "draft_columns": step.inputs.draft_columns,
+        }
     )
     step.runs = runs.contiguous()
 
@@ -313,30 +318,34 @@ def _tokens_by_row(step: Step) -> None:
 
 
 def _accept_drafts(accept_drafts: OpFunction, step: Step) -> None:
-    runs, _ = accept_drafts(sampled=step.tokens, drafts=step.call.drafts, row_starts=step.call.row_starts)
+    runs, _ = accept_drafts({"sampled": step.tokens, "drafts": step.call.drafts, "row_starts": step.call.row_starts})
     step.runs = runs.contiguous()
 
 
 def _accept_tree(accept_tree: OpFunction, step: Step) -> None:
     call = step.call
     runs, _, rows = accept_tree(
-        sampled=step.tokens, drafts=call.drafts, row_starts=call.row_starts, parents=call.parents
+        {"sampled": step.tokens, "drafts": call.drafts, "row_starts": call.row_starts, "parents": call.parents}
     )
-    step.runs, step.side["tree_rows"] = runs.contiguous(), rows
+    step.runs, step.tree_rows = runs.contiguous(), rows
 
 
 def _sampling_mask(sampling_mask: OpFunction, step: Step) -> None:
     call = step.call
-    step.side["sampling_mask"] = sampling_mask(logits=call.logits, slots=call.slots, temperature=call.state.temperature)
+    step.side["sampling_mask"] = sampling_mask(
+        {"logits": call.logits, "slots": call.slots, "temperature": call.state.temperature}
+    )
 
 
 def _sample_and_score_arguments(config: Config, step: Step) -> dict[str, Any]:
     scores = {"token_ids": step.named_ids, "k": config.max_logprobs or 0, "entropy": config.entropy}
-    return step.call.by_name() | scores
+    return {**step.call.by_name(), **scores}
 
 
 def _apply_temperature(apply_temperature: OpFunction, step: Step) -> None:
-    apply_temperature(logits=step.call.logits, slots=step.call.slots, temperature=step.call.state.temperature)
+    apply_temperature(
+        {"logits": step.call.logits, "slots": step.call.slots, "temperature": step.call.state.temperature}
+    )
 
 
 def _scored(step: Step) -> Any:
@@ -344,20 +353,22 @@ def _scored(step: Step) -> Any:
 
 
 def _topk_logprobs(k: int, topk_logprobs: OpFunction, step: Step) -> None:
-    ids, logprobs, ranks = topk_logprobs(logits=_scored(step), tokens=step.tokens, k=k)
+    ids, logprobs, ranks = topk_logprobs({"logits": _scored(step), "tokens": step.tokens, "k": k})
     step.side.update(logprob_ids=ids, logprobs=logprobs, ranks=ranks)
 
 
 def _token_logprobs(token_logprobs: OpFunction, step: Step) -> None:
-    step.side["named_logprobs"] = token_logprobs(logits=_scored(step), token_ids=step.named_ids)
+    step.side["named_logprobs"] = token_logprobs({"logits": _scored(step), "token_ids": step.named_ids})
 
 
 def _entropy(entropy: OpFunction, step: Step) -> None:
-    step.side["entropy"] = entropy(logits=_scored(step))
+    step.side["entropy"] = entropy({"logits": _scored(step)})
 
 
 def zero_scores(step: Step) -> None:
     """A loss that masks such rows out would be NaN if they held -inf."""
+    if step.tokens.is_cpu and not step.is_recorded and min(step.tokens.tolist(), default=0) >= 0:
+        return  # On a CPU, looking is quicker than filling.
     has_no_token = step.tokens < 0
     for name in ("logprobs", "named_logprobs", "entropy"):
         if (scores := step.side.get(name)) is not None:

@@ -171,7 +171,7 @@ class SlotTables:
         shared, by_stage = ["temperature", "seeds"], {}
         for use in uses:
             stage, names, sizes = use[0], use[1], use[2]
-            by_stage[stage.name] = self.named(names) | dict(sizes)
+            by_stage[stage.name] = {**self.named(names), **dict(sizes)}
             shared += HISTORY_FIELDS if stage.reads_history else ()
         return state_of(self.named(shared), by_stage)
 

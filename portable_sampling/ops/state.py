@@ -74,17 +74,17 @@ class SlotState:
         if not isinstance(self.temperature, Tensor):
             raise TypeError(f"temperature must be a tensor of shape [R], not {type(self.temperature).__name__}")
         sizes: checks.Sizes = {}
-        for name, tensor in (self.tensors() | {"seeds": self.seeds}).items():
+        for name, tensor in {**self.tensors(), "seeds": self.seeds}.items():
             checks.check_tensor(name, tensor, STATE_LAYOUTS[name], sizes, self.temperature.device)
             checks.check_writable(name, tensor)
         checks.check_related_sizes(sizes)
-        checks.check_together(vars(self), _GROUPS)
+        checks.check_together(self.tensors(), _GROUPS)
         if self.bad_word_ids is not None and self.history is None:
             raise ValueError(f"bad_word_ids also needs {', '.join(HISTORY_FIELDS)}")
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensor fields that are not None, by name."""
-        return {name: tensor for name, tensor in vars(self).items() if tensor is not None and name != "stages"}
+        return {name: getattr(self, name) for name in STATE_FIELDS if getattr(self, name) is not None}
 
 
 def _checked_stages(stages: typing.Any) -> dict[str, dict[str, typing.Any]]:

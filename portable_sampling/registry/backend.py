@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 
+from ..ops.catalog import Arguments
 from ..stages.table import STANDARD
 from .tuning import Tuning
 
@@ -65,7 +66,7 @@ class Backend:
 class Preparable:
     """An op's implementation that saves host time by doing part of its work only once for each call signature.
 
-    Two calls have the same signature if they pass the same keywords, their plain values are equal, and their tensors
+    Two calls have the same signature if they have the same arguments, their plain values are equal, and their tensors
     agree in dtype, shape and strides. That includes the tensors of a `SlotState`. Addresses and values may differ.
 
     Return one from `Backend.implementations` in place of the function. Its op is then verified at its first call and
@@ -73,11 +74,11 @@ class Preparable:
 
     Args:
         function: the implementation itself, for calls that are not worth preparing.
-        prepare: gets a checked call by keyword, and does not run it. The call's tensors may be uninitialized. It
-            returns a function that runs any call with that signature, given the same keywords. That function must
-            keep none of a call's tensors and must read every address anew. Several threads may call it at once.
-        compilations: gets a call by keyword, and returns the jobs that compile what the call needs. Equal jobs have
-            equal keys. `warm_up` runs the jobs in several threads.
+        prepare: gets a dict with the arguments of a checked call, and does not run that call. Its tensors may be
+            uninitialized. It returns a function that runs any call with that signature, given such a dict. That
+            function must not keep or change the dict, and must read every address anew. Several threads may call it.
+        compilations: gets such a dict, and returns the jobs that compile what the call needs. Equal jobs have equal
+            keys. `warm_up` runs the jobs in several threads.
         alignment: set this if the kernels are compiled a second time for logits whose address or row stride is no
             multiple of it. A `Sampler` then copies such logits, provided that its vocabulary size is a multiple.
     """
@@ -88,8 +89,8 @@ class Preparable:
     def __init__(
         self,
         function: Callable[..., Any],
-        prepare: Callable[..., Callable[..., Any]],
-        compilations: Callable[..., Mapping[Hashable, Callable[[], object]]] | None = None,
+        prepare: Callable[[Arguments], Callable[[Arguments], Any]],
+        compilations: Callable[[Arguments], Mapping[Hashable, Callable[[], object]]] | None = None,
         alignment: int = 1,
     ) -> None:
         self.function, self.prepare, self.compilations, self.alignment = function, prepare, compilations, alignment

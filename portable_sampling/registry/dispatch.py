@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,30 +21,30 @@ from .planner import OpFunction, PlanBuilder, PlanCache, Planner
 from .sample_plan import Draw, plan_sample
 
 
-def dispatcher(planner: Planner, op: Op) -> OpFunction:
+def dispatcher(planner: Planner, op: Op) -> Callable[..., Any]:
     """Make the function that users call for this op."""
     plans, names, is_compiling = PlanCache(planner), tuple(op.kinds), torch.compiler.is_compiling
     has_bounds = bool(planner.selection.bounds)
 
     def run_uncompiled(args: tuple[Any, ...], kwargs: Arguments) -> Any:
-        signature = signature_of((*args, *kwargs.values()))
-        key = signature, *kwargs, *(declared_ranges().items() if has_bounds else ())
+        signature = signature_of((*args, *kwargs.values()) if kwargs else args)
+        key = (signature, *kwargs, *declared_ranges().items()) if has_bounds else (signature, *kwargs)
         if (run := plans.get(key)) is not None:
-            return run(**dict(zip(names, args, strict=False)), **kwargs)
+            return run(dict(zip(names, args), **kwargs) if args else kwargs)  # noqa: B905 - `strict` would take longer.
         given = op.bind(args, kwargs)
         if _check(planner, op, given):
             return run_uncompiled((), given)  # The converted arguments have a signature of their own.
         run = _plan(planner, op, given, prepares=signature is not None)
         if signature is not None:
             plans.add(key, run)
-        return run(**given)
+        return run(given)
 
     @functools.wraps(op.reference)
     def call(*args: Any, **kwargs: Any) -> Any:
         if not is_compiling():
             return run_uncompiled(args, kwargs)
         _check(planner, op, given := op.bind(args, kwargs))
-        return _plan(planner, op, given, prepares=False)(**given)
+        return _plan(planner, op, given, prepares=False)(given)
 
     if not all(each.traceable for each in planner.selection.usable) and (fake := _in_plain_torch(planner, op)):
         planner.custom_ops[op.name] = as_custom_op(op, lambda **given: run_uncompiled((), given), fake)
@@ -69,10 +70,10 @@ def _plan(planner: Planner, op: Op, given: Arguments, prepares: bool) -> OpFunct
     plan.example = Draw(SampleCall.of(given))
     plan_sample(plan, stages)
     steps = plan.finish()
-    return lambda **given: SampleResult(steps.run(Draw(SampleCall(**given))).tokens)
+    return lambda given: SampleResult(steps.run(Draw(SampleCall(**given))).tokens)
 
 
-def _in_plain_torch(planner: Planner, op: Op) -> OpFunction | None:
+def _in_plain_torch(planner: Planner, op: Op) -> Callable[..., Any] | None:
     """A function from which `torch.compile` can learn the shapes of the op's results."""
     if op.name in FUSED_OPS:
         parts = {name: _in_plain_torch(planner, OPS[name]) for name in fused.PARTS}

@@ -82,9 +82,8 @@ def signature_of(values: Iterable[Any]) -> tuple[Hashable, ...] | None:
 
 def _signature_of_state(state: SlotState) -> tuple[Hashable, ...] | None:
     """A state's tensors are looked at in every call, because assigning to `.data` can change them in place."""
-    *fields, stages = vars(state).values()
-    if stages is None:
-        return signature_of(fields)
-    names = tuple((stage, *tables) for stage, tables in stages.items())
-    tables = signature_of((*fields, *(table for tables in stages.values() for table in tables.values())))
-    return tables and (names, tables)
+    given: dict[Any, Any] = {name: value for name, value in vars(state).items() if value is not None}
+    for stage, tables in given.pop("stages", {}).items():
+        given |= {(stage, name): table for name, table in tables.items()} | {stage: None}
+    tables = signature_of(given.values())
+    return tables and (*given, tables)

@@ -17,8 +17,8 @@ from .limits import Ranges
 from .plan import BoundCall, Data, Plan
 from .selection import Selection
 
-#: An op's function, which takes its arguments by keyword.
-OpFunction = Callable[..., Any]
+#: An op as a plan calls it. It takes one dict, which holds the op's arguments by name.
+OpFunction = Callable[[Arguments], Any]
 
 #: How many plans each op and each `Sampler` keeps. Every batch size has a plan of its own.
 MAX_PLANS = 1024
@@ -32,7 +32,7 @@ class Planner:
     def __init__(self, selection: Selection) -> None:
         self.selection = selection
         #: By op name: the custom op that `torch.compile` calls if it cannot trace the op's implementations.
-        self.custom_ops: dict[str, OpFunction] = {}
+        self.custom_ops: dict[str, Callable[..., Any]] = {}
         self.caches: weakref.WeakValueDictionary[int, PlanCache] = weakref.WeakValueDictionary()
         selection.on_change = self._forget_plans
 
@@ -108,7 +108,7 @@ class PlanBuilder(Generic[Data]):
         """
         op = _EVERY_OP[name]
 
-        def stand_in(**given: Any) -> Any:
+        def stand_in(given: Arguments) -> Any:
             implementation = self.choose(op, given, stages)
             run = functools.partial(call, self.bind(op, implementation, given))
             dtype = given["logits"].dtype if "logits" in given else None
@@ -131,11 +131,12 @@ class PlanBuilder(Generic[Data]):
         function, missing = implementation.function, implementation.missing_keywords
         if torch.compiler.is_compiling():
             if not implementation.traceable and op.name in self.planner.custom_ops:
-                return self.planner.custom_ops[op.name]
+                function, missing = self.planner.custom_ops[op.name], ()
         elif self._prepares and isinstance(function, Preparable):
-            function = function.prepare(**(_without(missing, given) if missing else given))
-        return (lambda **given: function(**_without(missing, given))) if missing else function
+            run = function.prepare(_without(missing, given))
+            return (lambda given: run(_without(missing, given))) if missing else run
+        return lambda given: function(**_without(missing, given))
 
 
 def _without(names: tuple[str, ...], given: Arguments) -> Arguments:
-    return {name: value for name, value in given.items() if name not in names}
+    return {name: value for name, value in given.items() if name not in names} if names else given

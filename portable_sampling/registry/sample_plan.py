@@ -70,7 +70,7 @@ def plan_sample(plan: PlanBuilder[Any], stages: Stages, users: Users = UNKNOWN_U
         return (with_only(stages, draw.call) if is_rest else draw.call).by_name()
 
     def call_sample(sample: OpFunction, draw: Draw) -> None:
-        draw.tokens = sample(**arguments(draw)).tokens.contiguous()
+        draw.tokens = sample(arguments(draw)).tokens.contiguous()
 
     implementation = plan.choose(OPS["sample"], arguments(plan.example), stages)
     first, rest = implementation.split(stages)
@@ -133,7 +133,7 @@ def plan_stages(plan: PlanBuilder[Any], stages: Stages, users: Users) -> None:
 
 def _plan_stage(plan: PlanBuilder[Any], stage: BaseStage[Any]) -> None:
     if stage.op is not None:
-        plan.add_op(stage.op.name, lambda op, draw: op(**stage.arguments(draw.call)))
+        plan.add_op(stage.op.name, lambda op, draw: op(stage.arguments(draw.call)))
         return
     assert isinstance(stage, UserStage)
 
@@ -165,11 +165,13 @@ def plan_gumbel_sample(plan: PlanBuilder[Any]) -> None:
 def _gumbel_sample(gumbel_sample: OpFunction, draw: Draw) -> None:
     call = draw.call
     draw.tokens = gumbel_sample(
-        logits=call.logits,
-        slots=call.slots,
-        temperature=call.state.temperature,
-        seeds=call.state.seeds,
-        positions=call.positions,
+        {
+            "logits": call.logits,
+            "slots": call.slots,
+            "temperature": call.state.temperature,
+            "seeds": call.state.seeds,
+            "positions": call.positions,
+        }
     ).contiguous()
 
 

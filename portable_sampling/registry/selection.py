@@ -75,7 +75,7 @@ class Selection:
         return self  # A copy of a sampler shares its ops.
 
     def serves(self, name: str) -> bool:
-        return bool(self.choices[name].chain)
+        return len(self.choices[name].chain) > 0
 
     def require(self, *names: str) -> None:
         """Raise unless some backend serves each of these ops."""

@@ -98,7 +98,7 @@ def _compile(calls: Iterator[tuple[Implementation, Arguments]]) -> None:
     for implementation, given in calls:
         if isinstance(function := implementation.function, Preparable) and function.compilations is not None:
             with contextlib.suppress(Exception):
-                jobs |= function.compilations(**given)
+                jobs |= function.compilations(given)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with ThreadPoolExecutor(min(cores, _MOST_THREADS)) as pool:
         for job in jobs.values():

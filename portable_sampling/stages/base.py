@@ -151,7 +151,7 @@ class BaseStage(Generic[Params]):
         """The arguments of the stage's op. The op changes `call.logits` in place."""
         assert self.op is not None
         given = {name: call.argument(self.name, name) for name in self.op.kinds}
-        return given | {"temperature": call.cut_temperature} if self.phase == "cut" else given
+        return {**given, "temperature": call.cut_temperature} if self.phase == "cut" else given
 
     def check_tables(self, call: SampleCall) -> None:
         """Refuse the stage's entry of `SlotState.stages` if its op would refuse those arguments."""

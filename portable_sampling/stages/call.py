@@ -1,7 +1,8 @@
 """The arguments of one call of `sample`, and where each stage finds its own among them."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +17,8 @@ DRAFT_ARGUMENTS = ("drafts", "row_starts", "parents")
 _NO_FIELDS = dict.fromkeys(STATE_FIELDS)
 
 
-class SampleCall(NamedTuple):
+@dataclass
+class SampleCall:
     """The arguments of the op `sample`."""
 
     logits: Tensor
@@ -33,18 +35,30 @@ class SampleCall(NamedTuple):
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "SampleCall":
         """Pick the arguments of `sample` out of those of any op that has them."""
-        return cls(**{name: given[name] for name in _ARGUMENTS if name in given})
+        return cls(**{name: given[name] for name in ARGUMENTS if name in given})
 
     def but(self, **changes: Any) -> "SampleCall":
-        """A copy with some arguments replaced. Unlike `_replace`, this traces under torch 2.6."""
-        return SampleCall(**self.by_name() | changes)
+        """A copy with some arguments replaced."""
+        return SampleCall(**{**self.by_name(), **changes})
 
     def by_name(self) -> dict[str, Any]:
-        return dict(zip(_ARGUMENTS, self, strict=False))
+        """The keywords for `sample`. Every step calls this, and spelling them out is three times quicker than `zip`."""
+        return {
+            "logits": self.logits,
+            "slots": self.slots,
+            "positions": self.positions,
+            "state": self.state,
+            "mask": self.mask,
+            "mask_rows": self.mask_rows,
+            "drafts": self.drafts,
+            "row_starts": self.row_starts,
+            "parents": self.parents,
+            "forced": self.forced,
+        }
 
     def argument(self, stage: str, name: str) -> Any:
         """What a stage's op gets for this argument, or None if the call does not have it."""
-        if name in _ARGUMENTS:
+        if name in ARGUMENTS:
             return getattr(self, name)
         if name in _NO_FIELDS:
             return getattr(self.state, name)
@@ -64,7 +78,8 @@ class SampleCall(NamedTuple):
         return table[self.slots.clamp(0, len(table) - 1)]
 
 
-_ARGUMENTS = SampleCall._fields
+#: The names of the arguments of `sample`.
+ARGUMENTS = tuple(field.name for field in fields(SampleCall))
 
 
 def state_of(shared: Mapping[str, Tensor], by_stage: Mapping[str, Mapping[str, Any]]) -> SlotState:
@@ -72,13 +87,13 @@ def state_of(shared: Mapping[str, Tensor], by_stage: Mapping[str, Mapping[str, A
 
     A table that `SlotState` has a field for goes into that field, and any other goes into `stages`.
     """
-    fields, stages = dict(shared), {}
+    own, stages = dict(shared), {}
     for stage, tables in by_stage.items():
-        fields |= {name: table for name, table in tables.items() if name in _NO_FIELDS}
+        own.update({name: table for name, table in tables.items() if name in _NO_FIELDS})
         if others := {name: table for name, table in tables.items() if name not in _NO_FIELDS}:
             stages[stage] = others
     if torch.compiler.is_compiling():
-        return SlotState(**fields, stages=stages)
+        return SlotState(**own, stages=stages or None)
     state = object.__new__(SlotState)  # The constructor's checks take longer than a small draw.
-    vars(state).update(_NO_FIELDS | fields, stages=stages or None)
+    vars(state).update(_NO_FIELDS | own, stages=stages or None)
     return state

@@ -15,7 +15,7 @@ from ..ops.draw import gumbel_sample
 from ..ops.nested import tensor_tree
 from ..ops.state import HISTORY_FIELDS, SlotState
 from .base import Stages
-from .call import DRAFT_ARGUMENTS, SampleCall, state_of
+from .call import ARGUMENTS, DRAFT_ARGUMENTS, SampleCall, state_of
 from .table import RULES, STAGES, STAGES_BY_NAME
 
 #: Functions by op name.
@@ -31,7 +31,7 @@ PIPELINE = ops_of(STAGES)
 
 
 @tensor_tree
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class SampleResult:
     """What `sample` returns."""
 
@@ -49,7 +49,7 @@ def with_only(stages: Stages, call: SampleCall) -> SampleCall:
     kept = ["logits", "slots", "positions", *(DRAFT_ARGUMENTS if any(stage.reads_drafts for stage in stages) else ())]
     by_stage = {}
     for stage in stages:
-        kept += [name for name in stage.own if name in SampleCall._fields]
+        kept += [name for name in stage.own if name in ARGUMENTS]
         by_stage[stage.name] = {name: call.argument(stage.name, name) for name in stage.own if name not in kept}
     state = state_of({name: getattr(call.state, name) for name in shared}, by_stage)
     return SampleCall(state=state, **{name: getattr(call, name) for name in kept})

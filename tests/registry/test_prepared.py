@@ -26,6 +26,10 @@ def offering(**functions):
     return type("Toy", (ps.Backend,), {"name": "toy", "implementations": lambda self, device: functions})()
 
 
+def eager_entropy(given):
+    return EAGER.entropy(**given)
+
+
 def deaf_to_bfloat16(logits, mask, rows=None):
     if logits.dtype is not torch.bfloat16:
         EAGER.bitmask(logits, mask, rows)
@@ -94,7 +98,7 @@ def test_a_state_that_changes_between_calls_is_checked_again(monkeypatch, backen
 def test_only_the_oldest_plan_makes_room(monkeypatch):
     monkeypatch.setattr(planner, "MAX_PLANS", 3)
     prepared = []
-    entropy = ps.Preparable(EAGER.entropy, lambda logits: prepared.append(len(logits)) or EAGER.entropy)
+    entropy = ps.Preparable(EAGER.entropy, lambda given: prepared.append(len(given["logits"])) or eager_entropy)
     ops = ps.select("cpu", backend=offering(entropy=entropy), verify=False)
     for rows in (1, 2, 3, 4, 2, 3, 4, 1):
         ops.entropy(torch.zeros(rows, 8))
@@ -165,9 +169,9 @@ def test_warm_up_compiles_in_parallel_and_each_job_once(monkeypatch):
     monkeypatch.setattr(warm_up.os, "sched_getaffinity", lambda process: {0, 1}, raising=False)
     both, done = threading.Barrier(2, timeout=30), []
 
-    def compilations(logits):
+    def compilations(given):
         return {key: lambda key=key: done.append((key, both.wait())) for key in "ab"}
 
-    entropy = ps.Preparable(lambda logits: EAGER.entropy(logits), lambda logits: EAGER.entropy, compilations)
+    entropy = ps.Preparable(lambda logits: EAGER.entropy(logits), lambda given: eager_entropy, compilations)
     ps.select("cpu", backend=offering(entropy=entropy), verify=False).warm_up(16, torch.float16)
     assert sorted(key for key, _ in done) == ["a", "b"]

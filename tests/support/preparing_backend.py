@@ -37,7 +37,7 @@ class Preparing(ps.Backend):
         #: (op, whether it was prepared, its arguments by name).
         self.calls = []
 
-    def compilations(self, **given):
+    def compilations(self, given):
         return {}
 
     def names(self):
@@ -52,10 +52,10 @@ class Preparing(ps.Backend):
             self.calls.append((op.name, False, given))
             return self._functions[op.name](**given)
 
-        def prepare(**first):
+        def prepare(first):
             signature = {name: described(value) for name, value in first.items()}
 
-            def run(**given):
+            def run(given):
                 assert {name: described(value) for name, value in given.items()} == signature
                 self.calls.append((op.name, True, given))
                 return self._functions[op.name](**given)

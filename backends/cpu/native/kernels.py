@@ -7,7 +7,7 @@ import threading
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import numba
 import torch
@@ -32,6 +32,7 @@ with _disable_current_modes():  # `new_empty` takes half as long as `torch.empty
     _ALLOCATORS = {dtype: torch.empty(0, dtype=dtype, device="cpu").new_empty for dtype in CODES}
 _WORK_PER_THREAD = 2**18  # Logits. Reading fewer takes no longer than waking a thread.
 _CACHE_LINE_WORDS = 16
+_dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
 
 class _KeptScratch(threading.local):
@@ -84,15 +85,19 @@ class Kernel:
         """The same call through torch's dispatcher, where a tracer sees it and a tensor subclass can unwrap itself."""
 
         def run(**given: Any) -> Any:
-            return Launch(self, given, may_dispatch=False).run(**given)
+            return Launch(self, given, may_dispatch=False).run(given)
 
         return as_custom_op(self.op, run, functions_in(eager.__name__)[self.op.name])
 
-    def prepare(self, **given: Any) -> Callable[..., Any]:
+    def prepare(self, given: Arguments) -> Callable[[Arguments], Any]:
         return Launch(self, given).run
 
     def __call__(self, **given: Any) -> Any:
-        return Launch(self, given).run(**given)
+        """A call that was not prepared. Only such a call can have a tensor subclass, which must unwrap itself."""
+        tensors = *given.values(), *(_tables(given["state"]).values() if "state" in given else ())
+        if any(isinstance(each, Tensor) and type(each) is not Tensor for each in tensors):
+            return self.custom_op(**given)
+        return Launch(self, given).run(given)
 
 
 def _tables(state: SlotState) -> Mapping[str, Any]:
@@ -113,7 +118,6 @@ class Launch:
             raise TypeError(f"{kernel.op.name}'s kernel takes {min(unknown)!r}, which is no argument and no result")
         self._block = array("q", bytes(8 * kernel.layout.size))
         self._block[offsets["jobs"]] = spec.jobs
-        # Each of these pairs a word of the block with the name of the tensor whose address goes there.
         self._arguments = self._describe_all(given, offsets)
         self._tables = self._describe_all(_tables(given["state"]), kernel.state_offsets) if "state" in given else []
         self._results = [
@@ -133,40 +137,39 @@ class Launch:
             self._describe(self._scratch_at, torch.int32, (self._most_workers, words), (words, 1))
 
     def _describe_all(self, values: Mapping[str, Any], offsets: Mapping[str, int]) -> list[tuple[int, str]]:
-        """Write the plain values and the tensors' layouts into the block. Returns the tensors that have an address."""
-        with_address = []
+        """Write the plain values and the tensors' layouts into the block. Returns each address's word and name."""
+        places = []
         for name, value in values.items():
             if value is None or (offset := offsets.get(name)) is None:
                 continue
             if isinstance(value, Tensor):
                 self._describe(offset, value.dtype, shape := value.shape, value.stride())
                 if 0 not in shape:
-                    with_address.append((offset, name))
+                    places.append((offset, name))
             elif isinstance(value, float):
                 self._block[offset] = struct.unpack("q", struct.pack("d", value))[0]
             else:
                 self._block[offset] = int(value)
-        return with_address
+        return places
 
     def _describe(self, offset: int, dtype: torch.dtype, shape: Any, strides: Any) -> None:
         self._block[offset + 1 : offset + 2 + 2 * len(shape)] = array("q", (CODES[dtype], *shape, *strides))
 
-    def run(self, **given: Any) -> Any:
-        if self._may_dispatch and (torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()):
+    def run(self, given: Arguments) -> Any:
+        if self._may_dispatch and (_dispatch_modes() or _is_tracing()):
             return self._dispatch(given)
         block, results = self._block[:], []
         try:
-            is_plain = self._write_addresses(block, self._arguments, given)
+            for offset, name in self._arguments:
+                block[offset] = given[name].data_ptr() or _no_address()
             if self._tables:
-                is_plain &= self._write_addresses(block, self._tables, _tables(given["state"]))
+                tables = _tables(given["state"])
+                for offset, name in self._tables:
+                    block[offset] = tables[name].data_ptr() or _no_address()
             for offset, allocate, shape in self._results:
                 results.append(result := allocate(*shape))
                 block[offset] = result.data_ptr()
-        except RuntimeError:  # Inside `torch.func`, a tensor has no address.
-            if not self._may_dispatch:
-                raise
-            is_plain = False
-        if not is_plain:
+        except RuntimeError:  # Inside `torch.func`, for example, a tensor has no address.
             return self._dispatch(given)
 
         kernel = self._kernel
@@ -193,21 +196,14 @@ class Launch:
         else:
             run_on_threads(task, block.buffer_info()[0], workers, (block, tensors, scratch))
 
-    def _write_addresses(self, block: "array[int]", places: list[tuple[int, str]], tensors: Mapping[str, Any]) -> bool:
-        """Returns False at a tensor whose address cannot be trusted. A wrapper subclass reports just its offset."""
-        for offset, name in places:
-            tensor = tensors[name]
-            if type(tensor) is not Tensor and self._may_dispatch:
-                return False
-            block[offset] = address = tensor.data_ptr()
-            if not address:
-                return False
-        return True
-
     def _dispatch(self, given: Arguments) -> Any:
         if not self._may_dispatch:
             raise TypeError(f"{self._kernel.op.name} was given a tensor with no memory of its own")
         return self._kernel.custom_op(**given)
+
+
+def _no_address() -> NoReturn:
+    raise RuntimeError("a tensor has no memory")
 
 
 def _as_returned(*results: Tensor) -> Any:

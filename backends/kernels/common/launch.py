@@ -221,7 +221,7 @@ class _Launcher:
         self._is_interpreted = interpreting()
         self.signature = inspect.signature(functools.partial(function, runtime))
 
-    def prepare(self, **given: Any) -> Callable[..., Any]:
+    def prepare(self, given: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], Any]:
         runtime, function, guard, is_watched = self._runtime, self._function, self._runtime.guard, compiled.is_watched
         cached: list[CachedLaunch] = []
         is_cacheable = not self._is_interpreted
@@ -238,7 +238,7 @@ class _Launcher:
                 is_cacheable = False
             return function(runtime, **given)
 
-        def run(**given: Any) -> Any:
+        def run(given: Mapping[str, Any]) -> Any:
             if guard is contextlib.nullcontext:  # Even an empty `with` shows in a step's host time.
                 return launch(given)
             with guard():
@@ -246,7 +246,7 @@ class _Launcher:
 
         return run
 
-    def compilations(self, **given: Any) -> dict[Hashable, Callable[[], object]]:
+    def compilations(self, given: Mapping[str, Any]) -> dict[Hashable, Callable[[], object]]:
         if self._is_interpreted or compiled.is_watched() or not compiled.COMPILES_IN_THREADS:
             return {}
         recording = Recording()

@@ -94,7 +94,7 @@ class VocabShard:
             return score(self.ops, self._link, self._window, given["logits"], named_ids=token_ids).named
 
     def _draw(self, call: SampleCall, keep_uncut: bool = False) -> pipeline.Drawn:
-        checked = SampleCall(**self._checked("sample", **call._asdict()))
+        checked = SampleCall(**self._checked("sample", **call.by_name()))
         return pipeline.sample(self.ops, self._link, self._window, checked, keep_uncut)
 
     def _checked(self, name: str, logits: Tensor, **given: Any) -> dict[str, Any]:

@@ -111,9 +111,9 @@ def test_a_launcher_that_does_work_of_its_own_runs_once_for_each_call(work):
     runtime = Runtime(architecture="any", device=CPU, draw=direct.draw, cut=direct.cut)
     table = torch.ones(2, 3)
     with mock.patch("portable_sampling_backends.kernels.common.launch.driver"):
-        run = runtime.bind(launcher).prepare(table=table)
+        run = runtime.bind(launcher).prepare({"table": table})
         for _ in range(2):
-            run(table=table)
+            run({"table": table})
     assert len(done) == 2 and all(each is table for each in done)
 
 

@@ -35,7 +35,7 @@ def sample_on(slices, logits, **given):
     """The tokens, and which tokens survived."""
 
     def work(shard, cut):
-        whole = SampleCall(**dict.fromkeys(SampleCall._fields) | given | {"logits": cut(logits)})
+        whole = SampleCall.of(given | {"logits": cut(logits)})
         with shard._link.guard():
             drawn, window = shard._draw(whole), shard._window
             kept = torch.nn.functional.pad(drawn.processed > -INF, (window.low, window.vocab_size - window.high))
