@@ -7,10 +7,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
+from portable_sampling.registry.devices import may_be_recorded
 from portable_sampling_conformance.cli import main
 from portable_sampling_conformance.offline.costs import tables
 from portable_sampling_conformance.offline.costs.results import VERSION, HostCost, read_costs, write_costs
+from portable_sampling_conformance.offline.costs.torch_calls import TorchCalls
 from portable_sampling_conformance.reports.files import FileError
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -79,6 +82,15 @@ def test_counts_are_judged_against_upper_limits_and_programs_against_a_lower_one
 def test_the_programs_that_fit_a_multiprocessor(registers, warps, shared, programs):
     sass = pytest.importorskip("portable_sampling_conformance.offline.cuda.sass")
     assert sass.resident_programs(registers, warps, shared) == programs
+
+
+def test_torch_calls_are_counted_without_making_a_step_look_captured():
+    values, calls = torch.ones(2, 3), TorchCalls()
+    with calls:
+        assert not may_be_recorded("cpu")
+        torch.empty(100)
+        values[0].add_(1).sum()
+    assert (calls.count, calls.largest) == (2, 3)
 
 
 def test_the_page_is_up_to_date():

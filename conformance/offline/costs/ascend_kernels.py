@@ -26,7 +26,6 @@ def measure(names: Sequence[str]) -> tuple[KernelCounts, ...]:
     found = {}
     for name in names:
         call = SCENARIOS[name].call(ops, workload_for(SCENARIOS[name].case("normal")))
-        call()
         driver.launched.clear()
         call()
         for variant in (each for each in driver.launched if each not in found):

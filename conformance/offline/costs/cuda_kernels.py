@@ -56,7 +56,6 @@ def _count(name: str, driver: Emulated, ops: ps.Ops, workload: Workload) -> tupl
 
     scenario = SCENARIOS[name]
     call = scenario.step.call(ops, workload, scenario.vocab)
-    call()
     launches: list[tuple[Variant, Cost]] = []
     driver.costs = launches
     call()

@@ -35,12 +35,10 @@ def _launches(driver: StubDriver, contender: Contender) -> int:
     call, prepare = contender
     prepare()
     for _ in range(_FIRST_CALLS):
-        before = driver.launches
         call()
-    by_triton = driver.launches - before
-    by_torch = TorchCalls()
-    with by_torch:  # This comes last, because a dispatch mode can change the route that a step takes.
+    before, by_torch = driver.launches, TorchCalls()
+    with by_torch:
         call()
     if by_torch.largest >= VOCAB:
         raise RuntimeError("a torch op works on a whole row of logits, and the CPU's work would count as host time")
-    return by_triton + by_torch.count
+    return driver.launches - before + by_torch.count

@@ -24,7 +24,6 @@ Call = Callable[[], object]
 FAULT = "a kernel is at fault"
 
 _ROW_SPACING = 17  # Neighbouring rows of a model's logits are alike.
-_FIRST_STEPS = 3  # A sampler's first steps take another path than all later ones.
 _ONE_READ = 1.25  # This allows one pass, and the few tiles that are opened again.
 
 
@@ -111,8 +110,6 @@ def measure(names: Collection[str], model_logits: str | None) -> tuple[tuple[Wor
 
 def _count(scenario: Scenario, driver: Emulated, ops: ps.Ops, workload: Workload) -> Work:
     call = scenario.prepare(ops, workload)
-    for _ in range(_FIRST_STEPS if scenario.op == STEP else 0):
-        call()
     launches: list[tuple[Variant, Cost]] = []
     driver.costs = launches
     for turn in range(scenario.calls):

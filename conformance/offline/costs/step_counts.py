@@ -67,14 +67,12 @@ def measure(backend: str, names: Collection[str], model_logits: str) -> tuple[St
 
 def _count(backend: str, step: steps.Step, ops: ps.Ops, workload: Workload) -> StepCounts:
     call = step.call(ops, workload)
-    call()  # The first step also checks its arguments.
+    torch_calls = TorchCalls()
     with _counting() as accesses:
         for turn in range(_ROWS):
             workload.advance(turn * _ROW_SPACING)
-            call()
-    # A dispatch mode can change the route that a step takes, so it only sees a step of its own.
-    with _counting(), TorchCalls() as torch_calls:
-        call()
+            with torch_calls:
+                call()
     return StepCounts(
         backend=backend,
         name=step.name,
@@ -82,13 +80,13 @@ def _count(backend: str, step: steps.Step, ops: ps.Ops, workload: Workload) -> S
         loads=round(sum(launch.total() for launch in accesses.launches) / _ROWS),
         traffic=round(accesses.num_bytes / workload.logits.nbytes / _ROWS, 2),
         launches=round(len(accesses.launches) / _ROWS),
-        torch_calls=torch_calls.count,
+        torch_calls=round(torch_calls.count / _ROWS),
     )
 
 
 @contextlib.contextmanager
 def _counting() -> Iterator[_Accesses]:
-    """Counts the interpreter's loads and stores, and hides its own torch calls from any dispatch mode."""
+    """Counts the interpreter's loads and stores, and hides its own torch calls from torch's modes."""
     from triton.runtime.interpreter import InterpreterBuilder  # Triton must not be imported before the variable is set.
 
     accesses = _Accesses()
