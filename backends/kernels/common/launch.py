@@ -238,13 +238,12 @@ class _Launcher:
                 is_cacheable = False
             return function(runtime, **given)
 
-        def run(given: Mapping[str, Any]) -> Any:
-            if guard is contextlib.nullcontext:  # Even an empty `with` shows in a step's host time.
-                return launch(given)
+        def guarded_launch(given: Mapping[str, Any]) -> Any:
             with guard():
                 return launch(given)
 
-        return run
+        # Even a `with` that does nothing would show in a step's host time.
+        return launch if guard is contextlib.nullcontext else guarded_launch
 
     def compilations(self, given: Mapping[str, Any]) -> dict[Hashable, Callable[[], object]]:
         if self._is_interpreted or compiled.is_watched() or not compiled.COMPILES_IN_THREADS:
