@@ -21,6 +21,8 @@ from .delivery.transfer import upload
 
 #: The layouts of the arguments that a step hands on to the ops.
 _LAYOUTS: dict[str, Any] = OPS["rejection_sample"].kinds | OPS["sample"].kinds
+#: A draft model's logits may be this much narrower than the target's, because models pad their vocabularies.
+_MOST_PADDING = 1024
 _GROUPS = (("drafts", "row_starts"),)
 
 
@@ -65,6 +67,11 @@ def checked_inputs(inputs: StepInputs, config: Config, width: int, device: torch
             given[name] = tensor if checks.has_dense_rows(name, tensor) else tensor.contiguous()
     checks.check_related_sizes(sizes)
     checks.check_together(given, _GROUPS)
+    if "V'" in sizes and inputs.draft_columns is None and (missing := width - sizes["V'"][0]) > _MOST_PADDING:
+        raise ValueError(
+            f"draft_logits lacks {missing} of the {width} tokens, so the step cannot know which token each column "
+            "stands for. Pass draft_columns=DraftVocabulary(...).columns"
+        )
     if inputs.logits is not None:
         mask_rule("mask_rows")(given)
         if config.routing:

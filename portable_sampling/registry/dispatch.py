@@ -14,7 +14,7 @@ from ..stages.call import SampleCall
 from ..stages.pipeline import SampleResult, turned_on
 from ..stages.table import STAGES
 from .custom_ops import as_custom_op
-from .gradients import guard_gradient
+from .gradients import guard_gradient, marking_the_write
 from .limits import declared_ranges
 from .plan import signature_of
 from .planner import OpFunction, PlanBuilder, PlanCache, Planner
@@ -66,7 +66,8 @@ def _plan(planner: Planner, op: Op, given: Arguments, prepares: bool) -> OpFunct
     stages = turned_on(STAGES, SampleCall.of(given)) if "state" in given else ()
     implementation = plan.choose(op, given, stages)
     if not implementation.unfused(stages) and not implementation.is_composed:
-        return plan.bind(op, implementation, given)
+        run = plan.bind(op, implementation, given)
+        return marking_the_write(run) if "logits" in op.writes and not implementation.traceable else run
     plan.example = Draw(SampleCall.of(given))
     plan_sample(plan, stages)
     steps = plan.finish()

@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..ops import Op
+from ..ops.catalog import Arguments
 
 #: The ops whose results could be part of a loss.
 _SCORES = ("token_logprobs", "topk_logprobs", "entropy")
@@ -42,13 +44,27 @@ def guard_gradient(op: Op, logits: Tensor) -> None:
         warnings.warn(f"the result of {op.name} has no gradient. {_CURE}", stacklevel=5)
 
 
+def marking_the_write(run: Callable[[Arguments], Any]) -> Callable[[Arguments], Any]:
+    """Tell autograd that a kernel has changed the logits, as torch's own in-place ops do.
+
+    A backward pass that needs their old values then raises, even if the op was given `logits.detach()`.
+    """
+    if torch.compiler.is_compiling():  # The custom op's schema says that it writes.
+        return run
+
+    def call(given: Arguments) -> None:
+        run(given)
+        torch.autograd.graph.increment_version(given["logits"])
+
+    return call
+
+
 def _guard_change(op: str, logits: Tensor) -> None:
     whole = logits if logits._base is None else logits._base
     if torch.compiler.is_compiling():
         if torch.is_grad_enabled() and not whole.is_leaf:  # A backward cannot raise here: it would do so when traced.
             logits.mul_(1).register_hook(lambda gradient: gradient * torch.nan)
         return
-    torch.autograd.graph.increment_version(logits)  # Autograd may have saved them, and cannot see a kernel's write.
     if not torch.is_grad_enabled():
         return
     if not whole.is_leaf:

@@ -179,7 +179,8 @@ def test_so_does_backward_to_a_leaf_as_in_a_loss_that_is_cut_from_its_model():
             leaf.sum().backward()
 
 
-def test_a_backward_that_saved_the_logits_sees_a_kernel_change_them():
+@pytest.mark.parametrize("detached", [False, True])
+def test_a_backward_that_saved_the_logits_sees_a_kernel_change_them(detached):
     class Kernel(ps.Backend):
         name = "kernel"
 
@@ -192,7 +193,7 @@ def test_a_backward_that_saved_the_logits_sees_a_kernel_change_them():
     ops, logits = ps.select("cpu", backend=Kernel(), verify=False), randn(1, 4).requires_grad_() * 1
     logprobs, _ = ps.replay_logprobs(logits, torch.tensor([0]))
     with torch.no_grad():
-        ops.apply_temperature(logits, torch.tensor([0]), torch.tensor([0.5]))
+        ops.apply_temperature(logits.detach() if detached else logits, torch.tensor([0]), torch.tensor([0.5]))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         logprobs.backward()
 

@@ -129,3 +129,13 @@ if __name__ == "__main__":
         kernels = ps.select("cpu", backend=backend, verify=False)
         assert decode_with_trees(*seated(kernels), [tokens[:8] for tokens in plain()]) == [t[:6] for t in plain()]
         print(kernels.providers["accept_tree"])
+
+
+def test_draft_logits_that_are_far_narrower_than_the_vocabulary_need_their_columns():
+    sampler = ps.Sampler(EAGER, 2000, 1, 8, max_drafts=2)
+    logits, slots = torch.zeros(3, 2000), [sampler.add([1])] * 3
+    with pytest.raises(ValueError, match=r"draft_logits lacks 1500 of the 2000 tokens.*draft_columns"):
+        sampler.step(logits, slots, **DRAFTS, draft_logits=torch.zeros(1, 2, 500))
+    columns = ps.DraftVocabulary(2000, token_ids=range(500)).columns
+    assert sampler.step(logits, slots, **DRAFTS, draft_logits=torch.zeros(1, 2, 500), draft_columns=columns).num_tokens
+    assert sampler.step(logits, slots, **DRAFTS, draft_logits=torch.zeros(1, 2, 1872)).num_tokens

@@ -72,7 +72,6 @@ class Kernel:
         #: For each field of the kernel's `state`: where it lies in the block.
         self.state_offsets = {name[6:]: at for name, at in self.layout.offsets.items() if name.startswith("state.")}
         self.result_names = self.parameters.keys() - {*self.op.kinds, "jobs", "scratch"}
-        self.writes_logits = "logits" in self.op.writes
 
     @functools.cached_property
     def entries(self) -> tuple[Any, Any]:
@@ -179,8 +178,6 @@ class Launch:
             kernel.entries[0](block.buffer_info()[0])
         else:
             self._run_large(block, (given, results))
-        if kernel.writes_logits:  # Autograd must know, as after any in-place op.
-            torch.autograd.graph.increment_version(given["logits"])
         return kernel.result(*results)
 
     def _run_large(self, block: "array[int]", tensors: object) -> None:
