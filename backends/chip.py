@@ -13,21 +13,27 @@ _LEAST = {"block_tiles": 4, "block_warps": 1, "row_tiles": 1, "row_warps": 1, "s
 
 @dataclass(frozen=True, kw_only=True)
 class Chip:
-    """The defaults suit a GPU. Set truthfully, no field changes a token beyond the stated rounding margin."""
+    """Describes a chip to the shared Triton kernels. The defaults suit a GPU.
+
+    If the fields describe the chip correctly, they do not change any token beyond the rounding margin.
+    """
 
     #: Chips with the same name here share an entry of the launch-shape table.
     architecture: str
 
-    #: A pass over the whole vocabulary: tiles of 128 tokens per job, and warps per program.
+    #: How many tiles of 128 tokens make one job, in a pass over the whole vocabulary.
     block_tiles: int = 32
+    #: How many warps a program has, in a pass over the whole vocabulary.
     block_warps: int = 4
-    #: A kernel with one job per row: tiles opened at once, warps per program, and tiles' summaries read at once.
+    #: How many tiles are opened at once, in a kernel with one job for each row.
     row_tiles: int = 32
+    #: How many warps a program has, in a kernel with one job for each row.
     row_warps: int = 8
+    #: How many tile summaries are read at once.
     summary_chunk: int = 2048
-    #: The values that `portable-sampling tune` may try for any of those five.
+    #: The values that `portable-sampling tune` may try for any of the five fields above, by field name.
     choices: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    #: Neighbouring tokens that the search for a cut's threshold adds up at once. At most what one thread holds.
+    #: How many neighbouring tokens the search for a threshold adds up at once. One thread must hold them all.
     search_group: int = 8
     #: The largest grid. Its programs share out the jobs in a loop.
     max_programs: int = _MOST_PROGRAMS

@@ -28,9 +28,11 @@ class TritonBackend(Backend):
 
     #: The `torch.device.type` of the chip, such as "xpu".
     device_type: str
-    #: Its compiler's key in `triton.backends.backends`, the package that installs it, and its oldest usable release.
+    #: The key of the chip's compiler in `triton.backends.backends`.
     triton_compiler: str
+    #: The package that installs that compiler.
     triton_package: str = "triton"
+    #: The oldest release of that package that works.
     oldest_triton: tuple[int, int] = (3, 2)
     #: The first torch that installs such a release, if torch installs this Triton.
     _triton_with_torch: str | None = None

@@ -45,21 +45,21 @@ class StepOutput(_HasOrigin):
 
     #: int64 [B, S+1], padded with -1. S is the width of the step's `drafts`, or 0.
     tokens: Tensor
-    #: int32 [B].
+    #: int32 [B]: how many tokens each request emitted.
     num_tokens: Tensor
     #: int32 [B]: a `Finish` for each request.
     finish: Tensor
-    #: As given to the step.
+    #: The `row_starts` that was passed to the step.
     row_starts: Tensor | None = None
-    #: int64 [N, 1 + max_logprobs]: the token, then the best ones.
+    #: int64 [N, 1 + max_logprobs]: each row's emitted token, followed by its most likely tokens.
     logprob_ids: Tensor | None = None
-    #: float32, for `logprob_ids`.
+    #: float32 [N, 1 + max_logprobs]: the log-probabilities of `logprob_ids`.
     logprobs: Tensor | None = None
     #: int64 [N]: the token's rank, from 1.
     ranks: Tensor | None = None
-    #: float32 [N, max_logprob_token_ids], in the order of the request's `logprob_token_ids`; then -inf.
+    #: float32 [N, max_logprob_token_ids]: the log-probabilities of the request's `logprob_token_ids`, padded with -inf.
     named_logprobs: Tensor | None = None
-    #: float32 [N], in nats, of the distribution that the request's log-probabilities come from.
+    #: float32 [N]: the entropy, in nats, of the distribution that the request's log-probabilities come from.
     entropy: Tensor | None = None
     #: int32 [N, W]: a bit for each token that the draw could have given, in the layout of `mask`.
     sampling_mask: Tensor | None = None

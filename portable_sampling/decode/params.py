@@ -151,8 +151,8 @@ class SamplingParams(StageParams):
             config: a `GenerationConfig`, or the parsed JSON of a `generation_config.json`.
             prompt_ids: the request's prompt. It is needed only for `min_length` and for banned sequences of several
                 tokens, because both depend on the prompt.
-            **overrides: fields of this class or keys of the config, which replace the config's values. To override
-                the temperature is to ask for sampling.
+            **overrides: fields of this class or keys of the config, which replace the config's values. Overriding
+                the temperature turns sampling on.
 
         Example:
             config = {"do_sample": True, "temperature": 0.6, "eos_token_id": 2, "max_length": 4096}

@@ -54,7 +54,9 @@ class Request:
     def __init__(
         self, prompt_ids: tuple[int, ...], params: SamplingParams, seed: int, config: Config, log: StepLog
     ) -> None:
+        #: The prompt's token ids.
         self.prompt_ids = prompt_ids
+        #: The request's current settings.
         self.params = params
         #: The seed in use: the params' own, or the one that the sampler gave it.
         self.seed = seed
@@ -228,15 +230,19 @@ class Delta:
     and no lists of side outputs, and it has `prompt_ids` only in the delta that begins the output.
     """
 
+    #: The request that changed.
     request: Request
+    #: The new tokens.
     tokens: tuple[int, ...] = ()
     #: Why the request ended. It is `NONE` in every delta but the request's last.
     finish: Finish = Finish.NONE
     #: True in one delta, without tokens, for each preemption.
     preempted: bool = False
+    #: The log-probabilities of each new token.
     logprobs: tuple[TokenLogprobs | None, ...] = ()
+    #: The entropy of each new token's distribution, in nats.
     entropy: tuple[float | None, ...] = ()
-    #: Each is int32 [W], with a bit for each token that the draw could have given.
+    #: For each new token, an int32 [W] mask with a bit for each token that the draw could have given.
     sampling_mask: tuple[Tensor | None, ...] = ()
     #: In the last delta: how many tokens `Sampler.finish` took back from the end of the earlier deltas.
     dropped: int = 0

@@ -24,6 +24,7 @@ _ALL_BITS = 0xFF
 class TokenLogprobs:
     """The log-probabilities reported with one token."""
 
+    #: The log-probability of the emitted token.
     logprob: float
     #: How many tokens are at least as likely, so the best has rank 1.
     rank: int

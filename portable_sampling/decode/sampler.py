@@ -244,6 +244,9 @@ class Sampler(Lifecycle):
         Returns the input ids, their positions and their slots, each int64 [N]. A request's first row has its last
         token, even if that has not reached the host yet, and its drafts follow. In a tree, a draft's position is the
         root's plus its depth. A row that the model need not run, such as a finished request's, has id 0 and slot -1.
+
+        A request whose prompt is empty or ends in a placeholder has no token to feed to the model. This call ends such
+        a request with `ERROR`, so draw its first token from the prefill's logits before you name it here.
         """
         check_drafts(drafts, parents, self._config)
         input_ids, positions, live = self.ops.gather_inputs(

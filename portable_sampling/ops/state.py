@@ -27,7 +27,8 @@ class SlotState:
     Each field means what the argument of the same name means in the single ops. The tensors are never copied, so
     build the state once and change its values in place.
 
-    `stages` turns built-in rules on, by name. Each has a dict of the arguments of its op that are not fields.
+    `stages` turns built-in rules on. It maps a rule's name to a dict, which holds those arguments of the rule's op that
+    are not fields of this class.
     """
 
     temperature: t.SlotFloat

@@ -19,6 +19,7 @@ Shape = Mapping[str, int]
 class Tuning:
     """What can be tuned in one backend on one kind of chip."""
 
+    #: The backend's name.
     backend: str
     #: Chips with the same name here share an entry of the table, such as "sm_90".
     architecture: str

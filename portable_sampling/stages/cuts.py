@@ -23,7 +23,7 @@ class _Cut(BaseStage[Params]):
 
 @dataclass(frozen=True, kw_only=True)
 class MinPParams:
-    #: Keeps the tokens that are at least this share as likely as the best one. 0 is off.
+    #: Keeps the tokens whose probability is at least this fraction of the best token's. 0 is off.
     min_p: float = setting(0.0, values.share)
 
 

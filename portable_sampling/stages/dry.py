@@ -75,17 +75,23 @@ def apply_dry(
     reach: int | None = None,
     longest: int | None = None,
 ) -> None:
-    """Penalize each token that would extend a repeat, by the length of the longest one, in place.
+    """Penalize each token that would extend a repeated sequence, in place.
 
-    The window is the last `dry_last_n` tokens of `history[:length]` and the drafts before the row, or all if that is
-    negative. A token extends a repeat of length n if somewhere in the window it follows the window's last n tokens, and
-    none of those has its bit set in `dry_breakers`. If n reaches the allowed length, the token loses
-    `multiplier * base^(n - allowed)`, unless it is a breaker itself. It is off unless `multiplier > 0` and `base >= 1`.
+    A row's text is `history[:length]`, followed by the drafts before the row. The window is the last `dry_last_n`
+    tokens of that text, or the whole text if `dry_last_n` is negative. The rule is off unless `multiplier > 0` and
+    `base >= 1`.
 
-    So that ties fall the same way everywhere, every operation rounds to float32, and the power is the product of
-    `base`, `base^2`, `base^4`, ... for the exponent's bits, from the lowest. The penalty and the logit stop at the ends
-    of float32's finite range. A positive `reach` caps every window, a positive `longest` every n, and with them the
-    work on an accelerator.
+    Suppose that the window's last n tokens also occur earlier in the window, and that none of them has its bit set in
+    `dry_breakers`. The token that follows that earlier occurrence would extend a repeat of length n. Each token is
+    judged by its longest repeat. If n is at least the allowed length, `multiplier * base^(n - allowed_length)` is
+    subtracted from the token's logit. A breaker is never penalized.
+
+    Every backend must round alike, so each operation rounds to float32. The power is the product of `base`, `base^2`,
+    `base^4` and so on, for the set bits of the exponent, starting with the lowest bit. The penalty and the logit are
+    clamped to the finite range of float32.
+
+    Two arguments bound the work on an accelerator. A positive `reach` limits the size of every window, and a positive
+    `longest` limits n.
     """
     earlier, vocab_size = earlier_drafts(logits, drafts, row_starts, parents), logits.shape[1]
     for row, slot in live_rows(slots, dry_multiplier):

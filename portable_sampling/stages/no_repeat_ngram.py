@@ -45,11 +45,13 @@ def apply_no_repeat_ngram(
     reach: int | None = None,
     longest: int | None = None,
 ) -> None:
-    """Ban each token that would complete an n-gram which the window already holds, in place.
+    """Ban each token that would complete an n-gram which already occurs in the window, in place.
 
-    The window is the last `ngram_window` tokens of `history[:length]` and the drafts before the row, or all if that is
-    negative. `ngram_size <= 0` is off. A positive `reach` caps every window, and a positive `longest` turns off the
-    sizes above `longest + 1`. They bound the work on an accelerator.
+    A row's text is `history[:length]`, followed by the drafts before the row. The window is the last `ngram_window`
+    tokens of that text, or the whole text if `ngram_window` is negative. `ngram_size <= 0` turns the rule off.
+
+    Two arguments bound the work on an accelerator. A positive `reach` limits the size of every window. A positive
+    `longest` turns the rule off for any `ngram_size` above `longest + 1`.
     """
     earlier = earlier_drafts(logits, drafts, row_starts, parents)
     for row, slot in live_rows(slots, ngram_size):

@@ -40,11 +40,13 @@ def apply_penalty_window(
     parents: t.Parents | None = None,
     reach: int | None = None,
 ) -> None:
-    """Penalize the tokens among the last `penalty_last_n` of a row's text, in place.
+    """Apply the three penalties to the tokens in a window at the end of the history, in place.
 
-    The text is `history[:length]` and then the drafts before the row. The arithmetic is that of `apply_penalties`, and
-    frequency and presence count only output and drafts. A window of 0 is off, and a negative one is the whole text.
-    A positive `reach` caps every window, and with it the work on an accelerator.
+    A row's text is `history[:length]`, followed by the drafts before the row. The window is the last `penalty_last_n`
+    tokens of that text. A value of 0 turns the rule off, and a negative value means the whole text.
+
+    The arithmetic is that of `apply_penalties`. The frequency and presence penalties count only output tokens and
+    drafts. A positive `reach` limits the size of every window, which bounds the work on an accelerator.
     """
     earlier, vocab_size = earlier_drafts(logits, drafts, row_starts, parents), logits.shape[1]
     for row, slot in live_rows(slots, penalty_last_n):

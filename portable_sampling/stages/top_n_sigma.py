@@ -39,10 +39,11 @@ def _example(vocab_size: int) -> Arguments:
 
 @op(writes=("logits",), example=_example, optional=True)
 def apply_top_n_sigma(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat, top_n_sigma: t.SlotFloat) -> None:
-    """Ban the tokens more than n standard deviations below the best one, in place.
+    """Ban the tokens whose logit is more than n standard deviations below the highest logit, in place.
 
-    The deviation is the population's, over the tokens that are not banned. It only writes -inf, and the best token
-    always stays. The temperature changes nothing, except that greedy rows are left alone. `top_n_sigma <= 0` is off.
+    The op uses the population standard deviation of the logits that are not banned. It writes only -inf, and it always
+    keeps the best token. The temperature is used only to find greedy rows, which are left unchanged. `top_n_sigma <= 0`
+    turns the cut off.
     """
     for row, slot in live_rows(slots, temperature):
         if not is_greedy(float(temperature[slot])) and top_n_sigma[slot] > 0:

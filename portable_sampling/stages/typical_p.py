@@ -31,11 +31,13 @@ def _example(vocab_size: int) -> Arguments:
 
 @op(writes=("logits",), example=_example, optional=True)
 def apply_typical_p(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat, typical_p: t.SlotFloat) -> None:
-    """Keep the fewest of the most typical tokens whose share at this temperature reaches p, in place.
+    """Keep the most typical tokens, until their total probability reaches p, in place.
 
-    A token is the more typical, the nearer its `-log(probability)` is to the row's entropy. It only writes -inf. Tokens
-    as typical as the last kept one stay. The most typical token always stays, but the best one may not. Greedy rows are
-    left alone. `typical_p >= 1` is off.
+    The most typical token is the one whose `-log(probability)` is closest to the row's entropy. Probabilities are taken
+    at the row's temperature, but the op writes only -inf.
+
+    The most typical token is always kept, and so is every token that is exactly as typical as the last kept one. The
+    most likely token may be banned. Greedy rows are left unchanged, and `typical_p >= 1` turns the cut off.
     """
     for row, slot in live_rows(slots, temperature):
         keep = clean(logits[row]) > BANNED

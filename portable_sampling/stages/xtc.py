@@ -55,10 +55,13 @@ def apply_xtc(
     xtc_probability: t.SlotFloat,
     xtc_threshold: t.SlotFloat,
 ) -> None:
-    """By chance, ban the tokens whose probability at this temperature reaches the threshold, but one, in place.
+    """With probability `xtc_probability`, ban all of a row's top choices except the least likely one, in place.
 
-    A row is cut if the first number of its random stream 7 is below `xtc_probability`. The least likely of those tokens
-    stays, with its ties. It only writes -inf. Greedy rows are left alone.
+    A top choice is a token whose probability at the row's temperature is at least `xtc_threshold`. Tokens that tie with
+    the least likely top choice are kept too.
+
+    A row is cut if the number `u(7, 0)` of its [random stream](#the-random-stream) is below `xtc_probability`. The op
+    writes only -inf. Greedy rows are left unchanged.
     """
     for row, slot in live_rows(slots, temperature):
         row_temperature = float(temperature[slot])
