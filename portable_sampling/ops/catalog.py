@@ -1,4 +1,4 @@
-"""The list of ops, and how a function joins it."""
+"""The catalog of ops, and the decorator that adds an op to it."""
 
 import inspect
 import operator
@@ -19,7 +19,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """An op's definition. `reference` takes CPU tensors and checks nothing."""
+    """An op's definition. Its `reference` takes CPU tensors, and does not check its arguments."""
 
     name: str
     reference: Callable[..., Any]
@@ -33,10 +33,10 @@ class Op:
     defaults: Arguments
 
     def bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-        """The given arguments by name. Cheaper than `Signature.bind`, and `torch.compile` can trace it."""
+        """Return the given arguments by name. Unlike `Signature.bind`, this is quick and can be compiled."""
         if len(args) > len(self.kinds):
             raise TypeError(f"{self.name} takes at most {len(self.kinds)} arguments, not {len(args)}")
-        given = dict(zip(list(self.kinds)[: len(args)], args, strict=False))  # torch 2.6 traces only equal lengths.
+        given = dict(zip(list(self.kinds)[: len(args)], args, strict=False))  # torch 2.6 needs equal lengths.
         for name, value in kwargs.items():
             if name not in self.kinds:
                 raise TypeError(f"{self.name} has no argument {name!r}; it takes {', '.join(self.kinds)}")
@@ -48,7 +48,10 @@ class Op:
         return given
 
     def check(self, given: Arguments, device: torch.device) -> None:
-        """Refuse bad arguments, and replace read-only tensors whose last dimension is strided with copies."""
+        """Raise an error for a bad argument, and put the others in the form that backends expect, in place.
+
+        A read-only tensor whose last dimension is not contiguous is replaced by a copy.
+        """
         sizes: checks.Sizes = {}
         for name, value in given.items():
             kind = self.kinds[name]
@@ -92,12 +95,12 @@ def _check_state(name: str, state: SlotState, sizes: checks.Sizes, device: torch
 
 
 def _without_none(hint: Any) -> Any:
-    """`int` for both `int` and `int | None`."""
+    """Return the type without its `| None`."""
     return next((option for option in typing.get_args(hint) if option is not type(None)), hint)
 
 
 OPS: dict[str, Op] = {}
-#: Several ops in one call, which the project's own backends may offer to the `Sampler`. They are not public.
+#: Ops that do the work of several others in one call. A backend may provide them to the `Sampler`.
 FUSED_OPS: dict[str, Op] = {}
 
 
@@ -110,14 +113,16 @@ def op(
     optional: bool = False,
     catalog: dict[str, Op] = OPS,
 ) -> Callable[[Function], Function]:
-    """Define an op by its reference.
+    """Make a decorator that defines an op from its reference function.
 
-    `writes` names the arguments it changes, `together` the optional ones that only work as a group, and `rule` makes
-    any host-side check that the annotations cannot express, from shapes and plain values alone. Given a vocabulary
-    size, `example` makes the arguments that `examples.batch` does not have, for `verify` and `warm_up`.
-
-    If an `optional` op is absent or fails verification, `select` still passes, and the op raises when it is called.
-    Every op added after a release must be optional, so that it stops no engine from starting.
+    - `writes` names the arguments that the op changes in place.
+    - `together` lists the groups of optional arguments that must be given together or not at all.
+    - `rule` makes any check that the annotations cannot express. It may read shapes and plain values only.
+    - `example` takes a vocabulary size, and returns the arguments that `examples.batch` lacks. Verification and warm-up
+      use them.
+    - `optional` lets `select` succeed even if no backend provides the op or passes its verification. Calling the op
+      then raises an error. Every op that is added after a release must be optional, so that it cannot stop an engine
+      from starting.
     """
 
     def define(reference: Function) -> Function:

@@ -22,10 +22,11 @@ _GROUPS = (PENALTY_FIELDS, BIAS_FIELDS, ALLOWED_FIELDS, MIN_TOKENS_FIELDS, BAD_W
 @tensor_tree
 @dataclass(frozen=True, kw_only=True, eq=False)
 class SlotState:
-    """Tensors indexed by request slot. `None` turns a feature off for every slot.
+    """The settings and tables of every request, as tensors indexed by slot.
 
-    Each field means what the argument of the same name means in the single ops. The tensors are never copied, so
-    build the state once and change its values in place.
+    Each field has the meaning of the argument with the same name in the single ops. A field that is `None` turns its
+    feature off for every slot. The tensors are never copied, so build the state once and change its values in
+    place.
 
     `stages` turns built-in rules on. It maps a rule's name to a dict, which holds those arguments of the rule's op that
     are not fields of this class.
@@ -84,12 +85,12 @@ class SlotState:
             raise ValueError(f"bad_word_ids also needs {', '.join(HISTORY_FIELDS)}")
 
     def tensors(self) -> dict[str, Tensor]:
-        """The tensor fields that are not None, by name."""
+        """Return the tensor fields that are not None, by name."""
         return {name: getattr(self, name) for name in STATE_FIELDS if getattr(self, name) is not None}
 
 
 def _checked_stages(stages: typing.Any) -> dict[str, dict[str, typing.Any]]:
-    """A copy. `sample` knows the stages, and checks the shapes."""
+    """Check the types in `stages`, and return a copy of the mapping. `sample` checks the names and the shapes."""
     if not isinstance(stages, Mapping) or not all(isinstance(tables, Mapping) for tables in stages.values()):
         raise TypeError("stages must map each stage's name to a dict of its tables")
     for stage, tables in stages.items():
@@ -106,5 +107,5 @@ STATE_LAYOUTS = {
     for name, hint in typing.get_type_hints(SlotState, include_extras=True).items()
     if (layout := checks.layout_of(hint))
 }
-#: The tensor fields. They never grow: a later stage's tables go in `stages`.
+#: The names of the tensor fields. A new rule adds no field, because its tables go in `stages`.
 STATE_FIELDS = tuple(STATE_LAYOUTS)

@@ -12,7 +12,7 @@ import portable_sampling as ps
 
 VOCAB = 151_936
 ROWS = 16
-ROLL_CALL = 16
+CONSISTENCY_CHECK = 16
 
 _BYTES_RECEIVED = 128  # Offset of tcpi_bytes_received in Linux's tcp_info.
 
@@ -37,7 +37,7 @@ def received(kind, size, ranks):
 
 def calculated(ranks, rows=1, reduced=6160):
     """The formula of docs/tensor-parallel.md."""
-    return (rows * reduced + ROLL_CALL) * 2 * (ranks - 1) / ranks + rows * 48 * (ranks - 1)
+    return (rows * reduced + CONSISTENCY_CHECK) * 2 * (ranks - 1) / ranks + rows * 48 * (ranks - 1)
 
 
 def gathered(ranks, rows=1):

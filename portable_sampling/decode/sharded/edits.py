@@ -1,4 +1,4 @@
-"""The stages before the cuts, on a rank's window."""
+"""Running the stages that come before the cuts, on one rank's window of the vocabulary."""
 
 import torch
 from torch import Tensor
@@ -15,15 +15,17 @@ from .window import Window
 
 
 class Edited:
-    """The window's clean float32 `logits` after some stages, and which rows are `firm` here.
+    """A float32 copy of the window's `logits`, after the given stages.
 
-    The minimum length yields when this rank alone has nothing else. That stands only if no rank is firm.
+    The minimum length lifts its ban on stop tokens when a row has no other token. But this rank sees only its own
+    slice, so it may lift the ban wrongly. `has_other_token` records, for each row, whether this rank has a token that
+    the ban allows. The caller keeps a lifted ban only if no rank has one.
     """
 
     def __init__(self, ops: Ops, window: Window, call: SampleCall, stages: Stages) -> None:
         self._ops, self._window, self._call = ops, window, call
-        # A stage with no form of its own here needs the true ids. It also edits the columns outside the window, which
-        # are never used.
+        # A stage that is not in IN_WINDOW indexes the logits by token id, so the buffer must span the whole vocabulary.
+        # What it writes outside the window is never read.
         needs_ids = any(type(stage) not in IN_WINDOW for stage in stages)
         width = window.vocab_size if needs_ids else window.high - window.low
         buffer = call.logits.new_empty((len(call.slots), width), dtype=torch.float32)
@@ -31,7 +33,7 @@ class Edited:
         own = self.logits[:, window.own].copy_(window.unpadded(call.logits))
         own.nan_to_num_(nan=BANNED, posinf=LARGEST, neginf=BANNED)
         window.ban_margins(self.logits)
-        self.firm = torch.ones_like(call.slots, dtype=torch.bool)
+        self.has_other_token = torch.ones_like(call.slots, dtype=torch.bool)
         for stage in stages:
             if type(stage) in IN_WINDOW:
                 IN_WINDOW[type(stage)](self)
@@ -49,7 +51,7 @@ class Edited:
         self._ops.apply_logit_bias(self.logits, self._call.slots, *tables)
 
     def _min_tokens(self) -> None:
-        """A row is firm if it has a token left that the minimum length would not ban."""
+        """Apply the minimum length, and record which rows have a token here that its ban allows."""
         call, s, logits, width = self._call, self._call.state, self.logits, self.logits.shape[1]
         assert s.min_lengths is not None and s.stop_ids is not None and s.num_stop_ids is not None
         stop_ids = s.stop_ids - self._window.low
@@ -57,7 +59,7 @@ class Edited:
         ids, count = call.of_rows(stop_ids).long(), call.of_rows(s.num_stop_ids)[:, None]
         listed = (torch.arange(ids.shape[1], device=logits.device) < count) & in_vocabulary(ids, width)
         survives = (listed & (logits.gather(1, ids.clamp(0, width - 1)) > BANNED)).any(1)
-        self.firm = (logits.amax(1) > BANNED) & ~(survives & (call.positions < call.of_rows(s.min_lengths)))
+        self.has_other_token = (logits.amax(1) > BANNED) & ~(survives & (call.positions < call.of_rows(s.min_lengths)))
 
     def _penalties(self) -> None:
         call, window, tables = self._call, self._window, self._call.state.tensors()
@@ -78,10 +80,10 @@ class Edited:
         assert forced is not None
         self._ops.apply_forced_tokens(self.logits, window.columns(forced))
         window.ban_margins(self.logits)
-        self.firm = self.firm | in_vocabulary(forced, window.vocab_size)
+        self.has_other_token = self.has_other_token | in_vocabulary(forced, window.vocab_size)
 
 
-#: The stages that run on the window as a small vocabulary of its own.
+#: These stages treat the window as a small vocabulary, with ids counted from the window's start.
 IN_WINDOW = {
     Mask: Edited._mask,
     LogitBias: Edited._bias,

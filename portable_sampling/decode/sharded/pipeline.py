@@ -1,4 +1,4 @@
-"""`sample`, from a slice of the logits."""
+"""The `sample` op for a rank that holds a slice of the logits."""
 
 from typing import NamedTuple
 
@@ -21,20 +21,20 @@ from .link import Link
 from .sort_keys import RANKED_BITS, id_in, ranked, scores_of, value_in
 from .window import Window
 
-#: What `sample` does itself, with collectives.
+#: The stages that need collectives. `sample` runs them itself.
 _ACROSS_RANKS = MinP, TopKTopP, TemperatureLast
 
 
 class Drawn(NamedTuple):
     #: int64 [N], the same on every rank.
     tokens: Tensor
-    #: The window's logits after every ban, penalty and cut, not yet divided. Greedy rows are not cut.
+    #: The window's logits after every ban, penalty and cut, before the temperature. Greedy rows are not cut.
     processed: Tensor
-    #: bool [N, 1]: neither greedy nor padding.
+    #: bool [N, 1]: true for the rows that are neither greedy nor padding.
     random: Tensor
     #: [N, 1]: the best logit of all ranks.
     best: Tensor
-    #: As `processed`, but before the cuts, if it was asked for.
+    #: The window's logits before the cuts, if `keep_uncut` was set.
     uncut: Tensor | None
 
 
@@ -51,21 +51,25 @@ def check_stages(stages: Stages) -> None:
 
 
 def sample(ops: Ops, link: Link, window: Window, call: SampleCall, keep_uncut: bool = False) -> Drawn:
-    """Call it inside the link's guard. Local work comes first, so whatever an op refuses reaches the roll call."""
+    """Draw the tokens. The caller must be inside `link.guard()`.
+
+    This rank's own stages run before the consistency check, so that the other ranks learn of any error that they raise.
+    """
     state, stages = call.state, turned_on(STAGES, call)
     check_stages(stages)
     edited = Edited(ops, window, call, tuple(stage for stage in stages if type(stage) not in _ACROSS_RANKS))
-    x, firm = edited.logits, edited.firm[:, None]
+    x, has_other_token = edited.logits, edited.has_other_token[:, None]
     link.agree(call="sample", **_facts(call))
 
     def setting(table: Tensor | None) -> Tensor | None:
         return None if table is None else call.of_rows(table)[:, None]
 
     own_best = ranked(x.amax(1, keepdim=True), window.low + x.argmax(1, keepdim=True))
-    leader = link.max(own_best + firm * 2**RANKED_BITS)
+    # The top bit makes a rank that has another token beat every rank that lifted the minimum length's ban.
+    leader = link.max(own_best + has_other_token * 2**RANKED_BITS)
     best, best_id = value_in(leader), id_in(leader)
     if state.min_lengths is not None:
-        x.masked_fill_(~firm & (leader >= 2**RANKED_BITS), BANNED)
+        x.masked_fill_(~has_other_token & (leader >= 2**RANKED_BITS), BANNED)
 
     uncut = x.clone() if keep_uncut else None
     live = is_live(call.slots, state.temperature)[:, None]
@@ -89,7 +93,7 @@ def sample(ops: Ops, link: Link, window: Window, call: SampleCall, keep_uncut: b
 
 
 def _exact_dtype(call: SampleCall) -> torch.dtype:
-    """Without arithmetic on them, 16-bit logits keep their 16-bit keys, which take fewer rounds."""
+    """The narrowest dtype that holds the edited logits exactly. The search for a cutoff is shorter with 16 bits."""
     state = call.state
     has_other_edits = any(stage in RULES and stage.phase == "edit" for stage in turned_on(STAGES, call))
     changed = state.repetition is not None or state.bias_ids is not None or has_other_edits
@@ -97,7 +101,7 @@ def _exact_dtype(call: SampleCall) -> torch.dtype:
 
 
 def _facts(call: SampleCall) -> dict[str, object]:
-    """Everything that shapes the collectives, or that must be the same for the tokens to mean anything."""
+    """What the ranks must agree on, because it sets the size of a collective or affects the tokens."""
     optional = {name: getattr(call, name) for name in ("mask", "mask_rows", "drafts", "forced", "parents")}
     tensors = {name: tensor for name, tensor in optional.items() if tensor is not None} | call.state.tensors()
     shapes = {name: list(tensor.shape) for name, tensor in tensors.items()}

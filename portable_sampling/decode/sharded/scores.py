@@ -1,4 +1,4 @@
-"""Log-probabilities, ranks and entropy, from a slice of the logits."""
+"""Log-probabilities, ranks and entropy for a rank that holds a slice of the logits."""
 
 from typing import NamedTuple
 
@@ -33,7 +33,11 @@ def score(
     named_ids: Tensor | None = None,
     entropy: bool = False,
 ) -> Scores:
-    """Everything in two collectives: the logits that were asked for, then each slice's summary and best tokens."""
+    """Compute all the scores with two collectives.
+
+    The first shares the logits of the given tokens and ids. The second shares each slice's best tokens, mass and
+    entropy.
+    """
     logits, held = window.unpadded(logits), window.stop - window.start
     if not held:
         logits = logits.new_full((len(logits), 1), BANNED)
@@ -56,7 +60,7 @@ def score(
     gathered = link.gather(torch.cat((best_keys, torch.stack(summary, dim=1)), dim=1))
     candidates, (counts, peak_logprobs, *entropies) = gathered[..., :wanted], gathered[..., wanted:].unbind(2)
 
-    # A slice's mass is that of its best token, divided by that token's share of the slice.
+    # A slice's mass is the mass of its best token, divided by that token's probability within the slice.
     peaks = value_in(candidates[..., 0])
     best = peaks.amax(1, keepdim=True)
     log_masses = (scores_of(peaks, best) - values_of(peak_logprobs)).masked_fill(peaks == BANNED, BANNED)
@@ -74,6 +78,6 @@ def score(
 
 
 def _mixed_entropy(log_shares: Tensor, entropies: Tensor) -> Tensor:
-    """The entropy of picking a slice, plus the slices' own."""
+    """Combine the slices' entropies: the entropy of choosing a slice, plus the mean entropy within a slice."""
     terms = (log_shares.exp() * (entropies - log_shares)).masked_fill(log_shares == BANNED, 0)
     return terms.mul_(UNIT).round_().long().sum(1).float().div_(UNIT)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from sharded_threads import columns, even_slices, on_ranks
-from sharded_traffic import ROLL_CALL, calculated, gathered, received, serving_batch
+from sharded_traffic import CONSISTENCY_CHECK, calculated, gathered, received, serving_batch
 
 import portable_sampling as ps
 
@@ -44,8 +44,8 @@ def test_the_table_by_features(cuts, top_k, top_p):
     cells = []
     for penalties in (True, False):
         logits, arguments = serving_batch(1, 500, penalties, top_k, top_p)
-        _, (roll_call, *reduces, last) = run(2, logits, lambda shard, own, a=arguments: shard.sample(own, **a))
-        assert roll_call == ("all_reduce", ROLL_CALL) and last == ("all_gather", 48)
+        _, (check, *reduces, last) = run(2, logits, lambda shard, own, a=arguments: shard.sample(own, **a))
+        assert check == ("all_reduce", CONSISTENCY_CHECK) and last == ("all_gather", 48)
         assert {kind for kind, _ in reduces} == {"all_reduce"}
         cells += [len(reduces) + 1, sum(size for _, size in reduces)]
     assert f"| {cuts} | {' | '.join(f'{cell:,}' for cell in cells)} |" in PAGE
@@ -74,7 +74,7 @@ def test_a_sampler_pays_for_what_its_requests_use(options, settings, collectives
 def test_logprobs_take_two_collectives():
     logits, _ = serving_batch(3, 500)
     _, sent = run(2, logits, lambda shard, own: shard.topk_logprobs(own, torch.arange(3), 20))
-    assert sent == [("all_reduce", ROLL_CALL), ("all_reduce", 3 * 4), ("all_gather", 3 * (8 * 20 + 16))]
+    assert sent == [("all_reduce", CONSISTENCY_CHECK), ("all_reduce", 3 * 4), ("all_gather", 3 * (8 * 20 + 16))]
 
 
 def test_values_never_change_the_traffic():
