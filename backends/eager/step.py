@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from portable_sampling.batched.drafts import ancestors, draft_runs, owners
-from portable_sampling.batched.integers import arange, leading, sort_integers
-from portable_sampling.batched.slots import rows_of
+from portable_sampling.batched.integers import arange, leading
+from portable_sampling.batched.slots import rows_of, without_repeats
 from portable_sampling.ops.rows import in_vocabulary
 from portable_sampling.ops.step import FREE, POOLING, Finish
 
@@ -122,13 +122,6 @@ def begin_step(
     return own.slots.masked_fill(~live[:, 0], -1), position[:, 0], forced
 
 
-def _without_repeats(slots: Tensor) -> Tensor:
-    """The slots, with -1 in place of each one that an earlier entry names too."""
-    ordered, order = sort_integers(slots.clamp(-1, 2**31 - 1), 31)
-    repeats = ordered == torch.nn.functional.pad(ordered, (1, 0), value=-1)[:-1]
-    return torch.empty_like(ordered).scatter_(0, order, ordered.masked_fill(repeats, -1))
-
-
 def _assign(table: Tensor, slots: Tensor, values: Tensor, changes: Tensor) -> None:
     """Adds differences, so the padding that shares a clamped slot with a request cannot undo its write."""
     table.index_add_(0, slots, (values[:, 0].int() - table[slots]) * changes[:, 0])
@@ -164,7 +157,7 @@ def end_step(
         return _filled(tokens, -1), nothing, nothing.clone()
     if row_starts is not None or slots.shape[0] != tokens.shape[0]:
         slots = _first_slots(slots, arange(tokens.shape[0] + 1, slots) if row_starts is None else row_starts)
-    slots = _without_repeats(slots)
+    slots = without_repeats(slots)
     own = _standing(slots, history, lengths, max_lengths, finish)
     run, step = tokens.long(), arange(tokens.shape[1], tokens)
     valid = leading(in_vocabulary(run, vocab_size)) & (step < own.room)

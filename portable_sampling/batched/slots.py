@@ -1,13 +1,22 @@
 """Reading the slot tables for each row. A slot may hold any value, so it is clamped before it becomes an address."""
 
+import torch
 from torch import Tensor
 
 from ..ops.rows import GREEDY_BELOW, MAX_TEMPERATURE
+from .integers import sort_integers
 
 
 def is_live(slots: Tensor, table: Tensor) -> Tensor:
     """Which slots are in the table. The others are padding."""
     return (slots >= 0) & (slots < table.shape[0])
+
+
+def without_repeats(slots: Tensor) -> Tensor:
+    """The slots, with -1 in place of each one that an earlier entry names too."""
+    ordered, order = sort_integers(slots.clamp(-1, 2**31 - 1), 31)
+    repeats = ordered == torch.nn.functional.pad(ordered, (1, 0), value=-1)[:-1]
+    return torch.empty_like(ordered).scatter_(0, order, ordered.masked_fill(repeats, -1))
 
 
 def rows_of(table: Tensor, slots: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..batched.slots import rows_of
 from ..ops.state import STATE_FIELDS, SlotState
 
 #: The stage whose table replaces the temperature for the cuts.
@@ -73,9 +74,7 @@ class SampleCall:
 
     def of_rows(self, table: Tensor) -> Tensor:
         """Each row's entry of a slot table. Padding rows get an arbitrary entry."""
-        if not len(table):
-            return table.new_zeros((len(self.slots), *table.shape[1:]))
-        return table[self.slots.clamp(0, len(table) - 1)]
+        return rows_of(table, self.slots)
 
 
 #: The names of the arguments of `sample`.

@@ -79,13 +79,13 @@ class RowSubset(NamedTuple):
 
     def merge_tokens(self, whole: Tensor, own: Tensor) -> Tensor:
         """The whole batch's tokens. `whole` has -1 in the subset's rows, and `own` has -1 in its padding entries."""
-        return whole.index_add(0, self.rows, own + 1)
+        return whole.int().index_add_(0, self.rows, own.int() + 1).long()  # MPS cannot add int64 by index.
 
     def put_logits(self, whole: Tensor) -> None:
         """Write the subset's logits back into the whole batch's float32 copy."""
         # Padding entries repeat the first entry, so that two writes to one row always carry the same values.
         entries = torch.arange(self.rows.shape[0], device=self.rows.device) * (self.call.slots >= 0)
-        whole.index_copy_(0, self.rows[entries], self.call.logits.index_select(0, entries))
+        whole[self.rows[entries]] = self.call.logits.index_select(0, entries)
 
     def for_whole_batch(self, advance: Advance) -> Advance:
         """Let an `Advance` of the subset take the new tokens of the whole batch."""
@@ -99,6 +99,6 @@ def _mask_of(call: SampleCall, rows: Tensor, is_real: Tensor) -> dict[str, Tenso
         return {"mask": call.mask.index_select(0, rows)}
     # The last entry stays -1. It answers for the entries of `mask_rows` that are outside the batch.
     num_rows = call.slots.shape[0]
-    places = torch.arange(1, rows.shape[0] + 1, device=rows.device) * is_real
-    place_of_row = rows.new_full((num_rows + 1,), -1).index_add_(0, rows, places)
+    places = torch.arange(1, rows.shape[0] + 1, dtype=torch.int32, device=rows.device) * is_real
+    place_of_row = places.new_full((num_rows + 1,), -1).index_add_(0, rows, places).long()
     return {"mask": call.mask, "mask_rows": place_of_row[call.mask_rows.long().clamp(-1, num_rows)]}

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops.rows import BANNED, GREEDY_BELOW, MAX_TEMPERATURE, clean
+from ..batched.slots import temperature_of, without_repeats
+from ..ops.rows import BANNED, clean
 from . import user_values
 from .base import Advance, Write
 from .call import SampleCall
@@ -91,7 +92,7 @@ class UserRun:
         inside = numbers.clamp(max=self._num_rows - 1)
         slots = call.slots[inside].masked_fill(numbers >= self._num_rows, -1)
         safe = slots.clamp(min=0)
-        temperature = (call.cut_temperature if stage.phase == "cut" else call.state.temperature)[safe]
+        temperature = call.cut_temperature if stage.phase == "cut" else call.state.temperature
 
         def read(name: str, declared: Any) -> Tensor:
             return self._table(name)[safe].to(user_values.dtype_of(declared))
@@ -100,7 +101,7 @@ class UserRun:
             on=self._table(stage.switch)[slots] > 0,
             slots=slots,
             positions=call.positions[inside],
-            temperature=temperature.clamp(max=MAX_TEMPERATURE).masked_fill(temperature < GREEDY_BELOW, 1.0),
+            temperature=temperature_of(temperature, slots)[0][:, 0],
             values={key: read(stage.param_table(key), neutral) for key, neutral in stage.params.items()},
             state=state or {key: read(stage.state_table(key), first) for key, first in stage.state.items()},
             drafts=self._drafts[inside],
@@ -112,7 +113,8 @@ class UserRun:
     def writes(self, tokens: Tensor, logits: Tensor | None, rows: StageRows) -> list[Write]:
         """How these rows' tokens change their slots' state. A token of -1 changes nothing."""
         state, spare_row = self._call_advance(tokens.clamp(min=0), logits, rows), rows.history.shape[0]
-        slots = rows.slots.masked_fill(~rows.on | (tokens < 0) | _is_repeat(rows.slots, spare_row), spare_row)
+        slots = without_repeats(rows.slots)  # As in `end_step`, only a request's first entry counts.
+        slots = slots.masked_fill(~rows.on | (tokens < 0) | (slots < 0), spare_row)
         tables = {key: self._table(self._stage.state_table(key)) for key in state}
         return [Write(table, slots, state[key].to(table.dtype)) for key, table in tables.items()]
 
@@ -159,10 +161,3 @@ def _for_every_node(by_request: Mapping[str, Tensor], num_nodes: int) -> Tensors
 
 def _has_rows(value: object, rows: int) -> bool:
     return isinstance(value, Tensor) and value.shape[:1] == (rows,)
-
-
-def _is_repeat(slots: Tensor, num_slots: int) -> Tensor:
-    """True where an earlier entry names the same slot. As in `end_step`, only a request's first entry counts."""
-    order, index = torch.arange(slots.shape[0], dtype=torch.float32, device=slots.device), slots + 1
-    first = order.new_zeros(num_slots + 1).scatter_reduce(0, index, order, "amin", include_self=False)
-    return first[index] < order
