@@ -27,8 +27,8 @@ def sample(
     mask_rows: Tensor | None = None,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
-    forced: Tensor | None = None,
     parents: Tensor | None = None,
+    forced: Tensor | None = None,
 ) -> SampleResult:
     tokens = _sample(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents)
     return SampleResult(tokens)
@@ -45,8 +45,8 @@ def sample_and_score(
     mask_rows: Tensor | None = None,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
-    forced: Tensor | None = None,
     parents: Tensor | None = None,
+    forced: Tensor | None = None,
     token_ids: Tensor | None = None,
     k: int = 0,
     entropy: bool = False,

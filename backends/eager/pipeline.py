@@ -25,8 +25,8 @@ def sample(
     mask_rows: Tensor | None = None,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
-    forced: Tensor | None = None,
     parents: Tensor | None = None,
+    forced: Tensor | None = None,
 ) -> SampleResult:
     edits = _edits(slots, positions, state, earlier_drafts(logits, drafts, row_starts, parents))
     if mask is not None:

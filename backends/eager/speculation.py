@@ -76,8 +76,8 @@ def rejection_sample(
     drafts: Tensor,
     row_starts: Tensor,
     draft_logits: Tensor | None = None,
-    scaled: bool = False,
     draft_columns: Tensor | None = None,
+    scaled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     tokens = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)
     if draft_logits is None or draft_logits.numel() == 0:

@@ -97,12 +97,12 @@ def begin_step(
     vocab_size: int,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
     thinking_budgets: Tensor | None = None,
     thinking_opened: Tensor | None = None,
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
     think_close: Tensor | None = None,
-    parents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     forced = _filled(slots, -1)
     if history.shape[0] == 0:
@@ -148,9 +148,9 @@ def end_step(
     thinking_opened: Tensor | None = None,
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
-    pooled: bool = False,
     think_close: Tensor | None = None,
     stops_while_thinking: Tensor | None = None,
+    pooled: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if history.shape[0] == 0:
         nothing = history.new_zeros(tokens.shape[0])

@@ -84,8 +84,8 @@ def rejection_sample(
     drafts: t.Drafts,
     row_starts: t.RowStarts,
     draft_logits: t.DraftLogits | None = None,
-    scaled: bool = False,
     draft_columns: t.DraftColumns | None = None,
+    scaled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Verify drafts against processed logits, by rejection sampling.
 

@@ -87,7 +87,6 @@ class SlotState:
     def tensors(self) -> dict[str, Tensor]:
         """Return the tensor fields that are not None, by name."""
         return {name: getattr(self, name) for name in STATE_FIELDS if getattr(self, name) is not None}
-        return {name: getattr(self, name) for name in STATE_FIELDS if getattr(self, name) is not None}
 
 
 def _checked_stages(stages: typing.Any) -> dict[str, dict[str, typing.Any]]:

@@ -172,12 +172,12 @@ def begin_step(
     vocab_size: int,
     drafts: t.Drafts | None = None,
     row_starts: t.RowStarts | None = None,
+    parents: t.Parents | None = None,
     thinking_budgets: t.SlotInt | None = None,
     thinking_opened: t.SlotInt | None = None,
     think_start: ThinkStart | None = None,
     think_end: ThinkEnd | None = None,
     think_close: ThinkClose | None = None,
-    parents: t.Parents | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the `slots`, `positions` and `forced` that `sample` takes.
 
@@ -247,9 +247,9 @@ def end_step(
     thinking_opened: t.SlotInt | None = None,
     think_start: ThinkStart | None = None,
     think_end: ThinkEnd | None = None,
-    pooled: bool = False,
     think_close: ThinkClose | None = None,
     stops_while_thinking: t.SlotInt | None = None,
+    pooled: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Record each request's new tokens, up to its first stop or its length limit, and set `finish`, in place.
 

@@ -92,8 +92,8 @@ def sample(
     mask_rows: t.MaskRows | None = None,
     drafts: t.Drafts | None = None,
     row_starts: t.RowStarts | None = None,
-    forced: t.RowIndex | None = None,
     parents: t.Parents | None = None,
+    forced: t.RowIndex | None = None,
 ) -> SampleResult:
     """Run the whole pipeline in one op, and leave the logits untouched. `result.tokens` is int64 [N].
 

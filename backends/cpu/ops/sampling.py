@@ -152,8 +152,8 @@ def sample(
     mask_rows: Indices,
     drafts: IndexMatrix,
     row_starts: Indices,
-    forced: Indices,
     parents: IndexMatrix,
+    forced: Indices,
     tokens: Longs,
     scratch: Ints,
 ) -> None:

@@ -46,8 +46,8 @@ def rejection_sample(
     drafts: Tensor,
     row_starts: Tensor,
     draft_logits: Tensor | None = None,
-    scaled: bool = False,
     draft_columns: Tensor | None = None,
+    scaled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     rows, draws = Rows.of(logits, slots, temperature, scaled), Draws.of(seeds, positions, stream.DRAW_STREAM)
     sampled, summary = runtime.draw(runtime, rows, None, None, draws)

@@ -42,8 +42,8 @@ def sample(
     mask_rows: Tensor | None = None,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
-    forced: Tensor | None = None,
     parents: Tensor | None = None,
+    forced: Tensor | None = None,
 ) -> SampleResult:
     edits = slot_edits(runtime, logits, state, drafts, row_starts, parents)
     edits = with_bans(runtime, logits, slots, positions, state, mask, mask_rows, edits)

@@ -44,9 +44,9 @@ def end_step(
     thinking_opened: Tensor | None = None,
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
-    pooled: bool = False,
     think_close: Tensor | None = None,
     stops_while_thinking: Tensor | None = None,
+    pooled: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def table(given: Tensor | None) -> Tensor:
         """An absent feature has a width of 0, and its pointers are never read."""

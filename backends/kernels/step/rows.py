@@ -51,12 +51,12 @@ def begin_step(
     vocab_size: int,
     drafts: Tensor | None = None,
     row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
     thinking_budgets: Tensor | None = None,
     thinking_opened: Tensor | None = None,
     think_start: Tensor | None = None,
     think_end: Tensor | None = None,
     think_close: Tensor | None = None,
-    parents: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     budgets, opened = (lengths, lengths) if thinking_budgets is None else (thinking_budgets, thinking_opened)
     thinking = {"budgets": budgets, "opened_at": opened, **markers(think_start, think_end, think_close, lengths)}

@@ -71,8 +71,8 @@ class VocabShard:
         mask_rows: Tensor | None = None,
         drafts: Tensor | None = None,
         row_starts: Tensor | None = None,
-        forced: Tensor | None = None,
         parents: Tensor | None = None,
+        forced: Tensor | None = None,
     ) -> SampleResult:
         """What `ops.sample` gives for the whole rows."""
         call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents, forced)

@@ -226,7 +226,15 @@ def rejection_sample(
         draft_logits = draft_logits_cache.values[:, :num_speculative_steps, : target_logits.shape[1]]
     drafts = layouts.drafts_of(draft_sampled, cu_num_logits, num_speculative_steps)
     tokens, num_tokens = ops_for(target_logits.device).rejection_sample(
-        target_logits, expanded_idx_mapping, temperature, seed, pos + 1, drafts, cu_num_logits, draft_logits, True
+        target_logits,
+        expanded_idx_mapping,
+        temperature,
+        seed,
+        pos + 1,
+        drafts,
+        cu_num_logits,
+        draft_logits,
+        scaled=True,
     )
     return empty_rows.runs_for_vllm(tokens, num_tokens)
 

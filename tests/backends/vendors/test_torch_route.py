@@ -8,11 +8,14 @@ import pytest
 import torch
 import vendor_npu_ops
 from eager_inputs import COVERED, AsOnAccelerator, assert_matches_reference, batch, outputs
+from own_stages import Mirostat
 from sharded_threads import on_shards, slices_between
 
 import portable_sampling as ps
 from portable_sampling.batched import devices, integers
 from portable_sampling.ops import OPS, examples
+from portable_sampling.stages.call import SampleCall
+from portable_sampling.stages.row_subset import RowSubset
 from portable_sampling_backends.ascend.torch_route import apply_top_k_top_p, route
 
 VOCAB = 300
@@ -102,6 +105,32 @@ def test_whole_steps_alone_and_sharded(options):
     torch.testing.assert_close(decode(ops, **options), wanted)
     sharded = on_shards(ops, VOCAB, slices_between(0, 170, VOCAB), lambda shard, cut: decode(shard, cut, **options))
     torch.testing.assert_close(sharded, wanted)
+
+
+def test_a_users_stage_with_state():
+    def run(backend, path):
+        sampler = ps.Sampler(ps.select("cpu", backend=backend), VOCAB, 1, 16, max_drafts=1, stages=[Mirostat()])
+        rows = torch.tensor([sampler.add([1], ps.SamplingParams(seed=1, extra={"mirostat_tau": 2.0}))] * 2)
+        logits, drafts = (
+            examples.batch(VOCAB)["logits"][:2],
+            {"drafts": rows[None, :1], "row_starts": torch.tensor([0, 2])},
+        )
+        with path():
+            return [sampler.step(logits, rows, **drafts).tokens.clone() for _ in range(3)]
+
+    torch.testing.assert_close(run("eager", as_on_npu), run("reference", contextlib.nullcontext))
+
+
+def test_gathering_the_rows_that_use_a_stage():
+    """Only an uncaptured step does this, and a step under a dispatch mode counts as captured."""
+    given = examples.arguments(OPS["sample"], examples.batch(VOCAB), examples.Variant(), torch.device("cpu"))
+    is_used, others = (given["slots"] == 0).float(), torch.full((8,), -1)
+    with as_on_npu():
+        subset = RowSubset.gather(SampleCall.of(given), is_used, 2)
+        subset.put_logits(copy := torch.zeros_like(given["logits"]))
+        merged = subset.merge_tokens(others, subset.call.slots)
+    assert merged.tolist() == [-1, -1, -1, 0, 0, -1, -1, -1]
+    assert copy.equal(given["logits"] * is_used[:, None])
 
 
 @pytest.mark.parametrize("bits", [15, 24, 25, 31, 48, 52, 63])
