@@ -36,7 +36,7 @@ def shift_right(values: Tensor, bits: int) -> Tensor:
     """`values >> bits`, for results within 2^24 of zero."""
     if not devices.on_ascend(values):
         return values >> bits
-    return (values & -(2**bits)).float().mul_(2.0**-bits).to(values.dtype)
+    return (values & -(1 << bits)).float().mul_(2.0**-bits).to(values.dtype)
 
 
 def bit_field(values: Tensor, first: int, count: int) -> Tensor:

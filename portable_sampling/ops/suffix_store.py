@@ -21,7 +21,7 @@ StoreTotal = Annotated[Tensor, t.Layout("one", torch.int64)]
 
 SPAN_BITS = 24
 #: The most tokens in a store, or in a history that is searched.
-MAX_SPAN = 2**SPAN_BITS
+MAX_SPAN = 1 << SPAN_BITS
 MAX_CELLS = 2**30
 MAX_TOTAL = 2**62
 #: Replaces every id outside [0, 2^20), and ends each stored output. It matches nothing and is never drafted.

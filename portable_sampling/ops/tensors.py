@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 ID_BITS = 20
-MAX_VOCAB = 2**ID_BITS
+MAX_VOCAB = 1 << ID_BITS
 MAX_ROWS = 16_384
 MAX_DRAFTS = 64
 MAX_STRIDE = 2**30 - 1
