@@ -30,6 +30,9 @@ VLLM_FILES = (
 )
 FLASHINFER_FILES = (
     *(f"flashinfer/{folder}[^/]*.py" for folder in ("", "jit/(.*/)?", "trace/(.*/)?", "batch_invariant/(.*/)?")),
+    # `cake_sampling` names its library by a hash of these sources, and stops if the folder of headers is missing.
+    "flashinfer/data/csrc/cake_sampling/.*",
+    "flashinfer/data/include/flashinfer/sampling.cuh",
     "_flashinfer_filelock.py",
     "flashinfer_python-.*/METADATA",
 )
@@ -40,8 +43,8 @@ COMPILER = ("cuda-nvcc==13.0.*", "cuda-crt==13.0.*", "nvvm==13.0.*", "cuda-runti
 
 # FlashInfer compiles its kernels on first use, which takes minutes. This has it write down how, with no GPU.
 JIT_PLANS = """
-from flashinfer.jit import sampling, topk
-for spec in (sampling.gen_sampling_module(), topk.gen_topk_module()):
+from flashinfer.jit import cake_sampling, sampling, topk
+for spec in (sampling.gen_sampling_module(), topk.gen_topk_module(), cake_sampling.gen_cake_sampling_module()):
     spec.write_ninja()
     print(spec.name, spec.ninja_path.parent)
 """

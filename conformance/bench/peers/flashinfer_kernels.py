@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from flashinfer import sampling, topk
+from flashinfer import cake_sampling, sampling, topk
 from torch import Tensor
 
 from ..routes import Route
@@ -31,6 +31,10 @@ def _unsorted_top_k(logits: Tensor, k: int) -> Any:
 
 def _needs_dsl() -> None:
     raise ImportError("it needs the CUTLASS DSL, which is not installed")
+
+
+def _cake_declines(reason: str) -> None:
+    raise NotImplementedError(f"its kernels do not serve this call ({reason})")
 
 
 class FlashInfer(Peer):
@@ -71,6 +75,7 @@ class FlashInfer(Peer):
                 yield Route(name, _on(call, make_input, *cuts, **options))
         if p.top_k:
             yield Route("unsorted top_k, top_p_sampling_from_probs", self._after_unsorted_top_k(w))
+            yield Route("cake_sampling", self._with_cake(w))
         if not w.uses & {"mask", "repetition", "min_p"} and (p.top_k or p.top_p == 1):
             call = sampling.top_k_top_p_sampling_from_logits if p.top_k else sampling.sampling_from_logits
             options = {"batch_invariant": True, "temperature": p.temperature, **_stream(w)}
@@ -78,11 +83,26 @@ class FlashInfer(Peer):
             invariant = partial(call, w.logits, *cuts, **options) if self._has_dsl else _needs_dsl
             yield Route(f"{call.__name__}, batch-invariant", invariant)
 
+    def _softmax_inputs(self, w: Workload) -> tuple[Callable[[], Tensor], float | None]:
+        """The logits, and the temperature if they have not been divided by it. Only a mask or a penalty copies them."""
+        if w.uses & {"mask", "repetition"}:
+            return self._divided(w), None
+        return lambda: w.logits, w.params[0].temperature
+
+    def _with_cake(self, w: Workload) -> Callable[[], Any]:
+        """It takes its seed by value, so every replay of a graph draws with the same random numbers."""
+        p, (logits, temperature) = w.params[0], self._softmax_inputs(w)
+        like_probs = w.logits.new_empty(w.logits.shape, dtype=torch.float32)
+        # It would quietly hand such a call to another sampler, whose time would then carry this route's name.
+        if (route := cake_sampling.cake_sampling_route(like_probs, p.top_k)) != "pipeline":
+            return partial(_cake_declines, route)
+        draw = cake_sampling.top_k_top_p_sampling_from_probs
+        return lambda: draw(sampling.softmax(logits(), temperature), p.top_k, p.top_p)
+
     def _after_unsorted_top_k(self, w: Workload) -> Callable[[], Tensor]:
-        """With no mask or penalty it reads the logits as they are, and divides only the k that it keeps."""
+        """With no mask or penalty it divides only the k logits that it keeps."""
         p, options = w.params[0], {"deterministic": False, **_stream(w)}
-        processed = bool(w.uses & {"mask", "repetition"})
-        logits, temperature = (self._divided(w), None) if processed else (lambda: w.logits, p.temperature)
+        logits, temperature = self._softmax_inputs(w)
 
         def draw() -> Tensor:
             values, ids = _unsorted_top_k(logits(), p.top_k)

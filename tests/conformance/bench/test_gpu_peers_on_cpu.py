@@ -1,6 +1,9 @@
 """The GPU peers' routes against their real packages, on a CPU. `make test-peers` installs them and runs this."""
 
 import inspect
+import os
+import subprocess
+import sys
 from collections import Counter
 
 import pytest
@@ -84,6 +87,17 @@ def top_k_top_p(logits, top_k, top_p, temperature):
     return ids.gather(1, draw(nucleus(values.softmax(1), top_p)).long()[:, None]).flatten().int()
 
 
+def cake(probs, top_k, top_p):
+    assert probs.dtype == torch.float32 and torch.allclose(probs.sum(1), torch.ones(len(probs)))
+    return top_k_top_p(probs.log(), top_k, top_p, None)
+
+
+def cake_route(probs, top_k):
+    assert probs.dtype == torch.float32 and probs.is_contiguous() and type(top_k) is int
+    return "pipeline"
+
+
+CAKE_FAKES = {"top_k_top_p_sampling_from_probs": cake, "cake_sampling_route": cake_route}
 # FlashInfer's kernels only run on a GPU. These take its place, and get their arguments by its own parameter names.
 FAKES = {
     "softmax": lambda logits, temperature: (logits.float() / (temperature or 1)).softmax(1),
@@ -94,12 +108,13 @@ FAKES = {
     "top_k_top_p_sampling_from_logits": top_k_top_p,
     "chain_speculative_sampling": chain,
     "top_k": lambda input, k, sorted: tuple(part if sorted else part.flip(1) for part in input.topk(k)),
+    **CAKE_FAKES,
 }
 
 
 @pytest.mark.parametrize("with_vllm", [True, False])
 def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
-    from flashinfer import sampling, topk
+    from flashinfer import cake_sampling, sampling, topk
 
     from portable_sampling_conformance.bench.peers import flashinfer_kernels
 
@@ -126,7 +141,7 @@ def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
         monkeypatch.setattr(module, name, call)
 
     for name in FAKES:
-        replace(topk if name == "top_k" else sampling, name)
+        replace(cake_sampling if name in CAKE_FAKES else topk if name == "top_k" else sampling, name)
     peer = flashinfer_kernels.FlashInfer()
     peer._has_dsl, peer._vllm = True, peer._vllm if with_vllm else None
     for each in CASES.values():
@@ -134,11 +149,22 @@ def test_flashinfer_routes_fit_its_signatures(monkeypatch, with_vllm):
     assert calls.keys() == FAKES.keys() and by_cub == {False, True}
 
 
-def test_a_flashinfer_route_that_cannot_run_says_why():
+@pytest.mark.parametrize(
+    ("name", "error", "reason"),
+    [("batch-invariant", ImportError, "CUTLASS DSL"), ("cake_sampling", NotImplementedError, "fallback:device")],
+)
+def test_a_flashinfer_route_that_cannot_run_says_why(name, error, reason):
     from portable_sampling_conformance.bench.peers import flashinfer_kernels
 
     peer = flashinfer_kernels.FlashInfer()
     peer._has_dsl = False
-    (route,) = (route for route in peer.routes(workload(case())) if route.name.endswith("batch-invariant"))
-    with pytest.raises(ImportError, match="CUTLASS DSL"):
+    (route,) = (route for route in peer.routes(workload(case())) if route.name.endswith(name))
+    with pytest.raises(error, match=reason):
         route.call()
+
+
+def test_the_pack_has_what_cake_sampling_reads_to_find_its_library(tmp_path):
+    program = "from flashinfer.jit.cake_sampling import gen_cake_sampling_module as spec; print(spec().aot_path)"
+    settings = {"FLASHINFER_CUDA_ARCH_LIST": "9.0a", "FLASHINFER_WORKSPACE_BASE": str(tmp_path)}
+    path = subprocess.check_output([sys.executable, "-c", program], env=os.environ | settings, text=True)
+    assert "flashinfer/data/aot/cake_sampling_" in path
