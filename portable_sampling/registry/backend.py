@@ -81,6 +81,7 @@ class Preparable:
             keys. `warm_up` runs the jobs in several threads.
         alignment: set this if the kernels are compiled a second time for logits whose address or row stride is no
             multiple of it. A `Sampler` then copies such logits, provided that its vocabulary size is a multiple.
+        fuses: for a `sample` whose stages depend on the launch shape, this takes the place of `Backend.fuses`.
     """
 
     # This is a class and not an attribute of the function, because `functools.wraps` would copy an attribute to a
@@ -92,8 +93,10 @@ class Preparable:
         prepare: Callable[[Arguments], Callable[[Arguments], Any]],
         compilations: Callable[[Arguments], Mapping[Hashable, Callable[[], object]]] | None = None,
         alignment: int = 1,
+        fuses: Collection[str] | None = None,
     ) -> None:
         self.function, self.prepare, self.compilations, self.alignment = function, prepare, compilations, alignment
+        self.fuses = fuses
         self.__signature__ = inspect.signature(function)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -16,6 +16,7 @@ from ..stages.base import Stages
 from ..stages.call import SampleCall
 from ..stages.pipeline import turned_on, with_only
 from ..stages.table import RULES, STAGES, STAGES_BY_NAME
+from .backend import Preparable
 from .discovery import Candidate
 from .limits import Limited, Limits, Ranges, limits_of
 
@@ -49,12 +50,13 @@ class Implementation:
             raise Refused(f"refused for its limits: {problem}")
         if isinstance(function, Limited):
             function = function.function
+        fuses = function.fuses if isinstance(function, Preparable) and function.fuses is not None else candidate.fuses
         return cls(
             backend=candidate.name,
             function=function,
             missing_keywords=_missing_keywords(op, function),
             limits=stated[0] if stated else None,
-            fuses=tuple(name for name in STAGES_BY_NAME if name in candidate.fuses or "state" not in op.kinds),
+            fuses=tuple(name for name in STAGES_BY_NAME if name in fuses or "state" not in op.kinds),
             traceable=candidate.traceable,
             note=candidate.notes.get(op.name, ""),
         )
