@@ -78,7 +78,8 @@ class Tuner:
             ops = select(self.device, backend=_Reshaped(self.backend, self.tuning, shape), verify=False)
             times = [self._run(ops, case, self.clock) for case in self.timed]
             score = statistics.geometric_mean(filter(None, times)) if self.clock else None
-            if score is not None and to_beat is not None and score < to_beat:
+            # The shape in use runs the other cases too, because its tokens are what later shapes must give.
+            if score is not None and (to_beat is None or score < to_beat):
                 for case in self.checked:
                     self._run(ops, case, None)
         except Exception as error:  # A shape that the chip cannot hold fails to compile, in a vendor's own way.

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from pathlib import Path
 
@@ -58,6 +59,13 @@ def test_the_fastest_shape_that_is_right_wins(backend):
     assert (best.shape, best.microseconds) == ({"block": 4, "warps": 1}, pytest.approx(4))
     problems = {attempt.shape["block"]: attempt.problem for attempt in attempts if attempt.problem}
     assert "out of shared memory" in problems[1] and "other tokens" in problems[2] and "entropy" in problems[3]
+
+
+def test_a_case_that_is_not_timed_must_keep_its_tokens_too(backend):
+    attempts, timed, checked = [], [case(batch=2)], [case(), case("entropy", "typical")]
+    tuning = dataclasses.replace(backend.tuning(CPU), choices={"block": (8, 2)})
+    best = tuner.Tuner(backend, tuning, CPU, workload, clocks.HostClock(), timed, checked).search(attempts.append)
+    assert best.shape["block"] == 8 and "other tokens" in attempts[-1].problem
 
 
 @pytest.mark.parametrize("label", ["device", "simulated"])
