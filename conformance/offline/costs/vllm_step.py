@@ -120,9 +120,9 @@ def _take_over() -> tuple[Callable[[], None], Callable[[], None]]:
 
 
 def _adopt(runner: Any) -> None:
-    from portable_sampling.engines.vllm import takeover
+    from portable_sampling.engines.vllm import mismatches, takeover
 
-    if problems := takeover.mismatches(runner):
+    if problems := mismatches.mismatches(runner):
         raise RuntimeError("; ".join(problems))
     takeover.take_over(runner)
 
