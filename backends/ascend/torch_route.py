@@ -12,15 +12,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from portable_sampling.batched.integers import arange
-from portable_sampling.batched.slots import setting, temperature_of
-from portable_sampling.ops.rows import BANNED, LARGEST, clean
 
 from .. import eager
 from ..collect import functions_in, implements
 from ..eager import cuts
-from ..eager.host_or_device import chunks
-from ..eager.tiles import scores_of
 from .chips import is_a2_or_a3
+from .native_cutoff import cut_top_p
 
 _SPARSE_WRITERS = ("apply_logit_bias", "apply_min_tokens", "apply_bad_words", "apply_forced_tokens")
 _ON_EVERY_CHIP = (torch.float32, torch.float16)  # `npu_scatter_nd_update_` takes these dtypes on every chip.
@@ -41,20 +38,10 @@ def route(chip: str) -> tuple[dict[str, Callable[..., Any]], dict[str, str]]:
 def apply_top_k_top_p(
     logits: Tensor, slots: Tensor, temperature: Tensor, top_k: Tensor | None = None, top_p: Tensor | None = None
 ) -> None:
-    """The native operator splits ties at top-p's boundary, so it only finds the cutoff.
-
-    It documents no k above 1,024, and only the device knows the values of `top_k`, so those calls sort in torch.
-    """
+    """The native operator documents no k above 1,024. Only the device knows `top_k`, so those calls sort in torch."""
     if top_k is not None or top_p is None:
         return cuts.apply_top_k_top_p(logits, slots, temperature, top_k, top_p)
-    row_temperature, random = temperature_of(temperature, slots)
-    share = setting(top_p, slots, 1.0).nan_to_num(1.0).clamp(0, 1)
-    for part in chunks(logits, logits.shape[1]):
-        values = clean(logits[part])
-        scores = scores_of(values, row_temperature[part]).clamp(min=-LARGEST)  # A row with nothing left has no softmax.
-        kept = torch.ops.npu.npu_top_k_top_p(scores, p=share[part, 0]) > BANNED
-        cutoff = values.masked_fill(~kept, LARGEST).amin(1, keepdim=True).clamp(min=-LARGEST)
-        logits[part].masked_fill_((values < cutoff) & random[part] & (share[part] < 1), BANNED)
+    cut_top_p(logits, slots, temperature, top_p)
 
 
 class _NativeWrites(TorchFunctionMode):

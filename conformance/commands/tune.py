@@ -1,7 +1,8 @@
 """Find a backend's fastest launch shapes on this chip, and write them to a table.
 
 A shape is taken only if every op still passes and no token changes. The backend reads the table that
-PORTABLE_SAMPLING_LAUNCH_SHAPES names, and otherwise the one that it ships.
+PORTABLE_SAMPLING_LAUNCH_SHAPES names, and otherwise the one that it ships. On an Ascend A2 or A3 the shape includes
+native_cutoff, which is 1 if npu_top_k_top_p finds the cutoffs of top-k and top-p, and 0 if our kernels do.
 """
 
 import argparse

@@ -18,13 +18,19 @@ SCHEMAS = {
 
 
 def npu_top_k_top_p(logits, p=None, k=None):
-    assert k is None, "k is only documented up to 1,024"
-    assert (p.shape, p.dtype) == (logits.shape[:1], logits.dtype)
-    assert ((p >= 0) & (p <= 1)).all()
+    assert logits.dim() == 2 and (p is not None or k is not None)
     rising, order = logits.sort(dim=-1, stable=True)
-    dropped = rising.softmax(-1).cumsum(-1) <= 1 - p[:, None]
-    dropped[:, -1] = False
-    return torch.empty_like(logits).scatter_(-1, order, rising.masked_fill(dropped, -math.inf))
+    if k is not None:
+        assert (k.shape, k.dtype) == (logits.shape[:1], torch.int32)
+        assert ((k >= 1) & (k <= min(1024, logits.shape[1]))).all()
+        rising = rising.masked_fill(rising < rising.gather(1, logits.shape[1] - k[:, None].long()), -math.inf)
+    if p is not None:
+        assert (p.shape, p.dtype) == (logits.shape[:1], logits.dtype)
+        assert ((p >= 0) & (p <= 1)).all()
+        dropped = rising.softmax(-1).cumsum(-1) <= 1 - p[:, None]
+        dropped[:, -1] = False
+        rising = rising.masked_fill(dropped, -math.inf)
+    return torch.empty_like(logits).scatter_(-1, order, rising)
 
 
 def npu_scatter_nd_update_(self, indices, updates):

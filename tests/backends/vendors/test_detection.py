@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import triton  # Before any test sets TRITON_INTERPRET, which would change it for the whole process.
+import vendor_npu_ops
 from vendor_machines import Device, Machine
 
 import portable_sampling as ps
@@ -126,6 +127,17 @@ def test_310p_gets_torch_ops_even_with_triton_ascend(machine):
     assert notes["sample"] == "torch ops, because there is no Triton for Ascend310P3"
     assert notes["apply_bad_words"] == "torch ops, with npu_scatter_nd_update_"
     assert notes["apply_top_k_top_p"] == "torch ops"
+
+
+@pytest.mark.parametrize(
+    ("chip", "is_offered"), [("Ascend910B4", True), ("Ascend910_9391", True), ("Ascend999", False)]
+)
+def test_tune_may_try_the_native_cutoff_only_where_it_exists(machine, chip, is_offered):
+    machine.npu(chip)
+    assert not Ascend()._has_native_cutoff(NPU)
+    with vendor_npu_ops.registered():
+        assert Ascend()._has_native_cutoff(NPU) == is_offered
+        assert not Ascend()._has_native_cutoff(CPU)
 
 
 def test_two_vendors_in_one_process(machine):
