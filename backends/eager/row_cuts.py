@@ -1,4 +1,4 @@
-"""What the opt-in cuts share."""
+"""What the rules that cut a row share."""
 
 from collections.abc import Callable
 

@@ -36,7 +36,7 @@ class Setting:
 
     @property
     def stages(self) -> Stages:
-        """The opt-in ones."""
+        """The built-in rules that its requests use."""
         return tuple(stage for stage in BUILT_IN_RULES if any(map(stage.is_used, self.params)))
 
     def requests(self, batch: int, vocab: int) -> list[SamplingParams]:
@@ -104,7 +104,7 @@ ONE_LARGE = {
     "one-long-bad-word": ("top-k-top-p", replace(DRAWS["top-k-top-p"], first=_BANNING, ending=_LONG_WORD[:-1])),
 }
 
-#: One opt-in rule each, by its stage's name with hyphens, at the values that its authors suggest.
+#: One built-in rule each, by its stage's name with hyphens, at the values that its authors suggest.
 RULES = {
     "penalty-window": Setting((replace(_TRUNCATED, repetition_penalty=1.1, penalty_last_n=64),)),
     "dry": Setting((replace(_TRUNCATED, dry_multiplier=0.8),)),

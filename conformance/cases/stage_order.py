@@ -1,4 +1,4 @@
-"""`sample` with opt-in stages: none is skipped, and each runs in its place."""
+"""`sample` with the built-in rules: none is skipped, and each runs in its place."""
 
 import dataclasses
 

@@ -125,7 +125,7 @@ class CaseContext:
         return self.ops._choices[self.op].chain[0]
 
     def promising_bounds(self) -> AbstractContextManager[None]:
-        """A case runs inside this, so that a kernel with bounds gets its calls. `place` keeps the promise."""
+        """A case runs inside this, so that a kernel with bounds gets its calls. `place` keeps them in range."""
         return self.ops.within(**self._winner.bounds)
 
     def nearest(self, arguments: Arguments) -> Arguments:

@@ -65,7 +65,7 @@ def layouts_of(op: str) -> dict[str, Any]:
 
 
 def stage_tables() -> dict[str, dict[str, Layout]]:
-    """By opt-in stage: its tables in `SlotState.stages`."""
+    """For each built-in rule, its tables in `SlotState.stages`."""
     return {stage.name: {name: kind for name, kind in stage.own.items() if isinstance(kind, Layout)} for stage in RULES}
 
 

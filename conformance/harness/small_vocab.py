@@ -148,7 +148,7 @@ def arguments(context: CaseContext, op: str, values: Arguments) -> Arguments:
 
 
 def _stages(values: Arguments) -> dict[str, Arguments]:
-    """The opt-in stages whose tables are among the values."""
+    """The built-in rules whose tables are among the values."""
     return {
         stage: {name: _tensor(values[name], layout) for name, layout in tables.items()}
         for stage, tables in stage_tables().items()

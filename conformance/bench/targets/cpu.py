@@ -103,7 +103,7 @@ def _draw_targets() -> Iterator[_Target]:
         yield _Target("a step, times faster than the best peer's", 3, True, _speedup, (case,))
     for dtype, rule, batch in product(DTYPES, RULES, (1, BATCH)):
         case = _case(STEP, rule, "model", dtype, batch)
-        yield _Target("a step with an opt-in rule, times faster than its peer's", 1, True, _speedup, (case,))
+        yield _Target("a step with a built-in rule, times faster than its peer's", 1, True, _speedup, (case,))
 
 
 def _other_targets(found: list[Measurement]) -> Iterator[_Target]:
