@@ -40,9 +40,7 @@ def run(model, seed=None, prompts=PROMPTS, ours=True, after=(), **settings):
 
 def sampler_tokens(logits, prompts, seeds, **settings):
     """What the Sampler draws, on the reference backend, from each step's logits."""
-    sampler = ps.Sampler(
-        ps.select("cpu", backend="reference"), logits[0].shape[1], len(prompts), 64, stages=["typical_p"]
-    )
+    sampler = ps.Sampler(ps.select("cpu", backend="reference"), logits[0].shape[1], len(prompts), 64)
     requests = zip(prompts, seeds, strict=True)
     slots = [sampler.add(prompt, ps.SamplingParams(seed=seed, **settings)) for prompt, seed in requests]
     return torch.cat([sampler.step(step, slots).tokens.clone() for step in logits], dim=1).tolist()

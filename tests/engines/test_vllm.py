@@ -14,11 +14,9 @@ import torch
 from vllm_requests import COMPARED, COUNTING, EOS, SEEDED
 
 import portable_sampling as ps
-from portable_sampling.stages.table import RULES
 
 pytestmark = pytest.mark.engine("vllm")
 
-OPT_IN = [stage.name for stage in RULES]
 LOG = []
 
 if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test that is selected.
@@ -198,7 +196,7 @@ def assert_equals_our_sampler(results, watch, requests=SEEDED):
         )
         prompt, tokens = results[name]["prompt"], results[name]["tokens"]
         rows = [watch.logits[settings["seed"]][len(prompt) + step][None] for step in range(len(tokens))]
-        sampler = ps.Sampler(selected("reference"), rows[0].shape[1], max_requests=1, max_len=64, stages=OPT_IN)
+        sampler = ps.Sampler(selected("reference"), rows[0].shape[1], max_requests=1, max_len=64)
         slot = sampler.add(prompt, ps.SamplingParams(stop_token_ids=[EOS], **settings))
         assert tokens == [int(sampler.step(row, [slot]).tokens) for row in rows], name
 
@@ -398,7 +396,7 @@ RULES = {
 
 @eager_only
 @pytest.mark.parametrize("engine", ["plain", "ngram"])
-def test_opt_in_rules_come_as_extra_arguments_and_leave_with_their_request(engine, watch, request):
+def test_built_in_rules_come_as_extra_arguments_and_leave_with_their_request(engine, watch, request):
     llm, ruled = (
         request.getfixturevalue(engine),
         {n: (COUNTING, RULES[n] | {"seed": 20 + i}) for i, n in enumerate(RULES)},

@@ -54,7 +54,7 @@ def _prepare(device: torch.device, vocab_size: int, algorithm: str | None) -> No
     if not is_of_series(sglang.__version__, TESTED):
         logger.warning("portable-sampling fits SGLang %s, but is tested only with %s", sglang.__version__, TESTED)
     ops = ops_for(device)
-    ops.warm_up(vocab_size, torch.float32)  # SGLang's logits are always float32.
+    ops.warm_up(vocab_size, torch.float32, drafts=algorithm in _VERIFIED)  # SGLang's logits are always float32.
     work = "samples and verifies drafts" if algorithm in _VERIFIED else "samples"
     if algorithm not in (None, *_VERIFIED):
         work = f"draws only a request's first token: {algorithm} verifies its drafts by itself"

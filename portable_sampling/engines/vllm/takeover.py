@@ -72,9 +72,9 @@ def take_over(runner: Any) -> str | None:
 
 def _warm_up(runner: Any) -> None:
     """Compile every op. This ignores vLLM's `enable_jit_warmup`, which `--enforce-eager` turns off."""
-    sampler = runner.sampler
+    sampler, dtype = runner.sampler, runner.vllm_config.model_config.head_dtype
     if (vocab_size := sampler.sampling_states.vocab_size) <= MAX_VOCAB:
-        ops_for(sampler.req_states.device).warm_up(vocab_size, runner.vllm_config.model_config.head_dtype)
+        ops_for(sampler.req_states.device).warm_up(vocab_size, dtype, drafts=process.max_drafts > 0)
 
 
 def _after_admission(sampler: Any) -> None:
