@@ -81,15 +81,16 @@ class Watch:
         self.ops, self.calls = ops, defaultdict(list)
         self.logits = defaultdict(dict)  # By seed, then by position. A later step overwrites a refused draft's row.
         self.steps = []
+        vars(self).update({name: self.noting(name) for name in ops.providers})
 
     def __getattr__(self, name):
-        found = getattr(self.ops, name)
-        if name not in self.ops.providers:
-            return found
+        return getattr(self.ops, name)
 
+    def noting(self, name):
         def call(*args, **kwargs):
-            result = found(*args, **kwargs)
-            self.calls[name].append(SimpleNamespace(address=args[0].data_ptr(), args=args, named=kwargs, result=result))
+            result = getattr(self.ops, name)(*args, **kwargs)
+            first = args[0] if args else kwargs["logits"]
+            self.calls[name].append(SimpleNamespace(address=first.data_ptr(), args=args, named=kwargs, result=result))
             return result
 
         return call
