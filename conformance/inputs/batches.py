@@ -21,7 +21,7 @@ NAN, INF = float("nan"), float("inf")
 _ROWS_PER_REQUEST = (3, 1, 2, 1, 4, 1)
 _LISTED = 6  # The width of each slot's short lists.
 # These need thinking markers in the history, so only the cases in `thinking.py` give them.
-_THINKING_ONLY = ("think_close", "stops_while_thinking")
+_THINKING = ("think_close", "stops_while_thinking")
 _RENAMED = {"slots [B]": "request_slots", "tokens [B, n]": "runs", "rows": "mask_rows"}
 
 
@@ -80,7 +80,7 @@ class Batch:
             source = _RENAMED.get(f"{name} {getattr(kind, 'shape', '')}", _RENAMED.get(name, name))
             if name in OPS[op].defaults and not self.shape.optional:
                 continue
-            if name in OPS[op].defaults and name not in own and (name in _THINKING_ONLY or not isinstance(kind, Layout)):
+            if name in OPS[op].defaults and name not in own and (name in _THINKING or not isinstance(kind, Layout)):
                 continue  # These have cases of their own.
             if name in OPS[op].defaults and name in RARE and not self.shape.rare and name not in own:
                 continue

@@ -1,4 +1,4 @@
-"""The opt-in rules through a `Sampler`: on every path, and against transformers where it defines them."""
+"""The built-in rules through a `Sampler`: on every path, and against transformers where it defines them."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""The opt-in rules, in the check of a peer's draws and in the edits that NumPy makes for a peer."""
+"""The built-in rules, in the check of a peer's draws and in the edits that NumPy makes for a peer."""
 
 import pytest
 import torch

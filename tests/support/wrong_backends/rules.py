@@ -1,4 +1,4 @@
-"""Faults in the opt-in rules."""
+"""Faults in the built-in rules."""
 
 import dataclasses
 
