@@ -58,8 +58,6 @@ class Config:
     max_bad_word_tokens: int
     #: The stages that warm-up compiles and that a captured step serves.
     declared: Stages
-    #: The stages that this sampler must refuse, because it has only a slice of each row.
-    unshardable: Stages
 
     def __post_init__(self) -> None:
         for name, (least, most) in _RANGES.items():
@@ -142,8 +140,6 @@ class Config:
                 raise ValueError(f"extra has {unknown[0]!r:.80}, which none of the Sampler's own stages takes{others}")
         for stage in self.stages:
             if stage.is_used(params):
-                if stage in self.unshardable:
-                    raise stage.refusal(params, "whole rows of logits, and not with a VocabShard")
                 stage.check(params, self)
 
 

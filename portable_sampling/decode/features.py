@@ -114,6 +114,9 @@ class Features:
         self._with_counted.pop(slot, None)
         self._changed()
 
+    def note_update(self, request: Request, *update: object) -> None:
+        """Hear of a change to a request's output that no step made. Only the ranks of a sharded sampler need this."""
+
     def _changed(self) -> None:
         self._usage: Usage | None = None
         if not self._is_captured:  # A compiled step must find this ready, or it would be compiled again.

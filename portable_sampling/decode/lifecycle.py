@@ -47,7 +47,7 @@ class Lifecycle:
         #: The seed from which the requests that name no seed get theirs.
         self.seed = seed
         self._seeds_given = 0
-        self._log = log
+        self._log, self._features = log, features
         self._group = group  # The ranks of a sharded sampler.
         self._slots = Slots(config, tables, features, log)
         self._requests = self._slots.requests
@@ -172,6 +172,7 @@ class Lifecycle:
                 self._slots.report(host_events.Appended(request, tokens, self._config), status, undo)
 
         all_or_nothing(change)
+        self._features.note_update(request, "append", tokens)
 
     def finish(self, slot: int, keep: int | None = None) -> None:
         """End a request with `STOP`. It holds its slot until it is removed.
@@ -203,6 +204,7 @@ class Lifecycle:
                 set_attributes(request, undo, _output=output)
 
         all_or_nothing(change)
+        self._features.note_update(request, "finish", keep)
 
     def preempt(self, slot: int) -> Request:
         """Free a slot but keep its request, and return that for `resume`. Steps in flight still reach the request.
@@ -265,6 +267,7 @@ class Lifecycle:
         if slot is not None:
             slot = values.integer("slot", values.slot_number(slot), 0, self._config.max_requests - 1)
         request, stage_state = export.decode(data, self._config, self._log)
+        self._features.note_update(request, "import", request.tokens, request.finish, stage_state)
         vacant, record = self._slots.vacant(slot), self._tables.record(request, stage_state)
         return all_or_nothing(lambda undo: self._slots.assign(request, vacant, record, undo))
 

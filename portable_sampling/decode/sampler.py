@@ -19,7 +19,7 @@ from .lifecycle import Lifecycle
 from .output import StepOutput
 from .params import LogprobsMode
 from .prompt_logprobs import chunked_logprobs
-from .sharded.pipeline import check_stages, unshardable
+from .sharded.requests import ShardedFeatures
 from .sharded.shard import VocabShard
 from .sharded.step import ShardedStepRunner
 from .step import StepRunner
@@ -125,10 +125,7 @@ class Sampler(Lifecycle):
                 max_stop_sequence_tokens=max_stop_sequence_tokens,
                 max_bad_word_tokens=max_bad_word_tokens,
                 declared=declared_stages(stages),
-                unshardable=() if shard is None else unshardable(),
             )
-            if shard is not None:
-                check_stages(config.declared)
             ops.planner.selection.require(*(stage.op.name for stage in config.declared if stage.op is not None))
             if drafter is not None:
                 if not isinstance(drafter, SuffixDrafter):
@@ -139,13 +136,15 @@ class Sampler(Lifecycle):
             own_seed = secrets.randbits(64) if seed is None else values.seed("seed", seed)
             with torch.inference_mode(False):  # Inference tensors could not be changed outside that mode.
                 tables = SlotTables(ops, config)
-            features, log = Features(ops.planner.selection, config, tables), StepLog(ops.device)
+            log = StepLog(ops.device)
             if shard is None:
+                features = Features(ops.planner.selection, config, tables)
                 self._runner = StepRunner(ops, config, tables, features, log)
             else:
+                features = ShardedFeatures(ops.planner.selection, config, tables)
                 self._runner = sharded = ShardedStepRunner(shard, config, tables, features, log)
                 own_seed = sharded.shared_seed(own_seed, given=seed is not None)
-        group = None if shard is None else shard._link._group
+        group = None if shard is None else shard._link.group
         super().__init__(ops, config, tables, features, drafter, own_seed, log, group)
 
     @property
@@ -287,7 +286,8 @@ class Sampler(Lifecycle):
             if start + (rows := len(hidden)) > length:
                 raise ValueError(f"hidden has {rows} rows from start = {start}, but the prompt has {length} tokens")
             tokens = self._tables["history"][request.slot, start + 1 : min(start + 1 + rows, length)]
-            self._runner.agree(call="prompt_logprobs", start=start, rows=len(tokens), k=k, chunk_rows=chunk_rows)
+            facts = {"slot": request.slot, "start": start, "rows": len(tokens), "k": k, "chunk_rows": chunk_rows}
+            self._runner.agree(call="prompt_logprobs", **facts)
         return chunked_logprobs(self._runner, hidden, head, tokens, k, chunk_rows)
 
     def _on_device(self, slots: Tensor | Sequence[int]) -> Tensor:

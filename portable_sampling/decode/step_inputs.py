@@ -57,13 +57,14 @@ def checked_inputs(inputs: StepInputs, config: Config, width: int, device: torch
     if inputs.logits is None and list(given) != ["slots", "pooled"]:
         raise ValueError("logits is None, so the step takes pooled and nothing else")
     _check_combination(inputs, config)
-    sizes: checks.Sizes = {"R": (config.max_requests, "the Sampler"), "V": (width, "the Sampler")}
+    sizes: checks.Sizes = {"R": (config.max_requests, "the Sampler"), "V": (config.vocab_size, "the Sampler")}
     sizes["N"] = inputs.slots.numel(), "slots"
     if inputs.slots.numel() > t.MAX_ROWS:
         raise ValueError(f"slots has {inputs.slots.numel()} rows; the limit is 0 to {t.MAX_ROWS}")
     for name, tensor in given.items():
         if name in _LAYOUTS:
-            checks.check_tensor(name, tensor, _LAYOUTS[name], sizes, device)
+            known = sizes | {"V": (width, "the Sampler")} if name == "logits" else sizes
+            checks.check_tensor(name, tensor, _LAYOUTS[name], known, device)
             given[name] = tensor if checks.has_dense_rows(name, tensor) else tensor.contiguous()
     checks.check_related_sizes(sizes)
     checks.check_together(given, _GROUPS)

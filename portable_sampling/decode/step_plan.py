@@ -77,6 +77,8 @@ class StepPlanner:
         else:
             self.plan_begin_step()
             self.plan_tokens()
+            if self.inputs.draft_logits is None:
+                self.plan_accept_drafts()
         self.plan_end_step()
 
     def plan_no_tokens(self) -> None:
@@ -120,7 +122,7 @@ class StepPlanner:
         self.plan.add_op("begin_step", call, (by_row, by_row, by_row))
 
     def plan_tokens(self) -> None:
-        """Draw each row's token, verify the drafts, and compute the side outputs."""
+        """Draw each row's token and compute the side outputs. With `draft_logits`, the draw verifies the drafts."""
         config, stages = self.config, self._stages()
         is_scored = False
         if config.sampling_mask or config.reports_processed or self.inputs.draft_logits is not None:
@@ -130,8 +132,6 @@ class StepPlanner:
             is_scored = True
         else:
             plan_sample(self.plan, stages, self._users())
-        if self.inputs.draft_logits is None:
-            self.plan_accept_drafts()
         if config.sampling_mask:
             self.plan.add_op("sampling_mask", _sampling_mask)
         if config.reports_scores and not is_scored:
@@ -163,7 +163,7 @@ class StepPlanner:
             return
         plan.add_op("rejection_sample", _rejection_sample, (self._runs_placeholder(), None))
         if self.config.reports_scores:
-            plan.add("find each row's token", _tokens_by_row)
+            plan.add("find each row's token", tokens_by_row)
             plan.example.tokens = plan.example.call.positions
 
     def plan_accept_drafts(self) -> None:
@@ -228,7 +228,7 @@ class StepPlanner:
             plan.add_op("token_logprobs", _token_logprobs)
         if config.entropy:
             plan.add_op("entropy", _entropy)
-        plan.add("zero the scores of rows without a token", zero_scores)
+        plan.add("zero the scores of rows without a token", _zero_scores)
 
     def _plan_scored_logits(self) -> None:
         """Give each row the logits of its request's `logprobs_mode`."""
@@ -308,7 +308,7 @@ def _rejection_sample(rejection_sample: OpFunction, step: Step) -> None:
     step.runs = runs.contiguous()
 
 
-def _tokens_by_row(step: Step) -> None:
+def tokens_by_row(step: Step) -> None:
     """`rejection_sample` gives tokens by request, but the scores need the token that each row gave, or -1."""
     runs, row_starts, num_rows = step.runs, step.call.row_starts, step.call.slots.shape[0]
     assert runs is not None and row_starts is not None
@@ -365,7 +365,7 @@ def _entropy(entropy: OpFunction, step: Step) -> None:
     step.side["entropy"] = entropy({"logits": _scored(step)})
 
 
-def zero_scores(step: Step) -> None:
+def _zero_scores(step: Step) -> None:
     """A loss that masks such rows out would be NaN if they held -inf."""
     if step.tokens.is_cpu and not step.is_recorded and min(step.tokens.tolist(), default=0) >= 0:
         return  # On a CPU, looking is quicker than filling.

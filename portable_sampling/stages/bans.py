@@ -58,7 +58,6 @@ class BadWords(BaseStage[BadWordsParams]):
     name = "bad_words"
     reference = bans.apply_bad_words
     settings = BadWordsParams
-    is_local = True
 
     def check(self, params: BadWordsParams, limits: Limits) -> None:
         check_ids("bad_words", list(chain(*params.bad_words)), limits, "max_bad_word_tokens")

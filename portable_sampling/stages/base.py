@@ -71,8 +71,6 @@ class BaseStage(Generic[Params]):
     reference: Callable[..., None] | None = None
     #: The dataclass of the stage's `setting`s, which `SamplingParams` inherits.
     settings: type | None = None
-    #: True if a token's result depends on no other token's logit, so that a rank can apply it to its own slice.
-    is_local = False
     #: True if the stage keeps state for each request, which a step must advance.
     keeps_state = False
 

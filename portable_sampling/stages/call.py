@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batched.slots import rows_of
 from ..ops.state import STATE_FIELDS, SlotState
 
 #: The stage whose table replaces the temperature for the cuts.
@@ -71,10 +70,6 @@ class SampleCall:
         """For each slot, the temperature at which the cuts weigh the tokens."""
         table = self.argument(TEMPERATURE_LAST, "cut_temperature")
         return self.state.temperature if table is None else table
-
-    def of_rows(self, table: Tensor) -> Tensor:
-        """Each row's entry of a slot table. Padding rows get an arbitrary entry."""
-        return rows_of(table, self.slots)
 
 
 #: The names of the arguments of `sample`.

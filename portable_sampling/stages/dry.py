@@ -115,7 +115,6 @@ class Dry(BaseStage[DryParams]):
     name = "dry"
     reference = apply_dry
     settings = DryParams
-    is_local = True
 
     def is_used(self, params: DryParams) -> bool:
         return params.dry_multiplier > 0 and params.dry_last_n != 0

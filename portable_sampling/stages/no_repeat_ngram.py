@@ -65,7 +65,6 @@ class NoRepeatNgram(BaseStage[NoRepeatNgramParams]):
     name = "no_repeat_ngram"
     reference = apply_no_repeat_ngram
     settings = NoRepeatNgramParams
-    is_local = True
 
     def is_used(self, params: NoRepeatNgramParams) -> bool:
         return params.no_repeat_ngram_size > 0 and params.no_repeat_ngram_window != 0

@@ -64,7 +64,6 @@ class PenaltyWindow(BaseStage[PenaltiesParams]):
     name = "penalty_window"
     reference = apply_penalty_window
     settings = PenaltiesParams
-    is_local = True
 
     def is_used(self, params: PenaltiesParams) -> bool:
         return has_penalties(params) and bool(params.penalty_last_n)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from own_stages import TABLE, VOCAB, Mirostat, NoEcho, decode, decode_with_drafts, sampler_with
-from sharded_threads import on_ranks
+from sharded_threads import even_slices, on_shards
 from transformers import NoRepeatNGramLogitsProcessor, TopPLogitsWarper
 
 import portable_sampling as ps
@@ -65,6 +65,17 @@ def test_a_plain_loop_gives_the_same_tokens(backend):
 def test_drafts_change_no_token(options):
     made, steps = decode_with_drafts(*filled(max_drafts=3, **options), WANTED)
     assert made == WANTED and steps < STEPS * 0.75
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+def test_ranks_run_them(drafting):
+    def work(shard, cut):
+        sampler, slots = filled(shard, max_drafts=3)
+        whole_step = sampler.step
+        sampler.step = lambda logits, *given, **named: whole_step(cut(logits), *given, **named)
+        return decode_with_drafts(sampler, slots, WANTED)[0] if drafting else decode(sampler, slots, STEPS)
+
+    assert on_shards(EAGER, VOCAB, even_slices(VOCAB, 3), work) == WANTED
 
 
 def test_state_follows_preemption_and_export():
@@ -215,8 +226,6 @@ def test_bad_stages_are_refused(stages, message):
 def test_no_path_skips_a_stage_that_it_does_not_know():
     with pytest.raises(ValueError, match=r"state\.stages names 'NoEcho'"):
         EAGER.sample(TABLE[:1], torch.tensor([0]), torch.tensor([2]), sampler_with(EAGER, NoEcho()).state)
-    with pytest.raises(ValueError, match="a VocabShard cannot run NoEcho"):
-        on_ranks(1, lambda group: sampler_with(ps.VocabShard(EAGER, VOCAB, 0, VOCAB, group=group), NoEcho()))
 
 
 def test_logits_processors_see_each_rows_tokens_and_tempered_scores():

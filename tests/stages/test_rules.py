@@ -1,6 +1,5 @@
 """The built-in rules through a `Sampler`: on every path, and against transformers where it defines them."""
 
-import contextlib
 import copy
 import dataclasses
 import json
@@ -89,17 +88,13 @@ def test_a_captured_step_never_waits_and_serves_a_later_request(rule):
 
 
 @every_rule
-def test_ranks_run_it_or_refuse_it_by_name(rule):
+def test_ranks_run_it(rule):
     def work(shard, cut):
-        with pytest.raises(ValueError, match=rule) if needs_whole_rows else contextlib.nullcontext():
-            sampler, slots = seated(shard, rule)
-            steps = [sampler.step(cut(TABLE[sampler.next_inputs(slots)[0]]), slots).tokens for _ in range(12)]
-            return torch.cat(steps, dim=1).tolist()
-        return None
+        sampler, slots = seated(shard, rule)
+        steps = [sampler.step(cut(TABLE[sampler.next_inputs(slots)[0]]), slots).tokens for _ in range(12)]
+        return torch.cat(steps, dim=1).tolist()
 
-    needs_whole_rows = rule in ("top_n_sigma", "typical_p", "xtc")
-    wanted = None if needs_whole_rows else decode(*seated(EAGER, rule), 12)
-    assert on_shards(EAGER, VOCAB, even_slices(VOCAB, 3), work) == wanted
+    assert on_shards(EAGER, VOCAB, even_slices(VOCAB, 3), work) == decode(*seated(EAGER, rule), 12)
 
 
 def test_a_whole_window_is_the_ordinary_penalties_and_needs_no_table_of_counts():

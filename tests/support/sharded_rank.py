@@ -11,39 +11,28 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from sharded_threads import columns, even_slices, slices_between
-from sharded_traffic import ROWS, VOCAB, received, serving_batch, socket_bytes
 
 import portable_sampling as ps
 
 WORLD = 4
 SHORT_TIME_OUT = 5
+VOCAB = 5003
 
 
-@contextlib.contextmanager
-def counted(size):
-    """Bytes that this rank receives: by the sizes given to each collective, and by its own sockets' counters."""
-    with (
-        mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reduces,
-        mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gathers,
-    ):
-        counts, before = {}, socket_bytes()
-        yield counts
-        counts["sockets"] = None if before is None else socket_bytes() - before
-    calls = [("all_reduce", call.args[0].nbytes) for call in reduces.call_args_list]
-    calls += [("all_gather", call.args[1].nbytes) for call in gathers.call_args_list]
-    counts |= {"bytes": sum(received(*call, size) for call in calls), "collectives": len(calls)}
+def serving_batch():
+    """bfloat16 logits from flat to peaked, with top-k 50 and top-p 0.9."""
+    slots, ones = torch.arange(8), torch.ones(8)
+    logits = torch.randn((8, VOCAB), generator=torch.Generator().manual_seed(0)) * (slots % 4)[:, None] ** 2 / 2
+    state = ps.SlotState(temperature=ones * 0.8, seeds=slots + 100, top_k=torch.full((8,), 50), top_p=ones * 0.9)
+    return logits.bfloat16(), {"slots": slots, "positions": slots + 7, "state": state}
 
 
 def serve(ops, group, rank, size):
-    logits, arguments = serving_batch(ROWS)
+    logits, arguments = serving_batch()
     start, width = even_slices(VOCAB, size)[rank]
     shard, own = ps.VocabShard(ops, VOCAB, start, width, group=group), columns(logits, start, width)
-    with counted(size) as ours:
-        tokens = shard.sample(own, **arguments).tokens
-    padded = columns(logits, start, -(-VOCAB // size))
-    with counted(size) as gathering:
-        dist.all_gather([torch.empty_like(padded) for _ in range(size)], padded, group)
-    return {"tokens": tokens, "logprobs": shard.topk_logprobs(own, tokens, 5), "ours": ours, "gathering": gathering}
+    tokens = shard.sample(own, **arguments).tokens
+    return {"tokens": tokens, "logprobs": shard.topk_logprobs(own, tokens, 5)}
 
 
 def generate(ops, cut=lambda logits: logits, seed=None):
@@ -51,6 +40,11 @@ def generate(ops, cut=lambda logits: logits, seed=None):
     slots = [sampler.add([1, 2], ps.SamplingParams(top_p=p, presence_penalty=1.0)) for p in (0.8, 1.0)]
     steps = torch.randn((4, 2, 1000), generator=torch.Generator().manual_seed(0))
     return sampler.seed, [sampler.step(cut(logits), slots).tokens.tolist() for logits in steps]
+
+
+def step_with_prompt(shard, prompt, width):
+    sampler = ps.Sampler(shard, 1000, 1, 8, seed=0)
+    return sampler.step(torch.zeros(1, width), [sampler.add(prompt)])
 
 
 def outcome(call):
@@ -87,6 +81,8 @@ def main(rank, folder):
     shard = ps.VocabShard(ops, 1000, start, width, host_group=dist.new_group(timeout=patience))
     seen["sampler"] = generate(shard, lambda logits: columns(logits, start, width))
 
+    seen["other prompt"] = outcome(lambda: step_with_prompt(shard, [1, 2 + (rank == 3)], width))
+
     call = small_call(ops, None, rank)
     seen["other rows"] = call(rows=2 + (rank == 1))
     seen["other width"] = call(extra_columns=int(rank == 2))
@@ -108,7 +104,7 @@ def main(rank, folder):
         seen["silent"] = silent()
         seen["after silence"] = silent()
     dist.barrier()
-    with mock.patch.object(dist, "all_gather", leave) if rank == 3 else contextlib.nullcontext():
+    with mock.patch.object(dist, "all_to_all_single", leave) if rank == 3 else contextlib.nullcontext():
         seen["dies inside"] = dies_inside()
     if rank != 2:
         seen["dies before"] = dies_before()

@@ -25,7 +25,8 @@ class Group:
         self.rank, self.posts, self.barrier, self.backends, self.sent = rank, posts, barrier, backends, []
 
     def exchange(self, kind, tensor):
-        assert tensor.is_contiguous() and not tensor.is_floating_point()
+        """Post a tensor, and return those that all ranks have posted."""
+        assert tensor.is_contiguous()
         self.sent.append((kind, tensor.numel() * tensor.element_size()))
         posts = self.posts[len(self.sent) % 2]  # Two boards, so that one barrier is enough.
         posts[self.rank] = kind, tensor.clone()
@@ -34,18 +35,26 @@ class Group:
             self.barrier.wait()
         finally:
             _TURN.acquire()
-        assert all((k, t.shape, t.dtype) == (kind, tensor.shape, tensor.dtype) for k, t in posts), "gloo would abort"
-        return torch.stack([t for _, t in posts])
+        assert all((k, t.dtype) == (kind, tensor.dtype) for k, t in posts), "gloo would abort"
+        return [t for _, t in posts]
 
 
 def _all_reduce(tensor, operation, group):
-    posted = group.exchange("all_reduce", tensor)
-    tensor.copy_(posted.sum(0) if operation == dist.ReduceOp.SUM else posted.amax(0))
+    assert operation == dist.ReduceOp.MAX
+    tensor.copy_(torch.stack(group.exchange("all_reduce", tensor)).amax(0))
 
 
-def _all_gather(outputs, tensor, group):
-    for output, posted in zip(outputs, group.exchange("all_gather", tensor), strict=True):
-        output.copy_(posted)
+def _all_gather(output, tensor, group):
+    output.copy_(torch.stack(group.exchange("all_gather", tensor)).view_as(output))
+
+
+def _all_to_all(output, tensor, output_sizes, sizes, group):
+    assert sizes == [len(tensor) // len(sizes)] * len(sizes)
+    parts = [
+        each.view(len(sizes), len(each) // len(sizes))[group.rank] for each in group.exchange("all_to_all", tensor)
+    ]
+    assert list(map(len, parts)) == output_sizes, "gloo would abort"
+    output.copy_(torch.cat(parts))
 
 
 _FAKE_DIST = SimpleNamespace(
@@ -55,17 +64,22 @@ _FAKE_DIST = SimpleNamespace(
     ReduceOp=dist.ReduceOp,
     get_backend_config=lambda group: group.backends,
     get_process_group_ranks=lambda group: list(range(len(group.posts[0]))),
+    get_rank=lambda group: group.rank,
     get_world_size=lambda group: len(group.posts[0]),
     all_reduce=_all_reduce,
-    all_gather=_all_gather,
+    all_gather_single=_all_gather,
+    all_to_all_single=_all_to_all,
 )
 
 
 def _unwatched(method):
-    """The host group's tensors are on the host, but a dispatch mode would take them for the device's."""
+    """The host group's tensors are on the host, but a dispatch mode would take them for the device's.
+
+    The copies in the fake collectives are hidden in the same way.
+    """
 
     def call(*given):
-        with _disable_current_modes():
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
             return method(*given)
 
     return call
@@ -83,7 +97,7 @@ def on_ranks(size, work):
             barrier.abort()
             raise
 
-    on_host = {name: _unwatched(getattr(link.Link, name)) for name in ("_compare", "gather_on_host")}
+    on_host = {name: _unwatched(getattr(link.Link, name)) for name in ("_compare", "gather_on_host", "_run")}
     with (
         mock.patch.object(link, "dist", _FAKE_DIST),
         mock.patch.multiple(link.Link, **on_host),

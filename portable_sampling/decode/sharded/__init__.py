@@ -1,4 +1,5 @@
 """Sampling when each rank of a tensor-parallel group holds a slice of the vocabulary.
 
-The collectives only add or compare integers, so no result depends on the order in which ranks are combined.
+The ranks exchange their slices, so that each has whole rows for its share of the batch. Each runs the ordinary ops on
+those rows, and then they gather the results.
 """

@@ -1,16 +1,22 @@
 """The collectives, and the consistency check that stops ranks from entering different ones."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 _STATEMENT_BYTES = 2048
+_CHECKSUM_BYTES = 7
 _SEPARATOR = "\n"
+
+
+def checksum(text: str) -> int:
+    """A hash that is the same in every process, and that an int64 holds with either sign."""
+    digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=_CHECKSUM_BYTES).digest()
+    return int.from_bytes(digest, "little")
 
 
 class Link:
@@ -22,76 +28,84 @@ class Link:
     def __init__(self, group: "dist.ProcessGroup | None", host_group: "dist.ProcessGroup | None") -> None:
         if not (dist.is_available() and dist.is_initialized()):
             raise RuntimeError("call torch.distributed.init_process_group before making a VocabShard")
-        self._group = _member_of("group", dist.group.WORLD if group is None else group)
-        self._host_group = self._group if host_group is None else _member_of("host_group", host_group)
+        self.group = _member_of("group", dist.group.WORLD if group is None else group)
+        self._host_group = self.group if host_group is None else _member_of("host_group", host_group)
         if "cpu:" not in (backends := dist.get_backend_config(self._host_group)):
             raise ValueError(f"host_group must be a group for CPU tensors, such as a gloo one, not {backends}")
-        if dist.get_process_group_ranks(self._group) != dist.get_process_group_ranks(self._host_group):
+        if dist.get_process_group_ranks(self.group) != dist.get_process_group_ranks(self._host_group):
             raise ValueError("host_group must have the same ranks as group")
-        self._size = dist.get_world_size(self._group)
-        self._compared = self._agreed = False
+        self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
+        # What the other ranks expect of this one next: a consistency check, a collective, or neither.
+        self._owes_check = self._owes_collective = False
         self._failure: str | None = None
 
-    def sum(self, words: Tensor) -> Tensor:
-        return self._reduce(words, dist.ReduceOp.SUM, self._group)
+    def all_to_all(self, sent: Tensor, sizes: list[int]) -> Tensor:
+        """Send each rank an equal part of a vector. Returns the ranks' parts for this one, which have these sizes."""
+        received = sent.new_empty(sum(sizes))
+        if received.numel():
+            self._run(dist.all_to_all_single, received, sent, sizes, [sizes[self.rank]] * self.size, self.group)
+        return received
 
-    def max(self, words: Tensor) -> Tensor:
-        return self._reduce(words, dist.ReduceOp.MAX, self._group)
-
-    def gather(self, words: Tensor) -> Tensor:
-        """Gather an [N, n] tensor from each rank, as [N, ranks, n]."""
-        return self._gather(words, self._group).transpose(0, 1)
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """Return the rows of all ranks, one rank after another. This is the last collective of a call."""
+        gathered = self._gather(rows, self.group)
+        self._owes_collective = False
+        return gathered
 
     def gather_on_host(self, numbers: Sequence[int]) -> list[list[int]]:
-        return self._gather(torch.tensor(numbers, dtype=torch.int64, device="cpu"), self._host_group).tolist()
+        return self._gather(torch.tensor([numbers], dtype=torch.int64, device="cpu"), self._host_group).tolist()
 
     @contextmanager
     def guard(self) -> Iterator[None]:
         """Wrap a call that contains an `agree`. If this rank raises an error before it, the other ranks raise too."""
         if self._failure is not None:
             raise RuntimeError(f"this VocabShard's ranks are out of step since an earlier error: {self._failure}")
-        self._compared = self._agreed = False
+        self.expect_check()
         try:
             yield
         except BaseException as error:
-            if self._agreed:  # The other ranks are now waiting in collectives that this rank will never join.
+            if self._owes_collective:  # The other ranks are now waiting in a collective that this rank will never join.
                 self._failure = self._failure or repr(error)
-            elif not self._compared and isinstance(error, Exception):
+            elif self._owes_check and isinstance(error, Exception):
                 with suppress(RuntimeError):
                     self._compare(f"refused the call ({error})")
             raise
-        self._compared = self._agreed = False
 
-    def agree(self, **facts: object) -> None:
-        """Raise an error on every rank unless all ranks pass the same facts.
+    def expect_check(self) -> None:
+        """Inside `guard`, announce that another `agree` comes before the next collective."""
+        self._owes_check, self._owes_collective = True, False
+
+    def agree(self, facts: Mapping[str, object], slots: Sequence[int] | None = None) -> None:
+        """Raise an error on every rank unless all ranks pass the same facts, and those that pass `slots` the same ones.
 
         A collective whose size differs between ranks would abort or hang the process. So this check has a fixed size,
         and runs on the host.
         """
-        statements = self._compare(_SEPARATOR.join(f"{name}={value}" for name, value in facts.items()))
-        if statements:
+        statement = _SEPARATOR.join(f"{name}={value}" for name, value in facts.items())
+        if statements := self._compare(statement, None if slots is None else f"slots={slots}"):
             raise ValueError(f"the ranks disagree: {_differences(statements)}")
-        self._agreed = True
+        self._owes_collective = True
 
-    def _compare(self, statement: str) -> list[str]:
+    def _compare(self, statement: str, optional: str | None = None) -> list[str]:
         """Compare this rank's statement with the others. Returns all the statements, or [] if they are equal."""
-        self._compared, text = True, statement.encode(errors="replace")
-        digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest(), "little")
-        bounds = torch.tensor([digest, -digest], dtype=torch.int64, device="cpu")
-        if self._reduce(bounds, dist.ReduceOp.MAX, self._host_group).tolist() == [digest, -digest]:
+        self._owes_check = False
+        # The maximum over each checksum and its negative gives the highest and the lowest that any rank has.
+        own = checksum(statement)
+        high, low = (0, 256**_CHECKSUM_BYTES) if optional is None else (checksum(optional),) * 2
+        bounds = torch.tensor([[own, -own], [high, -low]], dtype=torch.int64, device="cpu")
+        self._run(dist.all_reduce, bounds, dist.ReduceOp.MAX, self._host_group)
+        if all(highest <= -negated_lowest for highest, negated_lowest in bounds.tolist()):
             return []
+        text = (statement if optional is None else statement + _SEPARATOR + optional).encode(errors="replace")
         padded = bytearray(text[:_STATEMENT_BYTES].ljust(_STATEMENT_BYTES))
-        texts = self._gather(torch.frombuffer(padded, dtype=torch.uint8), self._host_group)
+        texts = self._gather(torch.frombuffer(padded, dtype=torch.uint8)[None], self._host_group)
         return [bytes(row).decode(errors="replace").rstrip() for row in texts.tolist()]
 
-    def _reduce(self, words: Tensor, operation: Any, group: "dist.ProcessGroup") -> Tensor:
-        words = words.contiguous()
-        self._run(dist.all_reduce, words, operation, group)
-        return words
-
-    def _gather(self, words: Tensor, group: "dist.ProcessGroup") -> Tensor:
-        gathered = words.new_empty((self._size, *words.shape))
-        self._run(dist.all_gather, list(gathered.unbind()), words.contiguous(), group)
+    def _gather(self, rows: Tensor, group: "dist.ProcessGroup") -> Tensor:
+        gathered = rows.new_empty((self.size * rows.shape[0], rows.shape[1]))
+        if gathered.numel():
+            # Newer releases of torch have renamed this collective, and warn about the old name.
+            self._run(getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor, gathered, rows, group)
         return gathered
 
     def _run(self, collective: Callable[..., object], *arguments: object) -> None:

@@ -2,118 +2,127 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
-from typing import Any
+from dataclasses import replace
 
-import torch
 from torch import Tensor
 
-from ...batched.bits import pack_bits
-from ...batched.slots import temperature_of
-from ...ops.cuts import overflow_shift
-from ...ops.rows import BANNED
-from ...ops.tensors import MAX_VOCAB, words_for
+from ...registry.plan import Plan
 from ...registry.planner import PlanBuilder
-from ...stages.call import SampleCall
 from ..config import Config
-from ..features import Features, Usage
+from ..features import Usage
 from ..output import StepOutput
 from ..step import StepRunner
 from ..step_inputs import StepInputs
 from ..step_log import StepLog
-from ..step_plan import RAW, TEMPERED, Step, StepPlanner, zero_scores
+from ..step_plan import Step, StepPlanner, tokens_by_row
 from ..tables import SlotTables
-from .pipeline import Drawn
-from .scores import score
-from .shard import VocabShard
+from .exchange import Exchange
+from .requests import ShardedFeatures
+from .shard import VocabShard, shapes_of
 
 
 class ShardedStepRunner(StepRunner):
-    """Its plans are an unsharded sampler's, except that the ranks draw and score together."""
+    """Its plans are an unsharded sampler's, except that each rank draws and scores only some of the rows."""
 
-    def __init__(self, shard: VocabShard, config: Config, tables: SlotTables, features: Features, log: StepLog) -> None:
+    _features: ShardedFeatures
+
+    def __init__(
+        self, shard: VocabShard, config: Config, tables: SlotTables, features: ShardedFeatures, log: StepLog
+    ) -> None:
+        if config.vocab_size != shard._vocab_size:
+            raise ValueError(f"vocab_size is {config.vocab_size}, but the VocabShard's is {shard._vocab_size}")
         super().__init__(shard.ops, config, tables, features, log)
-        self._shard, self._link, self._window = shard, shard._link, shard._window
-        self.width, self.topk_logprobs, self._alignment = shard._width, shard.topk_logprobs, 1
-
-    def run(self, inputs: StepInputs) -> StepOutput:
-        with self.guard():
-            if inputs.draft_logits is not None:
-                raise ValueError("a Sampler on a VocabShard verifies token-only drafts, and takes no draft_logits")
-            return super().run(inputs)
-
-    def usage_for(self, slots: Collection[int] | None) -> Usage:
-        return super().usage_for(None)  # The ranks must have one plan, even if only some of them can read `slots`.
-
-    def add_calls(self, plan: PlanBuilder[Step], usage: Usage) -> None:
-        planner = StepPlanner(plan, self._config, self._tables, usage)
-        if plan.example.inputs.logits is None:
-            plan.add("check that the ranks agree", self._agree_on_pooling, backend="VocabShard")
-            planner.plan_no_tokens()
-        else:
-            planner.plan_begin_step()
-            keeps_uncut = self._config.reports_processed and usage.tempered
-            plan.add(
-                "draw and score across the ranks", lambda step: self._draw(step, keeps_uncut), backend="VocabShard"
-            )
-            plan.example.tokens = plan.example.call.positions
-            planner.plan_accept_drafts()
-        planner.plan_end_step()
-
-    def guard(self) -> AbstractContextManager[None]:
-        return self._link.guard()
-
-    def agree(self, **facts: object) -> None:
-        self._link.agree(**facts)
+        self._link, self._slices = shard._link, shard._slices
+        self.width, self.topk_logprobs = shard._width, shard.topk_logprobs
+        self._completed_steps = 0
+        self._slots: list[int] | None = None  # Those of the running step, if this rank's host knows them.
 
     def shared_seed(self, seed: int, given: bool) -> int:
         """Inside `guard`, check that all ranks have built the same sampler. Returns the first rank's seed."""
-        if (size := self._config.vocab_size) != self._window.vocab_size:
-            raise ValueError(f"vocab_size is {size}, but the VocabShard's is {self._window.vocab_size}")
-        self.agree(call="Sampler", seed=seed if given else None, **vars(self._config))
+        self._link.agree({"call": "Sampler", "seed": seed if given else None, **vars(self._config)})
         high, low = self._link.gather_on_host(divmod(seed, 2**32))[0]
         return high * 2**32 + low
 
-    def warm_up(self, dtype: torch.dtype, other_ops: Collection[str]) -> None:
-        """A rank works on its slice, and on float32 copies of that slice which are widened to whole tiles."""
-        window = self._window
-        for size in {window.stop - window.start, window.high - window.low} - {0}:
-            self._ops.warm_up(min(size, MAX_VOCAB), dtype)
+    def guard(self) -> AbstractContextManager[None]:
+        self._slots = None
+        return self._link.guard()
 
-    def _agree_on_pooling(self, step: Step) -> None:
-        self.agree(call="step without logits", rows=len(step.inputs.slots))
+    def agree(self, **facts: object) -> None:
+        state = {"completed steps": self._completed_steps, "checksum of the requests": f"{self._features.checksum:x}"}
+        self._link.agree(facts | state, self._slots)
 
-    def _draw(self, step: Step, keeps_uncut: bool) -> None:
-        drawn = self._shard._draw(step.call, keeps_uncut)
-        step.tokens = drawn.tokens.contiguous()
-        if self._config.sampling_mask:
-            step.side["sampling_mask"] = self._sampling_mask(drawn)
-        if self._config.reports_scores:
-            step.side |= self._sharded_scores(step.call, drawn)
-            zero_scores(step)
+    def run(self, inputs: StepInputs) -> StepOutput:
+        with self.guard():
+            output = super().run(inputs)
+        self._completed_steps += 1
+        return output
 
-    def _sampling_mask(self, drawn: Drawn) -> Tensor:
-        """The ranks' bits are disjoint, so their sum is their union."""
-        window = self._window
-        chosen = window.ids(drawn.tokens.device) == drawn.tokens[:, None]
-        own = pack_bits((drawn.processed > BANNED) & (drawn.random | chosen))
-        margins = window.low // 32, words_for(window.vocab_size) - words_for(window.high)
-        return self._link.sum(torch.nn.functional.pad(own, margins))
+    def usage_for(self, slots: Collection[int] | None) -> Usage:
+        self._slots = None if slots is None else list(slots)
+        return super().usage_for(None)  # The ranks must have one plan, even if only some of them can read `slots`.
 
-    def _divided(self, own: Tensor, drawn: Drawn, call: SampleCall) -> Tensor:
-        """As `apply_temperature` on the whole rows: one that would overflow is shifted by the best of all ranks."""
-        temperature, _ = temperature_of(call.state.temperature, call.slots)
-        return (own - overflow_shift(drawn.best, temperature, own.dtype)) / temperature
+    def _is_aligned(self, logits: Tensor | None) -> bool:
+        return True  # The kernels read the exchanged rows, which are a new tensor.
 
-    def _sharded_scores(self, call: SampleCall, drawn: Drawn) -> dict[str, Any]:
-        config, tables, logits = self._config, self._tables, self._window.unpadded(call.logits)
-        if config.reports_processed:
-            modes = call.of_rows(tables["logprobs_modes"])[:, None]
-            x = drawn.processed if drawn.uncut is None else torch.where(modes == TEMPERED, drawn.uncut, drawn.processed)
-            logits = torch.where(modes == RAW, logits, self._divided(x[:, self._window.own], drawn, call))
-        named_ids = call.of_rows(tables["named_ids"]) if config.max_logprob_token_ids else None
-        k = config.max_logprobs or 0
-        scores = score(self._ops, self._link, self._window, logits, drawn.tokens, k, named_ids, config.entropy)
-        side = {"entropy": scores.entropy, "named_logprobs": None if named_ids is None else scores.named}
-        if config.max_logprobs is not None:
-            side |= {"logprob_ids": scores.ids, "logprobs": scores.logprobs, "ranks": scores.ranks}
-        return side
+    def checked(self, inputs: StepInputs) -> StepInputs:
+        inputs = super().checked(inputs)
+        is_narrow = inputs.draft_columns is None and self.width < self._config.vocab_size
+        if is_narrow and inputs.draft_logits is not None and inputs.draft_logits.shape[2] == self.width:
+            raise ValueError("draft_logits is as wide as this rank's slice, but must hold the draft model's whole rows")
+        return inputs
+
+    def add_calls(self, plan: PlanBuilder[Step], usage: Usage) -> None:
+        inputs, planner = plan.example.inputs, StepPlanner(plan, self._config, self._tables, usage)
+        facts = {"call": "step without logits", "rows": inputs.slots.shape[0]}
+        if inputs.logits is not None:
+            stages = [use.stage.name for use in usage.stages]
+            facts |= {"call": "step", "dtype": inputs.logits.dtype, "stages": stages, **shapes_of(vars(inputs))}
+        plan.add("check that the ranks agree", lambda step: self.agree(**facts), backend="VocabShard")
+        if inputs.logits is None:
+            planner.plan_no_tokens()
+        else:
+            planner.plan_begin_step()
+            self._plan_draw(plan, usage)
+            planner.plan_accept_drafts()
+        planner.plan_end_step()
+
+    def _plan_draw(self, plan: PlanBuilder[Step], usage: Usage) -> None:
+        """Give every row its token and its side outputs."""
+        config, link, call = self._config, self._link, plan.example.call
+        # Every rank keeps a stage's state, and needs a request's logits to advance it.
+        keeps_state = any(use.stage.keeps_state for use in usage.stages)
+        exchange = Exchange(link, self._slices, call.slots.shape[0], call.drafts, is_whole=keeps_state)
+        whole_rows = call.logits.new_empty((exchange.size, config.vocab_size))
+        of_window = self._plan_window(plan.nested(_for_window(plan.example, exchange, whole_rows)), usage)
+
+        def draw(step: Step) -> None:
+            window = of_window.run(_for_window(step, exchange, exchange.whole_rows(step.inputs.logits)))
+            step.side = exchange.gather({"tokens": window.tokens, **window.side})
+            step.tokens, step.advances = step.side.pop("tokens"), window.advances
+
+        parts = {f"{exchange.size} of the {call.slots.shape[0]} rows": of_window}
+        plan.add("exchange the slices, draw, and gather the results", draw, backend="VocabShard", parts=parts)
+        plan.example.tokens = call.positions
+
+    def _plan_window(self, plan: PlanBuilder[Step], usage: Usage) -> Plan[Step]:
+        """The ordinary draw, on one rank's whole rows."""
+        config, link = self._config, self._link
+        # A user's stage may raise on one rank alone. A second check tells the others, before they wait for its results.
+        may_raise = any(use.stage in config.user_stages for use in usage.stages)
+        if may_raise:
+            plan.add("expect a check", lambda step: link.expect_check(), backend="VocabShard")
+        StepPlanner(plan, config, self._tables, usage).plan_tokens()
+        if plan.example.inputs.draft_logits is not None and not config.reports_scores:
+            plan.add("find each row's token", tokens_by_row)  # A plan with scores has done this already.
+        if may_raise:
+            plan.add("check that no stage raised", lambda step: link.agree({"call": "stages"}), backend="VocabShard")
+        return plan.finish()
+
+
+def _for_window(step: Step, exchange: Exchange, whole_rows: Tensor) -> Step:
+    """The record of a step that has only the rows of this rank's window."""
+    call = exchange.call_for_window(step.call, whole_rows)
+    changes = {name: getattr(call, name) for name in ("logits", "slots", "mask", "mask_rows", "row_starts")}
+    window = Step(replace(step.inputs, **changes), is_recorded=step.is_recorded)
+    window.call = call
+    return window

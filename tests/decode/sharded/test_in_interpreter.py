@@ -1,4 +1,4 @@
-"""The local work in interpreted Triton kernels, which see a window of each table: offset, strided or one column."""
+"""Each rank's rows in interpreted Triton kernels, which get slices of the slots, masks and row starts."""
 
 import os
 import subprocess
@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 from triton_interpreter import require_interpreter
 
-CASES = [f"test_sample_with_every_feature[{seed}]" for seed in (0, 1, 3, 4, 5, 9)] + [
+CASES = [f"test_sample_with_every_feature[{seed}]" for seed in (1, 3, 4)] + [
     "test_logprobs[2]",
     "test_the_minimum_length_yields_only_when_no_rank_has_anything_else",
-    "test_a_draft_of_another_rank_does_not_end_the_run",
+    "test_requests_whose_rows_are_on_several_ranks[0-True]",
 ]
 
 

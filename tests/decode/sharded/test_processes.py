@@ -7,8 +7,7 @@ import sys
 import pytest
 import sharded_rank
 import torch
-from sharded_rank import SHORT_TIME_OUT, WORLD, generate
-from sharded_traffic import ROWS, calculated, gathered, serving_batch
+from sharded_rank import SHORT_TIME_OUT, WORLD, generate, serving_batch
 
 import portable_sampling as ps
 
@@ -32,7 +31,7 @@ def ranks(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def one_process():
-    logits, arguments = serving_batch(ROWS)
+    logits, arguments = serving_batch()
     tokens = REFERENCE.sample(logits, **arguments).tokens
     return tokens, REFERENCE.topk_logprobs(logits, tokens, 5)
 
@@ -43,25 +42,6 @@ def test_processes_give_the_single_process_results(ranks, one_process, size):
         assert torch.equal(seen[size]["tokens"], one_process[0])
         torch.testing.assert_close(seen[size]["logprobs"], one_process[1])
         torch.testing.assert_close(seen[size]["logprobs"], ranks[0][size]["logprobs"], rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("size", [2, 3, 4])
-def test_twenty_times_fewer_bytes_than_gathering(ranks, size):
-    for seen in ranks[:size]:
-        ours, gathering = seen[size]["ours"], seen[size]["gathering"]
-        assert gathering["bytes"] >= 20 * ours["bytes"]
-        assert ours["collectives"] == 1 + 11
-        assert ours["bytes"] == pytest.approx(calculated(size, ROWS))
-        assert gathering["bytes"] == pytest.approx(gathered(size, ROWS), rel=1e-4)
-
-
-@pytest.mark.parametrize("size", [2, 3, 4])
-def test_the_sockets_bear_the_count_out(ranks, size):
-    if ranks[0][size]["ours"]["sockets"] is None:
-        pytest.skip("this system does not count a connection's bytes")
-    ours, gathering = (sum(seen[size][way]["sockets"] for seen in ranks[:size]) for way in ("ours", "gathering"))
-    assert ours >= 0.95 * size * calculated(size, ROWS)
-    assert gathering >= 20 * ours
 
 
 def test_a_sampler_without_a_seed_shares_one(ranks):
@@ -75,6 +55,7 @@ def test_ranks_that_disagree_all_raise_and_can_go_on(ranks):
         assert seen["other rows"][0] == "ValueError: the ranks disagree: rank 0, 2, 3: rows=2; rank 1: rows=3"
         told = refusal if rank == 2 else f"the ranks disagree: rank 2: refused the call ({refusal})"
         assert seen["other width"][0] == f"ValueError: {told}"
+        assert "ranks disagree: rank 0, 1, 2: checksum of the requests=" in seen["other prompt"][0]
         assert seen["no rows"][0] == []
         assert seen["afterwards"][0] == [999, 999]
 

@@ -109,8 +109,8 @@ def test_a_refused_step_changes_nothing_on_any_rank():
         sampler = ps.Sampler(halves(group), 200, 1, 8, max_drafts=1)
         slots = [sampler.add([1], ps.SamplingParams(temperature=0))]
         assert "logits has" in refusal(sampler.step, LOGITS[:, group.rank :], slots)
-        drafts = {"drafts": ROW[None], "row_starts": torch.arange(2), "draft_logits": torch.zeros(1, 1, 200)}
-        assert "token-only" in refusal(sampler.step, LOGITS, slots, **drafts)
+        drafts = {"drafts": ROW[None], "row_starts": torch.arange(2), "draft_logits": torch.zeros(1, 1, 100)}
+        assert "draft model's whole rows" in refusal(sampler.step, LOGITS, slots, **drafts)
         assert sampler.state.lengths.tolist() == [1]
         assert sampler.step(LOGITS, slots).tokens.tolist() == [[99]]
 
@@ -158,12 +158,84 @@ def test_a_pooling_step_that_one_rank_gets_wrong(other, message):
     on_ranks(2, work)
 
 
-def test_a_rule_that_needs_whole_rows_is_refused_at_add():
-    def work(group):
-        sampler = ps.Sampler(ps.VocabShard(ps.select("cpu", backend="eager"), 8, 0, 8, group=group), 8, 2, 8)
-        with pytest.raises(ValueError, match=r"typical_p is 0\.5, which needs .* not with a VocabShard"):
-            sampler.add([1], ps.SamplingParams(typical_p=0.5))
-        slot = sampler.add([1, 2, 1], ps.SamplingParams(temperature=0, no_repeat_ngram_size=2))
-        assert sampler.step(torch.eye(8)[2:3], [slot]).tokens.item() == 0
+def exported(tokens):
+    sampler = ps.Sampler(OPS, 200, 1, 8)
+    sampler.append(sampler.add([1], ps.SamplingParams(seed=1)), tokens)
+    return sampler.export_request(0)
 
-    on_ranks(1, work)
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda sampler, rank: sampler.add([1, 2 + rank]),
+        lambda sampler, rank: sampler.add([1], ps.SamplingParams(seed=rank)),
+        lambda sampler, rank: sampler.add([1], ps.SamplingParams(top_k=5 + rank)),
+        lambda sampler, rank: sampler.add([1], ps.SamplingParams(logit_bias={3: 1.0 + rank})),
+        lambda sampler, rank: sampler.update(sampler.add([1]), ps.SamplingParams(max_tokens=2 + rank)),
+        lambda sampler, rank: sampler.append(sampler.add([1]), [rank]),
+        lambda sampler, rank: sampler.finish(sampler.add([1]), keep=rank),
+        lambda sampler, rank: sampler.import_request(exported([rank])),
+    ],
+)
+def test_ranks_whose_requests_differ_raise_until_those_are_removed(change):
+    def work(group):
+        sampler = ps.Sampler(halves(group), 200, 2, 8)
+        slot = sampler.add([1, 2], ps.SamplingParams(temperature=0))
+        change(sampler, group.rank)
+        assert "checksum of the requests" in refusal(sampler.step, LOGITS, [slot])
+        assert "checksum of the requests" in refusal(sampler.prompt_logprobs, slot, LOGITS)
+        sampler.resume(sampler.preempt(1))
+        assert "checksum of the requests" in refusal(sampler.step, LOGITS, [slot])
+        sampler.remove(1)
+        assert sampler.step(LOGITS, [slot]).tokens.tolist() == [[99]]
+
+    on_ranks(2, work)
+
+
+def test_the_slots_are_compared_between_the_ranks_that_can_read_them():
+    def work(group):
+        sampler = ps.Sampler(halves(group), 200, 2, 8)
+        for _ in range(2):
+            sampler.add([1], ps.SamplingParams(temperature=0))
+        assert "rank 0: slots=[0]; rank 1: slots=[1]" in refusal(sampler.step, LOGITS, [group.rank])
+        on_device = torch.nn.Parameter(ROW, requires_grad=False)  # The host reads only plain tensors.
+        assert sampler.step(LOGITS, on_device if group.rank else [0]).tokens.tolist() == [[99]]
+
+    on_ranks(2, work)
+
+
+class Fails(ps.Stage):
+    """Raises in the method that `where` names."""
+
+    state = {"count": 0}  # noqa: RUF012
+    where = None
+
+    def apply(self, logits, rows):
+        if self.where == "apply":
+            raise ValueError("apply failed")
+
+    def advance(self, tokens, logits, rows):
+        if self.where == "advance":
+            raise ValueError("advance failed")
+        return {}
+
+
+def test_a_stage_that_raises():
+    def work(group):
+        sampler = ps.Sampler(halves(group), 200, 1, 8, stages=[stage := Fails()])
+        slots = [sampler.add([1], ps.SamplingParams(temperature=0))]
+        stage.where = "apply" if group.rank else None
+        assert "apply failed" in refusal(sampler.step, LOGITS, slots)
+        stage.where = "advance"
+        assert "advance failed" in refusal(sampler.step, LOGITS, slots)
+        stage.where = None
+        sampler.step(LOGITS, slots)
+        assert list(sampler.request(0).tokens) == [99]
+        if group.rank:  # Nothing tells the other rank of this, so it is a step ahead afterwards.
+            stage.where = "advance"
+            assert "advance failed" in refusal(sampler.step, LOGITS, slots)
+        else:
+            sampler.step(LOGITS, slots)
+        assert "rank 0: completed steps=2; rank 1: completed steps=1" in refusal(sampler.step, LOGITS, slots)
+
+    on_ranks(2, work)

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 import torch
 from eager_inputs import AsOnAccelerator
-from sharded_threads import on_shards, slices_between
+from sharded_threads import even_slices, on_shards, slices_between
 
 import portable_sampling as ps
 
@@ -53,6 +53,70 @@ def test_steps(drafting, mode):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-5)
     assert max(int(step["num_tokens"].max()) for step in actual) == (3 if drafting else 1)
     assert {ps.Finish.STOP, ps.Finish.NONE} <= set(actual[-1]["finish"].tolist())
+
+
+@pytest.mark.parametrize("options", [{}, {"max_logprobs": 2, "logprobs_mode": "processed"}])
+@pytest.mark.parametrize("is_reduced", [False, True])
+def test_draft_logits(options, is_reduced):
+    generator = torch.Generator().manual_seed(0)
+    lengths = torch.tensor([4, 1, 4, 3, 4, 4, 2, 4, 4, 0, 4, 4])
+    draft_logits = torch.randn((12, 3, VOCAB), generator=generator) * 3
+    given = {
+        "drafts": draft_logits.argmax(2),
+        "row_starts": torch.nn.functional.pad(lengths.cumsum(0), (1, 0)),
+        "draft_logits": draft_logits[..., :500] if is_reduced else draft_logits,
+        "draft_columns": torch.arange(VOCAB).int() if is_reduced else None,
+    }
+    rows = torch.cat([draft_logits[slot, [0, 1, 2, 0][:length]] for slot, length in enumerate(lengths.tolist())])
+    logits = rows + torch.randn(rows.shape, generator=generator) / 2
+
+    def steps(ops, cut):
+        sampler = ps.Sampler(ops, VOCAB, 12, 40, max_drafts=3, seed=2, **options)
+        slots = torch.tensor([sampler.add([1], P(top_p=0.95, presence_penalty=0.1)) for _ in range(12)])
+        outputs = [sampler.step(cut(logits), slots.repeat_interleave(lengths), **given) for _ in range(4)]
+        return [(out.tokens, out.num_tokens, out.logprobs) for out in outputs]
+
+    actual = on_shards(EAGER, VOCAB, SLICES, steps)
+    torch.testing.assert_close(actual, steps(REFERENCE, lambda logits: logits))
+    assert {int(count) for _, counts, _ in actual for count in counts} == {0, 1, 2, 3, 4}
+
+
+@pytest.mark.parametrize("drafting", [False, True])
+def test_a_rule_that_few_requests_use_with_a_mask_for_every_row(drafting):
+    generator, per_request = torch.Generator().manual_seed(0), 3 if drafting else 1
+    logits = torch.randn((16 * per_request, VOCAB), generator=generator)
+    given = {"mask": torch.randint(-(2**31), 2**31, (len(logits), 22), generator=generator).int()}
+    if drafting:
+        given |= {"drafts": logits[::3].topk(2).indices, "row_starts": torch.arange(17) * 3}
+
+    def step(ops, cut):
+        sampler = ps.Sampler(ops, VOCAB, 16, 8, max_drafts=2, seed=2, max_logprobs=0)
+        slots = torch.tensor([sampler.add([1], P(typical_p=0.2 if slot in (5, 10) else 1)) for slot in range(16)])
+        return sampler.step(cut(logits), slots.repeat_interleave(per_request), **given).logprob_ids
+
+    assert torch.equal(on_shards(EAGER, VOCAB, even_slices(VOCAB, 3), step), step(REFERENCE, lambda logits: logits))
+
+
+def test_ranks_whose_arithmetic_differs_still_get_the_same_results():
+    class Noisy(ps.Stage):
+        def apply(self, logits, rows):
+            return logits + 50 * torch.rand_like(logits)
+
+    def step(shard, cut):
+        sampler = ps.Sampler(shard, VOCAB, 1, 8, stages=[Noisy()])
+        return sampler.step(cut(torch.zeros(1, VOCAB)), [sampler.add([1], P(temperature=0))]).tokens
+
+    assert on_shards(EAGER, VOCAB, SLICES, step) >= 0  # `on_shards` compares the ranks.
+
+
+def test_warm_up_and_explain():
+    def work(shard, cut):
+        sampler = ps.Sampler(shard, VOCAB, 8, 8, max_drafts=1, max_logprobs=1)
+        sampler.warm_up(torch.float32)
+        sampler.step(cut(torch.zeros(8, VOCAB)), [sampler.add([1]) for _ in range(8)])
+        assert "on 2 of the 8 rows:" in sampler.explain()
+
+    on_shards(EAGER, VOCAB, SLICES, work)
 
 
 def test_prompt_logprobs():

@@ -1,85 +1,62 @@
-"""The documented traffic is what the collectives are given."""
-
-from pathlib import Path
+"""What a sharded step sends and launches."""
 
 import pytest
 import torch
 from sharded_threads import columns, even_slices, on_ranks
-from sharded_traffic import CONSISTENCY_CHECK, calculated, gathered, received, serving_batch
 
 import portable_sampling as ps
+from portable_sampling_conformance.offline.costs.torch_calls import TorchCalls
 
 EAGER = ps.select("cpu", backend="eager")
-PAGE = (Path(__file__).parents[3] / "docs" / "tensor-parallel.md").read_text(encoding="utf-8")
+VOCAB, CHECK = 512, ("all_reduce", 32)
+EVERY_OUTPUT = {"max_logprobs": 3, "max_logprob_token_ids": 2, "entropy": True, "sampling_mask": True}
 
 
-def run(size, logits, call):
-    """The result on the first rank, and its collectives."""
+def step_of(ops, logits, rows, drafts=0, **options):
+    """A function that makes a step with `rows` rows."""
+    sampler, requests = ps.Sampler(ops, VOCAB, rows, 32, max_drafts=drafts, seed=0, **options), rows // (drafts + 1)
+    params = ps.SamplingParams(top_k=50, top_p=0.9, frequency_penalty=1)
+    slots = torch.tensor([sampler.add([1], params) for _ in range(requests)]).repeat_interleave(drafts + 1)
+    given = {"drafts": torch.zeros(requests, drafts).long(), "row_starts": torch.arange(0, rows + 1, drafts + 1)}
+    return lambda: sampler.step(logits, slots, **given if drafts else {})
 
+
+def on_first_rank(size, measure, rows, ops=EAGER, **options):
     def work(group):
-        start, width = even_slices(logits.shape[1], size)[group.rank]
-        shard = ps.VocabShard(EAGER, logits.shape[1], start, width, group=group)
-        before = len(group.sent)
-        return call(shard, columns(logits, start, width)), group.sent[before:]
+        start, width = even_slices(VOCAB, size)[group.rank]
+        own = columns(torch.zeros(rows, VOCAB, dtype=torch.bfloat16), start, width)
+        return measure(step_of(ps.VocabShard(ops, VOCAB, start, width, group=group), own, rows, **options), group)
 
     return on_ranks(size, work)[0]
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 8, 64])
-def test_the_table_by_ranks(size):
-    logits, arguments = serving_batch(2)
-    result, sent = run(size, logits, lambda shard, own: shard.sample(own, **arguments))
-    assert torch.equal(result.tokens, EAGER.sample(logits, **arguments).tokens)
-    assert sum(received(*call, size) for call in sent) == pytest.approx(calculated(size, rows=2))
-    ours, gathering = calculated(size), gathered(size)
-    assert f"| {size} | {ours:,.0f} | {gathering:,.0f} | {gathering / ours:.1f} |" in PAGE
-    assert size > 8 or gathering >= 20 * ours
+def sent(step, group):
+    before = len(group.sent)
+    step()
+    return group.sent[before:]
 
 
 @pytest.mark.parametrize(
-    ("cuts", "top_k", "top_p"),
-    [("neither", False, False), ("`top_k`", True, False), ("`top_p`", False, True), ("both", True, True)],
+    ("size", "rows", "drafts", "window"),
+    [(2, 1, 0, 1), (2, 32, 0, 16), (8, 32, 0, 4), (64, 32, 0, 1), (4, 9, 0, 3), (8, 128, 3, 21), (2, 4, 3, 4)],
 )
-def test_the_table_by_features(cuts, top_k, top_p):
-    cells = []
-    for penalties in (True, False):
-        logits, arguments = serving_batch(1, 500, penalties, top_k, top_p)
-        _, (check, *reduces, last) = run(2, logits, lambda shard, own, a=arguments: shard.sample(own, **a))
-        assert check == ("all_reduce", CONSISTENCY_CHECK) and last == ("all_gather", 48)
-        assert {kind for kind, _ in reduces} == {"all_reduce"}
-        cells += [len(reduces) + 1, sum(size for _, size in reduces)]
-    assert f"| {cuts} | {' | '.join(f'{cell:,}' for cell in cells)} |" in PAGE
+def test_a_rank_gets_only_the_rows_of_its_window(size, rows, drafts, window):
+    wanted = [CHECK, ("all_to_all", window * VOCAB * 2), ("all_gather", window * 8)]
+    assert on_first_rank(size, sent, rows, drafts=drafts) == wanted
 
 
-@pytest.mark.parametrize(
-    ("options", "settings", "collectives"),
-    [
-        ({}, {}, 2),
-        ({}, {"top_p": 0.9}, 6),
-        ({}, {"top_p": 0.9, "frequency_penalty": 1}, 11),
-        ({"max_logprobs": 3}, {"top_p": 0.9, "frequency_penalty": 1}, 13),
-    ],
-)
-def test_a_sampler_pays_for_what_its_requests_use(options, settings, collectives):
-    def step(shard, own):
-        sampler = ps.Sampler(shard, 500, 1, 8, **options)
-        sent = shard._link._group.sent
-        before = len(sent)
-        sampler.step(own, [sampler.add([1], ps.SamplingParams(**settings))])
-        return len(sent) - before
-
-    assert run(2, serving_batch(1, 500)[0], step)[0] == 1 + collectives
+def test_side_outputs_take_no_further_collective():
+    per_row = 8 + (12 * 4 + 8) + 4 * 2 + 4 + VOCAB // 8
+    wanted = [CHECK, ("all_to_all", 2 * VOCAB * 2), ("all_gather", 2 * per_row)]
+    assert on_first_rank(2, sent, 4, **EVERY_OUTPUT) == wanted
 
 
-def test_logprobs_take_two_collectives():
-    logits, _ = serving_batch(3, 500)
-    _, sent = run(2, logits, lambda shard, own: shard.topk_logprobs(own, torch.arange(3), 20))
-    assert sent == [("all_reduce", CONSISTENCY_CHECK), ("all_reduce", 3 * 4), ("all_gather", 3 * (8 * 20 + 16))]
+@pytest.mark.parametrize(("options", "most"), [({}, 3), ({"max_logprobs": 3, "drafts": 1}, 11)])
+def test_few_torch_calls_beside_the_backends_kernels(options, most):
+    def count(step, group):
+        step()
+        with TorchCalls() as calls:
+            step()
+        return calls.count
 
-
-def test_values_never_change_the_traffic():
-    logits, arguments = serving_batch(2, 500)
-    _, usual = run(3, logits, lambda shard, own: shard.sample(own, **arguments))
-    arguments["state"].top_k.fill_(499)
-    arguments["state"].temperature[0] = 0
-    assert run(3, logits * 0, lambda shard, own: shard.sample(own, **arguments))[1] == usual
+    assert on_first_rank(2, count, 32, ps.select("cpu", backend="cpu"), **options) <= most
