@@ -16,6 +16,8 @@ from . import empty_rows, layouts
 from .tables import Tables
 
 _tables: WeakKeyDictionary[Any, Tables] = WeakKeyDictionary()
+#: Adding this to a tensor on any device takes less host time than adding 1, which torch would first wrap in a tensor.
+_ONE = torch.tensor(1, device="cpu")
 
 
 def adopt(sampler: Any) -> None:
@@ -65,7 +67,7 @@ def sample(
     # float32 copy that those need. Returning the copy keeps it alive for as long as vLLM's own would be.
     unread = logits if self.req_states.req_id_to_index else torch.empty_like(logits, dtype=torch.float32)
     if reads_positions:  # A greedy batch saves this launch.
-        pos = pos + 1
+        pos = pos + _ONE
     tokens = ops_for(logits.device).sample(logits, expanded_idx_mapping, pos, state).tokens
     return empty_rows.for_vllm(tokens), unread
 
@@ -97,5 +99,5 @@ def _verify(
         return NotImplemented
     state, _ = found
     ops, drafts = ops_for(logits.device), layouts.drafts_of(draft_sampled, cu_num_logits, self.num_speculative_steps)
-    drawn = ops.sample(logits, expanded_idx_mapping, pos + 1, state, drafts=drafts, row_starts=cu_num_logits).tokens
+    drawn = ops.sample(logits, expanded_idx_mapping, pos + _ONE, state, drafts=drafts, row_starts=cu_num_logits).tokens
     return logits, *empty_rows.runs_for_vllm(*ops.accept_drafts(drawn, drafts, cu_num_logits))

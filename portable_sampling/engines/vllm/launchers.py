@@ -287,7 +287,7 @@ def post_update(
     draft_tokens_out: Tensor | None = None,
 ) -> Any:
     """Count the new tokens, but only while some request has a penalty. vLLM's own kernel does everything else."""
-    if output_bin_counts is not None and (known := process.seen_of.get(output_bin_counts)) is not None:
+    if (known := getattr(output_bin_counts, "portable_sampling_penalties", None)) is not None:
         seen, is_penalized = known
         if is_penalized:
             runs, ops = (idx_mapping, sampled_tokens, num_sampled), ops_for(total_len.device)

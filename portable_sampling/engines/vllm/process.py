@@ -1,18 +1,13 @@
 """The state that the adapter's modules share within one vLLM process."""
 
 import logging
-from dataclasses import dataclass, field
-
-from torch.utils.weak import WeakTensorKeyDictionary
+from dataclasses import dataclass
 
 logger = logging.getLogger("vllm.portable_sampling")  # It is a child of vLLM's logger, to share its level and format.
 
 
 @dataclass
 class Process:
-    #: Maps a table of token counts to its `seen` bits, and to whether any request has a penalty that reads the two.
-    #: The lookup is needed because vLLM gives `post_update` only the counts.
-    seen_of: WeakTensorKeyDictionary = field(default_factory=WeakTensorKeyDictionary)
     #: The most drafts that a request may have in one step.
     max_drafts: int = 0
     #: False under rules such as block verification, which look at the drafts after the first rejected one. A position

@@ -82,7 +82,8 @@ def _after_admission(sampler: Any) -> None:
     penalties, slots = sampler.penalties_state, list(sampler.req_states.req_id_to_index.values())
     if penalties.output_bin_counts.shape[1] <= MAX_VOCAB:
         is_read = not slots or penalties.use_penalty[slots].any()  # vLLM's dummy runs give no request a slot.
-        process.seen_of[penalties.output_bin_counts] = penalties.prompt_bin_mask, bool(is_read)
+        # vLLM gives `post_update` only the counts, so what else it needs travels as an attribute of that tensor.
+        penalties.output_bin_counts.portable_sampling_penalties = penalties.prompt_bin_mask, bool(is_read)
     for hook in hooks.HOOKS:
         for theirs in hook.reclaim():
             package = hooks.package_of(theirs)
