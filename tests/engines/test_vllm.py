@@ -38,7 +38,7 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
     from vllm_on_cpu import generate
 
     from portable_sampling.engines import devices
-    from portable_sampling.engines.vllm import hooks, register, takeover
+    from portable_sampling.engines.vllm import fused, hooks, register, takeover
     from portable_sampling.engines.vllm.fallbacks import replaced
     from portable_sampling.engines.vllm.process import logger, process
 
@@ -228,6 +228,44 @@ def test_without_penalties_only_the_draw_is_ours_and_a_later_penalty_still_works
     for name, called in (("allowed", {"sample"}), ("output only", {"sample", "bincount", "post_update"})):
         assert generate(plain, {name: COMPARED[name]})[name]["tokens"] == stock["results"][name]["tokens"]
         assert watch.calls.keys() == called
+
+
+@eager_only
+def test_a_plain_decoding_step_is_only_the_draw_and_gives_the_same_tokens(plain, watch, monkeypatch):
+    """vLLM's own `__call__` is the only caller of `get_logprobs_dims` here, so that counts the steps that it serves."""
+    sampler, served = runner_of(plain).sampler, []
+    dims = sampler.get_logprobs_dims
+    monkeypatch.setattr(sampler, "get_logprobs_dims", lambda slots: served.append(len(watch.steps)) or dims(slots))
+    seeded = {name: SEEDED[name] for name in ("untruncated", "everything")}
+    for asking, vllms_steps in (({}, [1]), ({"logprobs": 0}, [1, 2, 3]), ({"logprob_token_ids": [5]}, [1, 2, 3])):
+        del served[:], watch.steps[:]
+        results = generate(plain, seeded | {"short": ("Hi", {"max_tokens": 3, **asking})})
+        assert_equals_our_sampler(results, watch, seeded)
+        assert served == vllms_steps and len(watch.steps) > 3
+        assert len(results["short"]["logprobs"]) == 3 * bool(asking)
+
+
+@eager_only
+@pytest.mark.parametrize("change", [None, "version", "earlier patch", "compute_nans"])
+def test_a_call_that_may_do_more_than_we_know_is_left_to_vllm(plain, watch, change, monkeypatch):
+    runner, zero = unadopted(plain), torch.zeros(1, dtype=torch.int32)
+    if change == "version":
+        monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    if change == "earlier patch":
+        monkeypatch.setitem(replaced, "__call__", [functools.wraps(replaced["__call__"][0])(lambda *_: None)])
+    monkeypatch.setattr(runner.sampler, "compute_nans", change == "compute_nans")
+    monkeypatch.setattr(runner.sampler.req_states, "req_id_to_index", {"request": 0})
+    load(runner)
+    runner.sampler.add_request(0, vllm.SamplingParams(temperature=0))
+    runner.sampler.apply_staged_writes()
+    batch = SimpleNamespace(num_reqs=1, has_prefill=False, idx_mapping_np=zero.numpy(), expanded_idx_mapping=zero)
+    batch.seq_lens = torch.tensor([4, 0], dtype=torch.int32)
+    output = fused.decode(runner.sampler, (torch.arange(49152) == 7).float()[None], batch)
+    if change:
+        assert output is NotImplemented
+    else:
+        got = output.sampled_token_ids, output.num_sampled, output.num_rejected
+        assert [each.tolist() for each in got] == [[[7]], [1], [0]]
 
 
 @pytest.mark.parametrize("backend", ["eager", "cpu"])

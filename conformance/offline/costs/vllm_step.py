@@ -81,7 +81,7 @@ def _step(setting: Setting, take_over: Callable[[Any], None]) -> Callable[[], No
     batch = SimpleNamespace(num_reqs=1, idx_mapping=zero, expanded_idx_mapping=zero, expanded_local_pos=zero)
     vars(batch).update(idx_mapping_np=np.zeros(1, np.int32), cu_num_logits=starts, cu_num_logits_np=starts.numpy())
     vars(batch).update(input_ids=zero, logits_indices=zero.long(), positions=zero.long() + LENGTH)
-    vars(batch).update(seq_lens=zero + LENGTH, seq_lens_cpu_upper_bound=zero + LENGTH)
+    vars(batch).update(seq_lens=zero + LENGTH, seq_lens_cpu_upper_bound=zero + LENGTH, has_prefill=False)
     logits, mask = torch.zeros(1, VOCAB, dtype=torch.bfloat16), torch.zeros(1, words_for(VOCAB), dtype=torch.int32)
     grammar, inputs, masked = _runner("structured_outputs"), _runner("input_batch"), "mask" in setting.uses
 

@@ -20,10 +20,15 @@ class Hook:
         module: the module of vLLM's that defines the function, or the class.
         ours: our function. It returns `NotImplemented` for a call that it cannot serve.
         cls: the name of the class, if `ours` replaces a method.
+        name: the name of what it replaces, if that differs.
+        is_shortcut: True if `ours` only saves time. A later patch, such as a profiler's, may then stay in its place.
     """
 
-    def __init__(self, module: str, ours: Callable[..., Any], cls: str | None = None) -> None:
-        self.module, self.ours, self.cls, self.name = module, ours, cls, ours.__name__
+    def __init__(
+        self, module: str, ours: Callable[..., Any], cls: str | None = None, name: str = "", is_shortcut: bool = False
+    ) -> None:
+        self.module, self.ours, self.cls, self.name = module, ours, cls, name or ours.__name__
+        self.is_shortcut = is_shortcut
         self.label = f"{cls}.{self.name}" if cls else self.name
         self.path = f"{module}.{self.label}"
         #: The object that vLLM calls once the hook is installed.
@@ -38,13 +43,14 @@ class Hook:
     def with_fallback(self) -> Callable[..., Any]:
         """Return a function that calls ours, and the replaced one whenever ours cannot serve the call."""
         ours, name, known = self.ours, self.name, inspect.signature(self.ours).parameters.keys()
+        count = len(known)
 
         @functools.wraps(ours)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if len(args) <= len(known) and kwargs.keys() <= known:
+            if len(args) <= count and (not kwargs or kwargs.keys() <= known):
                 result = ours(*args, **kwargs)
-            elif all(x is None for x in (*args[len(known) :], *(kwargs[key] for key in kwargs.keys() - known))):
-                result = ours(*args[: len(known)], **{key: kwargs[key] for key in kwargs.keys() & known})
+            elif all(x is None for x in (*args[count:], *(kwargs[key] for key in kwargs.keys() - known))):
+                result = ours(*args[:count], **{key: kwargs[key] for key in kwargs.keys() & known})
             else:  # The call uses an argument that a later vLLM or a platform has added.
                 result = NotImplemented
             return fall_back(name, *args, **kwargs) if result is NotImplemented else result
@@ -52,7 +58,7 @@ class Hook:
         return call
 
     def note_installed(self) -> None:
-        self.installed, self._holders = getattr(self.host(), self.name), [self.host()]
+        self.installed, self._holders = getattr(self.host(), self.name), [] if self.is_shortcut else [self.host()]
         if not self.cls:
             runner = (module for name, module in list(sys.modules.items()) if name.startswith(f"{_RUNNER}.") and module)
             self._holders += [module for module in runner if self.name in vars(module)]
@@ -83,6 +89,7 @@ HOOKS = (
     Hook(f"{_RUNNER}.sample.logprob", launchers.compute_topk_scores),
     Hook(f"{_RUNNER}.spec_decode.rejection_sampler_utils", launchers.rejection_sample),
     Hook(f"{_RUNNER}.input_batch", launchers.post_update),
+    Hook(f"{_RUNNER}.sample.sampler", fused.decode, "Sampler", "__call__", is_shortcut=True),
     Hook(f"{_RUNNER}.sample.sampler", fused.sample, "Sampler"),
     Hook(f"{_RUNNER}.spec_decode.rejection_sampler", fused._verify, "RejectionSampler"),
 )

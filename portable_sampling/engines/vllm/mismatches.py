@@ -76,7 +76,10 @@ def _in_hooks() -> list[str]:
     problems = []
     for hook in hooks.HOOKS:
         try:
-            problem = signature_mismatch(hook.path, getattr(hook.host(), hook.name), hook.ours)
+            theirs = getattr(hook.host(), hook.name)
+            if hook.is_shortcut and hooks.package_of(theirs) != "vllm":  # That patch will get every call.
+                continue
+            problem = signature_mismatch(hook.path, theirs, hook.ours)
         except Exception as error:
             problem = f"{hook.path} cannot be loaded: {describe(error)}"
         problems += [problem] if problem else []

@@ -3,14 +3,14 @@
 import functools
 import operator
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ...ops.state import SlotState
 
 # Each bit says that a request uses one feature. `_UNFUSED` stands for a thinking budget or one of our built-in rules.
-_NOISE, _TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _UNFUSED = (1 << bit for bit in range(8))
+_NOISE, _TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _LOGPROBS, _UNFUSED = (1 << bit for bit in range(9))
 
 #: For each feature, the fields of `SlotState` that it needs, and where each one is found in `owners(sampler)`.
 _TENSORS = {
@@ -59,17 +59,28 @@ def owners(sampler: Any) -> SimpleNamespace:
     return SimpleNamespace(settings=sampler.sampling_states, requests=sampler.req_states, **processors)
 
 
-class Tables:
-    """Gives the `SlotState` for each batch of one vLLM sampler. A state has only the features that its batch uses."""
+class BatchState(NamedTuple):
+    #: It has only the features that the batch uses.
+    state: SlotState
+    #: False if the draw gives the same tokens whatever positions it is given.
+    reads_positions: bool
+    #: Whether a request of the batch wants log-probabilities. It is False unless `Tables.knows_call` is set.
+    has_logprobs: bool
 
-    def __init__(self) -> None:
-        self._states: dict[int, SlotState] = {}
+
+class Tables:
+    """Gives the `SlotState` for each batch of one vLLM sampler."""
+
+    def __init__(self, knows_call: bool) -> None:
+        #: Whether we know all that the sampler's `__call__` reads, beyond the attributes in `PATHS`.
+        self.knows_call = knows_call
+        self._states: dict[int, BatchState] = {}
         self._temperature: Tensor | None = None
         #: The feature bits of each slot.
         self._features: list[int] = []
 
-    def state(self, sampler: Any, slots: Any) -> tuple[SlotState, bool] | None:
-        """Return the batch's state and whether it reads the rows' positions, or None if `sample` cannot serve it.
+    def state(self, sampler: Any, slots: Any) -> BatchState | None:
+        """Return the batch's state, or None if `sample` cannot serve the batch.
 
         `slots` is the host's copy of the batch's slots, so nothing is read from the device.
         """
@@ -81,14 +92,19 @@ class Tables:
         if used not in self._states:
             paths = {name: path for bit, own in _TENSORS.items() if used & bit == bit for name, path in own.items()}
             found = owners(sampler)
-            self._states[used] = SlotState(**{name: operator.attrgetter(path)(found) for name, path in paths.items()})
-        return self._states[used], bool(used & (_NOISE | _BIAS))  # vLLM keeps `min_tokens` with the bias.
+            state = SlotState(**{name: operator.attrgetter(path)(found) for name, path in paths.items()})
+            reads_positions = bool(used & (_NOISE | _BIAS))  # vLLM keeps `min_tokens` with the bias.
+            self._states[used] = BatchState(state, reads_positions, has_logprobs=bool(used & _LOGPROBS))
+        return self._states[used]
 
     def _refresh(self, sampler: Any) -> None:
         settings, thinking = sampler.sampling_states, sampler.thinking_budget_state
         bias, penalties, words, *rules = sampler.logits_processors
         self._temperature = settings.temperature.gpu
         self._states.clear()
+        has_logprobs = False
+        if self.knows_call:
+            has_logprobs = (settings.num_logprobs >= 0) | (sampler.logprob_token_ids_state.num_token_ids.np != 0)
         self._features = (
             (settings.temperature.np != 0) * _NOISE
             | (settings.top_k.np != settings.vocab_size) * _TOP_K
@@ -97,6 +113,7 @@ class Tables:
             | bias.use_logit_bias * _BIAS
             | penalties.use_penalty * _PENALTIES
             | (words.num_bad_words.np != 0) * _BAD_WORDS
+            | has_logprobs * _LOGPROBS
             | (thinking.use_thinking_budget * _UNFUSED if thinking.enabled else 0)
         ).tolist()
         for slot in rules[0].used if rules else ():

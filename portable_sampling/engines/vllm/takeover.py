@@ -50,7 +50,7 @@ def take_over(runner: Any) -> str | None:
     """Take over a runner that has no `mismatches`. If it cannot run the built-in rules, return the reason."""
     import vllm
 
-    if not is_of_series(vllm.__version__, *TESTED):
+    if not (is_tested := is_of_series(vllm.__version__, *TESTED)):
         tested = ", ".join(TESTED)
         logger.warning("portable-sampling fits vLLM %s, but is tested only with %s", vllm.__version__, tested)
     config, sampler = runner.vllm_config, runner.sampler
@@ -65,7 +65,8 @@ def take_over(runner: Any) -> str | None:
     empty_rows.watch(runner)
     _after_admission(sampler)
     call_after(sampler, "apply_staged_writes", lambda *_, **__: _after_admission(sampler))
-    fused.adopt(sampler)
+    (call,) = replaced["__call__"]  # An earlier patch of it must see every step.
+    fused.adopt(sampler, is_tested and hooks.package_of(call) == "vllm" and not hasattr(call, "__wrapped__"))
     _log_hooks(runner)
     return rules.adopt(sampler)
 
