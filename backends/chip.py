@@ -53,6 +53,8 @@ class Chip:
     atomic_or: bool = True
     #: `tl.div_rn` takes scalars. If not, the repetition penalty uses `/`, which must then round correctly.
     div_rn: bool = True
+    #: `tl.minimum` and `tl.maximum` are single instructions. If not, the summary compares and selects instead.
+    min_max: bool = True
     #: A loop may carry an integer vector that an address depends on. If not, long bad words match token by token.
     carried_addresses: bool = True
     #: Keywords for every launch. Penalties must round after each operation, so multiplies and adds must not fuse.

@@ -36,6 +36,7 @@ def chip_for(name: str, vector_cores: int, capacity: int = UNIFIED_BUFFER_BYTES)
         join=False,
         atomic_or=False,
         div_rn=False,
+        min_max=False,
         carried_addresses=False,
         options={},
     )

@@ -13,12 +13,12 @@ from ..kernels.common.noise import read_key
 from ..kernels.common.scalars import BANNED, MAX_INT, TILE, list_length, read_below, read_temperature, row_of, weight
 from ..kernels.sample.cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts
 from ..kernels.sample.edits import Edits
-from ..kernels.sample.picks import Draws, read_forced
+from ..kernels.sample.picks import Draws, needed_logit, read_forced
 from ..kernels.sample.summary import Rows, summary_length, summary_of, tiles_in
 from .candidates import exact_cutoff, shortlist_ids
 from .gumbel_argmax import Key, winner_of
 from .lists import MAX_LIST, SHORTLIST
-from .nucleus import check_nucleus, needed_logit
+from .nucleus import check_nucleus
 from .row_edits import row_table
 from .shortlist import draw_from_shortlist
 from .source import Source, block_shape, open_edited

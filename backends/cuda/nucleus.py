@@ -10,25 +10,10 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..kernels.common.scalars import BANNED, LARGEST, SMALLEST, TILE, weight
-from ..kernels.sample.cutoff import between, measure, narrowed
+from ..kernels.common.scalars import BANNED, SMALLEST, TILE, weight
+from ..kernels.sample.cutoff import measure, narrowed
 from ..kernels.sample.summary import mass_of_tiles, tiles_in
 from .source import GROUP, SIMT, Source, list_tiles, load_listed, open_listed
-
-_TRIES = constexpr(16)
-
-
-@triton.jit
-def needed_logit(x: tensor, weights: tensor, pick: tensor, share_to_win: tensor) -> tensor:
-    """A logit of the winning tile such that, if it survives, both the tile and its token win. Higher is better, so it
-    is the highest of a few evenly spaced tries."""
-    lowest = tl.min(tl.where(weights > 0, x, LARGEST))
-    picked = tl.max(tl.where(tl.arange(0, TILE) == pick, x, BANNED))
-    tries = between(lowest, picked, tl.arange(0, _TRIES).to(tl.float32) / (_TRIES - 1))
-    from_here_up = tl.sum(tl.where(x[:, None] >= tries[None, :], weights[:, None], 0.0), axis=0)
-    return tl.min(
-        tl.where(x >= tl.max(tl.where(from_here_up > share_to_win * tl.max(from_here_up), tries, lowest)), x, LARGEST)
-    )
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The pass over the logits on a GPU, which can also summarize them as they came, for log-probabilities and entropy.
 
-That second summary, a row's moments, has the planes of `ops.logprobs`. For a large k, the maximum of every SPAN tokens
-follows them.
+That second summary, a row's moments, has the planes of `sample.moments`. For a large k, the maximum of every SPAN
+tokens follows them.
 """
 
 import dataclasses
@@ -13,12 +13,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..kernels.common.blocks import by_tile, groups_from, job_block, load_block, load_logits
+from ..kernels.common.blocks import groups_from, job_block, load_block, load_logits
 from ..kernels.common.launch import Runtime, aligned, index, kernel, matrix
 from ..kernels.common.scalars import BANNED, TILE, clean, list_length, read_below, read_temperature, row_of
-from ..kernels.ops.logprobs import PLANES, logit_of, tile_weights
+from ..kernels.ops.logprobs import logit_of
 from ..kernels.sample import summary as shared
 from ..kernels.sample.edits import Edits, edited
+from ..kernels.sample.moments import PLANES, store_moments
 from ..kernels.sample.summary import Rows, store_summary, summary_length, summary_of, tiles_in
 from .biases import add_from_table
 from .row_edits import row_table
@@ -70,16 +71,8 @@ def best_of(maxima: tensor, size: tensor, CHUNK: constexpr) -> tensor:
 @triton.jit
 def _store_moments(own: tensor, planes: tensor, vocab: tensor, first: tensor, x: tensor, logit: tensor) -> None:
     """`logit` is the one to rank, or None for the entropy's plane instead."""
-    tiled, tiles = by_tile(x), tiles_in(vocab)
-    tile = first // TILE + tl.arange(0, tiled.shape[0])
-    top, depth, weights = tile_weights(tiled)
-    if logit is None:
-        plane, terms = 2, weights * depth
-    else:
-        plane, terms = 3, (tiled >= logit).to(tl.float32)
-    tl.store(own + tile, top, mask=tile < tiles)
-    tl.store(own + tiles + tile, tl.sum(weights, axis=1), mask=tile < tiles)
-    tl.store(own + plane * tiles + tile, tl.sum(terms, axis=1), mask=tile < tiles)
+    tiles = tiles_in(vocab)
+    store_moments(own, tiles, first, x, logit)
     if planes > PLANES:
         span = first // SPAN + tl.arange(0, x.numel // SPAN)
         maxima = tl.max(tl.reshape(x, (x.numel // SPAN, SPAN)), axis=1)

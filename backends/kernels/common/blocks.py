@@ -9,7 +9,27 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from portable_sampling.ops.tensors import MAX_ROWS
+
+from .launch import Runtime
 from .scalars import BANNED, TILE, clean
+
+
+def needs_job_loop(runtime: Runtime, jobs: int) -> bool:
+    """The LOOPS of `own_jobs`. On a chip with small grids it is true for any batch, so that one variant serves all."""
+    return runtime.max_programs < max(jobs, MAX_ROWS)
+
+
+@triton.jit
+def own_jobs(jobs: tensor, LOOPS: constexpr) -> tuple[tensor, tensor]:
+    """The end and the step of this program's loop over its jobs.
+
+    Without LOOPS each program has one job, and the loop folds away. What would be hoisted out of it spills on DG2.
+    """
+    end, step = jobs, tl.num_programs(0)
+    if not LOOPS:
+        end, step = tl.program_id(0) + 1, tl.full((), 1, tl.int32)
+    return end, step
 
 
 @triton.jit
@@ -99,7 +119,7 @@ def load_bits(bitset: tensor, words: tensor, first: tensor, group: tensor, GROUP
 
 
 @triton.jit
-def _bit_values(GROUP: constexpr, SHIFT: constexpr) -> tensor:
+def bit_values(GROUP: constexpr, SHIFT: constexpr) -> tensor:
     """`1 << lane`, as a row vector."""
     lane = tl.arange(0, GROUP)
     if not SHIFT:  # A float's exponent stands in for a shift by a vector, which a vector unit may lack.
@@ -112,7 +132,7 @@ def _bit_values(GROUP: constexpr, SHIFT: constexpr) -> tensor:
 
 @triton.jit
 def is_set(bits: tensor, GROUP: constexpr, SIMT: constexpr) -> tensor:
-    return (bits & _bit_values(GROUP, SIMT)) != 0
+    return (bits & bit_values(GROUP, SIMT)) != 0
 
 
 @triton.jit
@@ -120,7 +140,7 @@ def store_bits(bitset: tensor, vocab: tensor, first: tensor, flags: tensor) -> N
     """Write the words of a contiguous block of booleans."""
     flags = tl.reshape(flags.to(tl.int32), (flags.numel // 32, 32))
     word = first // 32 + tl.arange(0, flags.shape[0])
-    tl.store(bitset + word, tl.sum(flags * _bit_values(32, False), axis=1), mask=word < (vocab + 31) // 32)
+    tl.store(bitset + word, tl.sum(flags * bit_values(32, False), axis=1), mask=word < (vocab + 31) // 32)
 
 
 @triton.jit

@@ -52,10 +52,16 @@ def row_of(table: tensor, stride: tensor, row: tensor) -> tensor:
 
 
 @triton.jit
-def clean(x: tensor) -> tensor:
+def _at_most(x: tensor, limit: constexpr, MIN_MAX: constexpr) -> tensor:
+    """The smaller of the two. MIN_MAX is the chip's `min_max`."""
+    return tl.minimum(x, limit) if MIN_MAX else tl.where(x < limit, x, limit)
+
+
+@triton.jit
+def clean(x: tensor, MIN_MAX: constexpr = True) -> tensor:
     """As float32, with NaN as -inf and +inf as the largest finite value. Vendors' `maximum` differ on NaN."""
     x = x.to(tl.float32)
-    return tl.where(x > BANNED, tl.minimum(x, LARGEST), BANNED)
+    return tl.where(x > BANNED, _at_most(x, LARGEST, MIN_MAX), BANNED)
 
 
 @triton.jit
@@ -78,11 +84,13 @@ def just_below(x: tensor) -> tensor:
 
 
 @triton.jit
-def read_temperature(temperature: tensor, slot: tensor, scaled: tensor) -> tuple[tensor, tensor]:
+def read_temperature(
+    temperature: tensor, slot: tensor, scaled: tensor, MIN_MAX: constexpr = True
+) -> tuple[tensor, tensor]:
     """What the logits are divided by, and whether the row is greedy."""
     value = tl.load(temperature + slot)
     random = value >= GREEDY_BELOW
-    return tl.where(random & (scaled == 0), tl.minimum(value, MAX_TEMPERATURE), 1.0), random == 0
+    return tl.where(random & (scaled == 0), _at_most(value, MAX_TEMPERATURE, MIN_MAX), 1.0), random == 0
 
 
 @triton.jit
@@ -94,3 +102,12 @@ def weight(x: tensor, best: tensor, temperature: tensor) -> tensor:
 @triton.jit
 def banned_like(x: tensor) -> tensor:
     return tl.full(x.shape, BANNED, tl.float32).to(x.dtype)
+
+
+@triton.jit
+def count_bits(word: tensor) -> tensor:
+    """The number of set bits, written in the form that GPU compilers turn into one instruction."""
+    word = word.to(tl.uint32, bitcast=True)
+    word -= (word >> 1) & 0x55555555
+    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
+    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)

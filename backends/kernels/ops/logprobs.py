@@ -1,8 +1,4 @@
-"""Log-probabilities, ranks and entropy, from one pass over the logits.
-
-That pass writes a row's summary at temperature 1, followed by two more values per tile: the sum of weight times depth
-below the tile's maximum, and how many logits reach the given token's.
-"""
+"""Log-probabilities, ranks and entropy, from the moments that one pass over the logits gives."""
 
 import torch
 import triton
@@ -13,18 +9,16 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops import rows as row_rules
 
 from ...collect import implements
-from ..common.blocks import by_tile, job_block, load_logits, open_tile
-from ..common.launch import Runtime, index, index_matrix, kernel, matrix, optional_index
+from ..common.blocks import job_block, load_logits, open_tile
+from ..common.launch import IndexMatrix, Runtime, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, row_of
+from ..sample.moments import DEEPEST, PLANES, store_moments
 from ..sample.summary import best_tile, load_summary, mass_of_tiles, summary_length, tiles_in
 
-PLANES = constexpr(4)
 _LANES = constexpr(256)
 #: The largest k that the kernels select, which takes them longer as it grows.
 SORT_ABOVE = 2048
 _SORTED_AT_ONCE = 2**23  # Logits. Each takes about 32 bytes while it is sorted.
-# exp is 0 this deep, and stopping here avoids 0 * inf.
-_DEEPEST = constexpr(-200.0)
 
 
 @implements
@@ -54,23 +48,53 @@ def entropy(runtime: Runtime, logits: Tensor) -> Tensor:
 
 @implements
 def topk_logprobs(runtime: Runtime, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+    return scores(runtime, logits, tokens, _summarize(runtime, logits, tokens), k)[:3]
+
+
+def scores(
+    runtime: Runtime,
+    logits: Tensor,
+    tokens: Tensor,
+    moments: Tensor,
+    k: int,
+    token_ids: Tensor | None = None,
+    entropy: bool = False,
+    drawn: bool = False,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """What `topk_logprobs`, `token_logprobs` and `entropy` return.
+
+    `drawn` says that the tokens were drawn after the moments were taken. The moments then hold no ranks, and the scores
+    of a row without a token are 0.
+    """
     if k > SORT_ABOVE:
-        return sorted_logprobs(runtime, logits, topk_logprobs(runtime, logits, tokens, 0), k)
+        ids, logprobs, ranks, named, entropies = scores(runtime, logits, tokens, moments, 0, token_ids, entropy, drawn)
+        ids, logprobs, ranks = sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k)
+        if drawn:
+            logprobs.masked_fill_(tokens[:, None] < 0, 0)
+        return ids, logprobs, ranks, named, entropies
+
     rows = logits.shape[0]
     ids, logprobs = runtime.empty(torch.int64, rows, 1 + k), runtime.empty(torch.float32, rows, 1 + k)
-    ranks = runtime.empty(torch.int64, rows)
+    ranks, entropies = runtime.empty(torch.int64, rows), runtime.empty(torch.float32, rows if entropy else 0)
+    named = runtime.empty(torch.float32, rows, 0 if token_ids is None else token_ids.shape[1])
+    has_named = token_ids is not None and token_ids.shape[1] > 0
     runtime.launch_rows(
-        _rank,
+        _score,
         rows,
         logits=matrix(logits),
-        summaries=_summarize(runtime, logits, tokens),
+        summaries=moments,
         tokens=index(tokens),
+        drawn=int(drawn),
         k=k,
         ids=ids,
         logprobs=logprobs,
         ranks=ranks,
+        named_ids=index_matrix(token_ids) if token_ids is not None and has_named else IndexMatrix(*index(tokens), 0, 0),
+        named=named if has_named else logprobs,
+        has_entropy=int(entropy),
+        entropies=entropies if entropy else logprobs,
     )
-    return ids, logprobs, ranks
+    return ids, logprobs, ranks, named, entropies
 
 
 def sorted_logprobs(
@@ -87,8 +111,12 @@ def sorted_logprobs(
     return ids, token_logprobs(runtime, logits, ids), ranks
 
 
+def empty_moments(runtime: Runtime, logits: Tensor) -> Tensor:
+    return runtime.empty(torch.float32, logits.shape[0], PLANES.value, summary_length(logits.shape[1]))
+
+
 def _summarize(runtime: Runtime, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
-    summary = runtime.empty(torch.float32, logits.shape[0], PLANES.value, summary_length(logits.shape[1]))
+    summary = empty_moments(runtime, logits)
     ranked = optional_index(tokens, summary.view(torch.int32))
     runtime.launch_blocks(_summarize_moments, *logits.shape, logits=matrix(logits), tokens=ranked, summaries=summary)
     return summary
@@ -98,14 +126,6 @@ def _summarize(runtime: Runtime, logits: Tensor, tokens: Tensor | None = None) -
 def logit_of(row: tensor, token: tensor) -> tensor:
     """-inf for token -1."""
     return tl.where(token >= 0, clean(tl.load(row + tl.maximum(token, 0))), BANNED)
-
-
-@triton.jit
-def tile_weights(x: tensor) -> tuple[tensor, tensor, tensor]:
-    """For [tiles, TILE] logits: each tile's maximum, and each token's depth below it and weight relative to it."""
-    top = tl.max(x, axis=1)
-    depth = x - tl.maximum(top, -LARGEST)[:, None]
-    return top, tl.maximum(depth, _DEEPEST), tl.exp2(depth * LOG2E)
 
 
 @triton.jit
@@ -131,7 +151,7 @@ def entropy_of(summary: tensor, tiles: tensor, best: tensor, total: tensor, CHUN
     for first in range(0, tiles, CHUNK):
         tile = first + tl.arange(0, CHUNK)
         top, mass = load_summary(summary, tiles, tile, best, 1.0)
-        depth = tl.maximum(top - best, _DEEPEST)
+        depth = tl.maximum(top - best, DEEPEST)
         within = tl.load(summary + 2 * tiles + tile, mask=tile < tiles, other=0.0)
         moment += tl.sum(mass * depth + tl.exp2(depth * LOG2E) * within)
     return tl.log(total) - moment / total
@@ -169,17 +189,12 @@ def _summarize_moments(
     tiles = tiles_in(vocab)
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
-        source, tile = row_of(logits, stride, row), first // TILE + tl.arange(0, TILES)
-        summary = row_of(summaries, PLANES * tiles, row) + tile
-        x = by_tile(load_logits(source, vocab, first, TILES, GROUP, SIMT))
-        top, depth, weights = tile_weights(x)
-        tl.store(summary, top, mask=tile < tiles)
-        tl.store(summary + tiles, tl.sum(weights, axis=1), mask=tile < tiles)
+        source, moments = row_of(logits, stride, row), row_of(summaries, PLANES * tiles, row)
+        x = load_logits(source, vocab, first, TILES, GROUP, SIMT)
         if token_step > 0:
-            reached = x >= logit_of(source, read_below(tokens, token_step, row, vocab))
-            tl.store(summary + 3 * tiles, tl.sum(reached.to(tl.float32), axis=1), mask=tile < tiles)
+            store_moments(moments, tiles, first, x, logit_of(source, read_below(tokens, token_step, row, vocab)))
         else:
-            tl.store(summary + 2 * tiles, tl.sum(weights * depth, axis=1), mask=tile < tiles)
+            store_moments(moments, tiles, first, x, None)
 
 
 @kernel()
@@ -220,8 +235,85 @@ def _head_after(x: tensor, tile: tensor, vocab: tensor, value: tensor, taken: te
     return tl.max(tl.where(rest, x, BANNED)), tl.min(tl.where(rest, tl.cast(tile, tl.float32), LARGEST))
 
 
+@triton.jit
+def _store_best(
+    source: tensor,
+    vocab: tensor,
+    summary: tensor,
+    best: tensor,
+    total: tensor,
+    blank: tensor,
+    k: tensor,
+    ids: tensor,
+    logprobs: tensor,
+    CHUNK: constexpr,
+) -> None:
+    """Write the k best tokens to columns 1 to k, by merging the tiles. A tile's head is its best value not yet taken.
+
+    A lane stands for every CHUNK-th tile. It holds the best of their heads and the first tile that has it, or LARGEST
+    when all are spent. That tile's number is a float, because Ascend's compiler crashes on an integer vector that a
+    loop carries and an address depends on.
+    """
+    tiles, lane = tiles_in(vocab), tl.arange(0, CHUNK)
+    heads, owners = tl.full((CHUNK,), BANNED, tl.float32), tl.where(lane < tiles, lane.to(tl.float32), LARGEST)
+    for first in range(0, tiles, CHUNK):
+        tile = first + lane
+        top = tl.load(summary + tile, mask=tile < tiles, other=BANNED)
+        heads, owners = tl.maximum(heads, top), tl.where(top > heads, tile.to(tl.float32), owners)
+
+    previous, taken = best, -1
+    for column in range(1, 1 + k):
+        value = tl.max(heads)
+        opened = tl.min(tl.where(heads == value, owners, LARGEST)).to(tl.int32)
+        x, candidate = open_tile(source, vocab, opened), opened * TILE + tl.arange(0, TILE)
+        waiting = (x == value) & (candidate > tl.where(value < previous, -1, taken))
+        previous, taken = value, tl.min(tl.where(waiting, candidate, MAX_INT))
+        head, owner = _head_after(x, opened, vocab, value, taken)
+        for other in range(opened % CHUNK, tiles, CHUNK):
+            if other != opened:
+                rival, where = _head_after(open_tile(source, vocab, other), other, vocab, value, taken)
+                owner = tl.where((rival > head) | ((rival == head) & (where < owner)), where, owner)
+                head = tl.maximum(head, rival)
+        heads, owners = tl.where(owners == opened, head, heads), tl.where(owners == opened, owner, owners)
+        tl.store(ids + column, taken.to(tl.int64))
+        tl.store(logprobs + column, tl.where(blank, 0.0, value - best - tl.log(total)))
+
+
+@triton.jit
+def _rank_from_moments(summary: tensor, tiles: tensor, CHUNK: constexpr) -> tensor:
+    rank = 0.0
+    for first in range(0, tiles, CHUNK):
+        tile = first + tl.arange(0, CHUNK)
+        rank += tl.sum(tl.load(summary + 3 * tiles + tile, mask=tile < tiles, other=0.0))
+    return rank
+
+
+@triton.jit
+def _rank_from_tiles(
+    source: tensor,
+    vocab: tensor,
+    summary: tensor,
+    logit: tensor,
+    ROW_TILES: constexpr,
+    CHUNK: constexpr,
+) -> tensor:
+    """How many logits reach a finite one. Only the tiles that reach it are read, and nearby ones are read together."""
+    tiles, rank = tiles_in(vocab), 0.0
+    for start in range(0, tiles, CHUNK):
+        tile = start + tl.arange(0, CHUNK)
+        waiting = tl.where(tl.load(summary + tile, mask=tile < tiles, other=BANNED) >= logit, tile, MAX_INT)
+        first = tl.min(waiting)
+        while first < MAX_INT:
+            last = tl.max(tl.where(waiting < first + ROW_TILES, waiting, first))
+            token = first * TILE + tl.arange(0, ROW_TILES * TILE)
+            x = clean(tl.load(source + token, mask=token < tl.minimum((last + 1) * TILE, vocab), other=BANNED))
+            rank += tl.sum(tl.where(x >= logit, 1.0, 0.0))
+            first = tl.min(tl.where(waiting > last, waiting, MAX_INT))
+    return rank
+
+
 @kernel()
-def _rank(
+def _score(
     jobs: tensor,
     logits: tensor,
     stride: tensor,
@@ -229,48 +321,46 @@ def _rank(
     summaries: tensor,
     tokens: tensor,
     token_step: tensor,
+    drawn: tensor,
     k: tensor,
     ids: tensor,
     logprobs: tensor,
     ranks: tensor,
+    named_ids: tensor,
+    named_step: tensor,
+    named_stride: tensor,
+    num_named: tensor,
+    named: tensor,
+    has_entropy: tensor,
+    entropies: tensor,
+    ROW_TILES: constexpr,
     CHUNK: constexpr,
 ) -> None:
     tiles = tiles_in(vocab)
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         source, summary = row_of(logits, stride, row), row_of(summaries, PLANES * tiles, row)
-        row_ids, row_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
+        own_ids, own_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
         best, total = _normalizer(summary, tiles, CHUNK)
-
-        tl.store(row_ids, as_given(tokens, token_step, row))
         token = read_below(tokens, token_step, row, vocab)
-        logit = logit_of(source, token)
-        tl.store(row_logprobs, logit - best - tl.log(total))
+        logit, blank = logit_of(source, token), (drawn != 0) & (token < 0)
+        tl.store(own_ids, as_given(tokens, token_step, row))
+        tl.store(own_logprobs, tl.where(blank, 0.0, logit - best - tl.log(total)))
 
-        # Merge the tiles by their heads, the best value not yet taken. A lane stands for every CHUNK-th tile: it holds
-        # the best of their heads and the first tile that has it, or LARGEST when all are spent. That tile's number is
-        # a float: Ascend's compiler crashes on an integer vector that a loop carries and an address depends on.
-        lane, rank = tl.arange(0, CHUNK), 0.0
-        heads, owners = tl.full((CHUNK,), BANNED, tl.float32), tl.where(lane < tiles, lane.to(tl.float32), LARGEST)
-        for first in range(0, tiles, CHUNK):
-            tile = first + lane
-            rank += tl.sum(tl.load(summary + 3 * tiles + tile, mask=tile < tiles, other=0.0))
-            top = tl.load(summary + tile, mask=tile < tiles, other=BANNED)
-            heads, owners = tl.maximum(heads, top), tl.where(top > heads, tile.to(tl.float32), owners)
-        tl.store(ranks + row, tl.where(token < 0, 0, tl.minimum(tl.cast(rank, tl.int32), vocab)).to(tl.int64))
+        rank = tl.where(token < 0, 0, vocab)
+        if logit > BANNED:
+            if drawn != 0:
+                rank = _rank_from_tiles(source, vocab, summary, logit, ROW_TILES, CHUNK).to(tl.int32)
+            else:
+                rank = _rank_from_moments(summary, tiles, CHUNK).to(tl.int32)
+        tl.store(ranks + row, rank.to(tl.int64))
 
-        previous, taken = best, -1
-        for column in range(1, 1 + k):
-            value = tl.max(heads)
-            opened = tl.min(tl.where(heads == value, owners, LARGEST)).to(tl.int32)
-            x, candidate = open_tile(source, vocab, opened), opened * TILE + tl.arange(0, TILE)
-            waiting = (x == value) & (candidate > tl.where(value < previous, -1, taken))
-            previous, taken = value, tl.min(tl.where(waiting, candidate, MAX_INT))
-            head, owner = _head_after(x, opened, vocab, value, taken)
-            for other in range(opened % CHUNK, tiles, CHUNK):
-                if other != opened:
-                    rival, where = _head_after(open_tile(source, vocab, other), other, vocab, value, taken)
-                    owner = tl.where((rival > head) | ((rival == head) & (where < owner)), where, owner)
-                    head = tl.maximum(head, rival)
-            heads, owners = tl.where(owners == opened, head, heads), tl.where(owners == opened, owner, owners)
-            tl.store(row_ids + column, taken.to(tl.int64))
-            tl.store(row_logprobs + column, value - best - tl.log(total))
+        own_named_ids, own_named = row_of(named_ids, named_stride * named_step, row), row_of(named, num_named, row)
+        if blank:
+            for first in range(0, num_named, _LANES):
+                column = first + tl.arange(0, _LANES)
+                tl.store(own_named + column, tl.zeros((_LANES,), tl.float32), mask=column < num_named)
+        else:
+            store_named(source, vocab, own_named_ids, named_step, num_named, best, total, own_named)
+        if has_entropy != 0:
+            tl.store(entropies + row, tl.where(blank, 0.0, entropy_of(summary, tiles, best, total, CHUNK)))
+        _store_best(source, vocab, summary, best, total, blank, k, own_ids, own_logprobs, CHUNK)

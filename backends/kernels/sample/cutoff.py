@@ -157,8 +157,12 @@ def search(
     ROW_TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    total: tensor = 0.0,
 ) -> tensor:
-    """Raise a threshold to the exact top-k cut, then to the top-p cut of what is left. It needs only registers."""
+    """Raise a threshold to the exact top-k cut, then to the top-p cut of what is left. It needs only registers.
+
+    p is a share of `total` if that is positive, and otherwise of the mass above the threshold.
+    """
     for stage in range(tl.where(k > 0, 0, 1), tl.where(p < 1, 2, 1)):
         counting = stage == 0
         threshold = tl.where(counting, threshold, tl.maximum(threshold, weightless_threshold(best, temperature)))
@@ -180,7 +184,7 @@ def search(
                 SIMT,
             )
             if (rounds == 0) & (stage == 1):
-                target = tl.maximum(p * tl.max(masses), SMALLEST)
+                target = tl.maximum(p * tl.where(total > 0, total, tl.max(masses)), SMALLEST)
             settled = (least >= most) | (tl.min(tl.where(masses >= target, masses, tl.max(masses))) <= target)
             threshold, high = narrowed(threshold, pivots, masses, least, most, target)
             rounds = tl.where(settled, _MAX_ROUNDS, rounds + 1)

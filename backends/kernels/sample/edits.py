@@ -8,7 +8,9 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ..common.blocks import is_set, load_bits, load_block
-from ..common.scalars import BANNED, clean, row_of
+from ..common.scalars import BANNED, MAX_INT, clean, row_of
+
+_BIAS_LANES = constexpr(512)
 
 
 class Edits(NamedTuple):
@@ -83,11 +85,20 @@ def add_bias(
     GROUP: constexpr,
     SIMT: constexpr,
 ) -> tensor:
-    """An ADD_BIAS that goes through the slot's list."""
-    for entry in range(count):
-        biased, value = tl.load(ids + entry), tl.load(values + entry)
-        if (biased >= first) & (biased <= last):
-            x = tl.where(is_set(bit_of(biased, group, GROUP), GROUP, SIMT), clean(x + value), x)
+    """An ADD_BIAS that compares many of the slot's ids at once, and takes a step only for those in the block."""
+    lane = tl.arange(0, _BIAS_LANES)
+    for start in range(0, count, _BIAS_LANES):
+        biased = tl.load(ids + start + lane, mask=start + lane < count, other=-1)
+        # A key holds both the token and its place in the list, so that one reduction finds the two.
+        keys = tl.where((biased >= first) & (biased <= last), (biased - first) * _BIAS_LANES + lane, MAX_INT)
+        key = tl.min(keys)
+        if key < MAX_INT:
+            biases = tl.zeros(x.shape, tl.float32)  # Ascend's compiler crashes if the inner loop carries x itself.
+            while key < MAX_INT:
+                token, value = first + key // _BIAS_LANES, tl.load(values + start + (key & (_BIAS_LANES - 1)))
+                biases = tl.where(is_set(bit_of(token, group, GROUP), GROUP, SIMT), value, biases)
+                key = tl.min(tl.where(keys > key, keys, MAX_INT))
+            x = clean(x + biases)
     return x
 
 
@@ -136,6 +147,8 @@ def penalized(
     DIV_RN: constexpr,
 ) -> tensor:
     """Clean logits after penalties. `counts` is the slot's row, and `bits` this block's part of its seen bits."""
+    if not SIMT:  # A vector unit reads the whole block of counts, and the repetition penalty alone needs none of them.
+        vocab = tl.where((frequency == 0) & (presence == 0), 0, vocab)
     counted = load_block(counts, vocab, first, group, bits != 0, 0, GROUP, SIMT)
     for step in range(max_drafts):
         draft = tl.load(earlier + step)

@@ -7,11 +7,13 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..common.blocks import open_tile
 from ..common.launch import as_words, index, optional_index
 from ..common.noise import exponential, uniform
-from ..common.scalars import BANNED, LARGEST, MAX_INT, TILE, read_below, weight
-from .summary import load_summary, tiles_in
+from ..common.scalars import BANNED, LARGEST, MAX_INT, TILE, read_below
+from .cutoff import between
+from .summary import load_summary
+
+_TRIES = constexpr(16)
 
 
 class Draws(NamedTuple):
@@ -28,6 +30,11 @@ class Draws(NamedTuple):
     def of(cls, seeds: Tensor, positions: Tensor, stream: int, forced: Tensor | None = None) -> "Draws":
         words = as_words(seeds)
         return cls(words, *index(positions), stream, *optional_index(forced, words))
+
+    @classmethod
+    def none(cls, words: Tensor) -> "Draws":
+        """For a kernel that will not draw. `words` is any int32 tensor, and is never read."""
+        return cls(words, words, 0, 0, words, 0)
 
 
 @triton.jit
@@ -73,57 +80,6 @@ def leading_tile(
 
 
 @triton.jit
-def pick_tile(
-    row: tensor,
-    vocab: tensor,
-    summary: tensor,
-    threshold: tensor,
-    best: tensor,
-    temperature: tensor,
-    key_low: tensor,
-    key_high: tensor,
-    position: tensor,
-    stream: tensor,
-    CHUNK: constexpr,
-    UNSIGNED: constexpr,
-    JOIN: constexpr,
-) -> tuple[tensor, tensor]:
-    """The winning tile and its logits.
-
-    A cut only takes mass away, so the summary bounds each score from above. Tiles are opened best bound first, until
-    one beats the next bound. That is usually the first.
-    """
-    winner, x, score = 0, tl.full((TILE,), BANNED, tl.float32), 0.0
-    tile, bound, runner_up = -1, tl.full((), LARGEST, tl.float32), 1.0
-    while runner_up > score:
-        # No change, but Ascend's compiler crashes on a loop that carries a value only for its condition.
-        bound = tl.maximum(bound, runner_up)
-        tile, bound, runner_up = leading_tile(
-            summary,
-            tiles_in(vocab),
-            threshold,
-            best,
-            temperature,
-            bound,
-            tile,
-            key_low,
-            key_high,
-            position,
-            stream,
-            CHUNK,
-            UNSIGNED,
-            JOIN,
-        )
-        opened = open_tile(row, vocab, tile)
-        weights = weight(opened, best, temperature)
-        tile_noise = tl.sum(weights) / bound
-        actual = tl.sum(tl.where(opened > threshold, weights, 0.0)) / tile_noise
-        wins = actual > score
-        winner, x, score = tl.where(wins, tile, winner), tl.where(wins, opened, x), tl.maximum(score, actual)
-    return winner, x
-
-
-@triton.jit
 def pick_in_tile(
     weights: tensor,
     tile: tensor,
@@ -137,3 +93,19 @@ def pick_in_tile(
     """The token that wins within a tile. `stream` is the one that picked the tile."""
     score = weights / exponential(uniform(key_low, key_high, position, stream + 1, tile * TILE, TILE, UNSIGNED, JOIN))
     return tile * TILE + tl.min(tl.where(score == tl.max(score), tl.arange(0, TILE), TILE - 1))
+
+
+@triton.jit
+def needed_logit(x: tensor, weights: tensor, pick: tensor, share_to_win: tensor) -> tensor:
+    """A logit of the leading tile such that, if the cuts keep it, both the tile and its picked token still win.
+
+    The tile must keep `share_to_win` of its mass. A higher logit is likelier to be kept, so this is the highest of a
+    few evenly spaced tries that is enough.
+    """
+    lowest = tl.min(tl.where(weights > 0, x, LARGEST))
+    picked = tl.max(tl.where(tl.arange(0, TILE) == pick, x, BANNED))
+    tries = between(lowest, picked, tl.arange(0, _TRIES).to(tl.float32) / (_TRIES - 1))
+    from_here_up = tl.sum(tl.where(x[:, None] >= tries[None, :], weights[:, None], 0.0), axis=0)
+    return tl.min(
+        tl.where(x >= tl.max(tl.where(from_here_up > share_to_win * tl.max(from_here_up), tries, lowest)), x, LARGEST)
+    )

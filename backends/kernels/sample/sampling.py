@@ -1,4 +1,4 @@
-"""`gumbel_sample` and `sample`: a summary, then the vendor's draw."""
+"""`gumbel_sample` and `sample`, and `sample` with the scores that the same read of the logits gives."""
 
 import torch
 from torch import Tensor
@@ -9,11 +9,13 @@ from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 from ...collect import implements
 from ..common.drafts import earlier_drafts
 from ..common.launch import Runtime
+from ..ops.logprobs import empty_moments, scores
 from .cutoff import Cuts
+from .direct import draw_summarized
 from .edits import Edits
 from .picks import Draws
 from .row_masks import with_bans
-from .summary import Rows
+from .summary import Rows, summarize_edited
 
 
 @implements
@@ -49,6 +51,32 @@ def sample(
     edits = with_bans(runtime, logits, slots, positions, state, mask, mask_rows, edits)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
     return SampleResult(runtime.draw(runtime, rows, edits if edits.active else None, slot_cuts(rows, state), draws)[0])
+
+
+@implements
+def sample_and_score(
+    runtime: Runtime,
+    logits: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    state: SlotState,
+    mask: Tensor | None = None,
+    mask_rows: Tensor | None = None,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
+    forced: Tensor | None = None,
+    token_ids: Tensor | None = None,
+    k: int = 0,
+    entropy: bool = False,
+) -> tuple[Tensor, ...]:
+    edits = slot_edits(runtime, logits, state, drafts, row_starts, parents)
+    edits = with_bans(runtime, logits, slots, positions, state, mask, mask_rows, edits)
+    rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
+    moments = empty_moments(runtime, logits)
+    summary = summarize_edited(runtime, rows, edits, moments)
+    tokens = draw_summarized(runtime, rows, summary, edits, slot_cuts(rows, state), draws)
+    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy, drawn=True)
 
 
 def slot_cuts(rows: Rows, s: SlotState) -> Cuts | None:

@@ -12,9 +12,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from portable_sampling.ops.tensors import MAX_ROWS
-
-from ..common.blocks import by_tile, groups_from, job_block, load_block, store_block
+from ..common.blocks import by_tile, groups_from, job_block, load_block, needs_job_loop, own_jobs
 from ..common.launch import Index, Matrix, Runtime, index, kernel, matrix, tile_count
 from ..common.scalars import (
     BANNED,
@@ -29,6 +27,7 @@ from ..common.scalars import (
     weight,
 )
 from .edits import Edits, add_bias, edited
+from .moments import PLANES, store_moments
 
 
 class SlotRows(NamedTuple):
@@ -64,23 +63,35 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return self.logits.shape[0]
 
+    @property
+    def logits_and_slots(self) -> dict[str, Matrix | Index]:
+        """The arguments of a kernel that takes the temperatures from the rows' plans."""
+        return {"logits": Matrix(self.logits, self.stride, self.vocab), "slots": Index(self.slots, self.slot_step)}
+
 
 def summarize(runtime: Runtime, rows: Rows) -> Tensor:
     """Padding rows are not written, nor the sums of greedy rows."""
     summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
-    runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
+    runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary, MIN_MAX=runtime.min_max)
     return summary
 
 
-def summarize_edited(runtime: Runtime, rows: Rows, edits: Edits) -> tuple[Tensor, Tensor, Tensor]:
-    """The summary; a float32 copy of the logits, written only for the rows that have edits; and 1 for those rows."""
+def summarize_edited(runtime: Runtime, rows: Rows, edits: Edits, moments: Tensor | None = None) -> Tensor:
+    """As `summarize`, of the logits after their edits. The same pass fills in the `moments` of every row."""
     summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
-    copy, copied = runtime.empty(torch.float32, rows.size, rows.vocab), runtime.empty(torch.int32, rows.size)
-    results = {"summaries": summary, "copy": copy, "copied": copied}
-    jobs = rows.size * -(-tile_count(rows.vocab) // runtime.block_tiles)
-    loops = runtime.max_programs < max(jobs, MAX_ROWS)
-    runtime.launch_blocks(_summarize_edited, rows.size, rows.vocab, rows, edits, results, LOOPS=loops)
-    return summary, copy, copied
+    runtime.launch_blocks(
+        _summarize_edited,
+        rows.size,
+        rows.vocab,
+        rows,
+        edits,
+        summaries=summary,
+        moments=summary if moments is None else moments,
+        MOMENTS=moments is not None,
+        MIN_MAX=runtime.min_max,
+        LOOPS=needs_job_loop(runtime, rows.size * -(-tile_count(rows.vocab) // runtime.block_tiles)),
+    )
+    return summary
 
 
 def summary_length(vocab: int) -> int:
@@ -100,14 +111,21 @@ def summary_of(summaries: tensor, vocab: tensor, row: tensor) -> tensor:
 
 @triton.jit
 def store_summary(
-    summary: tensor, vocab: tensor, first: tensor, x: tensor, temperature: tensor, greedy: tensor
+    summary: tensor,
+    vocab: tensor,
+    first: tensor,
+    x: tensor,
+    temperature: tensor,
+    greedy: tensor,
+    MIN_MAX: constexpr = True,
 ) -> None:
     x, tiles = by_tile(x), tiles_in(vocab)
     tile = first // TILE + tl.arange(0, x.shape[0])
     top = tl.max(x, axis=1)
     tl.store(summary + tile, top, mask=tile < tiles)
     if greedy == 0:
-        total = tl.sum(weight(x, tl.maximum(top, -LARGEST)[:, None], temperature), axis=1)
+        finite_top = tl.maximum(top, -LARGEST) if MIN_MAX else tl.where(top > BANNED, top, -LARGEST)
+        total = tl.sum(weight(x, finite_top[:, None], temperature), axis=1)
         tl.store(summary + tiles + tile, total, mask=tile < tiles)
 
 
@@ -160,6 +178,7 @@ def _summarize(
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    MIN_MAX: constexpr,
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
@@ -169,8 +188,9 @@ def _summarize(
         )
         slot = read_below(slots, slot_step, row, num_slots)
         if slot >= 0:
-            row_temperature, greedy = read_temperature(temperature, slot, scaled)
-            store_summary(summary_of(summaries, vocab, row), vocab, first, clean(x), row_temperature, greedy)
+            row_temperature, greedy = read_temperature(temperature, slot, scaled, MIN_MAX)
+            summary = summary_of(summaries, vocab, row)
+            store_summary(summary, vocab, first, clean(x, MIN_MAX), row_temperature, greedy, MIN_MAX)
 
 
 @kernel("logits", "stride", "vocab", "counts", "counts_stride")
@@ -185,8 +205,7 @@ def _summarize_edited(
     temperature: tensor,
     scaled: tensor,
     summaries: tensor,
-    copy: tensor,
-    copied: tensor,
+    moments: tensor,
     mask: tensor,
     mask_stride: tensor,
     mask_words: tensor,
@@ -207,23 +226,23 @@ def _summarize_edited(
     bias_values_stride: tensor,
     num_bias: tensor,
     bias_capacity: tensor,
+    MOMENTS: constexpr,
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
     DIV_RN: constexpr,
+    MIN_MAX: constexpr,
     LOOPS: constexpr,
 ) -> None:
-    end, step = jobs, tl.num_programs(0)
-    if not LOOPS:  # The loop then folds away. What would be hoisted out of it spills on DG2.
-        end, step = tl.program_id(0) + 1, tl.full((), 1, tl.int32)
+    end, step = own_jobs(jobs, LOOPS)
     for job in range(tl.program_id(0), end, step):
         row, first = job_block(job, vocab, TILES)
         group = groups_from(first, TILES, GROUP)
         loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT)
-        slot, is_copied = read_below(slots, slot_step, row, num_slots), 0
+        slot = read_below(slots, slot_step, row, num_slots)
         if slot >= 0:
-            row_temperature, greedy = read_temperature(temperature, slot, scaled)
-            x, has_edits = edited(
+            row_temperature, greedy = read_temperature(temperature, slot, scaled, MIN_MAX)
+            x, _ = edited(
                 loaded, first, first + (TILES * TILE - 1), group, vocab, row, slot,
                 mask, mask_stride, mask_words, mask_flagged,
                 repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
@@ -231,9 +250,7 @@ def _summarize_edited(
                 row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot),
                 list_length(num_bias, slot, bias_capacity), add_bias, GROUP, SIMT, DIV_RN,
             )  # fmt: skip
-            if has_edits:
-                store_block(row_of(copy, vocab, row), vocab, first, group, True, x, GROUP, SIMT)
-                is_copied = 1
-            store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
-        if first == 0:
-            tl.store(copied + row, is_copied)
+            store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy, MIN_MAX)
+        if MOMENTS:  # Taking them before the edits would spill registers on DG2.
+            tiles = tiles_in(vocab)
+            store_moments(row_of(moments, PLANES * tiles, row), tiles, first, clean(loaded, MIN_MAX), None)

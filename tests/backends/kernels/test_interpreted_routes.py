@@ -18,7 +18,6 @@ from portable_sampling.ops import stream
 from portable_sampling_backends.cuda import Cuda, candidates, fused, gumbel_argmax, logprobs, nucleus, tile_selection
 from portable_sampling_backends.kernels.common import noise, scalars
 from portable_sampling_backends.kernels.common.launch import Runtime
-from portable_sampling_backends.kernels.sample import direct, summary
 
 pytestmark = pytest.mark.interpreter
 
@@ -179,17 +178,6 @@ def test_every_token_can_have_a_bias():
     )
     arguments = logits, slots, positions, biased
     assert kernels("shipped")["sample"](*arguments).tokens.equal(REFERENCE.sample(*arguments).tokens)
-
-
-def test_only_rows_with_edits_are_copied_for_the_direct_draw(monkeypatch):
-    runtime = Cuda()._untuned_runtime(torch.device("cpu"))
-    runtime = Runtime(architecture="any", device=runtime.device, draw=direct.draw, cut=direct.cut, guard=runtime.guard)
-    lists = {"bias_ids": torch.tensor([[5], [5]]).int(), "bias_values": torch.full((2, 1), 50.0)}
-    state = ps.SlotState(temperature=torch.ones(2), seeds=torch.arange(2), num_bias=torch.tensor([0, 1]).int(), **lists)
-    arguments = normal(4, 2, 1000).bfloat16(), torch.tensor([0, 1, -1, 0]), torch.arange(4), state
-    copies = watch(monkeypatch, summary, "store_block")
-    assert runtime.implementations()["sample"](*arguments).tokens.equal(REFERENCE.sample(*arguments).tokens)
-    assert len(copies) == 1
 
 
 @triton.jit

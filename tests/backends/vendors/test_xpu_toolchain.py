@@ -9,7 +9,7 @@ pytestmark = pytest.mark.toolchain("xpu")
 
 THROUGH_FLOAT64 = """
     @triton.jit
-    def clean(x):
+    def clean(x, MIN_MAX: constexpr = True):
         return (real_clean(x).to(tl.float64) / 3.0 * 3.0).to(tl.float32)
 """
 DOUBLED = """
