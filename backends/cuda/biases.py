@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..kernels.common.scalars import TILE, clean
+from ..kernels.common.scalars import TILE, clean, count_bits
 from ..kernels.sample.summary import tiles_in
 
 QUAD = constexpr(4)
@@ -21,20 +21,11 @@ def most_values(count: tensor, vocab: tensor) -> tensor:
 
 
 @triton.jit
-def _count_bits(word: tensor) -> tensor:
-    """The form that compilers turn into one instruction."""
-    word = word.to(tl.uint32, bitcast=True)
-    word -= (word >> 1) & 0x55555555
-    word = (word & 0x33333333) + ((word >> 2) & 0x33333333)
-    return ((((word + (word >> 4)) & 0x0F0F0F0F) * 0x01010101) >> 24).to(tl.int32)
-
-
-@triton.jit
 def _find(index: tensor, tiles: tensor, tile: tensor, quad: tensor) -> tuple[tensor, tensor]:
     """Whether a tile's quad has a bias, and where its values are."""
     bits = tl.load(index + tile, mask=tile < tiles, other=0)
     before = tl.load(index + tiles + tile, mask=tile < tiles, other=0)
-    return (bits & (1 << quad)) != 0, (before + _count_bits(bits & ~(-1 << quad))) * QUAD
+    return (bits & (1 << quad)) != 0, (before + count_bits(bits & ~(-1 << quad))) * QUAD
 
 
 @triton.jit
@@ -55,7 +46,7 @@ def build_table(
     before = 0
     for first in range(0, tiles, 8 * LANES):
         tile = first + tl.arange(0, 8 * LANES)
-        quads = _count_bits(tl.load(index + tile, mask=tile < tiles, other=0))
+        quads = count_bits(tl.load(index + tile, mask=tile < tiles, other=0))
         tl.store(index + tiles + tile, before + tl.cumsum(quads) - quads, mask=tile < tiles)
         before += tl.sum(quads)
     tl.debug_barrier()

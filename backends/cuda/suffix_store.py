@@ -1,24 +1,15 @@
-"""Appending to the store of earlier outputs, and the hashes of its index."""
+"""Appending to the store of earlier outputs, and to its index."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from portable_sampling.ops import suffix_store as definition
-
 from ..collect import implements
 from ..kernels.common.launch import Runtime, index, kernel, matrix
-from ..kernels.common.scalars import MAX_VOCAB, clamp, read_below, row_of
+from ..kernels.common.scalars import clamp, read_below, row_of
+from ..kernels.ops.suffix_index import LEVELS, WAYS, context_hash, read_total, scramble, token_at
 
-GAP = constexpr(definition.GAP)
-WAYS = constexpr(definition.WAYS)
-LEVELS = constexpr(len(definition.CONTEXTS))
-_CONTEXTS = constexpr(sum(length << 5 * level for level, length in enumerate(definition.CONTEXTS)))
-_LONGEST_CONTEXT = constexpr(definition.CONTEXTS[-1])
-_MAX_TOTAL = constexpr(definition.MAX_TOTAL)
-_MASK = constexpr(definition.HASH_MASK)
-_FIRST_FACTOR, _SECOND_FACTOR = map(constexpr, definition.HASH_FACTORS)
 _BLOCK = constexpr(256)
 _WARPS = 4
 
@@ -43,35 +34,6 @@ def store_outputs(
     cells = {"store_index": store_index, "cells": store_index.shape[0]}
     jobs = requests * (max_len // _BLOCK.value + 1)
     runtime.launch(_write, jobs, outputs, places, ring, cells, history=matrix(history), warps=_WARPS)
-
-
-@triton.jit
-def scramble(x: tensor) -> tensor:
-    """Only the low 31 bits count, so int32 arithmetic that wraps gives what the definition's int64 does."""
-    x = (x * _FIRST_FACTOR) & _MASK
-    x = ((x ^ (x >> 15)) * _SECOND_FACTOR) & _MASK
-    return x ^ (x >> 15)
-
-
-@triton.jit
-def token_at(text: tensor, at: tensor, present: tensor) -> tensor:
-    token = tl.load(text + at, mask=present, other=GAP)
-    return tl.where((token >= 0) & (token < MAX_VOCAB), token, GAP)
-
-
-@triton.jit
-def context_hash(text: tensor, end: tensor, readable: tensor, level: tensor) -> tensor:
-    """Of the tokens before `end`, of which there are `readable`."""
-    length, hashed = (tl.full(level.shape, _CONTEXTS, tl.int32) >> (level * 5)) & 31, (end + level) * 0
-    for back in tl.static_range(_LONGEST_CONTEXT):
-        term = scramble((token_at(text, end - 1 - back, readable > back) + 2) * WAYS + back)
-        hashed += tl.where(length > back, term, 0)
-    return hashed
-
-
-@triton.jit
-def read_total(store_total: tensor) -> tensor:
-    return tl.minimum(tl.maximum(tl.load(store_total), 0), _MAX_TOTAL)
 
 
 @triton.jit
