@@ -177,7 +177,8 @@ class Lifecycle:
     def finish(self, slot: int, keep: int | None = None) -> None:
         """End a request with `STOP`. It holds its slot until it is removed.
 
-        A request that has finished by itself keeps its reason, unless its output reaches `keep`.
+        If the request has already finished, its reason changes only if you pass `keep` and the output has at least that
+        many tokens.
 
         Args:
             slot: the request's slot.

@@ -47,7 +47,7 @@ def _extra(name: str, given: Any) -> Mapping[str, Any] | None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingParams(StageParams):
-    """One request's settings: the fields below, and those of the built-in rules, such as `top_p`.
+    """One request's settings.
 
     The object is frozen and hashable, so lists become tuples. None stands for the default of any field. Each value is
     checked here, and `Sampler.add` then checks it against the vocabulary and the sampler's limits.
@@ -60,8 +60,8 @@ class SamplingParams(StageParams):
     temperature: float = setting(1.0, functools.partial(values.real, least=0))
     #: Any 64-bit int. With None or -1 the request has no seed, and the sampler gives it one of its own.
     seed: int | None = setting(None, _seed)
-    #: The most tokens that the output may have. None leaves only the sampler's `max_len`. With 0 the request makes no
-    #: tokens, which is useful for scoring its prompt.
+    #: The most tokens that the output may have. With None, only `max_length` and the sampler's `max_len` apply. With 0
+    #: the request makes no tokens, which is useful for scoring its prompt.
     max_tokens: int | None = setting(None, _length_limit)
     #: The most tokens that the prompt and the output may have together. If `max_tokens` is also set, both apply.
     max_length: int | None = setting(None, _length_limit)
@@ -115,8 +115,8 @@ class SamplingParams(StageParams):
         Args:
             body: the request's parsed JSON.
             defaults: the values for the settings that the body does not send. Pass the model's `GenerationConfig` or
-                its dict to use only what that file states, or a `SamplingParams` to use its values. Neither passes on
-                the limit of 20 tokens that `generate` assumes for a file without a length.
+                its dict to use only what that file states, or a `SamplingParams` to use its values. The default limit
+                of 20 tokens that `generate` uses is never applied.
             tokenizer: a transformers tokenizer. With it, `bad_words`, `logit_bias` and `dry_sequence_breakers` may
                 hold text.
             stages: your own stages. The body's values for the keys of their `params` go to `extra`.
@@ -142,7 +142,7 @@ class SamplingParams(StageParams):
     def from_generation_config(
         cls: type[_Self], config: Any, /, *, prompt_ids: Sequence[int] | None = None, **overrides: Any
     ) -> _Self:
-        """Read the settings with which a request does what transformers' `generate` does with this config.
+        """Return the settings that transformers' `generate` would use with this config.
 
         That includes the defaults of `generate`: it is greedy, makes 20 tokens, and with `do_sample` has a `top_k` of
         50. A setting that cannot be honoured, such as `num_beams`, is refused by name with a `ValueError`.

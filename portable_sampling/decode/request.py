@@ -135,7 +135,7 @@ class Request:
 
     @property
     def num_placeholders(self) -> int:
-        """The most tokens that are still on their way in the queue: for each step, one more than its drafts."""
+        """The most tokens that the steps in flight can still add, which is S+1 for each step with S drafts."""
         deliverer = self._deliverer
         return 0 if deliverer is None or deliverer.is_closed or self._output.finish else deliverer.placeholders(self)
 
@@ -244,7 +244,7 @@ class Delta:
     entropy: tuple[float | None, ...] = ()
     #: For each new token, an int32 [W] mask with a bit for each token that the draw could have given.
     sampling_mask: tuple[Tensor | None, ...] = ()
-    #: In the last delta: how many tokens `Sampler.finish` took back from the end of the earlier deltas.
+    #: In the last delta: how many already delivered tokens to discard, after `Sampler.finish(keep=...)`.
     dropped: int = 0
     #: How many tokens of the request's output come before `tokens`.
     start: int = 0

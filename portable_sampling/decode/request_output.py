@@ -28,7 +28,8 @@ class TokenLogprobs:
     logprob: float
     #: How many tokens are at least as likely, so the best has rank 1.
     rank: int
-    #: The request's `logprobs` best tokens by id, the best first. Banned ones are left out.
+    #: Maps the most likely tokens to their log-probabilities, best first. `SamplingParams.logprobs` sets how many.
+    #: Banned ones are left out.
     top: dict[int, float]
     #: The tokens that the request names in `logprob_token_ids`.
     named: dict[int, float]

@@ -32,12 +32,12 @@ from .tables import SlotTables
 class Sampler(Lifecycle):
     """Keeps each request's settings and tokens on the device, and runs the whole decode step there.
 
-    The constructor fixes every shape and limit, and `add` refuses a request that exceeds one. A limit of 0 turns its
-    feature off. Use a sampler from one thread and one stream.
+    The constructor fixes every shape and limit, and `add` refuses a request that exceeds one. A limit of 0 on a list or
+    on drafts turns that feature off. Use a sampler from one thread and one stream.
 
     Args:
         ops: the result of `select`. With a `VocabShard` in its place, each step takes this rank's slice of the logits.
-        vocab_size: the number of columns that the logits have.
+        vocab_size: the number of tokens in the vocabulary.
         max_requests: the number of slots.
         max_len: the most tokens that a request's prompt and output may hold together.
         max_drafts: the most drafts that a request may have in one step.
@@ -47,7 +47,8 @@ class Sampler(Lifecycle):
         max_logprobs: how many of the best tokens every step reports. None turns log-probabilities off.
         max_logprob_token_ids: the most ids whose log-probabilities a request may ask for by name.
         logprobs_mode: "raw" reports the model's own distribution, "tempered" the one before any cut, and "processed"
-            the one that the token was drawn from. A request may ask for any mode that is listed before the sampler's.
+            the one that the token was drawn from. A request may ask for the sampler's mode, or for one that is listed
+            before it.
         entropy: report the entropy of each token's distribution.
         sampling_mask: report, for each token, which tokens the draw could have given.
         routing: every step is given the mixture-of-experts choices of its rows, and each request collects its own.
@@ -61,8 +62,8 @@ class Sampler(Lifecycle):
         max_stop_token_ids: the most stop tokens that a request may have.
         max_stop_sequence_tokens: the most tokens in all of a request's stop sequences together.
         max_bad_word_tokens: the most tokens in all of a request's bad words together.
-        stages: instances of your own `Stage`s, and the names of the built-in rules, such as "dry", that `warm_up`
-            compiles and that a captured step serves. Until a step is captured, requests may use every built-in rule.
+        stages: your own `Stage` instances, and names of built-in rules, such as "dry". `warm_up` compiles the named
+            rules, and a captured step includes them. Until a step is captured, requests may use every built-in rule.
 
     Example:
         >>> sampler = Sampler(select("cpu"), vocab_size=4, max_requests=1, max_len=8)
@@ -185,7 +186,8 @@ class Sampler(Lifecycle):
     ) -> StepOutput:
         """Draw each row's token, verify the drafts, apply stops and limits, and record the new tokens.
 
-        The logits are left untouched. A step that raises has changed nothing, even on Ctrl-C.
+        The logits are left untouched. A step that raises has changed nothing. That includes Ctrl-C, unless the step is
+        captured or compiled, or the device cannot report a capture.
 
         Args:
             logits: [N, V]. A model that only pools passes None.

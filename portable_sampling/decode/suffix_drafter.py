@@ -27,11 +27,11 @@ class SuffixDrafter:
     Args:
         max_drafts: the most drafts per request, up to 64.
         max_depth: the most tokens that are matched, up to 64.
-        max_spec_factor: a draft is at most this many times as long as its match.
-        min_token_prob: a draft ends before its estimated probability falls below this.
+        max_spec_factor: a proposal has at most this many drafts for each token that matched.
+        min_token_prob: a proposal ends before its estimated probability falls below this.
         store_tokens: how many tokens of earlier outputs all requests share, up to 2^24, at 68 bytes each. With 0 a
             request's drafts depend on that request alone.
-        excluded_ids: tokens that a draft never holds or passes, besides each request's stop ids.
+        excluded_ids: tokens that are never drafted. A proposal ends before them, as it does before a stop id.
     """
 
     def __init__(

@@ -40,8 +40,8 @@ def topk_logprobs(logits: t.Logits, tokens: t.RowIndex, k: int) -> tuple[Tensor,
     given token, as int64 [N].
 
     Column 0 holds the given token. The k best tokens follow from best to worst, and the lower id comes first in a tie.
-    A token's rank is the number of logits that are at least as large as its own, so a token that is best alone has rank
-    1. A token outside the vocabulary has the log-probability -inf and the rank 0.
+    A token's rank is the number of logits that are at least as large as its own, so the best token has rank 1 unless
+    another ties with it. A token outside the vocabulary has the log-probability -inf and the rank 0.
     """
     ids = torch.empty((len(logits), 1 + k), dtype=torch.int64)
     ranks = torch.zeros(len(logits), dtype=torch.int64)

@@ -87,7 +87,7 @@ def rejection_sample(
     draft_columns: t.DraftColumns | None = None,
     scaled: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Verify drafts against processed logits, by rejection sampling.
+    """Verify drafts by rejection sampling, against logits to which every stage has been applied.
 
     Returns the tokens, as int64 [B, S+1] padded with -1, and how many each request has, as int32 [B].
 
@@ -104,7 +104,7 @@ def rejection_sample(
     0)`, or from p if rounding leaves that empty. If every draft is accepted, the row after the last one draws as usual.
 
     `scaled` applies to `logits` only, and not to `draft_logits`. Pass every draft that the draft model drew, even a
-    banned one, because choosing drafts by their value biases the output.
+    banned one, because dropping a draft for being a certain token biases the output.
 
     For a draft model with a [reduced vocabulary](speculation.md#a-reduced-vocabulary), `draft_columns` gives each
     target token's column in `draft_logits`. A token whose column is out of range, such as -1, has probability 0.

@@ -36,8 +36,8 @@ class Finish(enum.IntEnum):
     """Why a request ended."""
 
     NONE = 0  #: It has not ended.
-    STOP = 1  #: It made a stop token or sequence, or it is a pooling request and got its result.
-    LENGTH = 2  #: It reached `max_tokens` or `max_len`.
+    STOP = 1  #: It produced a stop token or sequence, `Sampler.finish` ended it, or it got its pooling result.
+    LENGTH = 2  #: It reached `max_tokens`, `max_length` or `max_len`.
     ERROR = 3  #: Every token was banned, the model had no input to read, or a pooling request got no result.
 
 
@@ -179,7 +179,7 @@ def begin_step(
     think_end: ThinkEnd | None = None,
     think_close: ThinkClose | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the `slots`, `positions` and `forced` that `sample` takes.
+    """Return each row's slot, position and forced token, which `sample` takes as `slots`, `positions` and `forced`.
 
     Each result is int64 [N]. `row_starts` must not decrease. A row whose token could not be emitted becomes padding,
     with slot -1, position 0 and forced -1. That happens in any of these cases:
@@ -261,9 +261,9 @@ def end_step(
     the same slot, the first one counts and the others are padding. A slot whose `finish` is below 0 is free, and is
     padding too. A request that had already finished emits nothing, changes nothing, and reports its reason again.
 
-    A request's row of `tokens` ends at the first id outside the vocabulary. If it has room for a token but gets none,
-    it ends with `ERROR`. A token that stops a request is emitted. If that token also reaches the length limit, the
-    reason is `STOP`.
+    A request's row of `tokens` ends at the first id outside the vocabulary. A request that is below its length limit
+    but gets no token ends with `ERROR`. A token that stops a request is emitted. If that token also reaches the length
+    limit, the reason is `STOP`.
 
     The first `num_stop_entries` entries of a slot's `stop_sequences` hold its sequences, separated by -1. A sequence
     matches only within the output, and only if the position of its last token is at least `min_lengths`.

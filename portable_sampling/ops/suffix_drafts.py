@@ -113,7 +113,7 @@ def suffix_drafts(
     is at most `max_spec_factor` times the match length. It also leaves room for one more token within `max_lengths` and
     the history.
 
-    The proposal with the largest sum of probabilities becomes the draft. In a tie the longer match wins, and after that
+    The proposal with the largest sum of probabilities becomes the drafts. In a tie the longer match wins, and then
     the request's own history.
     """
     factor, least_share = in_units(max_spec_factor, min_token_prob)

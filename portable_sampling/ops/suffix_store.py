@@ -98,12 +98,12 @@ def store_outputs(
 ) -> None:
     """Append each slot's output to the store that `suffix_drafts` searches, in place.
 
-    An output is `history[prompt_length:length]`. Outputs are appended in the order of `slots`, each followed by a gap,
-    and they overwrite the oldest tokens. An output with fewer than two tokens could not predict anything, so it is left
-    out.
+    An output is `history[prompt_length:length]`. Outputs are appended in the order of `slots`, each followed by an
+    entry that matches no token, and they overwrite the oldest tokens. An output with fewer than two tokens could not
+    predict anything, so it is left out.
 
-    Every token except an output's first is added to the index, under the contexts that precede it within that output.
-    If several positions fall in one cell of the index, the cell keeps the largest.
+    `store_index` is a hash table. It maps the 1, 2, 4 and 12 tokens before a token, within its output, to that token's
+    place in the store. If several places hash to one entry, the newest is kept.
     """
     total = total_of(store_total)
     for _, slot in live_rows(slots, history):

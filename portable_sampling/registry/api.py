@@ -56,8 +56,8 @@ def select(
         backend: a name or an instance to put first. Ops that it lacks fall back to the other backends. By default it
             is the name in `PORTABLE_SAMPLING_BACKEND`, if that is set.
         strict: raise instead of falling back. On an accelerator, getting `eager` without naming it is a fallback too.
-        verify: run each op once against the reference, and demote a wrong one with a warning. By default that is done
-            for each backend that has not passed the conformance suite on this kind of chip.
+        verify: compare each op with its reference, and replace a wrong op with the next backend's. By default that is
+            done for each backend that has not passed the conformance suite on this kind of chip.
         below: choose only among the backends that rank below this one. A backend uses it to hand work on.
 
     Example:

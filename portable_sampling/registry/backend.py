@@ -28,7 +28,7 @@ class Backend:
     priority: int = 100
 
     #: The stages that this backend's `sample` applies. If a call uses another stage, the stages up to that one run as
-    #: single ops on a float32 copy, and `sample` gets the rest. The default never grows.
+    #: single ops on a float32 copy, and `sample` gets the rest. Later releases will not add stages to the default.
     fuses: Collection[str] = STANDARD
 
     #: True if the functions are plain torch, which `torch.compile` can trace. Otherwise it calls them as custom ops.
@@ -51,7 +51,7 @@ class Backend:
         return "device"
 
     def proven(self, device: torch.device) -> bool:
-        """Say whether the conformance suite has passed on this kind of chip. If not, `select` verifies each op."""
+        """Say whether the conformance suite has passed on this kind of chip. If not, ops are verified before use."""
         return False
 
     def notes(self, device: torch.device) -> Mapping[str, str]:
@@ -77,11 +77,11 @@ class Preparable:
         prepare: gets a dict with the arguments of a checked call, and does not run that call. Its tensors may be
             uninitialized. It returns a function that runs any call with that signature, given such a dict. That
             function must not keep or change the dict, and must read every address anew. Several threads may call it.
-        compilations: gets such a dict, and returns the jobs that compile what the call needs. Equal jobs have equal
-            keys. `warm_up` runs the jobs in several threads.
-        alignment: set this if the kernels are compiled a second time for logits whose address or row stride is no
-            multiple of it. A `Sampler` then copies such logits, provided that its vocabulary size is a multiple.
-        fuses: for a `sample` whose stages depend on the launch shape, this takes the place of `Backend.fuses`.
+        compilations: gets such a dict, and returns a dict of functions, each of which compiles one kernel that the call
+            needs. Use the same key for the same kernel. `warm_up` runs the functions in several threads.
+        alignment: the number that the logits' address and row stride must be multiples of, to avoid compiling more
+            kernels. If the vocabulary size is such a multiple, a `Sampler` copies any logits that are not aligned.
+        fuses: the stages that this `sample` fuses, if they differ from `Backend.fuses`.
     """
 
     # This is a class and not an attribute of the function, because `functools.wraps` would copy an attribute to a

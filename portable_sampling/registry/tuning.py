@@ -21,7 +21,7 @@ class Tuning:
 
     #: The backend's name.
     backend: str
-    #: Chips with the same name here share an entry of the table, such as "sm_90".
+    #: The chip's name, such as "sm_90". Chips with the same name share a tuned launch shape.
     architecture: str
     #: The launch shape for a chip that was never tuned.
     defaults: Shape

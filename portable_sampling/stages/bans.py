@@ -50,7 +50,8 @@ class MinTokens(BaseStage[MinTokensParams]):
 
 @dataclass(frozen=True, kw_only=True)
 class BadWordsParams:
-    #: Sequences of token ids that the output never holds. The last token of each is banned after the others.
+    #: Sequences of token ids that the output never holds. A sequence's last token is banned whenever the output ends
+    #: with the rest of that sequence.
     bad_words: Sequence[Sequence[int]] = setting((), values.token_sequences)
 
 

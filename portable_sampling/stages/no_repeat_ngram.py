@@ -16,7 +16,7 @@ from .history_window import last_n, reach_of, repeat_lengths, window_entry, wind
 
 @dataclass(frozen=True, kw_only=True)
 class NoRepeatNgramParams:
-    #: Bans a token that would repeat this many tokens of the prompt or the output. 0 is off.
+    #: Bans a token that would complete an n-gram of this size which is already in the prompt or the output. 0 is off.
     no_repeat_ngram_size: int = setting(0, values.count)
     #: Only n-grams within this many of the last tokens count. None and -1 are the whole history, and 0 is off.
     no_repeat_ngram_window: int | None = setting(None, last_n)

@@ -95,7 +95,7 @@ def sample(
     parents: t.Parents | None = None,
     forced: t.RowIndex | None = None,
 ) -> SampleResult:
-    """Run the whole pipeline in one op, and leave the logits untouched. `result.tokens` is int64 [N].
+    """Apply every stage and draw a token, in one op. The logits are not changed. `result.tokens` is int64 [N].
 
     The result is what you get by copying the logits to float32, running the op of each [stage](#the-stages) that the
     call turns on, and then calling `gumbel_sample`. With `drafts`, each row is drawn as if the drafts before it had

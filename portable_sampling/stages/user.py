@@ -63,8 +63,9 @@ class Stage:
     #: An "edit" runs after the built-in bans and penalties, and a forced token overrides it. A "cut" runs after the
     #: built-in cuts, and like them leaves greedy requests alone.
     phase: Literal["edit", "cut"] = "edit"
-    #: The keys that a request may give in `SamplingParams.extra`, with their neutral values. A value's type decides
-    #: its tensor's: bool, int32 or float32. A list sets the greatest length, and its entries pad a shorter list.
+    #: The keys that a request may give in `SamplingParams.extra`, with their default values. A value's type decides
+    #: its tensor's: bool, int32 or float32. If a default is a list, a request may give a list up to that long, and the
+    #: default supplies the missing entries.
     params: Mapping[str, Value] = MappingProxyType({})
     #: The values that the sampler keeps for each request, as they start. Their types work as in `params`.
     state: Mapping[str, Value] = MappingProxyType({})
@@ -72,7 +73,7 @@ class Stage:
     def is_on(self, values: Mapping[str, Any]) -> bool:
         """Whether a request with these values uses the stage.
 
-        By default it does if any value is not neutral, or if the stage has no `params`.
+        By default it does if any value differs from its default, or if the stage has no `params`.
         """
         declared = {name: x.tolist() if hasattr(x, "tolist") else x for name, x in self.params.items()}
         neutral = {name: tuple(x) if isinstance(x, Iterable) else x for name, x in declared.items()}
@@ -100,6 +101,6 @@ class Stage:
         """Return the parts of `rows.state` that change when each row gives its token, as new tensors.
 
         `logits` are as `apply` left them, or None for tokens that `Sampler.append` adds. This method must have no
-        other effect, because it is also called for drafts that are then refused.
+        other effect, because it is also called for drafts that are then rejected.
         """
         return {}

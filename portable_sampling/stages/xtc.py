@@ -19,9 +19,9 @@ XTC_STREAM = 7
 
 @dataclass(frozen=True, kw_only=True)
 class XtcParams:
-    #: The chance that a step bans its top choices, all but the least likely of them. 0 is off.
+    #: The chance that a step bans all tokens that reach `xtc_threshold`, except the least likely of them. 0 is off.
     xtc_probability: float = setting(0.0, values.share)
-    #: A token is a top choice if its probability is at least this. Above 0.5 nothing is ever banned.
+    #: XTC bans only tokens whose probability is at least this. Above 0.5 nothing is ever banned.
     xtc_threshold: float = setting(0.1, values.share)
 
 

@@ -31,7 +31,7 @@ class VocabShard:
         start, width: column j of the logits is token `start + j`. The ranks' slices must hold every token once, in any
             order. A width may be 0.
         group: the process group that carries device tensors. The default is the group of all ranks.
-        host_group: the same ranks as a group for CPU tensors, if `group` is not one.
+        host_group: a gloo group of the same ranks. It is required if `group` cannot carry CPU tensors.
     """
 
     def __init__(
