@@ -1,4 +1,7 @@
-"""Which stages the requests use. A step's plan serves only those, unless the step is captured."""
+"""Which stages the requests use. A step's plan serves only those, unless the step is captured.
+
+A stage is called *unfused* here if some backend that may serve `sample` does not fuse it.
+"""
 
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -21,7 +24,7 @@ class StageUse(NamedTuple):
     tables: tuple[str, ...]
     #: The values that they need for the op's int arguments.
     sizes: tuple[tuple[str, int], ...] = ()
-    #: At most how many requests they are. It is counted only for a stage that the backend may not fuse.
+    #: For an unfused stage: an upper bound on the number of these requests.
     requests: int | None = None
 
 
@@ -30,9 +33,9 @@ class Usage(NamedTuple):
 
     #: In the order in which they run.
     stages: tuple[StageUse, ...] = ()
-    #: At most how many requests use any of the counted stages.
-    counted_requests: int = 0
-    #: The range of the requests' entries, in each table on which some kernel has bounds.
+    #: An upper bound on the number of requests that use any unfused stage.
+    unfused_requests: int = 0
+    #: For each table that a backend's `accepts(bounds=...)` names, such as `top_k`: the requests' range of values.
     ranges: tuple[tuple[str, range], ...] = ()
     #: Whether any request wants log-probabilities from before the cuts.
     tempered: bool = False
@@ -48,13 +51,13 @@ class RequestUse(NamedTuple):
 
 
 class Features:
-    """Keeps the stages' tables and the counts of their users up to date, so that no step loops over its requests."""
+    """Keeps the stages' tables and the counts of their requests up to date, so that no step loops over requests."""
 
     def __init__(self, selection: Selection, config: Config, tables: SlotTables) -> None:
         self._selection, self._config, self._tables = selection, config, tables
         self._stages = [stage for stage in config.stages if stage.can_run(config)]
         chain = selection.choices["sample"].chain
-        self._counted = {stage for each in chain for stage in each.unfused(config.stages)}
+        self._unfused = {stage for each in chain for stage in each.unfused(config.stages)}
         self._bounded_tables = tuple(selection.bounds)
         self._is_captured = False
         self._captured_stages: Stages = ()
@@ -67,8 +70,8 @@ class Features:
         #: The slots that hold a request.
         self.slots: set[int] = set()
         self._uses = Counter[RequestUse]()
-        # By slot, what each request uses that has a counted stage.
-        self._with_counted: dict[int, RequestUse] = {}
+        # The requests that use an unfused stage, by slot.
+        self._with_unfused: dict[int, RequestUse] = {}
         self._changed()
         for request in requests:
             self.add(request, self.use_of(request))
@@ -103,15 +106,15 @@ class Features:
         self._tables.write_settings(request.slot, request, stages)
         self.slots.add(request.slot)
         self._uses[use] += 1
-        if not self._counted.isdisjoint(stages):
-            self._with_counted[request.slot] = use
+        if not self._unfused.isdisjoint(stages):
+            self._with_unfused[request.slot] = use
         self._changed()
 
     def remove(self, request: Request) -> None:
         slot, use = self._requests.pop(request)
         self.slots.discard(slot)
         self._uses -= Counter((use,))
-        self._with_counted.pop(slot, None)
+        self._with_unfused.pop(slot, None)
         self._changed()
 
     def note_update(self, request: Request, *update: object) -> None:
@@ -127,7 +130,7 @@ class Features:
 
     def extremes(self) -> tuple[Usage, ...]:
         """For warm-up: the usages with no stage, with every stage that may be fused, and with every stage."""
-        fused = tuple(stage for stage in self._captured_stages if stage not in self._counted)
+        fused = tuple(stage for stage in self._captured_stages if stage not in self._unfused)
         return Usage(), _any_requests(fused), self._captured_usage
 
     def for_capture(self) -> Usage:
@@ -143,26 +146,26 @@ class Features:
 
     def for_step(self, slots: Collection[int] | None) -> Usage:
         """The usage for a step that runs once. `slots` are the step's slots, if the host knows them."""
-        if slots is not None and self._with_counted:
-            here = self._with_counted.keys() & slots
-            if len(here) < len(self._with_counted):  # The step need not serve the stages of those that are not in it.
-                return self._summarize(Counter(map(self._with_counted.__getitem__, here)))
+        if slots is not None and self._with_unfused:
+            here = self._with_unfused.keys() & slots
+            if len(here) < len(self._with_unfused):  # Leave out the unfused stages that only absent requests use.
+                return self._summarize(Counter(map(self._with_unfused.__getitem__, here)))
         if self._usage is None:
-            self._usage = self._summarize(Counter(self._with_counted.values()))
+            self._usage = self._summarize(Counter(self._with_unfused.values()))
         return self._usage
 
-    def _summarize(self, counted: Counter[RequestUse]) -> Usage:
-        """Combine all requests' fused stages with the counted stages of the requests in `counted`."""
+    def _summarize(self, with_unfused: Counter[RequestUse]) -> Usage:
+        """Combine the fused stages of all the sampler's requests with the unfused stages of these requests."""
         by_stage: dict[BaseStage[Any], list[tuple[StageUse, int]]] = {}
         for use in self._uses:
             for each in use.stages:
-                if each.stage not in self._counted or counted[use]:
-                    by_stage.setdefault(each.stage, []).append((each, counted[use]))
+                if each.stage not in self._unfused or with_unfused[use]:
+                    by_stage.setdefault(each.stage, []).append((each, with_unfused[use]))
         entries = sorted(entry for use in self._uses for entry in use.bounded)
         least, most = dict(reversed(entries)), dict(entries)
         return Usage(
             stages=tuple(self._combine(by_stage[stage]) for stage in self._stages if stage in by_stage),
-            counted_requests=_round_up(counted.total()),
+            unfused_requests=_round_up(with_unfused.total()),
             ranges=tuple((name, range(least[name], most[name] + 1)) for name in most),
             tempered=any(use.tempered for use in self._uses),
         )
@@ -171,7 +174,7 @@ class Features:
         """What several groups of requests need of a stage together. Each use comes with the size of its group."""
         stage, needed = uses[0][0].stage, {name for use, _ in uses for name in use.tables}
         largest = dict(sorted(size for use, _ in uses for size in use.sizes))
-        count = _round_up(sum(size for _, size in uses)) if stage in self._counted else None
+        count = _round_up(sum(size for _, size in uses)) if stage in self._unfused else None
         return StageUse(stage, tuple(name for name in stage.own if name in needed), tuple(largest.items()), count)
 
 

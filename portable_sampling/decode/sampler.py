@@ -150,7 +150,10 @@ class Sampler(Lifecycle):
 
     @property
     def state(self) -> SlotState:
-        """The slot tables. Only read them. A draft model, for example, draws with these temperatures and seeds."""
+        """The slot tables. Only read them. A draft model, for example, draws with these temperatures and seeds.
+
+        A built-in rule's tables are allocated when a request first uses it, so a `state` from before that lacks them.
+        """
         return self._tables.state
 
     def warm_up(self, dtype: torch.dtype) -> None:

@@ -1,4 +1,7 @@
-"""Running a decode step: look up the plan for its call signature and usage, and run that plan."""
+"""Running a decode step: look up its plan, and run that plan.
+
+A plan belongs to one call signature and one *usage*, which says what stages the requests use.
+"""
 
 import contextlib
 from collections.abc import Collection, Iterator
@@ -21,7 +24,8 @@ from .features import Features, Usage
 from .output import StepOutput
 from .step_inputs import StepInputs, check_values, checked_inputs, read_on_host, slot_list, upload_slots
 from .step_log import StepLog
-from .step_plan import Step, StepPlanner
+from .step_plan import StepPlanner
+from .step_record import Step
 from .tables import SlotTables
 
 
@@ -36,12 +40,13 @@ class StepRunner:
         self.last_plan: Plan[Step] | None = None
         #: How many columns the logits have, and the function that scores them for `prompt_logprobs`.
         self.width, self.topk_logprobs = config.vocab_size, ops.topk_logprobs
-        # Rows at odd addresses are rare, and kernels for them would double the compiling. So such logits are copied.
+        # Unaligned logits are rare and would need a second set of kernels, so they are copied.
         function = ops.planner.selection.choices["sample"].chain[0].function
         alignment = function.alignment if isinstance(function, Preparable) else 1
         self._alignment = alignment if config.vocab_size % alignment == 0 else 1
 
     def run(self, inputs: StepInputs) -> StepOutput:
+        """Find or make the plan, and run it. A *recorded* step is one that is captured, traced or compiled."""
         is_recorded = may_be_recorded(self._device_type)
         if isinstance(inputs.slots, Tensor):
             slots = None if is_recorded else read_on_host(inputs.slots)
@@ -58,6 +63,7 @@ class StepRunner:
         return step.output()
 
     def usage_for(self, slots: Collection[int] | None) -> Usage:
+        """The sharded runner overrides this, because its ranks must all choose the same plan."""
         return self._features.for_step(slots)
 
     def _look_up(self, inputs: StepInputs, usage: Usage) -> tuple[Plan[Step], StepInputs]:
@@ -70,7 +76,7 @@ class StepRunner:
             return plan, inputs
         inputs = self.checked(inputs)
         signature = signature_of(vars(inputs).values())
-        if signature is None:  # These are no plain tensors, so nothing can be prepared or kept for them.
+        if signature is None:  # A tensor subclass has no call signature, so its plan is not cached.
             return self._make_plan(inputs, usage, prepares=False), inputs
         if self._alignment > 1 and not self._is_aligned(inputs.logits):
             return self._look_up(replace(inputs, logits=aligned_copy(inputs.logits)), usage)
@@ -92,6 +98,7 @@ class StepRunner:
         return plan.finish()
 
     def add_calls(self, plan: PlanBuilder[Step], usage: Usage) -> None:
+        """The sharded runner overrides this."""
         StepPlanner(plan, self._config, self._tables, usage).plan_step()
 
     def warm_up(self, dtype: torch.dtype, other_ops: Collection[str]) -> None:

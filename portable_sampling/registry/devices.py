@@ -40,9 +40,10 @@ def total_memory(device: torch.device) -> int | None:
 
 @functools.cache
 def _capture_query(device_type: str) -> Callable[[], bool] | None:
-    # A CPU and MPS have no graphs. Neither has an XPU, unless its torch also has this function.
-    otherwise = (lambda: False) if device_type in ("cpu", "mps", "xpu") else None
-    return getattr(getattr(torch, device_type, None), "is_current_stream_capturing", otherwise)
+    """The function that says whether a graph is being captured. None if the device has graphs but no such function."""
+    module = getattr(torch, device_type, None)
+    has_graphs = module is not None and any("graph" in name.lower() for name in dir(module))
+    return getattr(module, "is_current_stream_capturing", None if has_graphs else lambda: False)
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -53,7 +54,8 @@ def is_capturing(device: torch.device) -> bool:
 def may_be_recorded(device_type: str) -> bool:
     """Whether the calls made now may be replayed later, without the Python around them.
 
-    That is so under `torch.compile`, in a graph capture or a trace, and on a device that cannot say.
+    That is so under `torch.compile` or a dispatch mode, in a graph capture or a trace, and on a device that has graphs
+    but cannot say whether it is capturing one.
     """
     if torch.compiler.is_compiling():
         return True

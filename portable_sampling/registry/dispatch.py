@@ -9,9 +9,9 @@ import torch
 
 from ..ops import FUSED_OPS, OPS, Op
 from ..ops.catalog import Arguments
-from ..stages import fused
 from ..stages.call import SampleCall
 from ..stages.pipeline import SampleResult, turned_on
+from ..stages.sample_and_score import PARTS, from_parts
 from ..stages.table import STAGES
 from .custom_ops import as_custom_op
 from .gradients import guard_gradient, marking_the_write
@@ -24,11 +24,10 @@ from .sample_plan import Draw, plan_sample
 def dispatcher(planner: Planner, op: Op) -> Callable[..., Any]:
     """Make the function that users call for this op."""
     plans, names, is_compiling = PlanCache(planner), tuple(op.kinds), torch.compiler.is_compiling
-    has_bounds = bool(planner.selection.bounds)
 
     def run_uncompiled(args: tuple[Any, ...], kwargs: Arguments) -> Any:
         signature = signature_of((*args, *kwargs.values()) if kwargs else args)
-        key = (signature, *kwargs, *declared_ranges().items()) if has_bounds else (signature, *kwargs)
+        key = (signature, *kwargs, *declared_ranges().items())
         if (run := plans.get(key)) is not None:
             return run(dict(zip(names, args), **kwargs) if args else kwargs)  # noqa: B905 - `strict` would take longer.
         given = op.bind(args, kwargs)
@@ -77,7 +76,7 @@ def _plan(planner: Planner, op: Op, given: Arguments, prepares: bool) -> OpFunct
 def _in_plain_torch(planner: Planner, op: Op) -> Callable[..., Any] | None:
     """A function from which `torch.compile` can learn the shapes of the op's results."""
     if op.name in FUSED_OPS:
-        parts = {name: _in_plain_torch(planner, OPS[name]) for name in fused.PARTS}
-        return fused.from_parts({name: part for name, part in parts.items() if part}) if all(parts.values()) else None
+        parts = {name: _in_plain_torch(planner, OPS[name]) for name in PARTS}
+        return from_parts({name: part for name, part in parts.items() if part}) if all(parts.values()) else None
     implementation = planner.selection.in_plain_torch(op)
     return None if implementation is None else implementation.function

@@ -20,8 +20,8 @@ from .selection import Selection
 #: An op as a plan calls it. It takes one dict, which holds the op's arguments by name.
 OpFunction = Callable[[Arguments], Any]
 
-#: How many plans each op and each `Sampler` keeps. Every batch size has a plan of its own.
-MAX_PLANS = 1024
+#: How many plans each op and each `Sampler` keeps. Every combination of sizes has a plan of about 10 KB.
+MAX_PLANS = 8192
 
 _EVERY_OP = OPS | FUSED_OPS
 
@@ -102,9 +102,12 @@ class PlanBuilder(Generic[Data]):
     ) -> None:
         """Add a call of an op.
 
-        `call` takes the op's function and the plan's record. It calls that function once, stores the results in the
-        record, and computes nothing itself. To learn the arguments, the builder gives it the example and a function
-        that only returns `result`. For `sample`, `stages` are the stages that the call turns on.
+        `call(op_function, record)` calls the function once, stores the results in the record, and computes nothing
+        itself. It runs in two ways. Now it runs once on the example record, with `stand_in` as the op. `stand_in` sees
+        the arguments, chooses a backend and returns the dummy `result`. Later it runs in every step, on the real record
+        and with that backend's function.
+
+        For `sample`, `stages` are the stages that the call turns on.
         """
         op = _EVERY_OP[name]
 

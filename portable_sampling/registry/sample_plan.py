@@ -33,7 +33,7 @@ class Draw:
         self.call = call
 
 
-class Users(NamedTuple):
+class UnfusedRequests(NamedTuple):
     """What a `Sampler` knows about the requests that use the stages which its backend may not fuse."""
 
     #: At most this many of the step's requests use any of those stages.
@@ -56,14 +56,15 @@ class Users(NamedTuple):
 
 
 #: For a call of which the host knows nothing. Every row then counts as using every stage that the call turns on.
-UNKNOWN_USERS = Users(0, {}, {})
+UNKNOWN_REQUESTS = UnfusedRequests(0, {}, {})
 
 
-def plan_sample(plan: PlanBuilder[Any], stages: Stages, users: Users = UNKNOWN_USERS, is_rest: bool = False) -> None:
+def plan_sample(
+    plan: PlanBuilder[Any], stages: Stages, requests: UnfusedRequests = UNKNOWN_REQUESTS, is_rest: bool = False
+) -> None:
     """Add the calls that turn a `Draw`'s call into its tokens.
 
-    `stages` are the stages to apply. They are all that the call turns on, unless `is_rest` says that the others have
-    been dealt with.
+    `stages` are the stages to apply. With `is_rest`, the call's other stages are turned off before `sample` gets it.
     """
 
     def arguments(draw: Draw) -> Arguments:
@@ -73,31 +74,31 @@ def plan_sample(plan: PlanBuilder[Any], stages: Stages, users: Users = UNKNOWN_U
         draw.tokens = sample(arguments(draw)).tokens.contiguous()
 
     implementation = plan.choose(OPS["sample"], arguments(plan.example), stages)
-    first, rest = implementation.split(stages)
-    if not first and implementation.is_composed:
+    before, rest = implementation.split(stages)
+    if not before and implementation.is_composed:
         plan_gumbel_sample(plan)
-    elif not first:
+    elif not before:  # The usual case: `sample` fuses every stage.
         plan.add_op("sample", call_sample, SampleResult(plan.example.call.positions), stages)
-    elif count := users.subset(plan.example.call, unfused := implementation.unfused(stages)):
+    elif count := requests.subset(plan.example.call, unfused := implementation.unfused(stages)):
         few = plan.nested(Draw(RowSubset.example(plan.example.call, count)))
-        plan_stages(few, first, users)
+        plan_stages(few, before, requests)
         plan_sample(few, rest, is_rest=True)
         others = plan.nested(Draw(plan.example.call))
         plan_sample(others, tuple(stage for stage in stages if stage not in unfused), is_rest=True)
-        _plan_two_draws(plan, few.finish(), others.finish(), unfused, users, count)
+        _plan_two_draws(plan, few.finish(), others.finish(), unfused, requests, count)
     else:
         plan_copy(plan)
-        plan_stages(plan, first, users)
+        plan_stages(plan, before, requests)
         plan_sample(plan, rest, is_rest=True)
 
 
 def _plan_two_draws(
-    plan: PlanBuilder[Any], few: Plan[Draw], others: Plan[Draw], unfused: Stages, users: Users, count: int
+    plan: PlanBuilder[Any], few: Plan[Draw], others: Plan[Draw], unfused: Stages, requests: UnfusedRequests, count: int
 ) -> None:
     """Draw the requests that use an unfused stage from a float32 copy of their rows, and the others as usual."""
 
     def draw_both(draw: Draw) -> None:
-        is_used = users.rows_that_use(unfused, draw.call.slots)
+        is_used = requests.rows_that_use(unfused, draw.call.slots)
         subset = RowSubset.gather(draw.call, is_used, count)
         of_few = few.run(Draw(subset.call))
         of_others = others.run(Draw(draw.call.but(slots=draw.call.slots.masked_fill(is_used > 0, -1))))
@@ -120,13 +121,13 @@ def plan_copy(plan: PlanBuilder[Any]) -> None:
     plan.example.call = call.but(logits=call.logits.new_empty(call.logits.shape, dtype=torch.float32))
 
 
-def plan_stages(plan: PlanBuilder[Any], stages: Stages, users: Users) -> None:
+def plan_stages(plan: PlanBuilder[Any], stages: Stages, requests: UnfusedRequests) -> None:
     """Run these stages on the float32 copy, one by one. A stage that few requests use gets only their rows."""
     for stage in stages:
         if stage.op is None and not isinstance(stage, UserStage):
             continue  # The ops of other stages read its table.
-        if count := users.subset(plan.example.call, (stage,)):
-            _plan_stage_on_subset(plan, stage, users, count)
+        if count := requests.subset(plan.example.call, (stage,)):
+            _plan_stage_on_subset(plan, stage, requests, count)
         else:
             _plan_stage(plan, stage)
 
@@ -144,13 +145,13 @@ def _plan_stage(plan: PlanBuilder[Any], stage: BaseStage[Any]) -> None:
     plan.add(stage.name, apply, backend="your stage")
 
 
-def _plan_stage_on_subset(plan: PlanBuilder[Any], stage: BaseStage[Any], users: Users, count: int) -> None:
+def _plan_stage_on_subset(plan: PlanBuilder[Any], stage: BaseStage[Any], requests: UnfusedRequests, count: int) -> None:
     few = plan.nested(Draw(RowSubset.example(plan.example.call, count)))
     _plan_stage(few, stage)
     of_few: Plan[Draw] = few.finish()
 
     def apply(draw: Draw) -> None:
-        subset = RowSubset.gather(draw.call, users.rows_that_use((stage,), draw.call.slots), count)
+        subset = RowSubset.gather(draw.call, requests.rows_that_use((stage,), draw.call.slots), count)
         draw.advances += tuple(subset.for_whole_batch(advance) for advance in of_few.run(Draw(subset.call)).advances)
         subset.put_logits(draw.call.logits)
 

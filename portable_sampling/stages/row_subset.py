@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..batched.slots import without_repeats
 from .base import Advance
 from .call import SampleCall
 
@@ -32,15 +33,20 @@ class RowSubset(NamedTuple):
 
     @classmethod
     def gather(cls, call: SampleCall, is_used: Tensor, count: int) -> "RowSubset":
-        """`is_used` is float32 [N], with 1 in the rows of at most `count` requests and 0 elsewhere."""
+        """`is_used` is float32 [N], with 1 in the rows of at most `count` requests and 0 elsewhere.
+
+        A request that the batch names twice takes only one place, so that it cannot push another request out.
+        """
         if call.drafts is None or call.row_starts is None:
-            chosen, requests = is_used.topk(count)
+            chosen, requests = (is_used * (without_repeats(call.slots) >= 0)).topk(count)
             rows, is_real, drafts = requests, chosen > 0, {}
         else:
             num_rows, width = call.slots.shape[0], call.drafts.shape[1] + 1
             starts = call.row_starts.long().clamp(0, num_rows)
             first, end = starts[:-1], starts[1:]
-            chosen, requests = (is_used[first.clamp(max=num_rows - 1)] * (first < end)).topk(count)
+            first_rows = first.clamp(max=num_rows - 1)
+            slots = without_repeats(torch.where(first < end, call.slots[first_rows], -1))
+            chosen, requests = (is_used[first_rows] * (slots >= 0)).topk(count)
             rows = first[requests, None] + torch.arange(width, device=first.device)
             is_real = ((rows < end[requests, None]) & (chosen[:, None] > 0)).flatten()
             rows = rows.flatten().clamp(max=num_rows - 1)

@@ -11,7 +11,7 @@ from wrong_backends import Altered, eager
 import portable_sampling as ps
 from portable_sampling.ops import FUSED_OPS, OPS
 from portable_sampling.ops.stream import ACCEPT_STREAM, gumbel, uniform
-from portable_sampling.stages.fused import from_parts
+from portable_sampling.stages.sample_and_score import from_parts
 from portable_sampling_conformance.cases import all_cases, hard_draws, hard_speculation
 from portable_sampling_conformance.harness.case import Case, run_case
 from portable_sampling_conformance.harness.margins import MASS_MARGIN, SCORE_MARGIN

@@ -3,6 +3,7 @@
 import copy
 import functools
 import random
+import types
 
 import pytest
 import torch
@@ -144,14 +145,26 @@ def test_a_step_told_of_a_capture_gets_the_whole_state_and_refuses_a_list(monkey
     assert last_state(backend) == sampler.state.tensors().keys()
 
 
-def test_a_device_that_cannot_say_counts_as_capturing():
-    assert devices.may_be_recorded("meta") and not devices.may_be_recorded("cpu")
-
-
-def test_an_xpu_whose_torch_has_no_graphs_is_never_capturing(monkeypatch):
-    monkeypatch.delattr(torch.xpu, "is_current_stream_capturing", raising=False)
+@pytest.mark.parametrize(("members", "is_recorded"), [({}, False), ({"VendorGraph": object}, True)])
+def test_a_device_that_cannot_say_counts_as_capturing_only_if_it_has_graphs(monkeypatch, members, is_recorded):
+    monkeypatch.setattr(torch, "vendor", types.SimpleNamespace(**members), raising=False)
     monkeypatch.setattr(devices, "_capture_query", devices._capture_query.__wrapped__)
-    assert not devices.may_be_recorded("xpu")
+    assert devices.may_be_recorded("vendor") is is_recorded
+    assert not devices.may_be_recorded("cpu") and not devices.may_be_recorded("mps")
+
+
+@pytest.mark.parametrize("has_drafts", [False, True])
+@pytest.mark.parametrize("rows", [[0, 0, 1, 2, 3], [1, 0, 0, 2, 3], [0, 1, 0, 2, 3]])
+def test_a_request_that_is_named_twice_does_not_push_another_out_of_its_rule(rows, has_drafts):
+    def token_of_request_1(rows):
+        sampler = ps.Sampler(EAGER, VOCAB, 4, 32, max_drafts=1)
+        for params in [P(dry_multiplier=50, temperature=0)] * 2 + [P()] * 2:
+            sampler.add([5, 6, 0, 5, 6], params)
+        drafts = {"drafts": torch.full((5, 1), -1), "row_starts": torch.arange(6)} if has_drafts else {}
+        unreadable = torch.nn.Parameter(torch.tensor(rows), requires_grad=False)  # Like a tensor on a device.
+        return sampler.step(LOGITS[:1].repeat(5, 1), unreadable, **drafts).tokens[rows.index(1), 0]
+
+    assert token_of_request_1(rows) == token_of_request_1([0, 1, 2, 3, -1]) == 1
 
 
 def test_bad_arguments_are_still_refused_after_good_steps():

@@ -277,3 +277,23 @@ def test_a_samplers_bounds_say_nothing_of_the_tables_of_a_users_stage():
 def test_a_range_for_no_table_is_refused():
     with pytest.raises(ValueError, match="no op has a table of ints called 'topk'"):
         EAGER.within(topk=64)
+
+
+def test_a_bounded_kernel_that_takes_over_after_a_demotion_keeps_to_its_range(monkeypatch):
+    def broken(**given):
+        raise RuntimeError("does not compile")
+
+    calls, given = [], example("sample")
+    given["state"].top_k.clamp_(min=1)
+    lower = backend({"sample": small_top_k("sample", calls)})
+    lower.name, lower.priority = "lower", 90
+    installed = discovery.discover() | {"lower": lower}
+    monkeypatch.setattr(discovery, "discover", lambda: installed)
+    function = ps.Preparable(functools.wraps(OPS["sample"].reference)(broken), lambda _: lambda given: broken())
+    ops = ps.select("cpu", backend=backend({"sample": function}))
+    with pytest.warns(ps.FallbackWarning, match="does not compile"), ops.within(top_k=range(1, 21)):
+        ops.sample(**given)
+    assert calls
+    calls.clear()
+    ops.sample(**given)
+    assert not calls

@@ -6,11 +6,11 @@ from torch import Tensor
 
 import portable_sampling as ps
 from portable_sampling.ops import FUSED_OPS, OPS
-from portable_sampling.stages import fused
+from portable_sampling.stages.sample_and_score import from_parts
 
 EAGER = ps.select("cpu", backend="eager")
 _RIGHT = {name: getattr(EAGER, name) for name in OPS}
-_RIGHT["sample_and_score"] = fused.from_parts(_RIGHT)
+_RIGHT["sample_and_score"] = from_parts(_RIGHT)
 
 
 def described(value):

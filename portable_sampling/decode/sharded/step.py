@@ -14,7 +14,8 @@ from ..output import StepOutput
 from ..step import StepRunner
 from ..step_inputs import StepInputs
 from ..step_log import StepLog
-from ..step_plan import Step, StepPlanner, tokens_by_row
+from ..step_plan import StepPlanner, tokens_by_row
+from ..step_record import Step
 from ..tables import SlotTables
 from .exchange import Exchange
 from .requests import ShardedFeatures

@@ -1,4 +1,4 @@
-"""A draw and its scores in one call, so that a step with log-probabilities can read the logits once."""
+"""A draw, its log-probabilities and its entropy in one call, so that a step can read the logits once."""
 
 from collections.abc import Callable
 

@@ -1,0 +1,146 @@
+"""Planning a step's scores, which are its log-probabilities, ranks and entropy."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops import FUSED_OPS
+from ..registry.backend import Preparable
+from ..registry.planner import OpFunction, PlanBuilder
+from ..stages.base import Stages
+from ..stages.sample_and_score import PARTS
+from .config import Config
+from .params import LOGPROBS_MODES
+from .step_record import Step
+from .tables import SlotTables
+
+#: Entries of the table `logprobs_modes`.
+RAW, TEMPERED = map(LOGPROBS_MODES.index, ("raw", "tempered"))
+
+
+class ScorePlanner:
+    """Adds the calls that score a step's tokens. `tempered` says whether any request wants the uncut logits."""
+
+    def __init__(self, plan: PlanBuilder[Step], config: Config, tables: SlotTables, tempered: bool) -> None:
+        self.plan, self.config, self.tables, self._tempered = plan, config, tables, tempered
+        self.inputs = plan.example.inputs
+
+    def can_score_in_the_draw(self, stages: Stages) -> bool:
+        """Whether the backend's `sample_and_score` takes this step, and so spares a second read of the logits."""
+        op, selection = FUSED_OPS["sample_and_score"], self.plan.planner.selection
+        if not selection.serves(op.name):
+            return False
+        self.plan.example.named_ids = self._named_ids_placeholder()
+        given = _sample_and_score_arguments(self.config, self.plan.example)
+        self.plan.verify(op, given)
+        chains = [selection.choices[name].chain for name in (op.name, *PARTS)]
+        # A backend that has replaced one of the parts, or lost it in verification, must not be bypassed.
+        if not all(
+            chain and chain[0].backend == chains[0][0].backend and isinstance(chain[0].function, Preparable)
+            for chain in chains
+        ):
+            return False
+        return chains[0][0].takes(op, given, self.plan.ranges, stages)
+
+    def plan_sample_and_score(self, stages: Stages) -> None:
+        config = self.config
+
+        def call(sample_and_score: OpFunction, step: Step) -> None:
+            tokens, ids, logprobs, ranks, named, entropy = sample_and_score(_sample_and_score_arguments(config, step))
+            step.tokens = tokens.contiguous()
+            if config.max_logprobs is not None:
+                step.side.update(logprob_ids=ids, logprobs=logprobs, ranks=ranks)
+            if config.max_logprob_token_ids:
+                step.side["named_logprobs"] = named
+            if config.entropy:
+                step.side["entropy"] = entropy
+
+        self._plan_named_ids()
+        self.plan.add_op("sample_and_score", call, (self.plan.example.call.positions,) * 6, stages)
+
+    def _plan_named_ids(self) -> None:
+        if not self.config.max_logprob_token_ids:
+            return
+        table = self.tables["named_ids"]
+
+        def look_up(step: Step) -> None:
+            step.named_ids = table[step.call.slots]  # A padding row reads the last slot, which harms nothing.
+
+        self.plan.add("look up the named ids", look_up)
+        self.plan.example.named_ids = self._named_ids_placeholder()
+
+    def plan_scores(self) -> None:
+        """Compute log-probabilities and entropy with single ops."""
+        plan, config = self.plan, self.config
+        if config.reports_processed:
+            self._plan_scored_logits()
+        self._plan_named_ids()
+        if config.max_logprobs is not None:
+            plan.add_op("topk_logprobs", functools.partial(_topk_logprobs, config.max_logprobs), (None, None, None))
+        if config.max_logprob_token_ids:
+            plan.add_op("token_logprobs", _token_logprobs)
+        if config.entropy:
+            plan.add_op("entropy", _entropy)
+        plan.add("zero the scores of rows without a token", _zero_scores)
+
+    def _plan_scored_logits(self) -> None:
+        """Give each row the logits of its request's `logprobs_mode`."""
+        plan, modes = self.plan, self.tables["logprobs_modes"]
+
+        def take_uncut(step: Step) -> None:
+            assert step.uncut is not None
+            is_tempered = modes[step.call.slots, None] == TEMPERED
+            step.call = step.call.but(logits=torch.where(is_tempered, step.uncut, step.call.logits))
+
+        def take_raw(step: Step) -> None:
+            step.scored = torch.where(modes[step.call.slots, None] == RAW, step.inputs.logits, step.call.logits)
+
+        if self._tempered:
+            plan.add("take the uncut logits for tempered requests", take_uncut)
+        plan.add_op("apply_temperature", _apply_temperature)
+        plan.add("take the model's logits for raw requests", take_raw)
+        plan.example.scored = plan.example.call.logits
+
+    def _named_ids_placeholder(self) -> Tensor | None:
+        width = self.config.max_logprob_token_ids
+        return self.inputs.slots.new_empty((self.inputs.slots.shape[0], width), dtype=torch.int32) if width else None
+
+
+def _sample_and_score_arguments(config: Config, step: Step) -> dict[str, Any]:
+    scores = {"token_ids": step.named_ids, "k": config.max_logprobs or 0, "entropy": config.entropy}
+    return {**step.call.by_name(), **scores}
+
+
+def _apply_temperature(apply_temperature: OpFunction, step: Step) -> None:
+    apply_temperature(
+        {"logits": step.call.logits, "slots": step.call.slots, "temperature": step.call.state.temperature}
+    )
+
+
+def _scored(step: Step) -> Any:
+    return step.inputs.logits if step.scored is None else step.scored
+
+
+def _topk_logprobs(k: int, topk_logprobs: OpFunction, step: Step) -> None:
+    ids, logprobs, ranks = topk_logprobs({"logits": _scored(step), "tokens": step.tokens, "k": k})
+    step.side.update(logprob_ids=ids, logprobs=logprobs, ranks=ranks)
+
+
+def _token_logprobs(token_logprobs: OpFunction, step: Step) -> None:
+    step.side["named_logprobs"] = token_logprobs({"logits": _scored(step), "token_ids": step.named_ids})
+
+
+def _entropy(entropy: OpFunction, step: Step) -> None:
+    step.side["entropy"] = entropy({"logits": _scored(step)})
+
+
+def _zero_scores(step: Step) -> None:
+    """A loss that masks such rows out would be NaN if they held -inf."""
+    if step.tokens.is_cpu and not step.is_recorded and min(step.tokens.tolist(), default=0) >= 0:
+        return  # On a CPU, looking is quicker than filling.
+    has_no_token = step.tokens < 0
+    for name in ("logprobs", "named_logprobs", "entropy"):
+        if (scores := step.side.get(name)) is not None:
+            scores.masked_fill_(has_no_token if name == "entropy" else has_no_token.unsqueeze(1), 0)
