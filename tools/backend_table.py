@@ -85,11 +85,14 @@ def ops_table(reports: list[Report]) -> str:
     )
 
 
+def triton_of(report: Report) -> str:
+    return ", ".join(f"{n} {v}" for n, v in report.environment.libraries.items() if n.startswith("triton"))
+
+
 def chips_table(reports: list[Report]) -> str:
     """The worst of each figure over a chip's kernel variants."""
     rows = [["Chip", "Triton", "Variants", "Failed", "On-chip memory, bytes", "Registers", "Spills, bytes"]]
     for report in reports:
-        triton = ", ".join(f"{n} {v}" for n, v in report.environment.libraries.items() if n.startswith("triton"))
         for chip in dict.fromkeys(result.chip for result in report.compiled):
             own = [result for result in report.compiled if result.chip == chip]
             used, limit, registers, spills = (
@@ -99,12 +102,13 @@ def chips_table(reports: list[Report]) -> str:
             failures = sum(result.count for result in own if result.outcome != "passed")
             figures = sum(result.count for result in own), failures, used, limit, registers, spills
             count, failed, used, limit, registers, spills = ("" if n is None else f"{n:,}" for n in figures)
-            rows.append([chip, triton, count, failed, f"{used} of {limit}", registers, spills])
+            rows.append([chip, triton_of(report), count, failed, f"{used} of {limit}", registers, spills])
     return markdown(rows)
 
 
 def cases_table(reports: list[Report]) -> str:
-    rows = [["Backend", "Evidence", "Level", "Passed", "Failed", "Skipped", "Statistical", "Tokens that match exactly"]]
+    outcomes = "Passed", "Failed", "Skipped", "Statistical cases that ran", "Tokens that match exactly"
+    rows = [["Backend", "Triton", "Evidence", "Level", *outcomes]]
     for report in (report for report in reports if report.counts()):
         cases, counts = report.cases, report.counts()
         compared = sum(each.tokens_compared for each in (*cases, *report.tallies))
@@ -116,7 +120,10 @@ def cases_table(reports: list[Report]) -> str:
             counts["skipped"],
             sum(bool(c.draws) for c in cases) + sum(tally.statistical for tally in report.tallies),
         )
-        rows.append([f"`{report.backend}`", report.evidence, report.extent, *(f"{n:,}" for n in numbers), tokens])
+        triton = "" if report.backend in ("eager", "cpu") else triton_of(report)
+        rows.append(
+            [f"`{report.backend}`", triton, report.evidence, report.extent, *(f"{n:,}" for n in numbers), tokens]
+        )
     return markdown(rows)
 
 
@@ -139,7 +146,9 @@ COSTS, COSTS_PAGE = (ROOT / "results" / "costs.json", ROOT / "results" / "counts
 def with_costs(page: str, *runs: Costs) -> str:
     paragraphs: list[str] = []
     for costs in runs:
-        paragraphs += cost_tables.heading(costs), *map(markdown, cost_tables.tables(costs))
+        paragraphs.append(cost_tables.heading(costs))
+        for meaning, rows in cost_tables.tables(costs):
+            paragraphs += meaning, markdown(rows)
         paragraphs += (f"Not measured: {what}: {why}." for what, why in costs.missing.items())
     text = "\n\n".join(paragraphs)
     return re.sub(r"(?<=<!-- costs -->\n).*?(?=<!-- end -->)", lambda _: f"{text}\n", page, flags=re.DOTALL)

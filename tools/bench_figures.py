@@ -12,7 +12,7 @@ from portable_sampling_conformance.bench.results import STEP, Benchmark, Measure
 from portable_sampling_conformance.bench.settings import DRAWS, RULES
 from portable_sampling_conformance.bench.summary import read_result_or_summary
 from portable_sampling_conformance.bench.text import figure, untimed_routes
-from portable_sampling_conformance.bench.verdict import subject
+from portable_sampling_conformance.bench.verdict import PEAK_MEMORY, Verdict, subject
 from portable_sampling_conformance.reports.files import format_of
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -23,6 +23,15 @@ TIMES = "\u00d7"
 OURS, PEER, QUIET = "#1660d6", "#9aa3af", "#5a6472"
 NAMES = {"torch": "plain torch", "numpy": "NumPy", "vllm": "vLLM", "flashinfer": "FlashInfer"}
 MOST_LISTED = 4
+SLOW, LARGE = "\u2020", "\u2021"
+TARGETS_LEGEND = (
+    "Each row is one kind of target, and covers several cases. Where the goal is a range, each setting has its own goal"
+    " within that range."
+)
+SPEEDS_LEGEND = (
+    "Each cell gives our mean time for one call, and compares it with that of the fastest peer. A step at batch"
+    f" {HEADLINE_BATCH} is also given in reads. {SLOW} marks a missed target for time, and {LARGE} one for memory."
+)
 
 
 def escaped(text: str) -> str:
@@ -33,16 +42,23 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def cell(m: Measurement, missed: set[str]) -> str:
+def comparison(speedup: float, peer: str) -> str:
+    factor = figure(max(speedup, 1 / speedup))
+    if factor == figure(1):
+        return f"as fast as {peer}"
+    return f"{factor}{TIMES} {'faster' if speedup > 1 else 'slower'} than {peer}"
+
+
+def cell(m: Measurement, missed: list[Verdict]) -> str:
     if m.ours.time is None:
         return m.ours.outcome
-    notes = []
+    parts = [f"**{figure(m.ours.mean)} \u00b5s**"]
     if peer := m.best_peer():
-        notes.append(f"{figure(m.speedup())}{TIMES} {escaped(NAMES.get(peer.who, peer.who))}")
+        parts.append(comparison(m.speedup(), escaped(NAMES.get(peer.who, peer.who))))
     if m.floor and (m.case.op, m.case.batch) == (STEP, HEADLINE_BATCH):
-        notes.append(f"{figure(m.ours.mean / m.floor.mean)} reads")
-    text = figure(m.ours.mean) + (f" ({', '.join(notes)})" if notes else "")
-    return f"*{text}*" if subject(m.case) in missed else text
+        parts.append(f"{figure(m.ours.mean / m.floor.mean)} reads")
+    marks = {LARGE if v.group == PEAK_MEMORY else SLOW for v in missed if v.subject == subject(m.case)}
+    return " ".join([", ".join(parts), *sorted(marks)])
 
 
 def draws(result: Benchmark) -> list[Measurement]:
@@ -56,11 +72,20 @@ def setting_of(m: Measurement) -> str:
 
 
 def speeds(result: Benchmark) -> str:
-    missed = {verdict.subject for verdict in targets.verdicts(result) if verdict.status == "missed"}
+    missed = [verdict for verdict in targets.verdicts(result) if verdict.status == "missed"]
     cells = {(f"`{m.case.op}`: {setting_of(m)}", (m.case.dtype, m.case.batch)): cell(m, missed) for m in draws(result)}
     names, columns = (list(dict.fromkeys(keys)) for keys in zip(*cells, strict=True))
     rows = [[name, *(cells.get((name, column), "") for column in columns)] for name in names]
     return table(["", *(f"{dtype}, batch {batch}" for dtype, batch in columns)], rows)
+
+
+def shortfall(verdict: Verdict) -> str:
+    """Describe a target that was not met. A narrow miss gets enough digits to differ from its goal."""
+    if verdict.value is None:
+        return f"{verdict.subject} ({verdict.status})"
+    forms = figure(verdict.value), *(f"{verdict.value:.{digits}f}" for digits in range(3, 17))
+    value = next(form for form in forms if float(form.replace(",", "")) != verdict.bound)
+    return f"{verdict.subject} ({value}, goal {verdict.bound:g})"
 
 
 def standing(result: Benchmark) -> str:
@@ -71,13 +96,20 @@ def standing(result: Benchmark) -> str:
         bounds = sorted({v.bound for v in verdicts})
         ends = dict.fromkeys(f"{bound:g}" for bound in (bounds[0], bounds[-1]))
         bound = f"{'at least' if verdicts[0].at_least else 'at most'} {' to '.join(ends)}"
-        unmet = [f"{v.subject} ({figure(v.value) or v.status})" for v in verdicts if v.status != "met"]
+        unmet = [escaped(shortfall(v)) for v in verdicts if v.status != "met"]
         more = [f"and {len(unmet) - MOST_LISTED} more"] * (len(unmet) > MOST_LISTED)
-        short = "; ".join(unmet[:MOST_LISTED] + more).replace(", model logits", "").replace(": typical", "")
+        short = "<br>".join(unmet[:MOST_LISTED] + more).replace(", model logits", "").replace(": typical", "")
         met = f"{sum(v.status == 'met' for v in verdicts)} of {len(verdicts)}"
         span = " to ".join(dict.fromkeys((figure(min(values)), figure(max(values))))) if values else ""
-        rows.append([group[0].upper() + group[1:], bound, span, met, escaped(short)])
-    return table(["Target", "Bound", "Measured", "Met", "Not met"], rows)
+        rows.append([group[0].upper() + group[1:], bound, span, met, short])
+    return table(["Target", "Goal", "Measured", "Cases that meet it", "Cases that do not"], rows)
+
+
+def provenance(path: Path, commit: str | None, evidence: str, versions: str) -> str:
+    return (
+        f"[{path.name}](../{path.relative_to(ROOT).as_posix()}) holds this run (`{evidence}`), from commit"
+        f" {escaped(commit or 'unknown')} with {escaped(versions)}."
+    )
 
 
 def section(result: Benchmark, path: Path, with_speeds: bool) -> str:
@@ -88,13 +120,12 @@ def section(result: Benchmark, path: Path, with_speeds: bool) -> str:
     absent = "".join(f" {escaped(name)} did not run." for name in peers.NAMES if name in result.missing)
     parts = [
         f"### `{result.backend}` on {escaped(result.hardware)}",
-        f"Evidence `{result.evidence}`; {escaped(versions)}; commit {escaped(result.commit or 'unknown')}.{absent}"
-        f" From [{path.name}](../{path.relative_to(ROOT).as_posix()}).",
+        f"{provenance(path, result.commit, result.evidence, versions)}{absent}",
+        *[TARGETS_LEGEND] * with_speeds,
         standing(result),
         *map(escaped, untimed_routes(result)),
     ]
-    legend = "Mean microseconds a call. In brackets: the quickest peer, and its time over ours. Italics miss a target."
-    return "\n\n".join([*parts, legend, speeds(result)] if with_speeds else parts)
+    return "\n\n".join([*parts, SPEEDS_LEGEND, speeds(result)] if with_speeds else parts)
 
 
 def tokens_per_second(path: Path) -> str:
@@ -110,9 +141,9 @@ def tokens_per_second(path: Path) -> str:
     return "\n\n".join(
         (
             f"### Tokens a second with `{result.backend}` on {escaped(result.hardware)}",
-            f"Evidence `device`; {escaped(result.model)} in float32, top-k-top-p; transformers"
-            f" {result.environment.libraries['transformers']}; commit {escaped(result.commit or 'unknown')}."
-            f" From [{path.name}](../{path.relative_to(ROOT).as_posix()}).",
+            f"The model is {escaped(result.model)} in float32, with the top-k-top-p setting. Higher is better, and the"
+            " brackets give the speed relative to the first row. "
+            + provenance(path, result.commit, "device", f"transformers {result.environment.libraries['transformers']}"),
             table(["", *(f"Batch {batch}" for batch in batches)], rows),
         )
     )
@@ -131,12 +162,14 @@ def chart(result: Benchmark) -> str:
     left, right, width, top, bar = 130, 744, 390, 90, 16
     parts = [
         tag("rect", width="100%", height="100%", rx=8, fill="#fff"),
-        tag("text", "Time to sample one batch (shorter is faster)", x=16, y=28, font_size=16, font_weight=600),
+        tag(
+            "text", "Time of the sample op for one batch (shorter is faster)", x=16, y=28, font_size=16, font_weight=600
+        ),
         tag("text", f"Batch {HEADLINE_BATCH}, {first.inputs}; {result.hardware}", x=16, y=48, fill=QUIET),
-        tag("text", "Its time / ours", x=right, y=75, text_anchor="end", fill=QUIET),
+        tag("text", "Our speed-up", x=right, y=75, text_anchor="end", fill=QUIET),
     ]
     timed = dict.fromkeys(NAMES.get(peer.who, peer.who) for m in found for peer in m.peers if peer.time)
-    legend = (f"portable-sampling ({result.backend})", OURS, 16), (f"the quickest of {', '.join(timed)}", PEER, 210)
+    legend = (f"portable-sampling ({result.backend})", OURS, 16), (f"the fastest of {', '.join(timed)}", PEER, 210)
     for name, colour, x in legend:
         parts += [tag("rect", x=x, y=66, width=10, height=10, fill=colour), tag("text", name, x=x + 15, y=75)]
     for m in found:

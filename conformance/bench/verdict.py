@@ -10,6 +10,7 @@ VOCAB = 151_936
 #: The batch that most targets are for, and how many times as many rows show growth.
 BATCH, SCALE = 32, 10
 NOT_RUN = "it was not run"
+PEAK_MEMORY = "peak memory divided by the size of the logits"
 
 
 @dataclass(frozen=True)
@@ -45,4 +46,4 @@ def scratch(found: Iterable[Measurement]) -> Iterator[Verdict]:
     for m in found:
         if m.logits_bytes and m.case.batch >= BATCH and m.case.setting != "all-logprobs" and not m.case.threads:
             share = ratio(m.ours.memory.p99 if m.ours.memory else None, m.logits_bytes)
-            yield Verdict("peak memory over the logits' size", subject(m.case), 0.25, False, share)
+            yield Verdict(PEAK_MEMORY, subject(m.case), 0.25, False, share)

@@ -95,40 +95,44 @@ def _draw_targets() -> Iterator[_Target]:
     for (dtype, (key, goal)), batch in product(rows, (1, BATCH)):
         if bound := goal.alone if batch == 1 else goal.batched:
             case = _case("sample", *key, dtype, batch)
-            yield _Target("sample, times faster than the best peer", bound, True, _speedup, (case,))
+            yield _Target("speed-up of sample over the fastest peer", bound, True, _speedup, (case,))
     for dtype, (key, goal) in rows:
-        yield _Target("a step, in reads of the logits", goal.reads, False, _reads, (_case(STEP, *key, dtype),))
+        yield _Target("time of a step, in reads of the logits", goal.reads, False, _reads, (_case(STEP, *key, dtype),))
     for dtype in DTYPES:
         case = _case(STEP, "top-k-top-p", "model", dtype, 1)
-        yield _Target("a step, times faster than the best peer's", 3, True, _speedup, (case,))
+        yield _Target("speed-up of a step over the fastest peer's", 3, True, _speedup, (case,))
     for dtype, rule, batch in product(DTYPES, RULES, (1, BATCH)):
         case = _case(STEP, rule, "model", dtype, batch)
-        yield _Target("a step with a built-in rule, times faster than its peer's", 1, True, _speedup, (case,))
+        yield _Target("speed-up of a step with a built-in rule", 1, True, _speedup, (case,))
 
 
 def _other_targets(found: list[Measurement]) -> Iterator[_Target]:
     others = [m.case for m in found if m.peers and m.case.op not in ("sample", STEP) and m.case.vocab == VOCAB]
     greedy = [_case("sample", "greedy", "model", dtype, 1) for dtype in DTYPES]
     for case in greedy + [case for case in others if case.batch == 1]:
-        yield _Target("microseconds behind the best peer", _MICROSECONDS_BEHIND, False, _behind, (case,))
+        group = "our time minus the fastest peer's at batch 1, in microseconds"
+        yield _Target(group, _MICROSECONDS_BEHIND, False, _behind, (case,))
     for case in others:
         if case.batch == BATCH:
-            yield _Target("other ops, times faster than the best peer", 1, True, _speedup, (case,))
+            yield _Target("speed-up of the other ops over the fastest peer", 1, True, _speedup, (case,))
 
 
 def _scaling_targets() -> Iterator[_Target]:
     top_p = _case("sample", "top-p")
-    yield _Target("times faster on two threads", 1.5, True, _threaded, (replace(top_p, threads=2), top_p))
+    yield _Target("speed-up from a second thread", 1.5, True, _threaded, (replace(top_p, threads=2), top_p))
     draws = [_case("sample", *key) for key in GOALS]
     for case in draws:
         pair = case.resized(BATCH * SCALE), case
-        yield _Target(f"growth with {SCALE} times the rows, over linear", _ALLOWANCE, False, _growth, pair)
+        group = f"time for each row with {SCALE} times the rows, relative to batch {BATCH} (allowing for slower reads)"
+        yield _Target(group, _ALLOWANCE, False, _growth, pair)
     for case in draws:
         pair = replace(case, vocab=LARGEST_VOCAB), case
-        yield _Target("growth to the largest vocabulary, over linear", _ALLOWANCE, False, _growth, pair)
+        group = f"time for each logit at 2^20 tokens, relative to {VOCAB:,} tokens (allowing for slower reads)"
+        yield _Target(group, _ALLOWANCE, False, _growth, pair)
     for op, (setting, (ordinary, _)) in product(("sample", STEP), ONE_LARGE.items()):
         three = _case(op, setting), _case(op, setting, batch=1), _case(op, ordinary)
-        yield _Target("a batch with one large request, over the two apart", _ALLOWANCE, False, _shared, three)
+        group = "time of a batch with one large request, relative to running the two separately"
+        yield _Target(group, _ALLOWANCE, False, _shared, three)
 
 
 def scaling_cases(ordinary: Case) -> list[Case]:

@@ -18,16 +18,16 @@ def _speed(found: list[Measurement]) -> Iterator[Verdict]:
     draws = [m for m in found if m.case.op == "sample" and m.case.setting in DRAWS and m.case.batch <= BATCH]
     for m in draws:
         if (m.case.setting, m.case.batch) == ("top-p", BATCH):
-            yield Verdict("times faster than a sort-based draw", subject(m.case), 5, True, m.speedup(["torch"]))
+            yield Verdict("speed-up over a draw that sorts", subject(m.case), 5, True, m.speedup(["torch"]))
     for m in draws:
-        yield Verdict("times faster than transformers", subject(m.case), 1, True, m.speedup(["transformers"]))
+        yield Verdict("speed-up over transformers", subject(m.case), 1, True, m.speedup(["transformers"]))
 
 
 def _growth(found: list[Measurement]) -> Iterator[Verdict]:
     by_case = {m.case: m for m in found}
     pairs = [(m, large) for m in found if (large := by_case.get(m.case.resized(m.case.batch * SCALE)))]
     for name in ("time", "memory"):
-        group = f"growth of {name} with {SCALE} times the rows"
+        group = f"{name} with {SCALE} times the rows, relative to the original batch"
         for m, large in pairs:
             before, after = getattr(m.ours, name), getattr(large.ours, name)
             growth = ratio(after and after.median, before and before.median)

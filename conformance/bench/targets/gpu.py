@@ -51,7 +51,7 @@ def verdicts(result: Benchmark) -> list[Verdict]:
 
 
 def _speed(found: list[Measurement], absent: list[str]) -> Iterator[Verdict]:
-    group, percentiles = "times faster than the best peer", []
+    group, percentiles = "speed-up over the fastest peer", []
     wanted = {(*key, batch): bound for key, row in SPEEDUPS.items() for batch, bound in zip(BATCHES, row, strict=True)}
     for m in found:
         key = m.case.op, m.case.setting, m.case.source, m.case.batch
@@ -74,7 +74,9 @@ def _speed(found: list[Measurement], absent: list[str]) -> Iterator[Verdict]:
             remark += "".join(f"; not run: {p.who} ({p.route})" for p in m.peers if p.who in PEERS and not p.time)
             yield Verdict(group, subject(m.case), bound, True, m.speedup(among), remark)
             percentiles.append(
-                Verdict("99th percentile over the peer's", subject(m.case), 1, False, ratio(ours.p99, peer.time.p99))
+                Verdict(
+                    "99th percentile relative to the peer's", subject(m.case), 1, False, ratio(ours.p99, peer.time.p99)
+                )
             )
     for (op, setting, source, batch), bound in wanted.items():
         yield Verdict(group, f"{op}: {setting}, {source} logits, bfloat16, batch {batch}", bound, True, None, NOT_RUN)
@@ -86,7 +88,7 @@ def _host_time(found: list[Measurement]) -> Iterator[Verdict]:
         if bound := _HOST_SHARES.get((m.case.op, m.case.setting), 0.5 if m.case.op == STEP else None):
             theirs = min((peer.host.mean for peer in m.peers if peer.who == "vllm" and peer.host), default=None)
             share = ratio(m.ours.host.mean if m.ours.host else None, theirs)
-            yield Verdict("host time over vLLM's", subject(m.case), bound, False, share)
+            yield Verdict("host time relative to vLLM's", subject(m.case), bound, False, share)
 
 
 def _long_lists(found: list[Measurement]) -> Iterator[Verdict]:
@@ -94,7 +96,9 @@ def _long_lists(found: list[Measurement]) -> Iterator[Verdict]:
     for case, mean in means.items():
         if case.op == "sample" and case.setting in LONG_LISTS:
             without = means.get(replace(case, setting="top-k-top-p"))
-            yield Verdict("time with a long list, over that without", subject(case), 1.5, False, ratio(mean, without))
+            yield Verdict(
+                "time with a long list, relative to the time without", subject(case), 1.5, False, ratio(mean, without)
+            )
 
 
 def _start_up(result: Benchmark) -> Iterator[Verdict]:

@@ -35,7 +35,9 @@ _STAGE_BATCH = 256
 _NEW_SIZE_BATCH = 16
 #: By setting: the name of its target, the setting that it is compared with, and the bound on their ratio.
 _TARGETS = {
-    **dict.fromkeys(STAGE_USERS, ("a step when one request uses a stage, over a plain step", NO_STAGE, 1.5)),
+    **dict.fromkeys(
+        STAGE_USERS, ("time of a step when one request uses a stage, relative to a plain step", NO_STAGE, 1.5)
+    ),
     FIRST: ("the first step at a new batch size, in warm steps", WARM, 10),
     SECOND: ("the second step at a new batch size, in warm steps", WARM, 1.25),  # The quarter is for noise.
 }

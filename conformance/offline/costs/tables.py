@@ -32,7 +32,7 @@ def host_times(costs: Costs) -> Table:
     def shown(cost: HostCost | None) -> str:
         return f"{cost.microseconds:.0f} ({cost.launches})" if cost else ""
 
-    rows = [["Host time", "Ours, µs (launches)", "vLLM's", "Ratio", "Target"]]
+    rows = [["Host time", "Ours, µs (launches)", "Stock vLLM, µs (launches)", "Ours / stock vLLM", "Target"]]
     for row in costs.host_times:
         ratio = "" if row.ratio is None else f"{row.ratio:.2f}"
         target = f"{row.target:g}: {_verdict(row.ratio, row.target)}"
@@ -41,7 +41,7 @@ def host_times(costs: Costs) -> Table:
 
 
 def batch_sizes(costs: Costs) -> Table:
-    rows = [["A new batch size", "Warm step, µs", "First step, in warm steps", "Second step", "Target"]]
+    rows = [["A new batch size", "Warm step, µs", "First step / warm step", "Second step / warm step", "Target"]]
     for row in costs.batch_sizes:
         rows.append([row.name, f"{row.warm_microseconds:.0f}", f"{row.first:.1f}", f"{row.second:.2f}", _targets(row)])
     return rows
@@ -93,10 +93,42 @@ def start_ups(costs: Costs) -> Table:
     return rows
 
 
-def tables(costs: Costs) -> list[Table]:
-    """Returns the tables that have any figure."""
-    every = host_times, batch_sizes, steps, sass, library_calls, work, start_ups
-    return [rows for make in every if len(rows := make(costs)) > 1]
+#: Every table, in order, with the explanation that the manual and the dashboard show above it.
+MEANINGS = {
+    host_times: (
+        "Host time is the CPU time of the thread that makes one uncaptured call, with a driver that does nothing. "
+        "Lower is better. A row named “vLLM's step” compares vLLM's own step with our plugin and without it."
+    ),
+    batch_sizes: (
+        "This is the CPU time of the first two steps at a batch size that the sampler has not seen, once its kernels "
+        "are compiled. Each figure is the median over the batch sizes from 2 to 64."
+    ),
+    steps: (
+        "This is what one step does in Triton's interpreter, with the chip's block sizes and a model's logits. The "
+        "chain adds up the loads of each launch's busiest program, and is a proxy for latency. All loads are a proxy "
+        "for throughput. Traffic is the bytes loaded and stored, divided by the size of the logits. A row that starts "
+        "with “with” adds its feature to top-k and top-p."
+    ),
+    sass: (
+        "These are the machine instructions that a full block executes in the pass over the logits, and how many "
+        "programs of each kernel fit on one H100 multiprocessor at once. More programs are better."
+    ),
+    library_calls: (
+        "These are the calls into Ascend's library of vector routines in each kernel's compiled IR. A call in a loop "
+        "or in a branch counts once."
+    ),
+    work: (
+        "These are the PTX instructions that one call executes in an emulator. The longest path is that of the busiest "
+        "warp. It is a proxy for latency that ignores caches and stalls. The count for all warps is a proxy for "
+        "throughput."
+    ),
+    start_ups: "Start-up is the CPU time of a new process up to the end of its first step, including compilation.",
+}
+
+
+def tables(costs: Costs) -> list[tuple[str, Table]]:
+    """Returns the tables that have any figure, each after its explanation."""
+    return [(meaning, rows) for make, meaning in MEANINGS.items() if len(rows := make(costs)) > 1]
 
 
 def heading(costs: Costs) -> str:
@@ -111,7 +143,7 @@ def heading(costs: Costs) -> str:
 
 def render(costs: Costs, by_kernel: bool = False) -> str:
     lines = [heading(costs)]
-    for rows in tables(costs):
+    for _, rows in tables(costs):
         lines += ["", *table(rows, "<" + ">" * (len(rows[0]) - 2) + "<")]
     if by_kernel and costs.work:
         lines += ["", "The longest path, by kernel"]

@@ -17,6 +17,7 @@ from bench_helpers import Altered, measurement, result
 import portable_sampling as ps
 from portable_sampling_conformance.bench import suites
 from portable_sampling_conformance.bench.results import write_benchmark
+from portable_sampling_conformance.bench.verdict import Verdict
 from portable_sampling_conformance.cases import all_cases
 from portable_sampling_conformance.harness.settings import Listed, Settings
 from portable_sampling_conformance.reports.report import read_report
@@ -51,9 +52,16 @@ def test_the_page_and_the_chart_show_cpu_before_eager_and_name_its_peers(tmp_pat
 
     page = (tmp_path / "docs/benchmarks.md").read_text()
     assert page.index("| 30.0 (1.50\u00d7) |") < page.index("### `cpu` on Chip A") < page.index("### `eager` on")
-    assert "llama.cpp did not run" in page and page.count("| `sample`: greedy | 1,000 (5.00\u00d7 NumPy) |") == 1
+    assert "llama.cpp did not run" in page
+    assert page.count("| `sample`: greedy | **1,000 \u00b5s**, 5.00\u00d7 faster than NumPy |") == 1
     labels = [element.text for element in ElementTree.parse(tmp_path / "docs/headline.svg").iter()]
     assert "portable-sampling (cpu)" in labels and labels.count("5.00 ms, NumPy") == 7
+
+
+def test_a_loss_is_called_slower_and_a_narrow_miss_differs_from_its_goal():
+    script = tool("bench_figures")
+    assert script["comparison"](0.5, "NumPy") == "2.00\u00d7 slower than NumPy"
+    assert script["shortfall"](Verdict("speed-up", "sample", 4, True, 3.9971)) == "sample (3.997, goal 4)"
 
 
 def test_the_gpu_command_begins_with_cases_that_exist():

@@ -21,7 +21,7 @@ def statuses(made, subject="sample: min-p, model logits, bfloat16, batch 32"):
 @pytest.mark.parametrize(("mean", "status"), [(10, "met"), (10.1, "missed")])
 def test_a_target_is_against_the_faster_gpu_peer(mean, status):
     made = result(measurement(MIN_P, mean, {"vllm": 130, "flashinfer": 90, "torch": 20}))
-    assert statuses(made)["times"] == status
+    assert statuses(made)["speed-up"] == status
 
 
 def test_a_target_is_not_met_by_default():
@@ -31,7 +31,7 @@ def test_a_target_is_not_met_by_default():
     alone = dataclasses.replace(fast, peers=())
     wider = dataclasses.replace(fast, case=dataclasses.replace(MIN_P, dtype="float32"))
     for made in (result(fast, missing={"flashinfer": "absent"}), result(), *map(result, (broken, brief, alone, wider))):
-        assert statuses(made)["times"] == "not measured"
+        assert statuses(made)["speed-up"] == "not measured"
     assert text.render_verdicts(targets.verdicts(result())).endswith("0 met, 0 missed, 32 not measured.")
 
 
@@ -52,7 +52,7 @@ def test_a_long_list_may_cost_half_as_much_again():
 
 def test_a_long_tail_misses_its_own_target():
     found = statuses(result(measurement(MIN_P, 9, {"vllm": 90}, deviation=30)))
-    assert (found["times"], found["99th"]) == ("met", "missed")
+    assert (found["speed-up"], found["99th"]) == ("met", "missed")
 
 
 @pytest.mark.parametrize(("host", "status"), [(50, "met"), (51, "missed")])
@@ -85,14 +85,22 @@ def cpu_case(op="sample", setting="top-p", **changes):
 @pytest.mark.parametrize(
     ("each", "mean", "verdict"),
     [
-        (cpu_case(), 10, ("sample, times faster than the best peer", 20, "met")),
-        (cpu_case(dtype="bfloat16", batch=1), 12.5, ("sample, times faster than the best peer", 16, "missed")),
-        (cpu_case(setting="greedy", batch=1), 225, ("microseconds behind the best peer", 25, "met")),
-        (cpu_case("entropy", "typical", batch=1), 226, ("microseconds behind the best peer", 26, "missed")),
-        (cpu_case("entropy", "typical"), 250, ("other ops, times faster than the best peer", 0.8, "missed")),
-        (cpu_case(STEP), 40, ("a step, in reads of the logits", 4, "missed")),
-        (cpu_case(STEP, source="normal"), 40, ("a step, in reads of the logits", 4, "met")),
-        (cpu_case(STEP, "top-k-top-p", batch=1), 50, ("a step, times faster than the best peer's", 4, "met")),
+        (cpu_case(), 10, ("speed-up of sample over the fastest peer", 20, "met")),
+        (cpu_case(dtype="bfloat16", batch=1), 12.5, ("speed-up of sample over the fastest peer", 16, "missed")),
+        (
+            cpu_case(setting="greedy", batch=1),
+            225,
+            ("our time minus the fastest peer's at batch 1, in microseconds", 25, "met"),
+        ),
+        (
+            cpu_case("entropy", "typical", batch=1),
+            226,
+            ("our time minus the fastest peer's at batch 1, in microseconds", 26, "missed"),
+        ),
+        (cpu_case("entropy", "typical"), 250, ("speed-up of the other ops over the fastest peer", 0.8, "missed")),
+        (cpu_case(STEP), 40, ("time of a step, in reads of the logits", 4, "missed")),
+        (cpu_case(STEP, source="normal"), 40, ("time of a step, in reads of the logits", 4, "met")),
+        (cpu_case(STEP, "top-k-top-p", batch=1), 50, ("speed-up of a step over the fastest peer's", 4, "met")),
     ],
 )
 def test_cpu_is_held_to_the_quickest_peer_and_to_the_floor(each, mean, verdict):
