@@ -13,7 +13,7 @@ from portable_sampling import Backend
 from portable_sampling.registry.backend import Evidence
 from portable_sampling.registry.errors import InstallHint, describe
 from portable_sampling.registry.tuning import Shape, Tuning
-from portable_sampling.stages import fused
+from portable_sampling.stages.sample_and_score import PARTS
 
 from .chip import Chip, traits_of
 from .triton_builds import Build, cpu_evidence, interpreting
@@ -104,7 +104,7 @@ class TritonBackend(Backend):
         own = self.overrides(device, dict(shared))
         if unknown := sorted(name for name, function in own.items() if function is None and name not in shared):
             raise ValueError(f"{type(self).__name__}.overrides() drops {unknown[0]!r}, which is not a shared op")
-        if own.keys() & set(fused.PARTS):  # The shared fused op would bypass the chip's own parts.
+        if own.keys() & set(PARTS):  # The shared fused op would bypass the chip's own parts.
             own = {"sample_and_score": None, **own}
         return {name: function for name, function in {**shared, **own}.items() if function is not None}
 
