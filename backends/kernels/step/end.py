@@ -9,6 +9,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops import step
 
 from ...collect import implements
+from ..common.blocks import needs_job_loop, own_jobs
 from ..common.drafts import request_rows
 from ..common.launch import Runtime, index, index_matrix, kernel, matrix, optional_index, optional_matrix
 from ..common.scalars import MAX_INT, list_length, read_below, read_index, row_of
@@ -85,6 +86,7 @@ def end_step(
         emitted=emitted,
         num_emitted=num_emitted,
         reasons=reasons,
+        LOOPS=needs_job_loop(runtime, requests),
     )
     return emitted, num_emitted, reasons
 
@@ -112,20 +114,35 @@ def _earlier_mentions(
 
 
 @triton.jit
-def _append(
-    run: tensor, step: tensor, count: tensor, future: tensor, seen: tensor, counts: tensor, counting: tensor
-) -> None:
+def _is_stop_id(token: tensor, stop_ids: tensor, num_stop_ids: tensor) -> tensor:
+    stops = tl.zeros((LANES,), tl.int32)
+    for at in range(num_stop_ids):
+        stops = tl.where(token == tl.load(stop_ids + at), 1, stops)
+    return stops
+
+
+@triton.jit
+def _first_stop_id(run: tensor, step: tensor, count: tensor, stop_ids: tensor, num_stop_ids: tensor) -> tensor:
+    """The place of the first stop id among the run's `count` tokens, or else `count`."""
+    found = count
+    for first in range(0, count, LANES):
+        lane = tl.minimum(first + tl.arange(0, LANES), count - 1)
+        stops = _is_stop_id(tl.load(run + lane * step), stop_ids, num_stop_ids)
+        found = tl.minimum(found, tl.min(tl.where(stops != 0, lane, count)))
+    return found
+
+
+@triton.jit
+def _count_tokens(run: tensor, step: tensor, count: tensor, seen: tensor, counts: tensor) -> None:
     """A bit is added once, by its token's first lane, so adding does what `atomic_or` would."""
     for first in range(0, count, LANES):
         lane = first + tl.arange(0, LANES)
         token = tl.load(run + tl.minimum(lane, count - 1) * step)
-        tl.store(future + lane, token, mask=lane < count)
-        if counting != 0:
-            missing = tl.where(lane < count, (1 << (token & 31)) & ~tl.load(seen + (token >> 5)), 0)
-            for earlier in range(count - 1):
-                missing = tl.where((lane > earlier) & (token == tl.load(run + earlier * step)), 0, missing)
-            tl.atomic_add(seen + (token >> 5), missing, mask=lane < count, sem="relaxed")
-            tl.atomic_add(counts + token, tl.where(lane < count, 1, 0), mask=lane < count, sem="relaxed")
+        missing = tl.where(lane < count, (1 << (token & 31)) & ~tl.load(seen + (token >> 5)), 0)
+        for earlier in range(count - 1):
+            missing = tl.where((lane > earlier) & (token == tl.load(run + earlier * step)), 0, missing)
+        tl.atomic_add(seen + (token >> 5), missing, mask=lane < count, sem="relaxed")
+        tl.atomic_add(counts + token, tl.where(lane < count, 1, 0), mask=lane < count, sem="relaxed")
 
 
 @kernel()
@@ -176,8 +193,10 @@ def _end_runs(
     emitted: tensor,
     num_emitted: tensor,
     reasons: tensor,
+    LOOPS: constexpr,
 ) -> None:
-    for request in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    jobs_end, jobs_step = own_jobs(jobs, LOOPS)
+    for request in range(tl.program_id(0), jobs_end, jobs_step):
         first, owned, slot, reason, count = request, num_rows - request, -1, -1, 0
         if start_step != 0:
             first, owned = request_rows(starts, start_step, request, num_rows)
@@ -189,42 +208,47 @@ def _end_runs(
                 reason = tl.load(finish + slot)
         run = row_of(runs, run_stride * run_step, request)
 
+        length = 0
         if reason == _NONE:
-            past, length = row_of(history, history_stride, slot), tl.load(lengths + slot)
-            max_length = tl.load(max_lengths + slot)
+            length, max_length = tl.load(lengths + slot), tl.load(max_lengths + slot)
             room = room_of(length, max_length, max_len)
             count = tl.minimum(run_length(run, run_step, width, vocab), room)
-            first_stop, opened, used = count, 0, list_length(num_entries, slot, max_entries)
+            first_stop, used = count, list_length(num_entries, slot, max_entries)
             num_stop_ids = list_length(num_stops, slot, max_stops)
-            for done in range(0, count, LANES):
-                lane = tl.minimum(done + tl.arange(0, LANES), count - 1)
-                token, stops = tl.load(run + lane * run_step), tl.zeros((LANES,), tl.int32)
-                if used > 0:
-                    entries, last = row_of(sequences, sequence_stride, slot), length + lane
-                    begins = sequence_start(past, length, run, run_step, count, last, entries, used)
-                    in_output = begins >= tl.maximum(tl.load(prompt_lengths + slot), 0)
-                    stops = tl.where(in_output & (last >= tl.load(min_lengths + slot)), 1, 0)
-                for at in range(num_stop_ids):
-                    stops = tl.where(token == tl.load(row_of(stop_ids, stop_stride, slot) + at), 1, stops)
-                if (end_size > 0) & (first_stop == count):
-                    if done == 0:
-                        opened = tl.load(opened_at + slot)
-                    opened, states = advance_lanes(
-                        past, length, run, run_step, count, done, opened,
-                        start, start_size, end, end_size, close, close_size,
-                    )  # fmt: skip
-                    ignores = (has_stops_inside != 0) & (tl.load(stops_inside + slot) == 0)
-                    inside = tl.where((states >= 0) & (states <= length + lane), 1, 0)
-                    stops = tl.where(inside * tl.where(ignores, 1, 0) != 0, 0, stops)
-                    final = tl.min(tl.where(stops != 0, lane, tl.minimum(done + LANES, count) - 1))
-                    tl.store(opened_at + slot, tl.min(tl.where(lane == final, states, MAX_INT)))
-                first_stop = tl.minimum(first_stop, tl.min(tl.where(stops != 0, lane, count)))
+            # Most requests have neither stop sequences nor thinking, and they skip the long set-up of this loop.
+            if (used > 0) | (end_size > 0):
+                past, opened = row_of(history, history_stride, slot), 0
+                for done in range(0, count, LANES):
+                    lane = tl.minimum(done + tl.arange(0, LANES), count - 1)
+                    token = tl.load(run + lane * run_step)
+                    stops = _is_stop_id(token, row_of(stop_ids, stop_stride, slot), num_stop_ids)
+                    if used > 0:
+                        entries, last = row_of(sequences, sequence_stride, slot), length + lane
+                        begins = sequence_start(past, length, run, run_step, count, last, entries, used)
+                        in_output = begins >= tl.maximum(tl.load(prompt_lengths + slot), 0)
+                        stops = tl.where(in_output & (last >= tl.load(min_lengths + slot)), 1, stops)
+                    if (end_size > 0) & (first_stop == count):
+                        if done == 0:
+                            opened = tl.load(opened_at + slot)
+                        opened, states = advance_lanes(
+                            past, length, run, run_step, count, done, opened,
+                            start, start_size, end, end_size, close, close_size,
+                        )  # fmt: skip
+                        ignores = (has_stops_inside != 0) & (tl.load(stops_inside + slot) == 0)
+                        inside = tl.where((states >= 0) & (states <= length + lane), 1, 0)
+                        stops = tl.where(inside * tl.where(ignores, 1, 0) != 0, 0, stops)
+                        final = tl.min(tl.where(stops != 0, lane, tl.minimum(done + LANES, count) - 1))
+                        tl.store(opened_at + slot, tl.min(tl.where(lane == final, states, MAX_INT)))
+                    first_stop = tl.minimum(first_stop, tl.min(tl.where(stops != 0, lane, count)))
+            elif num_stop_ids > 0:
+                first_stop = _first_stop_id(run, run_step, count, row_of(stop_ids, stop_stride, slot), num_stop_ids)
             stopped = first_stop < count
             count = tl.where(stopped, first_stop + 1, count)
             reason = tl.where(stopped, _STOP, tl.where(count == room, _LENGTH, tl.where(count > 0, _NONE, _ERROR)))
             reason = tl.where(max_length == _POOLING, pooling_reason, reason)
-            own_seen, own_counts = row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot)
-            _append(run, run_step, count, past + length, own_seen, own_counts, seen_words)
+            if seen_words != 0:
+                own_seen, own_counts = row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot)
+                _count_tokens(run, run_step, count, own_seen, own_counts)
             tl.store(lengths + slot, length + count)
             tl.store(finish + slot, reason)
 
@@ -232,5 +256,7 @@ def _end_runs(
             columns = column + tl.arange(0, LANES)
             kept = tl.where(columns < count, tl.load(run + tl.minimum(columns, width - 1) * run_step), -1)
             tl.store(emitted + request * width + columns, kept.to(tl.int64), mask=columns < width)
+            if column < count:
+                tl.store(row_of(history, history_stride, slot) + length + columns, kept, mask=columns < count)
         tl.store(num_emitted + request, count)
         tl.store(reasons + request, tl.maximum(reason, 0))

@@ -11,6 +11,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops.step import Finish
 
 from ...collect import implements
+from ..common.blocks import needs_job_loop, own_jobs
 from ..common.drafts import list_paths, request_rows
 from ..common.launch import IndexMatrix, Runtime, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import clamp, read_below, read_index, row_of
@@ -104,6 +105,7 @@ def _describe_rows(
         tokens=tokens,
         INPUTS=inputs,
         TREE=is_tree,
+        LOOPS=needs_job_loop(runtime, rows),
     )
     return live_slots, positions, tokens
 
@@ -153,9 +155,11 @@ def _describe(
     tokens: tensor,
     INPUTS: constexpr,
     TREE: constexpr,
+    LOOPS: constexpr,
 ) -> None:
     """With TREE, `drafts` has a run for each row and not for each request: the drafts that lead to it."""
-    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    jobs_end, jobs_step = own_jobs(jobs, LOOPS)
+    for row in range(tl.program_id(0), jobs_end, jobs_step):
         slot, request, before = read_below(slots, slot_step, row, num_slots), 0, 0
         if start_step != 0:
             owner, usable = _owner(starts, start_step, requests, row), 0

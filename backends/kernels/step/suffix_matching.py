@@ -45,9 +45,12 @@ def token_at(past: tensor, length: tensor, run: tensor, step: tensor, width: ten
 def run_length(run: tensor, step: tensor, width: tensor, vocab: tensor) -> tensor:
     """How many entries come before the first id outside the vocabulary."""
     length = width
-    for first in range(0, width, LANES):
-        lane = tl.minimum(first + tl.arange(0, LANES), width - 1)
-        length = tl.minimum(length, tl.min(tl.where(read_below(run, step, lane, vocab) < 0, lane, width)))
+    if width == 1:  # A step without drafts needs no lanes.
+        length = tl.where(read_below(run, step, 0, vocab) < 0, 0, width)
+    else:
+        for first in range(0, width, LANES):
+            lane = tl.minimum(first + tl.arange(0, LANES), width - 1)
+            length = tl.minimum(length, tl.min(tl.where(read_below(run, step, lane, vocab) < 0, lane, width)))
     return length
 
 
