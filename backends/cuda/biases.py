@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..kernels.common.scalars import TILE, clean, count_bits
+from ..kernels.common.scalars import TILE, count_bits
 from ..kernels.sample.summary import tiles_in
 
 QUAD = constexpr(4)
@@ -58,22 +58,9 @@ def build_table(
 
 
 @triton.jit
-def add_from_table(
-    x: tensor,
-    group: tensor,
-    first: tensor,
-    last: tensor,
-    vocab: tensor,
-    index: tensor,
-    values: tensor,
-    count: tensor,
-    GROUP: constexpr,
-    SIMT: constexpr,
-) -> tensor:
-    """An ADD_BIAS for `edits.edited`."""
-    if count > 0:
-        column = tl.arange(0, GROUP)[None, :]
-        quad = (group & (TILE // GROUP - 1)) * (GROUP // QUAD) + column // QUAD
-        biased, place = _find(index, tiles_in(vocab), group // (TILE // GROUP), quad)
-        x = clean(x + tl.load(values + place + column % QUAD, mask=biased, other=0.0))
-    return x
+def load_biases(index: tensor, values: tensor, vocab: tensor, group: tensor, GROUP: constexpr) -> tensor:
+    """The biases of a block's tokens, with 0 for a token that has none. The row must have a table."""
+    column = tl.arange(0, GROUP)[None, :]
+    quad = (group & (TILE // GROUP - 1)) * (GROUP // QUAD) + column // QUAD
+    biased, place = _find(index, tiles_in(vocab), group // (TILE // GROUP), quad)
+    return tl.load(values + place + column % QUAD, mask=biased, other=0.0)

@@ -14,14 +14,14 @@ from portable_sampling.ops.tensors import words_for
 
 from ..kernels.common.blocks import groups_from, is_set, load_bits, load_logits
 from ..kernels.common.launch import Runtime, kernel
-from ..kernels.common.scalars import BANNED, TILE, clamp, list_length, read_below, row_of
+from ..kernels.common.scalars import BANNED, TILE, clamp, clean, list_length, read_below, row_of
 from ..kernels.ops.bad_words import completed_words
 from ..kernels.ops.masks import mask_of
 from ..kernels.ops.min_tokens import LANES, stops_to_ban
 from ..kernels.sample.edits import Edits
 from ..kernels.sample.row_masks import ban_tables, list_arguments, needs_merging
 from ..kernels.sample.summary import SlotRows, summary_length, tiles_in
-from .biases import QUAD, add_from_table, build_table, most_values
+from .biases import QUAD, build_table, load_biases, most_values
 
 _LANES = constexpr(256)
 _PROBED_TILES = constexpr(16)
@@ -122,7 +122,8 @@ def _any_live(
         first = _first_permitted(bits, vocab, first)
         group = groups_from(first, _PROBED_TILES, GROUP)
         x = load_logits(logits, vocab, first, _PROBED_TILES, GROUP, SIMT)
-        x = add_from_table(x, group, first, vocab, vocab, index, values, biased, GROUP, SIMT)
+        if biased > 0:
+            x = clean(x + load_biases(index, values, vocab, group, GROUP))
         best = tl.max(
             tl.where(is_set(load_bits(bits, (vocab + 31) // 32, first, group, GROUP, SIMT), GROUP, SIMT), x, BANNED)
         )

@@ -10,13 +10,9 @@ from triton.language import constexpr, tensor
 from ..kernels.common.blocks import groups_from, load_block, open_tile, tokens_of
 from ..kernels.common.launch import Runtime, aligned, matrix
 from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, clean
-from ..kernels.sample.edits import edited
 from ..kernels.sample.summary import tiles_in
-from .biases import add_from_table
+from .edits import GROUP, SIMT, edited
 from .lists import list_above
-
-GROUP = constexpr(8)
-SIMT = constexpr(True)
 
 
 def block_shape(runtime: Runtime, logits: Tensor, *also_loaded: Tensor | int) -> dict[str, int]:
@@ -43,11 +39,7 @@ class Source(NamedTuple):
 @triton.jit
 def _load(source: Source, first: tensor, last: tensor, group: tensor) -> tensor:
     x = load_block(source.logits, source.vocab, first, group, True, BANNED, GROUP, SIMT)
-    if len(source.edits) > 0:
-        x, _ = edited(x, first, last, group, source.vocab, *source.edits, add_from_table, GROUP, SIMT, DIV_RN=True)
-    else:
-        x = clean(x)
-    return x
+    return edited(x, first, last, group, source.vocab, *source.edits) if len(source.edits) > 0 else clean(x)
 
 
 @triton.jit

@@ -13,18 +13,19 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..kernels.common.blocks import groups_from, job_block, load_block, load_logits
+from ..kernels.common.blocks import load_block, tokens_of
 from ..kernels.common.launch import Runtime, aligned, index, kernel, matrix
-from ..kernels.common.scalars import BANNED, TILE, clean, list_length, read_below, read_temperature, row_of
+from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, list_length, read_below, read_temperature, row_of
 from ..kernels.ops.logprobs import logit_of
-from ..kernels.sample import summary as shared
-from ..kernels.sample.edits import Edits, edited
+from ..kernels.sample.edits import Edits
 from ..kernels.sample.moments import PLANES, store_moments
 from ..kernels.sample.summary import Rows, store_summary, summary_length, summary_of, tiles_in
-from .biases import add_from_table
+from .edits import GROUP, SIMT, clean, edited
 from .row_edits import row_table
 
 SPAN = constexpr(32)
+# A tile is read in this many parts, and one thread holds a group of each part.
+_PARTS = constexpr(4)
 
 
 class Moments(NamedTuple):
@@ -40,10 +41,11 @@ class Moments(NamedTuple):
 
 
 def summarize(runtime: Runtime, rows: Rows, edits: Edits | None = None, moments: Moments | None = None) -> Tensor:
-    """As the shared `summarize`. It also fills in the moments of every row, all but the plane of ranks."""
-    if edits is None and moments is None:
-        return shared.summarize(runtime, rows)
+    """The summary that `sample.summary` describes. It also fills in every row's moments, all but the ranks."""
     summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
+    if edits is None and moments is None:
+        runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
+        return summary
     groups = rows, edits or Edits.none(summary, summary.view(torch.int32)), moments or Moments(summary, 0)
     variant = {"EDITS": edits is not None, "MOMENTS": moments is not None}
     if edits is not None and not (
@@ -69,6 +71,33 @@ def best_of(maxima: tensor, size: tensor, CHUNK: constexpr) -> tensor:
 
 
 @triton.jit
+def _own_block(vocab: tensor, TILES: constexpr) -> tuple[tensor, tensor]:
+    """As `blocks.job_block`, for this program's job. Numbers that cannot be negative make every address cheaper."""
+    job, blocks = tl.program_id(0).to(tl.uint32), tl.cdiv(vocab.to(tl.uint32), TILES * TILE)
+    return (job // blocks).to(tl.int32), (job % blocks * (TILES * TILE) % MAX_VOCAB).to(tl.int32)
+
+
+@triton.jit
+def _spread_groups(first: tensor, TILES: constexpr) -> tensor:
+    """The groups of a block, ordered so that four threads share a tile. In token order, sixteen would.
+
+    Triton deals the groups out to the threads in turn. This order has the first part of every tile, then the second,
+    and so on. A thread can then reduce most of a tile alone, and far fewer values pass between threads.
+    """
+    width: constexpr = TILE // GROUP // _PARTS
+    lane = tl.arange(0, TILES * TILE // GROUP)[:, None]
+    part, tile = lane // (TILES * width), lane // width % TILES
+    return first // GROUP + (tile * _PARTS + part) * width + lane % width
+
+
+@triton.jit
+def _in_token_order(x: tensor) -> tensor:
+    """A block that was loaded by `_spread_groups`, as [tiles, TILE]. Every value stays in its register."""
+    tiles: constexpr = x.numel // TILE
+    return tl.reshape(tl.permute(tl.reshape(x, (_PARTS, tiles, TILE // _PARTS)), (1, 0, 2)), (tiles, TILE))
+
+
+@triton.jit
 def _store_moments(own: tensor, planes: tensor, vocab: tensor, first: tensor, x: tensor, logit: tensor) -> None:
     """`logit` is the one to rank, or None for the entropy's plane instead."""
     tiles = tiles_in(vocab)
@@ -77,6 +106,36 @@ def _store_moments(own: tensor, planes: tensor, vocab: tensor, first: tensor, x:
         span = first // SPAN + tl.arange(0, x.numel // SPAN)
         maxima = tl.max(tl.reshape(x, (x.numel // SPAN, SPAN)), axis=1)
         tl.store(own + PLANES * tiles + span, maxima, mask=span < tiles * (TILE // SPAN))
+
+
+@kernel("logits", "stride")
+def _summarize(
+    jobs: tensor,
+    logits: tensor,
+    stride: tensor,
+    vocab: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    num_slots: tensor,
+    temperature: tensor,
+    scaled: tensor,
+    summaries: tensor,
+    TILES: constexpr,
+) -> None:
+    """Aligned rows get vector loads whatever the size of the vocabulary, because a partial group is read apart."""
+    row, first = _own_block(vocab, TILES)
+    source, group, whole_groups = row_of(logits, stride, row), _spread_groups(first, TILES), vocab // GROUP
+    # The logits are on their way while the slot and its temperature are looked up.
+    x = tl.load(source + tokens_of(group, GROUP), mask=group < whole_groups, other=BANNED)
+    slot = read_below(slots, slot_step, row, num_slots)
+    # A padding row counts as greedy. If it left early, the assembler would make the logits wait for the slot.
+    row_temperature, greedy = 1.0, True
+    if slot >= 0:
+        row_temperature, greedy = read_temperature(temperature, slot, scaled)
+    if (vocab % GROUP != 0) & (vocab - first < TILES * TILE):
+        token = whole_groups * GROUP + tl.arange(0, GROUP)[None, :]
+        x = tl.where(group == whole_groups, tl.load(source + token, mask=token < vocab, other=BANNED), x)
+    store_summary(summary_of(summaries, vocab, row), vocab, first, _in_token_order(clean(x)), row_temperature, greedy)
 
 
 @kernel("logits", "stride", "vocab")
@@ -90,15 +149,11 @@ def _summarize_ranked(
     moments: tensor,
     planes: tensor,
     TILES: constexpr,
-    GROUP: constexpr,
-    SIMT: constexpr,
 ) -> None:
-    row, first = job_block(tl.program_id(0), vocab, TILES)
+    row, first = _own_block(vocab, TILES)
     source = row_of(logits, stride, row)
-    x, logit = (
-        load_logits(source, vocab, first, TILES, GROUP, SIMT),
-        logit_of(source, read_below(tokens, token_step, row, vocab)),
-    )
+    loaded = load_block(source, vocab, first, _spread_groups(first, TILES), True, BANNED, GROUP, SIMT)
+    x, logit = _in_token_order(clean(loaded)), logit_of(source, read_below(tokens, token_step, row, vocab))
     _store_moments(row_of(moments, planes * tiles_in(vocab), row), planes, vocab, first, x, logit)
 
 
@@ -139,27 +194,25 @@ def _summarize_all(
     EDITS: constexpr,
     MOMENTS: constexpr,
     TILES: constexpr,
-    GROUP: constexpr,
-    SIMT: constexpr,
 ) -> None:
-    row, first = job_block(tl.program_id(0), vocab, TILES)
-    group = groups_from(first, TILES, GROUP)
+    row, first = _own_block(vocab, TILES)
+    group = _spread_groups(first, TILES)
     loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT)
     slot = read_below(slots, slot_step, row, num_slots)
     if MOMENTS:
-        _store_moments(row_of(moments, planes * tiles_in(vocab), row), planes, vocab, first, clean(loaded), None)
+        own = row_of(moments, planes * tiles_in(vocab), row)
+        _store_moments(own, planes, vocab, first, _in_token_order(clean(loaded)), None)
     if slot >= 0:
         row_temperature, greedy = read_temperature(temperature, slot, scaled)
         if EDITS:
             bias_index, bias_table = row_table(bias_ids, bias_values, bias_capacity, vocab, row)
-            x, _ = edited(
+            x = edited(
                 loaded, first, first + (TILES * TILE - 1), group, vocab, row, slot,
                 mask, mask_stride, mask_words, mask_flagged,
                 repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
                 earlier, max_drafts,
-                bias_index, bias_table, list_length(num_bias, slot, bias_capacity), add_from_table,
-                GROUP, SIMT, DIV_RN=True,
+                bias_index, bias_table, list_length(num_bias, slot, bias_capacity),
             )  # fmt: skip
         else:
             x = clean(loaded)
-        store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
+        store_summary(summary_of(summaries, vocab, row), vocab, first, _in_token_order(x), row_temperature, greedy)

@@ -163,5 +163,7 @@ def _place(name: str, tensor: Tensor, layout: Layout, variant: Variant, device: 
     if name == "draft_logits":  # A drafter's vocabulary may be aligned when the target's is not.
         dtype, width = variant.draft_dtype, width // VECTOR * VECTOR or width
     offset = 0 if variant.aligned else 1
-    buffer = torch.empty((*tensor.shape[:-1], width + offset), dtype=dtype, device=device)
-    return buffer[..., offset:].copy_(tensor[..., :width])
+    # Padding aligns the rows of logits whatever the vocabulary's size, and such rows may run another kernel.
+    padding = -width % VECTOR if name == "logits" and variant.aligned else 0
+    buffer = torch.empty((*tensor.shape[:-1], offset + width + padding), dtype=dtype, device=device)
+    return buffer[..., offset : offset + width].copy_(tensor[..., :width])
