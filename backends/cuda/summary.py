@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from ..kernels.common import scalars
 from ..kernels.common.blocks import load_block, tokens_of
 from ..kernels.common.launch import Runtime, aligned, index, kernel, matrix
 from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, list_length, read_below, read_temperature, row_of
@@ -24,8 +25,7 @@ from .edits import GROUP, SIMT, clean, edited
 from .row_edits import row_table
 
 SPAN = constexpr(32)
-# A tile is read in this many parts, and one thread holds a group of each part.
-_PARTS = constexpr(4)
+_PARTS = constexpr(4)  # A tile is read in this many parts, and one thread holds a group of each part.
 
 
 class Moments(NamedTuple):
@@ -200,8 +200,9 @@ def _summarize_all(
     loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT)
     slot = read_below(slots, slot_step, row, num_slots)
     if MOMENTS:
-        own = row_of(moments, planes * tiles_in(vocab), row)
-        _store_moments(own, planes, vocab, first, _in_token_order(clean(loaded)), None)
+        # If the moments and the edits shared one conversion to float32, its results would hold 32 more registers.
+        unedited = _in_token_order(scalars.clean(loaded) if EDITS else clean(loaded))
+        _store_moments(row_of(moments, planes * tiles_in(vocab), row), planes, vocab, first, unedited, None)
     if slot >= 0:
         row_temperature, greedy = read_temperature(temperature, slot, scaled)
         if EDITS:

@@ -287,3 +287,12 @@ def test_warm_up_refuses_a_bad_size(vocab_size):
 def test_warm_up_refuses_a_bad_dtype():
     with pytest.raises(TypeError, match="dtype"):
         EAGER.warm_up(8, torch.float64)
+
+
+def test_warm_up_reaches_aligned_rows_of_a_vocabulary_that_is_no_multiple_of_16():
+    calls = []
+    ps.select("cpu", backend=backend({"sample": spy("sample", calls)}), verify=False).warm_up(33, torch.float16)
+    assert {(call["logits"].shape[1], call["logits"].stride(0) % 16 == 0) for call in calls} == {
+        (33, True),
+        (33, False),
+    }
