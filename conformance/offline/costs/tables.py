@@ -135,8 +135,9 @@ def heading(costs: Costs) -> str:
     if not costs.has_cuda_only_figures:
         return f"One row of {VOCAB:,} bfloat16 logits. Every figure is a count, and none is a time."
     triton = costs.environment.libraries.get("triton", "of an unknown version")
+    others = " (unless a row or a table names another backend)" if len(costs.by_backend()) > 1 else ""
     return (
-        f"`cuda` for sm_90 with Triton {triton}, on one row of {VOCAB:,} bfloat16 logits. "
+        f"`cuda` for sm_90 with Triton {triton}{others}, on one row of {VOCAB:,} bfloat16 logits. "
         f"The host is {costs.environment.device_name}. No figure is a GPU's time."
     )
 
