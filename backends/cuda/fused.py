@@ -1,4 +1,4 @@
-"""The second step on a GPU: one launch that cuts and draws, reopening only the tiles that matter."""
+"""The second phase of `sample` on a GPU: one launch that cuts and draws, reopening only the tiles that matter."""
 
 from typing import Any
 
@@ -25,12 +25,12 @@ from .source import Source, block_shape, open_edited
 from .summary import best_of, summarize
 from .tile_selection import argmax_tile, refine_tile
 
-# Tokens for each entry of a row's buffer. A draw's share keeps all its scratch memory under half a byte per logit.
+# A row's buffer has V / share entries. The draw's share keeps all its scratch memory under half a byte per logit.
 _DRAW_SHARE, _CUT_SHARE = 40, 16
 
 
 def draw(runtime: Runtime, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
-    """As `direct.draw`, for edits from `row_edits.with_tables`."""
+    """As `direct.draw`, for the single ops. `sample` calls `summarize` and `draw_summarized` itself."""
     summary = summarize(runtime, rows, edits)
     return draw_summarized(runtime, rows, summary, edits, cuts, draws), summary
 
@@ -38,8 +38,9 @@ def draw(runtime: Runtime, rows: Rows, edits: Edits | None, cuts: Cuts | None, d
 def draw_summarized(
     runtime: Runtime, rows: Rows, summary: Tensor, edits: Edits | None, cuts: Cuts | None, draws: Draws
 ) -> Tensor:
+    """Launch `_draw`, which cuts and draws each row from its summary."""
     tokens = runtime.empty(torch.int64, rows.size)
-    # Three variants, not four: edits without cuts are rare.
+    # Edits without cuts are rare, so they use the variant with cuts. That leaves one variant fewer to compile.
     variant = {"CUTS": (cuts or edits) is not None, "EDITS": edits is not None}
     scratch = _scratch(runtime, rows, _DRAW_SHARE if variant["CUTS"] else 0)
     edits = edits or Edits.none(summary, scratch["scratch"])

@@ -37,7 +37,10 @@ def with_tables(
     mask_rows: Tensor | None,
     edits: Edits,
 ) -> Edits:
-    """As `row_masks.with_bans`. The edits' bias ids and values also become each row's table: its index and values."""
+    """Merge each row's bans into one bitset, as `row_masks.with_bans` does.
+
+    If there are biases, `bias_ids` and `bias_values` are replaced with a look-up table for each row.
+    """
     (rows, vocab), merging = logits.shape, needs_merging(state, mask_rows)
     if not (merging or edits.bias_capacity):
         return edits.with_mask(mask)

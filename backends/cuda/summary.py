@@ -1,7 +1,7 @@
-"""The pass over the logits on a GPU, which can also summarize them as they came, for log-probabilities and entropy.
+"""The first pass over the logits on a GPU. It can also summarize the unedited logits, for log-probabilities.
 
-That second summary, a row's moments, has the planes of `sample.moments`. For a large k, the maximum of every SPAN
-tokens follows them.
+That second summary is called a row's *moments*. It consists of the *planes* of `sample.moments`, which are arrays with
+one number for each tile. For a large k, the maximum of every SPAN tokens follows them.
 """
 
 import dataclasses

@@ -30,7 +30,7 @@ from .threads import Task, run_on_threads
 
 with _disable_current_modes():  # `new_empty` takes half as long as `torch.empty`, which has more arguments to parse.
     _ALLOCATORS = {dtype: torch.empty(0, dtype=dtype, device="cpu").new_empty for dtype in CODES}
-_WORK_PER_THREAD = 2**18  # Logits. Reading fewer takes no longer than waking a thread.
+_WORK_PER_THREAD = 2**18  # In logits. With less work than this, waking a thread costs more than it saves.
 _CACHE_LINE_WORDS = 16
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
@@ -107,7 +107,11 @@ def _tables(state: SlotState) -> Mapping[str, Any]:
 
 
 class Launch:
-    """Runs the calls of one signature. Its block holds everything about them except their addresses."""
+    """Runs the calls of one signature.
+
+    The kernel reads its arguments from one array, the *block*. Everything but the tensors' addresses is written there
+    in advance.
+    """
 
     def __init__(self, kernel: Kernel, given: Arguments, may_dispatch: bool = True) -> None:
         self._kernel, self._may_dispatch = kernel, may_dispatch
@@ -175,7 +179,7 @@ class Launch:
         if self._is_small:
             if self._scratch_at:
                 block[self._scratch_at] = _kept_scratch.address
-            kernel.entries[0](block.buffer_info()[0])
+            kernel.entries[0](block.buffer_info()[0])  # This calls the compiled kernel.
         else:
             self._run_large(block, (given, results))
         return kernel.result(*results)

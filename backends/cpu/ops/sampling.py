@@ -91,7 +91,10 @@ def gumbel_sample(
 
 @native
 def _add_edits(row: Row, state: State, slot: int, position: int, drafts: Indices) -> None:
-    """Bans and changes of value commute, except that the minimum length looks at what comes before it."""
+    """Note the slot's edits in `row`. They are applied when a tile is read.
+
+    Their order does not matter, except that the minimum length must see the edits that come before it.
+    """
     if state.num_bias.given:
         add_biases(row, state.bias_ids[slot][: state.num_bias[slot]], state.bias_values[slot])
     if state.num_allowed.given:

@@ -136,7 +136,7 @@ def _needs_no_copy(row: Row, tile: int) -> bool:
 def open_tile(row: Row, tile: int, floor: Float32) -> Floats:
     """A tile's 128 edited logits, until the next is opened.
 
-    None is +inf, but a banned one may be NaN, and one below the floor may be any other value below it.
+    No value is +inf. A banned logit may be NaN, and a logit below `floor` may be replaced by any value below `floor`.
     """
     if row.logits.code == FLOAT32_CODE and _needs_no_copy(row, tile):
         return as_floats(row.logits[tile * TILE : (tile + 1) * TILE])

@@ -23,7 +23,7 @@ def _forget(row: Row, token: int) -> None:
 
 @inlined
 def _scan(row: Row, logits: LogitRow) -> None:
-    """The maxima of the whole tiles, as far as the bans and the penalties."""
+    """Find the maximum of each full tile, after the bans. Mark it as unknown if a penalty may change it."""
     maxima, allowed, whole = row.maxima, row.allowed, len(logits) // TILE
     if not (row.has_bans or row.has_penalties):
         for tile in range(whole):

@@ -113,7 +113,7 @@ class CachedLaunch:
             values[place] = self._address_type(values[place])
         values[self._stream_place] = self._driver.get_current_stream(self._device_index)
         for run, pick in self._launches:
-            run(*pick(values))
+            run(*pick(values))  # This launches a kernel. `run` is Triton's launcher, from `compiled.entry_point`.
         return self._pack(made)
 
 

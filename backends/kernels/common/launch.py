@@ -131,7 +131,7 @@ class Runtime(Chip):
     """How one device runs the shared kernels: its chip's traits, and the fields that only this package sets."""
 
     device: torch.device
-    #: The second step, after the summary. `direct.draw` and `direct.cut` work everywhere.
+    #: The second phase of a draw or a cut, after the summary. `direct.draw` and `direct.cut` work everywhere.
     draw: Callable[..., tuple[Tensor, Tensor]]
     cut: Callable[..., tuple[Tensor, Tensor]]
     #: Entered around each op, for example to make the device current.
@@ -175,6 +175,7 @@ class Runtime(Chip):
         options = self.options_for(kernel, warps)
         programs = min(jobs, self.max_programs)
         if self.recording is None:
+            # Only uncached calls launch here. The others launch in `CachedLaunch.run`.
             function[(programs,)](*args, **constants, **options)
         else:
             self.recording.launch(function, programs, args, constants, options)
@@ -222,6 +223,11 @@ class _Launcher:
         self.signature = inspect.signature(functools.partial(function, runtime))
 
     def prepare(self, given: Mapping[str, Any]) -> Callable[[Mapping[str, Any]], Any]:
+        """Return the function that a plan calls.
+
+        Its first call records the launcher on placeholders. Every call then launches through `CachedLaunch.run`, or
+        runs the launcher itself if that cannot be cached.
+        """
         runtime, function, guard, is_watched = self._runtime, self._function, self._runtime.guard, compiled.is_watched
         cached: list[CachedLaunch] = []
         is_cacheable = not self._is_interpreted

@@ -85,7 +85,7 @@ def add_bias(
     GROUP: constexpr,
     SIMT: constexpr,
 ) -> tensor:
-    """An ADD_BIAS that compares many of the slot's ids at once, and takes a step only for those in the block."""
+    """Add a slot's biases. It compares many of the ids at once, and takes a step only for those in the block."""
     lane = tl.arange(0, _BIAS_LANES)
     for start in range(0, count, _BIAS_LANES):
         biased = tl.load(ids + start + lane, mask=start + lane < count, other=-1)
@@ -185,15 +185,14 @@ def edited(
     bias_ids: tensor,
     bias_values: tensor,
     biased: tensor,
-    ADD_BIAS: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
     DIV_RN: constexpr,
 ) -> tuple[tensor, tensor]:
     """A loaded block of tokens in [first, last] after every edit, and whether its row has any.
 
-    Bans commute with the rest, so they go last. The bias's ids and values are this row's, in the form that ADD_BIAS
-    takes, and `biased` is how many it has.
+    Bans commute with the rest, so they go last. The bias's ids and values are this row's, and `biased` is how
+    many it has.
     """
     mask, masked = row_of(mask, mask_stride, row), mask_words >= 0
     if mask_flagged != 0:
@@ -210,7 +209,7 @@ def edited(
         bits = load_bits(
             row_of(seen, seen_stride, slot), tl.where(penalizing, (vocab + 31) // 32, 0), first, group, GROUP, SIMT
         )
-        x = ADD_BIAS(x, group, first, last, vocab, bias_ids, bias_values, biased, GROUP, SIMT)
+        x = add_bias(x, group, first, last, vocab, bias_ids, bias_values, biased, GROUP, SIMT)
         if penalizing:
             slot_counts, drafts = row_of(counts, counts_stride, slot), earlier + row * max_drafts
             x = penalized(

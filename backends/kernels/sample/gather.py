@@ -17,7 +17,7 @@ from ..common.blocks import groups_from, load_block, needs_job_loop, own_jobs, s
 from ..common.launch import Runtime, kernel
 from ..common.scalars import BANNED, MAX_INT, TILE, list_length, read_index, row_of, weight
 from . import plans as fields
-from .edits import Edits, add_bias, edited
+from .edits import Edits, edited
 from .plans import COPIED, GATHERED, GATHERED_SHARE, PARTS, SETTLED, plan_of, read_int
 from .summary import Rows, summary_length, summary_of, tiles_in
 
@@ -141,7 +141,7 @@ def _gather(
                             first, first + (TILE - 1), group, vocab, row, slot,
                             mask, mask_stride, mask_words, mask_flagged,
                             repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                            earlier, max_drafts, ids, values, biased, add_bias, GROUP, SIMT, DIV_RN,
+                            earlier, max_drafts, ids, values, biased, GROUP, SIMT, DIV_RN,
                         )  # fmt: skip
                         tl.store(buffer + place * TILE + tl.arange(0, TILE), tl.reshape(x, (TILE,)))
                         tl.store(row_of(tile_lists, tile_list_stride, row) + place, tile)
@@ -162,7 +162,7 @@ def _gather(
                         start, start + (TILES * TILE - 1), groups, vocab, row, slot,
                         mask, mask_stride, mask_words, mask_flagged,
                         repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                        earlier, max_drafts, ids, values, biased, add_bias, GROUP, SIMT, DIV_RN,
+                        earlier, max_drafts, ids, values, biased, GROUP, SIMT, DIV_RN,
                     )  # fmt: skip
                     if route == COPIED:
                         store_block(buffer, vocab, start, groups, True, block, GROUP, SIMT)

@@ -47,6 +47,7 @@ def sample(
     parents: Tensor | None = None,
     forced: Tensor | None = None,
 ) -> SampleResult:
+    """`backends/cuda/sampling.py` replaces this on NVIDIA and AMD GPUs."""
     edits = slot_edits(runtime, logits, state, drafts, row_starts, parents)
     edits = with_bans(runtime, logits, slots, positions, state, mask, mask_rows, edits)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
@@ -91,7 +92,7 @@ def slot_edits(
     row_starts: Tensor | None,
     parents: Tensor | None,
 ) -> Edits:
-    """The edits, but for the mask."""
+    """The kernel arguments for the penalties, the biases and the drafts. The caller adds the mask."""
     edits = Edits.none(runtime.empty(torch.float32, 1), runtime.empty(torch.int32, 1))
     if s.seen is not None or s.bad_word_ids is not None:
         edits = edits._replace(**earlier_drafts(runtime, logits, drafts, row_starts, parents, edits.earlier)._asdict())

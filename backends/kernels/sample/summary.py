@@ -26,7 +26,7 @@ from ..common.scalars import (
     row_of,
     weight,
 )
-from .edits import Edits, add_bias, edited
+from .edits import Edits, edited
 from .moments import PLANES, store_moments
 
 
@@ -248,7 +248,7 @@ def _summarize_edited(
                 repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
                 earlier, max_drafts,
                 row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot),
-                list_length(num_bias, slot, bias_capacity), add_bias, GROUP, SIMT, DIV_RN,
+                list_length(num_bias, slot, bias_capacity), GROUP, SIMT, DIV_RN,
             )  # fmt: skip
             store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy, MIN_MAX)
         if MOMENTS:  # Taking them before the edits would spill registers on DG2.

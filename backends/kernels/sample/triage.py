@@ -32,7 +32,7 @@ from ..common.scalars import (
 )
 from . import plans as fields
 from .cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts, search
-from .edits import Edits, add_bias, edited
+from .edits import Edits, edited
 from .picks import Draws, leading_tile, needed_logit, pick_in_tile, read_forced
 from .plans import COPIED, GATHERED, GATHERED_SHARE, IN_PLACE, PARTS, PLAN_LENGTH, SETTLED, plan_of
 from .summary import Rows, best_tile, mass_of_tiles, summary_of, tiles_in
@@ -246,7 +246,7 @@ def _triage(
                     repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
                     earlier, max_drafts,
                     row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot),
-                    list_length(num_bias, slot, bias_capacity), add_bias, GROUP, SIMT, DIV_RN,
+                    list_length(num_bias, slot, bias_capacity), GROUP, SIMT, DIV_RN,
                 )  # fmt: skip
                 x = tl.reshape(opened, (TILE,))
 
