@@ -27,6 +27,11 @@ def default_seed(sampler_seed: int, index: int) -> int:
     return _hash(sampler_seed, index, purpose=b"")
 
 
+def fork_seed(parent_seed: int, index: int) -> int:
+    """Return the seed of a request's child number `index`. It is unrelated to those that `derive_seed` returns."""
+    return _hash(parent_seed, index, purpose=b"fork") >> 1
+
+
 def _hash(seed: int, index: int, purpose: bytes) -> int:
     message = (seed % 2**64).to_bytes(8, "little") + index.to_bytes(8, "little")
     return int.from_bytes(hashlib.blake2b(message, digest_size=8, person=purpose).digest(), "little")

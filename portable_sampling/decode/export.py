@@ -43,7 +43,8 @@ def encode(
     request: Request, output: RequestOutput, stage_state: Mapping[str, list[int]], config: Config
 ) -> dict[str, Any]:
     """Return the data of a request with this output. A side output that never reached the host is written as None."""
-    routing = None if output.missing else output.joined_routing()
+    is_whole = output.first_missing is None
+    routing = output.joined_routing() if is_whole else None
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -61,7 +62,7 @@ def encode(
         "stages": _encode_stages(request.params, stage_state, config),
         "stop_reason": _listed(output.stop_reason),
         # Every step brings routing, so tokens that have arrived without any must all have come from `append`.
-        "all_appended": config.routing and routing is None and bool(output.tokens) and not output.missing,
+        "all_appended": config.routing and routing is None and bool(output.tokens) and is_whole,
         "num_forks": request._num_forks,
     }
 
@@ -112,7 +113,7 @@ def _decode(data: Any, config: Config, log: StepLog) -> tuple[Request, dict[str,
         return torch.frombuffer(array("i", list(words)), dtype=torch.int32).view(words_for(config.vocab_size))
 
     request = Request(prompt, params, field("seed", lambda seed: values.seed("it", seed)), config, log)
-    if "num_forks" in data:  # The first writers of version 2 left it out.
+    if "num_forks" in data:  # Release 0.1 wrote version 2 without it.
         request._num_forks = field("num_forks", lambda count: values.integer("it", count, 0, 2**63))
     pooled, routing = field("pooled", _decode_tensor), field("routing", _decode_tensor)
     rows = 0 if routing is None or routing.dim() == 0 else len(routing)

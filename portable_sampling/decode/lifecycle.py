@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import values
 from ..registry.api import Ops
-from ..seeds import default_seed, derive_seed
+from ..seeds import default_seed, fork_seed
 from . import export
 from .config import Config
 from .delivery import host_events
@@ -127,7 +127,7 @@ class Lifecycle:
         """Copy a request to the lowest free slot, and return that slot.
 
         The child's first delta holds the output that it inherits. The child gets a seed of its own, unless `params`
-        names one. Without `params`, a request's n-th child gets `derive_seed(parent.seed, n)`.
+        names one. Without `params`, that seed depends only on the parent's seed and on how often it has been forked.
 
         Args:
             slot: the parent's slot.
@@ -252,7 +252,7 @@ class Lifecycle:
             inbox.apply()
         output = request._current().copy()
         if request._may_be_stale():  # The last step may not have been put yet.
-            request._read_device(output)
+            output.apply(request._read_device())
         return export.encode(request, output, self._tables.stage_state(record), self._config)
 
     def import_request(self, data: Mapping[str, Any], slot: int | None = None) -> int:
@@ -284,7 +284,7 @@ class Lifecycle:
     def _child_of(self, parent: Request, params: SamplingParams | None, undo: Undo) -> Request:
         if params is None:
             set_attributes(parent, undo, _num_forks=parent._num_forks + 1)
-            seed = derive_seed(parent.seed, parent._num_forks)
+            seed = fork_seed(parent.seed, parent._num_forks)
             params = parent.params if parent.params.seed is None else dataclasses.replace(parent.params, seed=seed)
         else:
             seed = self._seed_for(params, undo)
@@ -328,4 +328,5 @@ def _stop_changes(request: Request, status: Tensor | None, params: SamplingParam
     is_same = params and (params.stop_token_ids, params.stop_sequences) == (old.stop_token_ids, old.stop_sequences)
     if status is None or is_same or request._finished_by_host:
         return request._stop_changes
-    return *request._stop_changes, StopChange(status, old)
+    undecided = (change for change in request._stop_changes if change.events >= request._running_after_event)
+    return *undecided, StopChange(status, old, request._log.events)

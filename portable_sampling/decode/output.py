@@ -14,13 +14,13 @@ class Origin:
     log: object
     #: How many host events came before the step. A recorded step has a tensor here, which each replay fills again.
     events: int | Tensor
-    #: As given to the step.
-    slots: Tensor
+    #: Each row's slot, if the host could read that without waiting for the device.
+    slots_on_host: tuple[int, ...] | None
+    #: Copies of the step's arguments that the queue needs, by name. The caller may overwrite the originals at once.
+    arguments: dict[str, Tensor]
     #: Each row's slot, or -1 if the row could give no token, and its position. A step without logits has neither.
     live: Tensor | None
     positions: Tensor | None
-    #: For a tree of drafts: `accepted_rows`, before any stop cut the runs.
-    tree_rows: Tensor | None
     is_put: bool = False
 
 
@@ -67,11 +67,13 @@ class StepOutput(_HasOrigin):
     routing: Tensor | None = None
     #: [B, ...], as given to the step.
     pooled: Tensor | None = None
+    #: int64 [B, S+1], for a tree of drafts: `accepted_rows`, before any stop cut the runs.
+    tree_rows: Tensor | None = None
 
     @property
     def accepted_rows(self) -> Tensor:
         """int64 [B, S+1], padded with -1: the row of logits that gave each token. It is computed at each read."""
-        rows = self._origin.tree_rows
+        rows = self.tree_rows
         if rows is None:
             (batch, width), device = self.tokens.shape, self.tokens.device
             first = torch.arange(batch, device=device) if self.row_starts is None else self.row_starts[:-1].clamp(min=0)

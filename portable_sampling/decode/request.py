@@ -38,6 +38,8 @@ class StopChange(NamedTuple):
     status: Tensor
     #: The params up to the call.
     params: SamplingParams
+    #: How many host events came before the call.
+    events: int
 
 
 class Request:
@@ -77,9 +79,9 @@ class Request:
         self._on_device: DeviceOutput | None = None  # None if the host has all that there is to read.
         self._steps_when_read = log.steps
         self._changed_since_read = False
-        # `next_inputs` ends such a request with `ERROR` if it has no output yet, without any step.
         self._prompt_lacks_input = not prompt_ids or not 0 <= prompt_ids[-1] < config.vocab_size
         self._stop_changes: tuple[StopChange, ...] = ()
+        self._running_after_event = 0  # The queue has seen the request still running after this host event.
         self._finished_by_host = False
 
     @property
@@ -129,7 +131,7 @@ class Request:
     def pooled(self) -> Tensor | None:
         """A pooling request's tensor. It is None until the request finishes."""
         output = self._current()
-        if self.params.pooling and output.finish == Finish.STOP and output.pooled is None and output.end_is_missing:
+        if self.params.pooling and output.first_missing is not None:
             raise _never_delivered("pooled")
         return output.pooled
 
@@ -159,7 +161,7 @@ class Request:
 
     def _with_side_output(self, name: str) -> RequestOutput:
         output = self._current()
-        if output.missing and name in self._side_outputs:
+        if output.tokens and output.first_missing is not None and name in self._side_outputs:
             raise _never_delivered(name)
         return output
 
@@ -171,7 +173,7 @@ class Request:
             deliverer.apply_remaining()
             self._deliverer = None
         if self._may_be_stale():
-            self._read_device(self._output)
+            self._output.apply(self._read_device())
             self._steps_when_read, self._changed_since_read = self._log.steps, False
             if self.slot is None:
                 self._on_device = None
@@ -185,28 +187,33 @@ class Request:
     def _may_be_stale(self) -> bool:
         if self._on_device is None or self._output.finish:
             return False
-        may_have_failed = self._prompt_lacks_input and not self._output.tokens
-        return self._changed_since_read or may_have_failed or self._may_have_stepped()
+        return self._changed_since_read or self._may_fail_without_step() or self._may_have_stepped()
 
-    def _read_device(self, output: RequestOutput) -> None:
-        """Wait for the device, and bring `output` up to date."""
+    def _may_fail_without_step(self) -> bool:
+        """Whether `next_inputs` can end the request with `ERROR`, because it has no token to give the model."""
+        return self._prompt_lacks_input and not self._output.tokens and not self._output.ended
+
+    def _read_device(self) -> Change:
+        """Wait for the device, and return the change that brings the host's copy of the output up to date."""
+        output, source = self._output, self._on_device
         prompt_length, known = len(self.prompt_ids), len(output.tokens)
-        if (source := self._on_device) is None:
-            return
+        if source is None:
+            return Change(known, (), output.ended, output.stop_reason)
         length, finish, tokens = source.read(prompt_length + known)
         if source is not self._on_device:  # Another thread has freed the slot meanwhile.
-            return self._read_device(output)
+            return self._read_device()
         start = min(known, length - prompt_length)
         stop_params = self._params_of_stop(length) if finish == Finish.STOP else None
         stop_reason = None if stop_params is None else matched_stop(stop_params, output.tokens, tokens)
         blanks = {name: [None] * len(tokens) for name in BY_TOKEN if name in self._side_outputs}
-        missing = range(start, start + len(tokens)) if self._may_have_stepped() else ()  # Or else they were appended.
-        output.end_is_missing = finish == Finish.ERROR or (bool(finish) and self._may_have_stepped())
-        output.apply(Change(start, tokens, finish, stop_reason, blanks, params=self.params, missing=missing))
+        has_pooled = self.params.pooling and finish == Finish.STOP and output.pooled is None
+        is_from_step = (tokens or has_pooled) and self._may_have_stepped()  # Otherwise a host event made the change.
+        first_missing = start if is_from_step else None
+        return Change(start, tokens, finish, stop_reason, blanks, params=self.params, first_missing=first_missing)
 
     def _params_of_stop(self, length: int) -> SamplingParams | None:
         """Return the params under which a step stopped the request at this length, or None if the host stopped it."""
-        for status, params in self._stop_changes:
+        for status, params, _ in self._stop_changes:
             length_before, finish_before = status.tolist()
             if finish_before:
                 return params if (length_before, finish_before) == (length, Finish.STOP) else None

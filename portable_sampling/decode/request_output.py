@@ -1,7 +1,7 @@
 """A request's output: the host's copy of it, and the place on the device where it can be read."""
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -50,8 +50,8 @@ class Change:
     pooled: Tensor | None = None
     #: New params, which apply to the steps after this change.
     params: SamplingParams | None = None
-    #: The tokens, by index, whose side outputs are unknown.
-    missing: Collection[int] = ()
+    #: The index of the first token whose side outputs are unknown, if there is one.
+    first_missing: int | None = None
 
 
 @dataclass(eq=False)
@@ -71,14 +71,13 @@ class RequestOutput:
     pooled: Tensor | None = None
     #: How many tokens the queue's reader has been given.
     delivered: int = 0
-    #: The tokens, by index, that were read from the device's history, which holds no side outputs.
-    missing: set[int] = field(default_factory=set)
-    #: Whether the end was read from the device in that way, so that no delta has reported it.
-    end_is_missing: bool = False
+    #: The index of the first token that was read from the device's history, which holds no side outputs. For a pooling
+    #: request it is 0 if the end was read from the device.
+    first_missing: int | None = None
 
     def copy(self) -> "RequestOutput":
         other = copy.copy(self)
-        other.tokens, other.routing, other.missing = self.tokens.copy(), self.routing.copy(), self.missing.copy()
+        other.tokens, other.routing = self.tokens.copy(), self.routing.copy()
         other.by_token = {name: entries.copy() for name, entries in self.by_token.items()}
         return other
 
@@ -89,30 +88,17 @@ class RequestOutput:
             if entries or name in change.by_token:
                 entries += [None] * (start - len(entries))
                 entries[start:] = change.by_token.get(name) or [None] * count
-        if self.missing or change.missing:
-            self.missing.difference_update(range(start, len(self.tokens)))
-            self.missing.update(change.missing)
-        self._add_tensors(change)
+        if self.first_missing is None or start <= self.first_missing < len(self.tokens):  # The change may cut it off.
+            self.first_missing = change.first_missing
+        if change.routing:
+            self.routing.update(change.routing)
+        if change.pooled is not None:
+            self.pooled = change.pooled
         self.params = change.params or self.params
         self.tokens[start:] = change.tokens
         self.delivered = start + count if delivered is None else delivered
         self.ended, self.stop_reason = change.finish, change.stop_reason
         self.finish = change.finish if shows_end else Finish.NONE
-
-    def supply_missing(self, change: Change) -> None:
-        """Take the side outputs of a step whose tokens have already been read from the device."""
-        start, stop = change.start, change.start + len(change.tokens)
-        for name, entries in change.by_token.items():
-            self.by_token[name][start:stop] = entries
-        self._add_tensors(change)
-        self.missing.difference_update(range(start, stop))
-        self.end_is_missing &= not change.finish
-
-    def _add_tensors(self, change: Change) -> None:
-        if change.routing:
-            self.routing.update(change.routing)
-        if change.pooled is not None:
-            self.pooled = change.pooled
 
     def joined_routing(self) -> Tensor | None:
         """Return a row of routing for each token. The row of an appended token has every bit set."""

@@ -256,6 +256,10 @@ class Sampler(Lifecycle):
         input_ids, positions, live = self.ops.gather_inputs(
             self._on_device(slots), drafts=drafts, row_starts=row_starts, parents=parents, **self._tables.gather_inputs
         )
+        if may_be_recorded(self.ops.device.type):
+            self._log.has_recorded = True  # So `put` reports for each replay.
+        else:
+            self._slots.report_failed_inputs()
         return input_ids, positions, live
 
     def prompt_logprobs(

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from .config import Config
-from .delivery.host_events import HostEvent, Preempted, Removed
+from .delivery.host_events import Closed, HostEvent, InputsGathered, Preempted, Removed
 from .delivery.inbox import Inbox
 from .features import Features
 from .request import Request
@@ -36,6 +36,7 @@ class Slots:
         # For each slot, a length that its history had not passed, and the number of steps at that time.
         self._length_bounds: dict[int, tuple[int, int]] = {}
         self._preempted = weakref.WeakSet[Request]()
+        self._lacking_input: set[int] = set()  # The slots whose request `next_inputs` may end with `ERROR`.
         self._inbox: Inbox | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,24 +54,43 @@ class Slots:
         inbox = self._inbox
         return inbox if inbox is not None and inbox.delivers and not inbox.is_closed else None
 
-    def open_inbox(self, inbox: Inbox) -> None:
-        """Bring every request up to date, and let a new queue fill them in from here on."""
+    def open_inbox(self, inbox: Inbox) -> int:
+        """Bring every request up to date, and let a new queue fill them in. Returns the number of this host event."""
         if self._inbox is not None and not self._inbox.is_closed:
             raise ValueError("the sampler already has an OutputQueue: close that one first")
         requests = [*self.requests.values(), *self._preempted] if inbox.delivers else []
         for request in requests:
             request._current()
-        self._inbox = inbox
+        self._inbox, self._log.has_queue = inbox, inbox.delivers
         for request in requests:
             request._deliverer = inbox
+        return self._log.count_event()
 
-    def leave_inbox(self, inbox: Inbox) -> None:
-        """Bring the requests of a queue that has closed up to date."""
+    def close_inbox(self, inbox: Inbox) -> None:
+        """Close a queue's inbox, and bring its requests up to date. The reader gets a delta for any that was behind."""
+        with inbox.changed:
+            if self.inbox is inbox:
+                removed = (event.subject() for event in inbox.pending if isinstance(event, Removed))
+                inbox.send(Closed([*self.requests.copy().values(), *self._preempted, *filter(None, removed)]))
+            inbox.close(None)
+        inbox.apply()
         for request in self.requests.copy().values():
             if request._deliverer is inbox:
                 request._current()
         if self._inbox is inbox:
-            self._inbox = None
+            self._inbox, self._log.has_queue = None, False
+
+    def report_failed_inputs(self) -> None:
+        """Let the queue find out which requests `next_inputs` has ended. Usually there is none to look at."""
+        if (inbox := self.inbox) is None:
+            return
+        for slot in sorted(self._lacking_input):
+            request = self.requests.get(slot)
+            if request is not None and request._may_fail_without_step():
+                status = self._tables.device_output(slot).status()
+                inbox.send_event(InputsGathered(request), self._log.count_event(), status)
+            else:
+                self._lacking_input.remove(slot)
 
     def vacant(self, wanted: int | None = None) -> int:
         """Return the wanted slot, or else the lowest free one. Raise if it is not free."""
@@ -95,6 +115,8 @@ class Slots:
         deliverer = self.inbox or request._deliverer
         set_attributes(request, undo, _on_device=self._tables.device_output(slot), _deliverer=deliverer)
         request.slot, self.requests[slot] = slot, request
+        if request._may_fail_without_step():
+            self._lacking_input.add(slot)
         self._features.add(request, use)
         return slot
 

@@ -60,7 +60,7 @@ class StepRunner:
         self.last_plan = plan
         if is_recorded:
             self._features.keep_captured_stages()
-        return step.output()
+        return step.output(slots)
 
     def usage_for(self, slots: Collection[int] | None) -> Usage:
         """The sharded runner overrides this, because its ranks must all choose the same plan."""

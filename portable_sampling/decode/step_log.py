@@ -25,8 +25,10 @@ class StepLog:
     def __init__(self, device: torch.device) -> None:
         #: The number of steps that were not recorded.
         self.steps = 0
-        #: Once this is True, any request may have more tokens than the host can account for.
+        #: Once this is True, any request may have changed more than the host can account for.
         self.has_recorded = False
+        #: Whether steps must keep what an `OutputQueue` needs to deliver them.
+        self.has_queue = False
         self.events = 0
         with torch.inference_mode(False):
             self._events_on_device = torch.zeros(1, dtype=torch.int64, device=device)
@@ -53,14 +55,20 @@ class StepLog:
         self,
         output: StepOutput,
         slots: Tensor,
+        slots_on_host: list[int] | None,
         live: Tensor | None,
         positions: Tensor | None,
-        tree_rows: Tensor | None,
         recorded: bool,
     ) -> None:
         """Tell the output of the step that has just been launched where it comes from."""
+        arguments = {}
+        if recorded or self.has_queue:  # A recorded step may run again after a queue has been opened.
+            given = {name: getattr(output, name) for name in ("row_starts", "routing", "pooled")}
+            given["slots"] = slots if slots_on_host is None else None
+            arguments = {name: tensor.detach().clone() for name, tensor in given.items() if tensor is not None}
         events = self._events_on_device.clone() if recorded else self.events
-        output._origin = Origin(self, events, slots, live, positions, tree_rows)
+        own_slots = None if slots_on_host is None else tuple(slots_on_host)
+        output._origin = Origin(self, events, own_slots, arguments, live, positions)
 
     def undo_since(self, steps: int, rewind: Callable[[int, int], None]) -> None:
         """Undo a step that raised, if it had begun to write. This waits for the device.

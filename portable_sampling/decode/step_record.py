@@ -38,9 +38,10 @@ class Step(Draw):
         #: The side outputs, by their names in `StepOutput`.
         self.side: dict[str, Any] = {}
 
-    def output(self) -> StepOutput:
+    def output(self, slots_on_host: list[int] | None) -> StepOutput:
         assert self.log is not None
         inputs = self.inputs
         output = StepOutput(*self.result, inputs.row_starts, routing=inputs.routing, pooled=inputs.pooled, **self.side)
-        self.log.set_origin(output, inputs.slots, self.live, self.positions, self.tree_rows, self.is_recorded)
+        output.tree_rows = self.tree_rows
+        self.log.set_origin(output, inputs.slots, slots_on_host, self.live, self.positions, self.is_recorded)
         return output

@@ -1,6 +1,8 @@
 """Whatever is put, or never put, a request shows the device's output or an error."""
 
 import copy
+import dataclasses
+import functools
 import gc
 import pickle
 import random
@@ -92,7 +94,7 @@ def test_a_request_follows_the_device_before_and_after_a_queue(engine):
         with watching_syncs(OPS.device) as found:
             assert request.tokens == [1]
     engine.step(4)
-    assert (found, news(outputs), request.tokens) == ([], [(request, (2,), NONE)], [1, 2, 3, 4])
+    assert (found, news(outputs), request.tokens) == ([], [(request, (2,), NONE), (request, (3,), NONE)], [1, 2, 3, 4])
 
 
 def test_side_outputs_that_never_arrived_are_an_error():
@@ -108,15 +110,77 @@ def test_side_outputs_that_never_arrived_are_an_error():
     assert (pooling.logprobs, request.pooled) == ([], None)
 
 
-def test_steps_from_before_the_queue_can_still_be_put():
-    engine = Engine(max_logprobs=1)
-    request = engine.add(logprobs=1, max_tokens=2)
-    steps = engine.step(1), engine.step(2)
+def test_a_step_from_before_the_queue_is_an_error(engine):
+    request, out = engine.add(), engine.step(1)
+    with pytest.raises((ValueError, RuntimeError), match="before the OutputQueue was opened"):
+        outputs = ps.OutputQueue(engine.sampler)
+        outputs.put(out)
+        outputs.get()
+    assert request.tokens == [1]
+
+
+@pytest.mark.parametrize("call", ["request", "preempt", "remove", "finish"])
+def test_closing_delivers_a_last_step_that_was_left_out(engine, call):
+    request = engine.add(stop_token_ids=[4], logprobs=1)
     with ps.OutputQueue(engine.sampler) as outputs:
-        for out in steps:
-            outputs.put(out)
-    assert news(outputs) == [(request, (1,), NONE), (request, (2,), LENGTH)]
-    assert [list(entry.top) for entry in request.logprobs] == [[1], [2]]
+        outputs.put(engine.step(3))
+        engine.step(4)
+        getattr(engine.sampler, call)(0)
+    first, last = outputs
+    assert news([first, last]) == [(request, (3,), NONE), (request, (4,), STOP)]
+    assert (last.start, last.logprobs, request.stop_reason) == (1, (None,), 4)
+
+
+def test_a_queue_that_is_dropped_closes(engine):
+    request, outputs = engine.add(max_tokens=2), ps.OutputQueue(engine.sampler)
+    outputs.put(engine.step(1))
+    del outputs
+    engine.step(2)
+    assert state(request) == ([1, 2], LENGTH, None)
+    ps.OutputQueue(engine.sampler).close()
+
+
+@pytest.mark.parametrize("kind", ["list", "tensor", "replay"])
+def test_the_arguments_of_a_step_may_be_overwritten_before_it_is_put(kind):
+    sampler = ps.Sampler(OPS, VOCAB, 4, 8, max_drafts=1, routing=True)
+    slots, logits = [0, 1, 2, 3] if kind == "list" else torch.full((4,), -1), torch.eye(VOCAB)[:4]
+    given = {"row_starts": torch.arange(5), "routing": torch.arange(4), "pooled": torch.arange(4.0)}
+    step = functools.partial(sampler.step, logits, slots, drafts=torch.full((4, 1), -1), **given)
+    if kind == "replay":
+        out, replay, _ = capture(step, OPS.device)
+    requests = [sampler.request(sampler.add([0], each)) for each in [P(pooling=True)] * 2 + [greedy(max_tokens=1)] * 2]
+    with ps.OutputQueue(sampler) as outputs:
+        slots[:] = [0, 1, 2, 3] if kind == "list" else torch.arange(4)
+        if kind == "replay":
+            replay()
+        else:
+            out = step()
+        slots[:] = [1, 0, 3, 2] if kind == "list" else torch.tensor([1, 0, 3, 2])
+        for tensor in given.values():
+            tensor.fill_(3)
+        outputs.put(out)
+    assert [request.pooled.item() for request in requests[:2]] == [0, 1]
+    assert [(request.tokens, request.routing.tolist()) for request in requests[2:]] == [([2], [2]), ([3], [3])]
+
+
+def test_a_replaced_output_keeps_the_accepted_rows_of_a_tree():
+    sampler = ps.Sampler(OPS, VOCAB, 1, 8, max_drafts=2)
+    tree = {"drafts": torch.tensor([[1, 2]]), "parents": torch.tensor([[-1, -1]]), "row_starts": torch.tensor([0, 3])}
+    out = sampler.step(torch.eye(VOCAB)[[2, 5, 6]], [sampler.add([0], greedy())] * 3, **tree)
+    assert dataclasses.replace(out, tokens=out.tokens.clone()).accepted_rows.tolist() == [[0, 2, -1]]
+
+
+def test_updates_that_the_queue_has_delivered_keep_no_tensors():
+    engine = Engine()
+    request, outputs = engine.add(), ps.OutputQueue(engine.sampler)
+    for turn in range(20):
+        engine.sampler.update(0, greedy(stop_token_ids=[1 + turn % 2]))
+        outputs.get()
+    assert len(request._stop_changes) == 1
+    engine.step(2)
+    engine.sampler.update(0, greedy())
+    outputs.close()
+    assert state(request) == ([2], STOP, 2)
 
 
 def test_a_removed_request_has_the_routing_of_its_tokens():
@@ -203,20 +267,7 @@ def test_another_samplers_step_is_refused(engine):
     assert request.tokens == []
 
 
-def test_a_wrong_list_is_refused_and_the_right_one_is_taken_afterwards(engine):
-    gone = engine.add()
-    engine.sampler.remove(0)
-    first, second = engine.add(), engine.add()
-    with ps.OutputQueue(engine.sampler) as outputs:
-        out = engine.step(3, 4)
-        for wrong in ([second, first], [gone, second], [first, None]):
-            with pytest.raises(ValueError, match="that entry of the step was for slot"):
-                outputs.put(out, wrong)
-        outputs.put(out, [first, second])
-    assert news(outputs) == [(first, (3,), NONE), (second, (4,), NONE)]
-
-
-def test_a_wrong_list_changes_nothing_where_the_host_cannot_read_the_slots(engine):
+def test_a_wrong_list_changes_nothing(engine):
     first, second = engine.add(), engine.add()
     with ps.OutputQueue(engine.sampler) as outputs:
         out = engine.step(3, 4)
@@ -313,6 +364,30 @@ def test_an_error_from_next_inputs_needs_no_step_and_harms_no_neighbour(call, ha
     assert state(failing) == ([], ps.Finish.ERROR, None)
 
 
+@pytest.mark.parametrize("captured", [False, True])
+def test_the_reader_hears_of_an_error_from_next_inputs_although_no_step_names_the_request(captured):
+    sampler, slots, logits = ps.Sampler(OPS, VOCAB, 1, 8), torch.tensor([0]), torch.zeros(1, VOCAB)
+    if captured:
+        out, replay, _ = capture(lambda: sampler.step(logits, sampler.next_inputs(slots)[2]), OPS.device)
+    request, outputs = sampler.request(sampler.add([5, 150])), ps.OutputQueue(sampler)
+    if captured:
+        replay()
+        outputs.put(out)
+    else:
+        sampler.next_inputs(slots)
+    assert news(outputs.get(timeout=0)) == [(request, (), ps.Finish.ERROR)]
+
+
+def test_a_prompt_that_ends_in_a_placeholder_runs_on_after_its_prefill():
+    sampler = ps.Sampler(OPS, VOCAB, 1, 8)
+    request, outputs = sampler.request(sampler.add([5, 150], greedy())), ps.OutputQueue(sampler)
+    prefill = sampler.step(torch.eye(VOCAB)[[1]], [0])
+    live = sampler.next_inputs([0])[2]
+    outputs.put(prefill)
+    outputs.put(sampler.step(torch.eye(VOCAB)[[2]], live))
+    assert news(outputs.get() + outputs.get()) == [(request, (1,), NONE), (request, (2,), NONE)]
+
+
 def test_a_compiled_step_is_delivered_in_order_and_compiled_once():
     sampler, graphs = ps.Sampler(OPS, VOCAB, 2, 32), []
     step = torch.compile(sampler.step, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph.forward)
@@ -340,7 +415,7 @@ def test_an_output_stays_valid_after_later_steps(backend):
 
 @pytest.mark.parametrize("has_idle_thread", [False, True])
 def test_one_thread_may_put_more_steps_than_the_capacity(has_idle_thread, monkeypatch):
-    monkeypatch.setattr(output_queue, "_READER_START_SECONDS", 0.01)
+    monkeypatch.setattr(output_queue, "_PATIENCE_SECONDS", 0.01)
     engine, done = Engine(), threading.Event()
     request = engine.add()
     with ThreadPoolExecutor(1) as pool, ps.OutputQueue(engine.sampler, capacity=2) as outputs:
@@ -351,6 +426,22 @@ def test_one_thread_may_put_more_steps_than_the_capacity(has_idle_thread, monkey
         done.set()
         assert (len(outputs), request.num_placeholders) == (9, 2)
     assert [delta.tokens for delta in outputs] == [(token,) for token in range(9)]
+
+
+def test_an_idle_pool_thread_hangs_neither_put_nor_get(monkeypatch):
+    monkeypatch.setattr(output_queue, "_PATIENCE_SECONDS", 0.01)
+    engine, tokens = Engine(), []
+    engine.add()
+    outputs = ps.OutputQueue(engine.sampler, capacity=2)
+    with ThreadPoolExecutor(1) as pool:
+        outputs.put(engine.step(0))
+        pool.submit(outputs.get).result()
+        for token in range(6):
+            outputs.put(engine.step(token))
+        with pytest.raises(RuntimeError, match="would wait for ever"):
+            for delta in outputs:
+                tokens += delta.tokens
+    assert tokens == list(range(6))
 
 
 def test_get_raises_if_no_thread_could_put_a_step(monkeypatch):

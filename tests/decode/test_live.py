@@ -161,7 +161,8 @@ def test_each_child_gets_a_seed_of_its_own(seed):
     sampler = ps.Sampler(OPS, VOCAB, 5, 16, seed=0)
     parent = sampler.request(sampler.add([1], P(seed=seed)))
     family = [parent, *(sampler.request(sampler.fork(0)) for _ in range(3))]
-    assert [each.seed for each in family] == [ps.derive_seed(parent.seed, index) for index in range(4)]
+    derived = {ps.derive_seed(parent.seed, index) for index in range(8)}
+    assert len({each.seed for each in family[1:]} - derived) == 3
     sampler.update(1, family[1].params)
     for _ in range(8):
         sampler.step(torch.zeros(4, VOCAB), [0, 1, 2, 3])
@@ -169,7 +170,7 @@ def test_each_child_gets_a_seed_of_its_own(seed):
 
     elsewhere = ps.Sampler(OPS, VOCAB, 2, 16)
     fourth = elsewhere.fork(elsewhere.import_request(sampler.export_request(0)))
-    assert elsewhere.request(fourth).seed == ps.derive_seed(parent.seed, 4)
+    assert elsewhere.request(fourth).seed == sampler.request(sampler.fork(0)).seed
 
 
 def test_a_child_inherits_tokens_in_flight_that_its_parent_then_loses():

@@ -11,7 +11,7 @@ import torch
 from sharded_threads import on_ranks
 
 import portable_sampling as ps
-from portable_sampling.decode.delivery import output_queue, transfer
+from portable_sampling.decode.delivery import transfer
 from portable_sampling_conformance.probes.graphs import capture
 
 OPS = ps.select("cpu", backend="eager")
@@ -255,16 +255,6 @@ def test_a_sharded_sampler_delivers_on_the_first_rank_of_its_own_group(monkeypat
     assert on_ranks(2, work) == [([(30,)], [30]), ([], [30])]
 
 
-def test_the_host_knows_the_slots_that_it_uploaded_to_a_mock_accelerator(monkeypatch):
-    out = Engine().step(7)
-    monkeypatch.setattr(transfer, "stream_module", lambda device: mock.Mock())
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
-    out._origin.slots = transfer.upload(torch.tensor([3]), torch.device("meta"))
-    assert output_queue._slots_on_host(out) == [3]
-    out._origin.slots = torch.tensor([3], device="meta")
-    assert output_queue._slots_on_host(out) is None
-
-
 def test_the_copy_runs_on_a_mock_side_stream_and_only_the_reader_waits(monkeypatch):
     """A mock of a device's streams checks the order of calls. `test_launch_path` has the test for a real one."""
     streams = mock.Mock()
@@ -277,11 +267,10 @@ def test_the_copy_runs_on_a_mock_side_stream_and_only_the_reader_waits(monkeypat
 
     engine, streams.stream = Engine(), on
     engine.outputs.close()
-    out = engine.step(7)
     monkeypatch.setattr(transfer, "stream_module", lambda device: streams)
     monkeypatch.setattr(transfer, "_pinned_like", torch.empty_like)
     outputs = ps.OutputQueue(engine.sampler)
-    outputs.put(out, [engine.request])
+    outputs.put(engine.step(7), [engine.request])
     side, main, call = streams.Stream.return_value, streams.current_stream.return_value, mock.call
     order = [call.Stream().wait_stream(main), call.enter(side), call.Event().record(side), call.leave()]
     assert streams.mock_calls[-4:] == order
@@ -342,9 +331,8 @@ def test_nothing_is_put_twice():
 def test_nor_is_a_step_put_again_in_another_queue():
     engine = Engine()
     engine.outputs.close()
-    out = engine.step(1)
     with ps.OutputQueue(engine.sampler) as outputs:
-        outputs.put(out, [engine.request])
+        outputs.put(out := engine.step(1), [engine.request])
     with ps.OutputQueue(engine.sampler) as outputs, pytest.raises(ValueError, match="already put"):
         outputs.put(out, [engine.request])
     assert engine.request.tokens == [1]

@@ -62,10 +62,34 @@ class _Failed(Message):
         return [failure(self._request)]
 
 
+class InputsGathered(HostEvent):
+    """`next_inputs` may have ended the request. The event changes nothing, but `unreported_error` finds that end."""
+
+    def _plan(self, pending: Sequence[Message]) -> Sequence[Delivery]:
+        return []
+
+
+class Closed(Message):
+    """The queue's last message. It brings whatever the device has and no step has delivered."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        super().__init__()
+        self._requests = list(dict.fromkeys(requests))  # One that was preempted and resumed may be named twice.
+
+    def _plan(self, pending: Sequence[Message]) -> Sequence[Delivery]:
+        stale = (request for request in self._requests if request._may_be_stale())
+        return [new_output(request, request._read_device(), request._keep) for request in stale]
+
+
 class Updated(HostEvent):
     def __init__(self, request: Request, params: SamplingParams, config: Config) -> None:
         super().__init__(request)
         self._request, self._params, self._config = request, params, config
+
+    def apply(self, pending: Sequence[Message]) -> None:
+        super().apply(pending)
+        if not self._output.ended:
+            self._request._running_after_event = self.number
 
     def _plan_in_order(self) -> Sequence[Delivery]:
         output, params = self._request._output, self._params
@@ -91,7 +115,7 @@ class Forked(HostEvent):
         by_token |= {name: entries.copy() for name, entries in parent.by_token.items() if entries}
         finish = _finish_under(self._parent, parent, params, self._config) if self._has_own_params else parent.ended
         change = Change(0, parent.tokens.copy(), finish, parent.stop_reason, by_token, parent.routing, parent.pooled)
-        change.missing = parent.missing
+        change.first_missing = parent.first_missing
         return [new_output(self._child, change)]
 
 

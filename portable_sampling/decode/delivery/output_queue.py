@@ -10,27 +10,26 @@ from typing import Literal
 import torch
 
 from ... import values
-from ...registry.devices import may_be_recorded
 from ..output import StepOutput
 from ..request import Delta, Request
 from ..sampler import Sampler
 from .inbox import Inbox, release_if_held
 from .message import Message
-from .step_result import Holders, StepResult
-from .transfer import uploaded_from
+from .step_result import LAUNCHED_TOO_EARLY, Holders, StepResult
 
-#: How long a full queue that no thread has read yet waits for a reader thread to start.
-_READER_START_SECONDS = 1.0
+#: How long a call without a timeout waits for another thread that may never come.
+_PATIENCE_SECONDS = 1.0
 
 
 class OutputQueue:
     """Brings one sampler's steps to the host in order, while later steps run.
 
     One thread calls `put` after every step. That thread or one other calls `get`, which fills in the requests and
-    returns their deltas. A sampler has one open queue at a time. If steps ran before the queue was opened, opening it
-    waits for them, so that each request starts with its whole output.
+    returns their deltas. A sampler has one open queue at a time. Opening it waits for any earlier steps, so that each
+    request starts with its whole output. Those steps cannot be put.
 
-    As a context manager the queue closes on exit, and passes on any exception to the other thread.
+    As a context manager the queue closes on exit, and passes on any exception to the other thread. A queue that is
+    garbage-collected closes too.
 
     Args:
         sampler: the sampler whose steps will be put.
@@ -62,11 +61,17 @@ class OutputQueue:
         self._sampler, self._inbox = sampler, Inbox(sampler.ops.device, self.delivers)
         self._steps_put = self._steps_read = 0
         self._reader: threading.Thread | None = None  # The last thread that called `get`.
-        self._has_waited_for_reader = False
+        self._putters: set[threading.Thread] = set()  # The first two threads that called `put`.
+        self._reader_is_away = False  # `put` has waited for it in vain since the last `get`.
+        self._most_unread = self._capacity  # This grows whenever `put` goes on without the reader.
         self._unread: deque[Delta] = deque()  # The rest of the step that is being iterated over.
         self._get_was_interrupted = False  # If so, `_unread` holds its result, which may be empty.
         self._put_but_interrupted: StepOutput | None = None
-        sampler._slots.open_inbox(self._inbox)
+        self._opened_at = sampler._slots.open_inbox(self._inbox)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_inbox"):  # The constructor may have raised.
+            self._inbox.close(None)
 
     def __len__(self) -> int:
         """The number of unread steps. If there is none but `get` has other deltas, as after `finish`, it is 1."""
@@ -77,27 +82,27 @@ class OutputQueue:
     ) -> None:
         """Start copying a step's results to the host.
 
-        Put every step, in order. Do so before you overwrite a tensor that you passed to the step as `slots`,
-        `row_starts`, `routing` or `pooled`, and before the next replay of a captured step.
+        Put every step, in order. Put a captured step's output before the next replay.
 
-        While the queue is full, `put` waits for the reader. If no other thread reads the queue and there is no
-        `timeout`, it waits for the device instead, and keeps the oldest step's deltas for a later `get`.
+        While the queue is full, `put` waits for the reader. Without a `timeout`, if no other thread makes room within a
+        second, it waits for the device instead, and keeps the oldest step's deltas for a later `get`.
 
         Args:
             out: what `Sampler.step` returned.
-            requests: the step's B requests in order, with None for padding and unfinished prefill chunks. The results
-                go to the right requests without it. If the step's `slots` were a tensor on an accelerator, the list
-                tells `Request.num_placeholders` which requests are in the step; otherwise all of them count.
+            requests: the step's B requests in order, with None for padding and unfinished prefill chunks. It never
+                decides who gets a result. If the step was captured or compiled, or its `slots` were a tensor on an
+                accelerator, it tells `Request.num_placeholders` which requests are in the step. Without it all count.
             timeout: the most seconds to wait for the reader. After a `TimeoutError`, call `put` again.
 
         Raises:
-            ValueError: the step is another sampler's or was already put, or the host can see that `requests` is wrong.
+            ValueError: the step is another sampler's, was already put, or ran before the queue was opened.
         """
         self._check_step(out)
         seconds, slots = _seconds(timeout), self._sampler._slots
         holders = Holders(slots.requests.copy(), slots.assigned_at.copy())
-        listed = None if requests is None else values.in_order("requests", requests, "requests")
-        members = _members(out, listed, holders)
+        members = _members(out, requests, holders)
+        if len(self._putters) < 2:
+            self._putters.add(threading.current_thread())
         if out is self._put_but_interrupted:
             out._origin.is_put, self._put_but_interrupted = True, None
             return
@@ -105,8 +110,10 @@ class OutputQueue:
         try:
             self._make_room(seconds)
             if self.delivers:
+                if self._sampler._log.has_recorded:
+                    slots.report_failed_inputs()
                 downloader, config = self._inbox.downloader, self._sampler._config
-                result = StepResult(out, self._steps_put + 1, holders, members, listed, downloader, config)
+                result = StepResult(out, self._steps_put + 1, holders, members, self._opened_at, downloader, config)
                 with self._inbox.changed:
                     self._inbox.send(result)
                     self._steps_put = result.index
@@ -131,11 +138,11 @@ class OutputQueue:
 
         Raises:
             TimeoutError: no step was put in time. Call `get` again.
-            RuntimeError: a step was left out or put out of order, the queue was closed by an error, or it is empty
-                and no other thread could put a step.
+            RuntimeError: a step was left out or put out of order, the queue was closed by an error, or there is no
+                `timeout` and the queue stays empty although only this thread has been putting steps.
         """
         seconds, deltas, messages = _seconds(timeout), None, []
-        self._reader = threading.current_thread()
+        self._reader, self._reader_is_away = threading.current_thread(), False
         try:
             if self._unread or self._get_was_interrupted:
                 deltas = list(self._unread)
@@ -165,14 +172,15 @@ class OutputQueue:
 
         Args:
             error: an exception for the other thread. `put` then raises at once, and `get` raises after the unread
-                steps. Without an error, `close` waits for the device, so that every request is filled in.
+                steps. Without an error, `close` waits for the device, so that every request is filled in. The
+                tokens of a last step that was never put then come in a delta, with None for their side outputs.
         """
         if not isinstance(error, BaseException | NoneType):
             raise TypeError(f"error must be an exception or None, not {type(error).__name__}")
-        self._inbox.close(error)
-        if self._inbox.error is None:
-            self._inbox.apply()
-            self._sampler._slots.leave_inbox(self._inbox)
+        if error is None and self._inbox.error is None:
+            self._sampler._slots.close_inbox(self._inbox)
+        else:
+            self._inbox.close(error)
 
     def __enter__(self) -> "OutputQueue":
         return self
@@ -187,38 +195,41 @@ class OutputQueue:
             raise ValueError("out is a step of another Sampler")
         if out._origin.is_put:
             raise ValueError("this step was already put: only a captured step's output is put again, after a replay")
+        if isinstance(out._origin.events, int) and out._origin.events < self._opened_at:
+            raise ValueError(LAUNCHED_TOO_EARLY)
 
     def _make_room(self, seconds: float | None) -> None:
         inbox = self._inbox
 
-        def has_room() -> bool:
-            return inbox.is_closed or self._steps_put - self._steps_read < self._capacity
+        def holds_less_than(steps: int) -> bool:
+            return inbox.is_closed or self._steps_put - self._steps_read < steps
 
         with inbox.changed:
-            if seconds is not None and not inbox.changed.wait_for(has_room, seconds):
-                raise TimeoutError(f"the queue still holds {len(self)} unread steps after {seconds:g} s")
-            while not has_room() and self._expects_reader():
-                inbox.changed.wait_for(has_room, _READER_START_SECONDS)
-                self._has_waited_for_reader = True
-        if not has_room():  # This frees the oldest step's buffers, and keeps the host from running far ahead.
+            if seconds is not None:
+                if not inbox.changed.wait_for(lambda: holds_less_than(self._capacity), seconds):
+                    raise TimeoutError(f"the queue still holds {len(self)} unread steps after {seconds:g} s")
+            elif not holds_less_than(self._most_unread):
+                if not self._reader_is_away and self._reader is not threading.current_thread():
+                    has_room = inbox.changed.wait_for(lambda: holds_less_than(self._most_unread), _patience())
+                    self._reader_is_away = not has_room
+                self._most_unread = max(self._most_unread, self._steps_put - self._steps_read + 1)
+        if not holds_less_than(self._capacity):  # This frees the oldest step's buffers, and keeps the host in step.
             inbox.apply(self._steps_put - self._capacity + 1)
         if inbox.is_closed:
             raise RuntimeError("the OutputQueue is closed") from inbox.error
 
-    def _expects_reader(self) -> bool:
-        """Whether another thread can be expected to make room."""
-        if self._reader is None:
-            return threading.active_count() > 1 and not self._has_waited_for_reader
-        return self._reader is not threading.current_thread() and self._reader.is_alive()
-
     def _next_messages(self, seconds: float | None) -> list[Message] | None:
         """Return the applied messages up to the first unread step, or None at the end. They stay in the inbox."""
         inbox = self._inbox
+
+        def has_news() -> bool:
+            return inbox.is_closed or len(self) > 0
+
         with inbox.changed:
-            if seconds is None and not inbox.is_closed and not len(self):
+            while not has_news() and not inbox.changed.wait_for(has_news, _patience() if seconds is None else seconds):
+                if seconds is not None:
+                    raise TimeoutError(f"no step was put within {seconds:g} s")
                 self._check_step_can_come()
-            if not inbox.changed.wait_for(lambda: inbox.is_closed or len(self), seconds):
-                raise TimeoutError(f"no step was put within {seconds:g} s")
             was_closed = inbox.is_closed
         inbox.apply(self._steps_read + 1)
         messages = []
@@ -238,8 +249,11 @@ class OutputQueue:
     def _check_step_can_come(self) -> None:
         if self._inbox.is_blocked and self._inbox.sending_thread is threading.current_thread():
             raise RuntimeError("get would wait for ever: put the last step, which the calls since then must follow")
-        if threading.active_count() == 1:
-            raise RuntimeError("get would wait for ever: the queue is empty, and no other thread can put or close")
+        if self._putters == {threading.current_thread()} or threading.active_count() == 1:
+            raise RuntimeError(
+                "get would wait for ever: the queue is empty, and no other thread has been putting steps. Close the "
+                "queue first, or pass a timeout if another thread will take over"
+            )
 
     def _mark_as_read(self, messages: Sequence[Message]) -> None:
         with self._inbox.changed:
@@ -255,19 +269,17 @@ class OutputQueue:
         return deltas is not None
 
 
-def _members(out: StepOutput, listed: Sequence[Request | None] | None, holders: Holders) -> Collection[Request | None]:
-    """Return the requests that may be in a step, after checking the caller's list as far as the host can."""
-    slots = _slots_on_host(out)
-    in_slots = None if slots is None else tuple(map(holders.requests.get, slots))
-    if listed is None:
-        return holders.requests.values() if in_slots is None else in_slots
-    if in_slots is None or tuple(listed) != in_slots:
-        _check_list(out, listed)
-        for index, (slot, request) in enumerate(zip(slots or (), listed, strict=False)):
-            holder = holders.since(int(out._origin.events), slot)
-            if holder is not None and holder is not request and not holder._output.ended:
-                raise ValueError(f"requests[{index}] is {request}, but that entry of the step was for slot {slot}")
-    return listed
+def _patience() -> float:
+    return _PATIENCE_SECONDS if threading.active_count() > 1 else 0
+
+
+def _members(out: StepOutput, given: Sequence[Request | None] | None, holders: Holders) -> Collection[Request | None]:
+    """Return the requests that may be in a step, for `Request.num_placeholders`."""
+    slots = out._origin.slots_on_host
+    if given is None:
+        return holders.requests.values() if slots is None else [*map(holders.requests.get, slots)]
+    _check_list(out, listed := values.in_order("requests", given, "requests"))
+    return [*listed, *map(holders.requests.get, slots or ())]
 
 
 def _check_list(out: StepOutput, requests: Sequence[Request | None]) -> None:
@@ -282,30 +294,14 @@ def _check_list(out: StepOutput, requests: Sequence[Request | None]) -> None:
         raise ValueError(f"requests holds {Counter(named).most_common(1)[0][0]} more than once")
 
 
-def _slots_on_host(out: StepOutput) -> list[int] | None:
-    """Return the slot of each of the step's requests, or None if reading them would wait for the device."""
-    origin = out._origin
-    if may_be_recorded("cpu") or (out.row_starts is not None and not out.row_starts.is_cpu):
-        return None
-    if origin.slots.is_cpu:
-        by_row = origin.slots if origin.live is None else origin.live
-    elif isinstance(origin.events, int) and (uploaded := uploaded_from(origin.slots)) is not None:
-        by_row = uploaded
-    else:
-        return None
-    if out.row_starts is None:
-        return by_row.tolist()
-    bounds = out.row_starts.clamp(0, len(by_row))
-    first_rows = bounds[:-1].masked_fill(bounds[:-1] >= bounds[1:], -1)  # A request without rows is padding.
-    return list(map([*by_row.tolist(), -1].__getitem__, first_rows.tolist()))
-
-
 def _seconds(timeout: float | None) -> float | None:
-    """Return the time-out as a float, or None if it is longer than a lock can wait."""
+    """Return the time-out as a number of seconds that a lock can wait for."""
     if timeout is None:
         return None
     if not hasattr(timeout, "__float__"):
         raise TypeError(f"timeout must be a number of seconds or None, not {type(timeout).__name__}")
     if timeout != timeout:
         raise ValueError("timeout must be a number of seconds or None, not nan")
-    return None if timeout >= threading.TIMEOUT_MAX else float(max(timeout, 0))
+    return float(
+        min(max(timeout, 0), threading.TIMEOUT_MAX / 2)
+    )  # A lock adds it to the clock, which must not overflow.

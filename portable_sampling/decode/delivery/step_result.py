@@ -5,7 +5,6 @@ checks that the tokens continue that request's output. So a step that is put wro
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +18,10 @@ from ..params import SamplingParams
 from ..request import Request
 from ..request_output import Change, RequestOutput, TokenLogprobs, matched_stop, wants_logprobs
 from .host_events import LeftSlot
-from .message import Delivery, Message, delta_of, failure, new_output, room_left, step_left_out
+from .message import Delivery, Message, failure, new_output, room_left, step_left_out
 from .transfer import Download, Downloader
+
+LAUNCHED_TOO_EARLY = "this step ran before the OutputQueue was opened: open the queue first"
 
 _KEPT_AS_TENSORS = ("sampling_mask", "routing", "pooled")
 _FINISH_BY_VALUE = {finish.value: finish for finish in Finish}  # This is quicker than calling `Finish`.
@@ -45,7 +46,7 @@ class StepResult(Message):
         index: how many steps have been put in the queue, counting this one.
         holders: who held each slot when the step was put.
         members: the requests that may be in the step.
-        listed: the `requests` that `put` was given, if any.
+        opened_at: the number of the host event that opened the queue.
     """
 
     is_step = True
@@ -56,14 +57,16 @@ class StepResult(Message):
         index: int,
         holders: Holders,
         members: Collection[Request | None],
-        listed: Sequence[Request | None] | None,
+        opened_at: int,
         downloader: Downloader,
         config: Config,
     ) -> None:
         super().__init__()
         self.index, self._holders, self._members, self._config = index, holders, frozenset(members), config
-        self._listed, self._width, self._events = listed, out.tokens.shape[1], out._origin.events
-        tensors = {name: value for name, value in (vars(out) | vars(out._origin)).items() if isinstance(value, Tensor)}
+        origin, self._width, self._opened_at = out._origin, out.tokens.shape[1], opened_at
+        self._events, self._slots_on_host = origin.events, origin.slots_on_host
+        fields = vars(out) | vars(origin) | origin.arguments
+        tensors = {name: value for name, value in fields.items() if isinstance(value, Tensor)}
         self._download: Download | None = downloader.start(tensors)
 
     def events_before(self) -> int:
@@ -78,14 +81,16 @@ class StepResult(Message):
 
     def apply(self, pending: Sequence[Message]) -> None:
         super().apply(pending)
-        self._download, self._listed, self._holders, self._members = None, None, Holders({}, {}), frozenset()
+        self._download, self._holders, self._members = None, Holders({}, {}), frozenset()
 
     def _plan(self, pending: Sequence[Message]) -> Sequence[Delivery]:
         assert self._download is not None
         tensors = self._download.wait()
         got: dict[str, Any] = {name: t if name in _KEPT_AS_TENSORS else t.tolist() for name, t in tensors.items()}
         got["finish"] = [_FINISH_BY_VALUE[value] for value in got["finish"]]
-        events = self.events_before()
+        if (events := self.events_before()) < self._opened_at:
+            raise RuntimeError(LAUNCHED_TOO_EARLY)
+        slots = got.get("slots", self._slots_on_host)
         left = (event for event in pending if isinstance(event, LeftSlot))
         former = {event.slot: event.subject() for event in left if event.assigned_at <= events < event.number}
         deliveries = []
@@ -93,10 +98,10 @@ class StepResult(Message):
             if not count and not finish:
                 continue
             row = max(got["row_starts"][index], 0) if "row_starts" in got else index
-            has_position = "live" in got and got["live"][row] >= 0
-            slot = got["live" if has_position else "slots"][row]
+            slot = slots[row]
             if (request := former.get(slot) or self._holders.since(events, slot)) is None:
                 continue
+            has_position = "live" in got and got["live"][row] >= 0
             start = got["positions"][row] - len(request.prompt_ids) if has_position else None
             if (delivery := self._deliver(request, start, got, index, row)) is not None:
                 deliveries.append(delivery)
@@ -107,21 +112,14 @@ class StepResult(Message):
     ) -> Delivery | None:
         """`start` is where the step's tokens begin in the output, or None if the request had no row to draw."""
         output, finish = request._output, got["finish"][index]
-        known, count = len(output.tokens), got["num_tokens"][index]
-        if start is not None and start in output.missing:
-            return _late_output(request, _change(output, start, min(count, known - start), got, index, row))
-        if finish and output.end_is_missing:
-            return _late_output(request, _change(output, known, 0, got, index, row))
+        known = len(output.tokens)
         if output.ended or (start is not None and start < known):  # The output of one replay may be put twice.
             return None
         if start is None and not self._can_end_without_a_row(request, finish):
-            listed = self._listed[index] if self._listed else None
-            if listed is not None and listed._output.ended:  # The caller overwrote `slots` before `put`.
-                return None
             raise step_left_out()
         if start is not None and start > known:
             raise step_left_out()
-        change = _change(output, known, count, got, index, row)
+        change = _change(output, got, index, row)
         if change.routing and output.routing and _row_format(change.routing) != _row_format(output.routing):
             return failure(request)  # This happens to a request that was imported from another model.
         return new_output(request, change)
@@ -136,15 +134,9 @@ class StepResult(Message):
         return finish == Finish.LENGTH and not room_left(request, len(output.tokens), output.params, self._config)
 
 
-def _late_output(request: Request, change: Change) -> Delivery:
-    """Deliver a step from before the queue was opened. The request has already read its tokens from the device."""
-    output = request._output
-    finish = output.finish if change.finish and output.end_is_missing else Finish.NONE
-    return Delivery(delta_of(request, change, len(change.tokens), finish), partial(output.supply_missing, change))
-
-
-def _change(output: RequestOutput, start: int, count: int, got: Mapping[str, Any], index: int, row: int) -> Change:
-    """Return the first `count` tokens of the step's request number `index`, whose rows begin at `row`."""
+def _change(output: RequestOutput, got: Mapping[str, Any], index: int, row: int) -> Change:
+    """Return the new output of the step's request number `index`, whose rows begin at `row`."""
+    start, count = len(output.tokens), got["num_tokens"][index]
     params, tokens, finish = output.params, got["tokens"][index][:count], got["finish"][index]
     rows = got["tree_rows"][index][:count] if "tree_rows" in got else range(row, row + count)
     by_token: dict[str, list[Any]] = {}

@@ -29,15 +29,7 @@ def upload(values: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to the device. torch's allocator keeps the pinned copy alive until the device has read it."""
     if stream_module(device) is None:
         return values.to(device)
-    uploaded = values.pin_memory().to(device, non_blocking=True)
-    if not torch.compiler.is_compiling():
-        vars(uploaded)["_uploaded_from"] = values
-    return uploaded
-
-
-def uploaded_from(tensor: Tensor) -> Tensor | None:
-    """Return the host's tensor that `upload` copied to make this one, if there is one."""
-    return vars(tensor).get("_uploaded_from")
+    return values.pin_memory().to(device, non_blocking=True)
 
 
 def _pinned_like(tensor: Tensor) -> Tensor:
