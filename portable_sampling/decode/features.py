@@ -4,7 +4,7 @@ A stage is called *unfused* here if some backend that may serve `sample` does no
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from .. import values
@@ -117,7 +117,7 @@ class Features:
         self._with_unfused.pop(slot, None)
         self._changed()
 
-    def note_update(self, request: Request, *update: object) -> None:
+    def note_update(self, request: Request, undo: list[Callable[[], object]], *update: object) -> None:
         """Hear of a change to a request's output that no step made. Only the ranks of a sharded sampler need this."""
 
     def _changed(self) -> None:

@@ -168,11 +168,11 @@ class Lifecycle:
             self._slots.length_bound(request, appended=len(tokens))
             self._slots.save_settings(slot, undo)
             self._updates.append(slot, request.params, tokens)
+            self._features.note_update(request, undo, "append", tokens)
             if status is not None:
                 self._slots.report(host_events.Appended(request, tokens, self._config), status, undo)
 
         all_or_nothing(change)
-        self._features.note_update(request, "append", tokens)
 
     def finish(self, slot: int, keep: int | None = None) -> None:
         """End a request with `STOP`. It holds its slot until it is removed.
@@ -194,6 +194,7 @@ class Lifecycle:
             status = self._before_change(request, undo)
             self._slots.save_settings(slot, undo)
             self._updates.finish(slot, kept_length)
+            self._features.note_update(request, undo, "finish", keep)
             set_attributes(request, undo, _stop_changes=_stop_changes(request, status, None), _finished_by_host=True)
             if keep is not None:
                 set_attributes(request, undo, _keep=keep)
@@ -205,7 +206,6 @@ class Lifecycle:
                 set_attributes(request, undo, _output=output)
 
         all_or_nothing(change)
-        self._features.note_update(request, "finish", keep)
 
     def preempt(self, slot: int) -> Request:
         """Free a slot but keep its request, and return that for `resume`. Steps in flight still reach the request.
@@ -268,7 +268,7 @@ class Lifecycle:
         if slot is not None:
             slot = values.integer("slot", values.slot_number(slot), 0, self._config.max_requests - 1)
         request, stage_state = export.decode(data, self._config, self._log)
-        self._features.note_update(request, "import", request.tokens, request.finish, stage_state)
+        self._features.note_update(request, [], "import", request.tokens, request.finish, stage_state)
         vacant, record = self._slots.vacant(slot), self._tables.record(request, stage_state)
         return all_or_nothing(lambda undo: self._slots.assign(request, vacant, record, undo))
 

@@ -1,7 +1,7 @@
 """A checksum of a sampler's requests, with which the ranks check that they hold the same ones."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ...registry.selection import Selection
 from ..config import Config
@@ -15,7 +15,7 @@ class ShardedFeatures(Features):
     """Also keeps the checksum up to date as requests come, change and go, so that a step only has to read it."""
 
     def __init__(self, selection: Selection, config: Config, tables: SlotTables) -> None:
-        self._updates = weakref.WeakKeyDictionary[Request, int]()
+        self._updates = weakref.WeakKeyDictionary[Request, int | None]()
         super().__init__(selection, config, tables)
 
     def recount(self, requests: Iterable[Request]) -> None:
@@ -36,9 +36,15 @@ class ShardedFeatures(Features):
         self._toggle(request)
         del self._parts[request]
 
-    def note_update(self, request: Request, *update: object) -> None:
+    def note_update(self, request: Request, undo: list[Callable[[], object]], *update: object) -> None:
+        earlier_updates, earlier_checksum = self._updates.get(request), self.checksum
+
+        def restore() -> None:
+            self._updates[request], self.checksum = earlier_updates, earlier_checksum
+
+        undo.append(restore)
         self._toggle(request)
-        self._updates[request] = checksum(repr((self._updates.get(request), update)))
+        self._updates[request] = checksum(repr((earlier_updates, update)))
         self._toggle(request)
 
     def _toggle(self, request: Request) -> None:
