@@ -90,7 +90,7 @@ class StepResult(Message):
         got["finish"] = [_FINISH_BY_VALUE[value] for value in got["finish"]]
         if (events := self.events_before()) < self._opened_at:
             raise RuntimeError(LAUNCHED_TOO_EARLY)
-        slots = got.get("slots", self._slots_on_host)
+        slots = got["slots"] if self._slots_on_host is None else self._slots_on_host
         left = (event for event in pending if isinstance(event, LeftSlot))
         former = {event.slot: event.subject() for event in left if event.assigned_at <= events < event.number}
         deliveries = []
