@@ -196,7 +196,7 @@ def _find(
             if part == 0:
                 kept = _merge(kept, _keys(own, 0, max_len, length, 0, tl.arange(0, _HEAD), own, length, depth, False))
             elif part < parts:
-                for first in range(_HEAD + (part - 1) * _BLOCK, length, (parts - 1) * _BLOCK):
+                for first in range((part - 1) * _BLOCK + _HEAD, length, (parts - 1) * _BLOCK):
                     lane = tl.arange(0, _BLOCK)
                     kept = _merge(kept, _keys(own, 0, max_len, length, first, lane, own, length, depth, True))
             else:

@@ -11,7 +11,8 @@ from ..common.launch import optional_index
 from ..common.scalars import BANNED, LARGEST, SMALLEST, TILE, just_below, read_index, weight
 from .summary import Rows
 
-# In place of the only token that a row keeps: its threshold decides, or the row is to be left alone.
+# A row that keeps only one token is described by that token's id. Other rows have one of these two marks: the row's
+# threshold decides what it keeps, or the row is left alone.
 BY_THRESHOLD = constexpr(-1)
 UNCUT = constexpr(-2)
 
@@ -161,6 +162,7 @@ def search(
 ) -> tensor:
     """Raise a threshold to the exact top-k cut, then to the top-p cut of what is left. It needs only registers.
 
+    `LOAD` is as in `measure`. It alone gives a meaning to `source`, `vocab` and `summary`.
     p is a share of `total` if that is positive, and otherwise of the mass above the threshold.
     """
     for stage in range(tl.where(k > 0, 0, 1), tl.where(p < 1, 2, 1)):
@@ -185,6 +187,7 @@ def search(
             )
             if (rounds == 0) & (stage == 1):
                 target = tl.maximum(p * tl.where(total > 0, total, tl.max(masses)), SMALLEST)
+            # The search ends once a single value is left in the range, or a pivot leaves no more than the target.
             settled = (least >= most) | (tl.min(tl.where(masses >= target, masses, tl.max(masses))) <= target)
             threshold, high = narrowed(threshold, pivots, masses, least, most, target)
             rounds = tl.where(settled, _MAX_ROUNDS, rounds + 1)

@@ -1,4 +1,7 @@
-"""Masks, bias and penalties, applied in registers to logits on their way to the summary or the draw."""
+"""Masks, bias and penalties, applied in registers to logits on their way to the summary or the draw.
+
+`cuda/edits.py` has a form of `edited` that issues fewer instructions. The two must give the same results.
+"""
 
 from typing import NamedTuple
 

@@ -62,8 +62,11 @@ def leading_tile(
     UNSIGNED: constexpr,
     JOIN: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
-    """Rank the tiles that reach above the threshold by uncut mass over noise. Of those after the given one: the first,
-    its score and the second's. A score is -1 where there is no such tile."""
+    """Rank the tiles that reach above the threshold by their score, which is their uncut mass over their noise.
+
+    Returns the first tile that ranks below the given one, its score, and the next tile's score. A score is -1 where
+    there is no such tile.
+    """
     leader, lead, runner_up = 0, -1.0, -1.0
     for first in range(0, tiles, CHUNK):
         tile = first + tl.arange(0, CHUNK)

@@ -33,7 +33,7 @@ NUM_TILES = constexpr(6)  # How many tiles reach above the floor.
 # gathering finds more than EXCESS of mass at or below that logit. TOTAL is the row's whole mass, and 0 in other rows.
 TOTAL = constexpr(7)
 NEEDED = constexpr(8)
-EXCESS = constexpr(9)
+EXCESS = constexpr(9)  # The mass that the gathering will read, minus top-p times TOTAL.
 PLACES = constexpr(16)  # For each part, the place in the buffer of its first tile.
 PLAN_LENGTH = constexpr(PLACES.value + PARTS.value)
 

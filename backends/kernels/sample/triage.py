@@ -250,9 +250,11 @@ def _triage(
                 )  # fmt: skip
                 x = tl.reshape(opened, (TILE,))
 
-                settled, total, needed = takes_best | ((drawing == 0) & (k == 0) & (p == 1)), 0.0, 0.0
+                settled = takes_best | ((drawing == 0) & (k == 0) & (p == 1))
+                total, needed = 0.0, 0.0
                 if takes_best:
-                    token = first + tl.min(tl.where(x == best, tl.arange(0, TILE), TILE - 1))
+                    # `best` comes from another kernel, whose compiler may have rounded the edits differently.
+                    token = first + tl.min(tl.where(x == tl.max(x), tl.arange(0, TILE), TILE - 1))
                 elif draws_now:
                     uncut = weight(x, best, row_temperature)
                     weights, share_to_win = tl.where(x > floor, uncut, 0.0), runner_up / lead

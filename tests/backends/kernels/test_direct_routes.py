@@ -12,7 +12,7 @@ pytest.importorskip("triton")
 
 import portable_sampling as ps
 from portable_sampling_backends.ascend import Ascend
-from portable_sampling_backends.kernels.sample import direct, plans, threshold
+from portable_sampling_backends.kernels.sample import direct, plans, threshold, triage
 from portable_sampling_backends.xpu import Xpu
 
 pytestmark = pytest.mark.interpreter
@@ -31,10 +31,10 @@ def ops(request):
 @pytest.fixture
 def routes(monkeypatch):
     """The routes that the triage gives to rows from now on."""
-    found, triage = [], direct.triage
+    found, run = [], direct.triage
 
     def watched(*args, **kwargs):
-        triaged = triage(*args, **kwargs)
+        triaged = run(*args, **kwargs)
         found.extend(ROUTES[route] for route in triaged.plans[:, plans.ROUTE.value].int().tolist())
         return triaged
 
@@ -132,3 +132,16 @@ def test_a_long_unsorted_list_of_biases_reaches_every_kernel(ops):
     arguments = call(normal(0.1), top_k=4, biases=(biases,))
     assert_draws_as_the_reference(ops, arguments)
     assert REFERENCE.sample(**arguments).tokens.item() in (ids[0], ids[511], ids[512], ids[-1])
+
+
+def test_a_greedy_row_does_not_need_two_kernels_to_round_its_edits_alike(ops, monkeypatch):
+    edited = triage.edited
+
+    def one_bit_lower(*args):
+        values, has_edits = edited(*args)
+        return values * 0.99999994, has_edits
+
+    monkeypatch.setattr(triage, "edited", one_bit_lower)
+    logits = normal(1)
+    logits[0, VOCAB - 10] = 9
+    assert ops["sample"](**call(logits, top_k=1, biases=({5: 1.0},))).tokens.tolist() == [VOCAB - 10]
