@@ -44,7 +44,7 @@ class Lifecycle:
         group: "torch.distributed.ProcessGroup | None",
     ) -> None:
         self.ops, self._config, self._tables, self._drafter = ops, config, tables, drafter
-        #: The seed from which the requests that name no seed get theirs.
+        #: The source of seeds for requests that have none.
         self.seed = seed
         self._seeds_given = 0
         self._log, self._features = log, features
@@ -223,7 +223,9 @@ class Lifecycle:
         return all_or_nothing(change)
 
     def resume(self, request: Request) -> int:
-        """Give a preempted request the lowest free slot, and return that slot. It goes on as if it had never left.
+        """Give a preempted request the lowest free slot, and return that slot.
+
+        The request produces the same tokens as it would have without the preemption.
 
         Args:
             request: what `preempt` returned.

@@ -67,7 +67,7 @@ class StepOutput(_HasOrigin):
     routing: Tensor | None = None
     #: [B, ...], as given to the step.
     pooled: Tensor | None = None
-    #: int64 [B, S+1], for a tree of drafts: `accepted_rows`, before any stop cut the runs.
+    #: int64 [B, S+1], for a tree of drafts: as `accepted_rows`, but including the rows of tokens dropped after a stop.
     tree_rows: Tensor | None = None
 
     @property

@@ -229,7 +229,7 @@ def _never_delivered(name: str) -> RuntimeError:
 
 @dataclass(frozen=True, eq=False)
 class Delta:
-    """What is new for one request. Each side output has an entry per token, or is empty if it is off.
+    """One request's new tokens and status. Each side output has an entry per token, or is empty if it is turned off.
 
     The entries of a token that `Sampler.append` added are None.
 

@@ -31,7 +31,7 @@ class TokenLogprobs:
     #: Maps the most likely tokens to their log-probabilities, best first. `SamplingParams.logprobs` sets how many.
     #: Banned ones are left out.
     top: dict[int, float]
-    #: The tokens that the request names in `logprob_token_ids`.
+    #: Maps each token of the request's `logprob_token_ids` to its log-probability.
     named: dict[int, float]
 
 

@@ -41,17 +41,17 @@ class Sampler(Lifecycle):
         max_requests: the number of slots.
         max_len: the most tokens that a request's prompt and output may hold together.
         max_drafts: the most drafts that a request may have in one step.
-        drafter: makes the drafts that `draft` returns, and learns each request's output at `remove`. If it makes more
-            drafts than `max_drafts`, that limit is raised to match.
-        seed: the seed from which the requests that name none get theirs. It is random by default.
+        drafter: makes the drafts that `draft` returns. `remove` adds each request's output to its store. If it makes
+            more drafts than `max_drafts`, that limit is raised to match.
+        seed: the source of seeds for requests that have none. It is random by default.
         max_logprobs: how many of the best tokens every step reports. None turns log-probabilities off.
-        max_logprob_token_ids: the most ids whose log-probabilities a request may ask for by name.
+        max_logprob_token_ids: the most ids in a request's `logprob_token_ids`.
         logprobs_mode: "raw" reports the model's own distribution, "tempered" the one before any cut, and "processed"
             the one that the token was drawn from. A request may ask for the sampler's mode, or for one that is listed
             before it.
         entropy: report the entropy of each token's distribution.
         sampling_mask: report, for each token, which tokens the draw could have given.
-        routing: every step is given the mixture-of-experts choices of its rows, and each request collects its own.
+        routing: collect each token's mixture-of-experts routing. You must then pass `routing` to every step.
         think_start: the token sequence that opens a thinking block.
         think_end: the token sequence that closes a thinking block. It is forced when the budget runs out.
         think_close: other sequences that close a thinking block, such as a tool call's start. They are never forced.
@@ -190,10 +190,10 @@ class Sampler(Lifecycle):
         """Draw each row's token, verify the drafts, apply stops and limits, and record the new tokens.
 
         The logits are left untouched. A step that raises has changed nothing. That includes Ctrl-C, unless the step is
-        captured or compiled, or the device cannot report a capture.
+        captured or compiled, or the device's torch module cannot tell whether a graph capture is running.
 
         Args:
-            logits: [N, V]. A model that only pools passes None.
+            logits: [N, V]. Pass None if the model has no logits, and only serves pooling requests.
             slots: each row's slot. Pass -1 for padding and for an unfinished prefill chunk. A request may be in a step
                 only once: with one row, or with the consecutive rows that `row_starts` gives it. A list is uploaded
                 without a wait, but a captured step needs a tensor.

@@ -29,8 +29,8 @@ class SuffixDrafter:
         max_depth: the most tokens that are matched, up to 64.
         max_spec_factor: a proposal has at most this many drafts for each token that matched.
         min_token_prob: a proposal ends before its estimated probability falls below this.
-        store_tokens: how many tokens of earlier outputs all requests share, up to 2^24, at 68 bytes each. With 0 a
-            request's drafts depend on that request alone.
+        store_tokens: the capacity of the store of earlier outputs, which all requests share. It may be up to 2^24
+            tokens, and each takes 68 bytes. With 0, a request's drafts depend on that request alone.
         excluded_ids: tokens that are never drafted. A proposal ends before them, as it does before a stop id.
     """
 
@@ -71,6 +71,7 @@ class SuffixDrafter:
 
     @property
     def max_drafts(self) -> int:
+        """The most drafts that one request gets in a step."""
         return self._settings[0]
 
     def propose(
@@ -90,7 +91,10 @@ class SuffixDrafter:
         return drafts
 
     def remember(self, slots: Tensor, history: Tensor, prompt_lengths: Tensor, lengths: Tensor) -> None:
-        """Add these slots' outputs to the store, if there is one, in place of its oldest tokens. Prompts stay out."""
+        """Add these slots' outputs, without their prompts, to the store if there is one.
+
+        Once the store is full, they overwrite its oldest tokens.
+        """
         if self._store:
             self.ops.store_outputs(slots, history, prompt_lengths, lengths, **self._store)
 

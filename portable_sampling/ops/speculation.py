@@ -104,7 +104,7 @@ def rejection_sample(
     0)`, or from p if rounding leaves that empty. If every draft is accepted, the row after the last one draws as usual.
 
     `scaled` applies to `logits` only, and not to `draft_logits`. Pass every draft that the draft model drew, even a
-    banned one, because dropping a draft for being a certain token biases the output.
+    banned one, because the output is biased if the decision to drop a draft depends on its token.
 
     For a draft model with a [reduced vocabulary](speculation.md#a-reduced-vocabulary), `draft_columns` gives each
     target token's column in `draft_logits`. A token whose column is out of range, such as -1, has probability 0.

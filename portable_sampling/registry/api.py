@@ -58,7 +58,7 @@ def select(
         strict: raise instead of falling back. On an accelerator, getting `eager` without naming it is a fallback too.
         verify: compare each op with its reference, and replace a wrong op with the next backend's. By default that is
             done for each backend that has not passed the conformance suite on this kind of chip.
-        below: choose only among the backends that rank below this one. A backend uses it to hand work on.
+        below: choose only among the backends that rank below this one. A backend uses it to call the next one.
 
     Example:
         >>> ops = select("cpu")
@@ -103,15 +103,15 @@ def _warn_once(message: str) -> None:
 class Ops(StageOps):
     """Every op for one device, as attributes such as `ops.sample(...)`. `select` makes it.
 
-    You cannot assign to its attributes. The backend behind an op can still change once: if the op is verified at its
-    first call or in `warm_up` and turns out wrong, the next backend takes over.
+    You cannot assign to its attributes. The backend behind an op can still change. If the op is verified at a call or
+    in `warm_up` and turns out wrong, the next backend takes over.
     """
 
     #: The device that every tensor must be on.
     device: torch.device
     #: The name of the backend that was asked for, or else of the best available one.
     backend: str
-    #: What a run of that backend shows: "device", "simulated", "compiled" or "interpreted".
+    #: That backend's evidence label: "device", "simulated", "compiled" or "interpreted".
     evidence: Evidence
     # The `Sampler`, the conformance suite and the benchmark plan their calls through this. It is not for users.
     planner: Planner

@@ -47,7 +47,7 @@ class Backend:
         raise NotImplementedError(f"{type(self).__name__} does not define implementations()")
 
     def evidence(self, device: torch.device) -> Evidence:
-        """Say what a run on this device shows. Unless that is "device", the backend is used only when it is named."""
+        """Return the evidence label for this device. Unless it is "device", the backend is used only when named."""
         return "device"
 
     def proven(self, device: torch.device) -> bool:
@@ -69,8 +69,8 @@ class Preparable:
     Two calls have the same signature if they have the same arguments, their plain values are equal, and their tensors
     agree in dtype, shape and strides. That includes the tensors of a `SlotState`. Addresses and values may differ.
 
-    Return one from `Backend.implementations` in place of the function. Its op is then verified at its first call and
-    not at `select`, so that nothing is compiled before it is needed.
+    Return one from `Backend.implementations` in place of the function. If its op needs verification, that is by default
+    postponed from `select` to warm-up or the first call, so that nothing is compiled before it is needed.
 
     Args:
         function: the implementation itself, for calls that are not worth preparing.
@@ -96,6 +96,7 @@ class Preparable:
         fuses: Collection[str] | None = None,
     ) -> None:
         self.function, self.prepare, self.compilations, self.alignment = function, prepare, compilations, alignment
+        #: The stages that this `sample` fuses, or None for those of `Backend.fuses`.
         self.fuses = fuses
         self.__signature__ = inspect.signature(function)
 

@@ -14,7 +14,8 @@ from .base import BaseStage, setting
 
 @dataclass(frozen=True, kw_only=True)
 class TypicalPParams:
-    #: Keeps the most typical tokens, up to this share of the probability. 1 is off, and 0 keeps only one token.
+    #: Keeps the tokens whose negative log-probability is closest to the entropy, until their probabilities add up to
+    #: this. 1 is off, and 0 keeps only the closest token and any that tie with it.
     typical_p: float = setting(1.0, values.share)
 
 

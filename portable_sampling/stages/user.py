@@ -63,11 +63,11 @@ class Stage:
     #: An "edit" runs after the built-in bans and penalties, and a forced token overrides it. A "cut" runs after the
     #: built-in cuts, and like them leaves greedy requests alone.
     phase: Literal["edit", "cut"] = "edit"
-    #: The keys that a request may give in `SamplingParams.extra`, with their default values. A value's type decides
-    #: its tensor's: bool, int32 or float32. If a default is a list, a request may give a list up to that long, and the
-    #: default supplies the missing entries.
+    #: The keys that a request may give in `SamplingParams.extra`, with their default values. A default's type decides
+    #: the dtype of its tensor: bool, int32 or float32. If a default is a list, a request may give a list up to that
+    #: long, and the default supplies the missing entries.
     params: Mapping[str, Value] = MappingProxyType({})
-    #: The values that the sampler keeps for each request, as they start. Their types work as in `params`.
+    #: The initial values of what the sampler keeps for each request. Their types work as in `params`.
     state: Mapping[str, Value] = MappingProxyType({})
 
     def is_on(self, values: Mapping[str, Any]) -> bool:

@@ -91,7 +91,8 @@ class OutputQueue:
             out: what `Sampler.step` returned.
             requests: the step's B requests in order, with None for padding and unfinished prefill chunks. It never
                 decides who gets a result. If the step was captured or compiled, or its `slots` were a tensor on an
-                accelerator, it tells `Request.num_placeholders` which requests are in the step. Without it all count.
+                accelerator, it tells `Request.num_placeholders` which requests are in the step. Without the list, such
+                a step is assumed to hold every request.
             timeout: the most seconds to wait for the reader. After a `TimeoutError`, call `put` again.
 
         Raises:
