@@ -52,9 +52,10 @@ def marking_the_write(run: Callable[[Arguments], Any]) -> Callable[[Arguments], 
     if torch.compiler.is_compiling():  # The custom op's schema says that it writes.
         return run
 
-    def call(given: Arguments) -> None:
-        run(given)
+    def call(given: Arguments) -> Any:
+        result = run(given)
         torch.autograd.graph.increment_version(given["logits"])
+        return result
 
     return call
 

@@ -77,9 +77,9 @@ def test_vllms_settings_are_followed_whoever_applies_an_admission():
     unused = SimpleNamespace(use_logit_bias=np.zeros(1, bool), use_penalty=np.zeros(1, bool), num_bad_words=buffer(0))
     settings = SimpleNamespace(vocab_size=9, seeds=buffer(0, dtype=np.int64), top_p=buffer(1), min_p=buffer(0))
     sampler = SimpleNamespace(sampling_states=settings, logits_processors=[unused] * 3, req_states=None)
-    sampler.thinking_budget_state, tables = SimpleNamespace(enabled=False), Tables()
+    sampler.thinking_budget_state, tables = SimpleNamespace(enabled=False), Tables(knows_call=False)
     for top_k in (9, 2, 9):
         settings.temperature, settings.top_k = buffer(1), buffer(top_k, dtype=np.int32)
-        state, _ = tables.state(sampler, np.arange(1))
+        state = tables.state(sampler, np.arange(1)).state
         assert state.temperature is settings.temperature.gpu
         assert state.top_k is (settings.top_k.gpu if top_k < 9 else None)

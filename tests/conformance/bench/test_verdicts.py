@@ -151,7 +151,7 @@ def test_the_targets_suite_has_every_gpu_target_and_the_docs_state_them():
     cases = suites.build("targets", on_cpu=False, has_model=True).cases
     ran = {(c.op, c.setting, c.source, c.batch) for c in cases if (c.vocab, c.dtype) == (151_936, "bfloat16")}
     assert {(*key, batch) for key in targets.gpu.SPEEDUPS for batch in (1, 32, 256)} <= ran
-    page = (ROOT / "docs/benchmarks.md").read_text().partition("## GPU targets")[2]
+    page = (ROOT / "docs/benchmarks.md").read_text().partition("## GPU targets")[2].partition("\n## ")[0]
     stated = [tuple(map(float, row)) for row in re.findall(r"\| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \|", page)]
     assert stated == [*dict.fromkeys(targets.gpu.SPEEDUPS.values()), (1, 1, 1)]
 
