@@ -28,10 +28,10 @@ class GpuRuntime(Runtime):
         return super().implementations() | {name: self.bind(own) for name, own in functions_in(__package__).items()}
 
     def options_for(self, kernel: Kernel, warps: int) -> Mapping[str, Any]:
-        """Triton 3.6's assembler spills in two kernels, to save registers, unless it is told how many they may have."""
+        """Triton 3.6's assembler spills in some kernels, to save registers, unless it is told how many to use."""
         options = super().options_for(kernel, warps)
         is_nvidia = self.architecture.startswith("sm_")
-        if is_nvidia and kernel.name in ("_emit", "_score") and not at_least(triton.__version__, 3, 7):
+        if is_nvidia and kernel.name in ("_emit", "_score", "_choose") and not at_least(triton.__version__, 3, 7):
             return {**options, "maxnreg": min(_ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM // (32 * warps))}
         return options
 
