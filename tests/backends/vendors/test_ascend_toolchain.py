@@ -27,10 +27,18 @@ from portable_sampling_backends.ascend.torch_route import route
 
 pytestmark = pytest.mark.toolchain("ascend")
 
+# Only a tile's noise gets the fault. On longer vectors, Ascend's compiler takes over six minutes to plan its memory.
 SIGNED_MULTIPLY = """
     @triton.jit
     def _high_word(a, MULTIPLIER: constexpr):
-        return tl.umulhi(a.to(tl.uint32), tl.full(a.shape, MULTIPLIER, tl.int32).to(tl.uint32)).to(tl.int32)
+        if a.numel <= 128:
+            high = tl.umulhi(a.to(tl.uint32), tl.full(a.shape, MULTIPLIER, tl.int32).to(tl.uint32)).to(tl.int32)
+        else:
+            a_low, a_high = a & 0xFFFF, (a >> 16) & 0xFFFF
+            inner = a_high * (MULTIPLIER & 0xFFFF) + (((a_low * (MULTIPLIER & 0xFFFF)) >> 16) & 0xFFFF)
+            outer = a_low * ((MULTIPLIER >> 16) & 0xFFFF) + (inner & 0xFFFF)
+            high = a_high * ((MULTIPLIER >> 16) & 0xFFFF) + ((inner >> 16) & 0xFFFF) + ((outer >> 16) & 0xFFFF)
+        return high
 """
 ONE_CHIP = "--chip", "Ascend910B4"
 
