@@ -38,7 +38,8 @@ def with_sampler(model, inputs, ops, count):
     ids, mask = inputs["input_ids"], inputs["attention_mask"]
     sampler = ps.Sampler(ops, model.config.vocab_size, len(ids), ids.shape[1] + count)
     prompts = (row[real.bool()].tolist() for row, real in zip(ids, mask, strict=True))
-    slots = torch.tensor([sampler.add(prompt, ps.SamplingParams(**SETTINGS, seed=SEED)) for prompt in prompts])
+    params = (ps.SamplingParams(**SETTINGS, seed=ps.derive_seed(SEED, row)) for row in range(len(ids)))
+    slots = torch.tensor(list(map(sampler.add, prompts, params)))
     positions, cache = (mask.cumsum(dim=1) - 1).clamp(min=0), transformers.DynamicCache(config=model.config)
     tokens, ready = [], []
     for _ in range(count):
