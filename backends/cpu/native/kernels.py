@@ -13,7 +13,6 @@ import numba
 import torch
 from numba.core.types.function_type import CompileResultWAP
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from portable_sampling import Preparable
 from portable_sampling.ops import OPS
@@ -28,8 +27,8 @@ from .formats import CODES
 from .functions import inlined, parameter_types
 from .threads import Task, run_on_threads
 
-with _disable_current_modes():  # `new_empty` takes half as long as `torch.empty`, which has more arguments to parse.
-    _ALLOCATORS = {dtype: torch.empty(0, dtype=dtype, device="cpu").new_empty for dtype in CODES}
+# Takes a shape, strides and a dtype. Inductor's generated code allocates with it, in half the time of `new_empty`.
+_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 _WORK_PER_THREAD = 2**18  # In logits. With less work than this, waking a thread costs more than it saves.
 _CACHE_LINE_WORDS = 16
 _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
@@ -123,11 +122,11 @@ class Launch:
         self._block[offsets["jobs"]] = spec.jobs
         self._arguments = self._describe_all(given, offsets)
         self._tables = self._describe_all(_tables(given["state"]), kernel.state_offsets) if "state" in given else []
-        self._results = [
-            (offsets[name], _ALLOCATORS[dtype], tuple(shape)) for name, (dtype, shape) in spec.results.items()
-        ]
+        self._results = []
         for name, (dtype, shape) in spec.results.items():
-            self._describe(offsets[name], dtype, shape, [math.prod(shape[dim:]) for dim in range(1, len(shape) + 1)])
+            strides = tuple(math.prod(max(size, 1) for size in shape[dim:]) for dim in range(1, len(shape) + 1))
+            self._results.append((offsets[name], tuple(shape), strides, dtype))
+            self._describe(offsets[name], dtype, shape, strides)
 
         # A failed bounds check can raise only in the calling thread.
         worth_waking = 1 if numba.config.BOUNDSCHECK else spec.jobs * spec.work // _WORK_PER_THREAD
@@ -169,8 +168,8 @@ class Launch:
                 tables = _tables(given["state"])
                 for offset, name in self._tables:
                     block[offset] = tables[name].data_ptr() or _no_address()
-            for offset, allocate, shape in self._results:
-                results.append(result := allocate(*shape))
+            for offset, shape, strides, dtype in self._results:
+                results.append(result := _empty(shape, strides, dtype))
                 block[offset] = result.data_ptr()
         except RuntimeError:  # Inside `torch.func`, for example, a tensor has no address.
             return self._dispatch(given)
@@ -189,7 +188,7 @@ class Launch:
         block[self._workers_at] = workers = min(self._most_workers, torch.get_num_threads())
         scratch = None
         if self._scratch_at:
-            scratch = _ALLOCATORS[torch.int32](workers * self._scratch_words)
+            scratch = _empty((workers * self._scratch_words,), (1,), torch.int32)
             block[self._scratch_at] = scratch.data_ptr()
         entry, task = self._kernel.entries
         if workers == 1:
