@@ -33,7 +33,8 @@ class Chip:
     summary_chunk: int = 2048
     #: The values that `portable-sampling tune` may try for any of the five fields above, by field name.
     choices: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    #: How many neighbouring tokens the search for a threshold adds up at once. One thread must hold them all.
+    #: The search for a cut's threshold sums the probabilities of neighbouring tokens in groups of this size. One thread
+    #: must hold a whole group.
     search_group: int = 8
     #: The largest grid. Its programs share out the jobs in a loop.
     max_programs: int = _MOST_PROGRAMS

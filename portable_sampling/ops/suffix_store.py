@@ -102,8 +102,8 @@ def store_outputs(
     entry that matches no token, and they overwrite the oldest tokens. An output with fewer than two tokens could not
     predict anything, so it is left out.
 
-    `store_index` is a hash table. It maps the 1, 2, 4 and 12 tokens before a token, within its output, to that token's
-    place in the store. If several places hash to one entry, the newest is kept.
+    `store_index` is a hash table. A token's place in the store is listed under four keys: the 1, 2, 4 and 12 tokens
+    that come before it in the same output. If several places hash to one entry, the newest is kept.
     """
     total = total_of(store_total)
     for _, slot in live_rows(slots, history):

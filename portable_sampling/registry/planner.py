@@ -136,8 +136,8 @@ class PlanBuilder(Generic[Data]):
             if not implementation.traceable and op.name in self.planner.custom_ops:
                 function, missing = self.planner.custom_ops[op.name], ()
         elif self._prepares and isinstance(function, Preparable):
-            # Ours are `Kernel.prepare` in backends/cpu/native/kernels.py, and `_Launcher.prepare` in
-            # backends/kernels/common/launch.py.
+            # Ours are in the repository's `backends` folder: `Kernel.prepare` in cpu/native/kernels.py, and
+            # `_Launcher.prepare` in kernels/common/launch.py.
             run = function.prepare(_without(missing, given))
             return (lambda given: run(_without(missing, given))) if missing else run
         return lambda given: function(**_without(missing, given))

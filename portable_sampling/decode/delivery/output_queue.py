@@ -173,8 +173,8 @@ class OutputQueue:
 
         Args:
             error: an exception for the other thread. `put` then raises at once, and `get` raises after the unread
-                steps. Without an error, `close` waits for the device, so that every request is filled in. The
-                tokens of a last step that was never put then come in a delta, with None for their side outputs.
+                steps. Without an error, `close` waits for the device, so that every request is filled in. If you
+                launched a step after the last `put`, `get` still returns its tokens, with None for their side outputs.
         """
         if not isinstance(error, BaseException | NoneType):
             raise TypeError(f"error must be an exception or None, not {type(error).__name__}")
