@@ -159,7 +159,7 @@ class Sampler(Lifecycle):
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compile and verify every kernel that this sampler can launch, so that no step waits for a compiler.
 
-        Of the built-in rules it covers those that `stages` names and those that a request is using. It changes no
+        It covers a built-in rule only if you named the rule in `stages`, or if a request is using it. It changes no
         state. Call it before serving, and before a capture.
 
         Args:

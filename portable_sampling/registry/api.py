@@ -201,8 +201,9 @@ class Ops(StageOps):
     def within(self, **bounds: range | int) -> AbstractContextManager[None]:
         """Declare the range of a slot table's values, as in `with ops.within(top_k=range(1, 65))`.
 
-        The range must hold for every slot that this thread's calls name inside the block. A kernel that `accepts` only
-        such values can then serve those calls. A call that is captured there relies on the range in every replay.
+        The declaration applies to the calls that this thread makes inside the block. Every slot that those calls use
+        must have a value in the range. A kernel that `accepts` only such values can then serve those calls. A call that
+        is captured there relies on the range in every replay.
         """
         return declare_ranges(bounds)
 

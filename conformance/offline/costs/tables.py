@@ -104,10 +104,10 @@ MEANINGS = {
         "are compiled. Each figure is the median over the batch sizes from 2 to 64."
     ),
     steps: (
-        "This is what one step does in Triton's interpreter, with the chip's block sizes and a model's logits. The "
-        "chain adds up the loads of each launch's busiest program, and is a proxy for latency. All loads are a proxy "
-        "for throughput. Traffic is the bytes loaded and stored, divided by the size of the logits. A row that starts "
-        "with “with” adds its feature to top-k and top-p."
+        "This is what one step does in Triton's interpreter, with the chip's block sizes and a model's logits. "
+        "“Chain of loads” adds up the loads of each launch's busiest program, and is a proxy for latency. “All loads” "
+        "is a proxy for throughput. “Traffic” is the bytes loaded and stored, divided by the size of the logits. A row "
+        "that starts with “with” adds its feature to top-k and top-p."
     ),
     sass: (
         "These are the machine instructions that a full block executes in the pass over the logits, and how many "
