@@ -40,6 +40,11 @@ SIGNED_MULTIPLY = """
             high = a_high * ((MULTIPLIER >> 16) & 0xFFFF) + ((inner >> 16) & 0xFFFF) + ((outer >> 16) & 0xFFFF)
         return high
 """
+LOW_WORD = """
+    @triton.jit
+    def _high_word(a, MULTIPLIER: constexpr):
+        return a * MULTIPLIER
+"""
 ONE_CHIP = "--chip", "Ascend910B4"
 
 
@@ -57,7 +62,7 @@ def test_a_signed_multiply_passes_the_interpreter_and_fails_the_check(planted):
 
 
 def test_select_verifies_and_falls_back_from_ops_that_disagree_or_do_not_compile(tmp_path):
-    output = selection("ascend", PYTHONPATH=plant(tmp_path, SIGNED_MULTIPLY, DOES_NOT_COMPILE))
+    output = selection("ascend", PYTHONPATH=plant(tmp_path, LOW_WORD, DOES_NOT_COMPILE))
     assert "FallbackWarning: gumbel_sample of backend 'ascend' is not used: failed verification: result" in output
     assert (
         "FallbackWarning: apply_forced_tokens of backend 'ascend' is not used: failed verification: it raised" in output
