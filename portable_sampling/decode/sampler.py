@@ -41,8 +41,8 @@ class Sampler(Lifecycle):
         max_requests: the number of slots.
         max_len: the most tokens that a request's prompt and output may hold together.
         max_drafts: the most drafts that a request may have in one step.
-        drafter: makes the drafts that `draft` returns. `remove` adds each request's output to its store. If it makes
-            more drafts than `max_drafts`, that limit is raised to match.
+        drafter: makes the drafts that `draft` returns. `remove` adds each request's output to the drafter's store. If
+            the drafter's `max_drafts` is larger than the sampler's, the sampler uses the larger value.
         seed: the source of seeds for requests that have none. It is random by default.
         max_logprobs: how many of the best tokens every step reports. None turns log-probabilities off.
         max_logprob_token_ids: the most ids in a request's `logprob_token_ids`.

@@ -210,7 +210,8 @@ class Ops(StageOps):
     def warm_up(self, vocab_size: int, dtype: torch.dtype, *, drafts: bool = True) -> None:
         """Run every op in every variant, so that no later call with this vocabulary and dtype compiles anything.
 
-        That covers float32 copies of the logits too. The backends that `select` verifies are verified in this dtype.
+        That covers float32 copies of the logits too. If a backend needs verification, this call also verifies its ops
+        in this dtype.
 
         Args:
             drafts: False leaves out what only speculative decoding needs.

@@ -69,8 +69,8 @@ class Preparable:
     Two calls have the same signature if they have the same arguments, their plain values are equal, and their tensors
     agree in dtype, shape and strides. That includes the tensors of a `SlotState`. Addresses and values may differ.
 
-    Return one from `Backend.implementations` in place of the function. If its op needs verification, that is by default
-    postponed from `select` to warm-up or the first call, so that nothing is compiled before it is needed.
+    Return one from `Backend.implementations` in place of the function. By default, `select` does not verify a
+    `Preparable`, because that would compile its kernels. Any verification waits until warm-up or the first call.
 
     Args:
         function: the implementation itself, for calls that are not worth preparing.
@@ -79,8 +79,8 @@ class Preparable:
             function must not keep or change the dict, and must read every address anew. Several threads may call it.
         compilations: gets such a dict, and returns a dict of functions, each of which compiles one kernel that the call
             needs. Use the same key for the same kernel. `warm_up` runs the functions in several threads.
-        alignment: the number that the logits' address and row stride must be multiples of, to avoid compiling more
-            kernels. If the vocabulary size is such a multiple, a `Sampler` copies any logits that are not aligned.
+        alignment: logits are aligned if their address and row stride are multiples of this number. If the vocabulary
+            size is such a multiple too, a `Sampler` copies unaligned logits, to avoid compiling more kernels for them.
         fuses: the stages that this `sample` fuses, if they differ from `Backend.fuses`.
     """
 

@@ -139,8 +139,8 @@ class OutputQueue:
 
         Raises:
             TimeoutError: no step was put in time. Call `get` again.
-            RuntimeError: a step was left out or put out of order, the queue was closed by an error, or there is no
-                `timeout` and the queue stays empty although only this thread has been putting steps.
+            RuntimeError: a step was left out or put out of order, or the queue was closed by an error. Without a
+                `timeout`, `get` also raises this if the queue is empty and no other thread has been putting steps.
         """
         seconds, deltas, messages = _seconds(timeout), None, []
         self._reader, self._reader_is_away = threading.current_thread(), False
