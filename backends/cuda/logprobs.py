@@ -63,6 +63,7 @@ def scores(
         ids, logprobs, ranks = sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k)
         if drawn:
             logprobs.masked_fill_(tokens[:, None] < 0, 0)
+            ids[:, 1:].masked_fill_(tokens[:, None] < 0, 0)
         return ids, logprobs, ranks, named, entropies
 
     (rows, vocab), long, shape = logits.shape, k > _SHORT_K, block_shape(runtime, logits)
@@ -161,7 +162,7 @@ def _fill_with_banned(source: Source, size: tensor, k: tensor, blank: tensor, id
         token = first + tl.arange(0, 2 * SHORTLIST)
         banned = (clean(tl.load(source.logits + token, mask=token < k, other=0.0)) == BANNED).to(tl.int32)
         column = size + tl.cumsum(banned)
-        tl.store(ids + column, token.to(tl.int64), mask=(banned != 0) & (column <= k))
+        tl.store(ids + column, tl.where(blank, 0, token).to(tl.int64), mask=(banned != 0) & (column <= k))
         tl.store(logprobs + column, tl.where(blank, 0.0, BANNED), mask=(banned != 0) & (column <= k))
         size += tl.sum(banned)
 
@@ -191,7 +192,7 @@ def _place(
             before += (others > tl.where(earlier, below[:, None], x[:, None])).to(tl.int32)
     column = 1 + tl.sum(before, axis=1)
     wanted = (own < size) & (column <= k)
-    tl.store(ids + column, tl.load(tokens + own, mask=own < size).to(tl.int64), mask=wanted)
+    tl.store(ids + column, tl.where(blank, 0, tl.load(tokens + own, mask=own < size)).to(tl.int64), mask=wanted)
     tl.store(logprobs + column, tl.where(blank, 0.0, x - best - log_total), mask=wanted)
 
 

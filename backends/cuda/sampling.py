@@ -1,5 +1,6 @@
 """`sample`, alone or with the log-probabilities and entropy that the same read of the logits gives."""
 
+import torch
 from torch import Tensor
 
 from portable_sampling import SampleResult, SlotState
@@ -55,7 +56,8 @@ def sample_and_score(
     tokens = _sample(
         runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, forced, parents, moments
     )
-    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy, drawn=True)
+    no_mask = runtime.empty(torch.int32, logits.shape[0], 0)
+    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy, drawn=True), no_mask
 
 
 def _sample(

@@ -29,7 +29,7 @@ def _with_scores(variant: Variant, least_k: int, context: CaseContext) -> None:
     draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
     k = min(max(batch.k, least_k), vocab)
     placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, variant.placement)
-    tokens, *scores = (to_device(result, "cpu") for result in getattr(context.ops, _FUSED)(**placed.arguments))
+    tokens, *scores, _ = (to_device(result, "cpu") for result in getattr(context.ops, _FUSED)(**placed.arguments))
     context.assert_matches("sample", draw, Got(SampleResult(tokens), placed.read(writes=())))
 
     live = tokens >= 0

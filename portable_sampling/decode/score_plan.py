@@ -1,4 +1,4 @@
-"""Planning a step's scores, which are its log-probabilities, ranks and entropy."""
+"""Planning a step's side outputs: the sampling mask, and the scores, which are log-probabilities, ranks and entropy."""
 
 import functools
 from typing import Any
@@ -10,30 +10,30 @@ from ..ops import FUSED_OPS
 from ..registry.backend import Preparable
 from ..registry.planner import OpFunction, PlanBuilder
 from ..stages.base import Stages
-from ..stages.sample_and_score import PARTS
+from ..stages.sample_and_score import PARTS, RAW, TEMPERED
 from .config import Config
-from .params import LOGPROBS_MODES
 from .step_record import Step
 from .tables import SlotTables
 
-#: Entries of the table `logprobs_modes`.
-RAW, TEMPERED = map(LOGPROBS_MODES.index, ("raw", "tempered"))
-
 
 class ScorePlanner:
-    """Adds the calls that score a step's tokens. `tempered` says whether any request wants the uncut logits."""
+    """Adds the calls for a step's side outputs. `tempered` says whether any request wants the uncut logits."""
 
     def __init__(self, plan: PlanBuilder[Step], config: Config, tables: SlotTables, tempered: bool) -> None:
         self.plan, self.config, self.tables, self._tempered = plan, config, tables, tempered
         self.inputs = plan.example.inputs
+        wanted = {"k": config.max_logprobs or 0, "entropy": config.entropy, "scores": config.reports_scores}
+        wanted |= {"sampling_mask": bool(config.sampling_mask)}
+        modes = tables["logprobs_modes"] if config.reports_processed else None
+        self._arguments = functools.partial(_sample_and_score_arguments, {**wanted, "modes": modes})
 
     def can_score_in_the_draw(self, stages: Stages) -> bool:
-        """Whether the backend's `sample_and_score` takes this step, and so spares a second read of the logits."""
+        """Whether the backend's `sample_and_score` takes this step, and so spares a copy or a second read."""
         op, selection = FUSED_OPS["sample_and_score"], self.plan.planner.selection
         if not selection.serves(op.name):
             return False
         self.plan.example.named_ids = self._named_ids_placeholder()
-        given = _sample_and_score_arguments(self.config, self.plan.example)
+        given = self._arguments(self.plan.example)
         self.plan.verify(op, given)
         chains = [selection.choices[name].chain for name in (op.name, *PARTS)]
         # A backend that has replaced one of the parts, or lost it in verification, must not be bypassed.
@@ -45,10 +45,10 @@ class ScorePlanner:
         return chains[0][0].takes(op, given, self.plan.ranges, stages)
 
     def plan_sample_and_score(self, stages: Stages) -> None:
-        config = self.config
+        config, arguments = self.config, self._arguments
 
         def call(sample_and_score: OpFunction, step: Step) -> None:
-            tokens, ids, logprobs, ranks, named, entropy = sample_and_score(_sample_and_score_arguments(config, step))
+            tokens, ids, logprobs, ranks, named, entropy, kept = sample_and_score(arguments(step))
             step.tokens = tokens.contiguous()
             if config.max_logprobs is not None:
                 step.side.update(logprob_ids=ids, logprobs=logprobs, ranks=ranks)
@@ -56,9 +56,11 @@ class ScorePlanner:
                 step.side["named_logprobs"] = named
             if config.entropy:
                 step.side["entropy"] = entropy
+            if config.sampling_mask:
+                step.side["sampling_mask"] = kept
 
         self._plan_named_ids()
-        self.plan.add_op("sample_and_score", call, (self.plan.example.call.positions,) * 6, stages)
+        self.plan.add_op("sample_and_score", call, (self.plan.example.call.positions,) * 7, stages)
 
     def _plan_named_ids(self) -> None:
         if not self.config.max_logprob_token_ids:
@@ -71,8 +73,15 @@ class ScorePlanner:
         self.plan.add("look up the named ids", look_up)
         self.plan.example.named_ids = self._named_ids_placeholder()
 
-    def plan_scores(self) -> None:
-        """Compute log-probabilities and entropy with single ops."""
+    def plan_side_outputs(self) -> None:
+        """Compute the side outputs with single ops, after the draw."""
+        if self.config.sampling_mask:
+            self.plan.add_op("sampling_mask", _sampling_mask)
+        if self.config.reports_scores:
+            self._plan_scores()
+        self.plan.add("zero the side outputs of rows without a token", _zero_side_outputs)
+
+    def _plan_scores(self) -> None:
         plan, config = self.plan, self.config
         if config.reports_processed:
             self._plan_scored_logits()
@@ -83,7 +92,6 @@ class ScorePlanner:
             plan.add_op("token_logprobs", _token_logprobs)
         if config.entropy:
             plan.add_op("entropy", _entropy)
-        plan.add("zero the scores of rows without a token", _zero_scores)
 
     def _plan_scored_logits(self) -> None:
         """Give each row the logits of its request's `logprobs_mode`."""
@@ -108,9 +116,16 @@ class ScorePlanner:
         return self.inputs.slots.new_empty((self.inputs.slots.shape[0], width), dtype=torch.int32) if width else None
 
 
-def _sample_and_score_arguments(config: Config, step: Step) -> dict[str, Any]:
-    scores = {"token_ids": step.named_ids, "k": config.max_logprobs or 0, "entropy": config.entropy}
-    return {**step.call.by_name(), **scores}
+def _sample_and_score_arguments(fixed: dict[str, Any], step: Step) -> dict[str, Any]:
+    drafter = {"draft_logits": step.inputs.draft_logits, "draft_columns": step.inputs.draft_columns}
+    return {**step.call.by_name(), **fixed, **drafter, "token_ids": step.named_ids}
+
+
+def _sampling_mask(sampling_mask: OpFunction, step: Step) -> None:
+    call = step.call
+    step.side["sampling_mask"] = sampling_mask(
+        {"logits": call.logits, "slots": call.slots, "temperature": call.state.temperature}
+    )
 
 
 def _apply_temperature(apply_temperature: OpFunction, step: Step) -> None:
@@ -136,11 +151,12 @@ def _entropy(entropy: OpFunction, step: Step) -> None:
     step.side["entropy"] = entropy({"logits": _scored(step)})
 
 
-def _zero_scores(step: Step) -> None:
+def _zero_side_outputs(step: Step) -> None:
     """A loss that masks such rows out would be NaN if they held -inf."""
     if step.tokens.is_cpu and not step.is_recorded and min(step.tokens.tolist(), default=0) >= 0:
         return  # On a CPU, looking is quicker than filling.
     has_no_token = step.tokens < 0
-    for name in ("logprobs", "named_logprobs", "entropy"):
-        if (scores := step.side.get(name)) is not None:
-            scores.masked_fill_(has_no_token if name == "entropy" else has_no_token.unsqueeze(1), 0)
+    for name, output in step.side.items():
+        if name != "ranks":  # Such a row has the rank 0 already. The first column of the ids keeps its -1.
+            columns = output[:, 1:] if name == "logprob_ids" else output
+            columns.masked_fill_(has_no_token if name == "entropy" else has_no_token.unsqueeze(1), 0)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from ..ops.examples import rare_in_steps
 from ..ops.tensors import words_for
 from ..registry.api import Ops
 from ..registry.backend import Preparable
@@ -105,6 +106,7 @@ class StepRunner:
         """Warm up the ops of every plan that this sampler's steps can have, and `other_ops` too."""
         check_dtype(dtype)
         config, selection = self._config, self._ops.planner.selection
+        side_outputs = ["modes"] * config.reports_processed + ["sampling_mask"] * bool(config.sampling_mask)
         warmed: dict[str, set[torch.dtype]] = {}
         # An op that fails verification changes the plans, so this goes on until they call nothing new.
         while (calls := self._calls_of_every_plan(dtype, other_ops)) != warmed:
@@ -114,7 +116,7 @@ class StepRunner:
                 dtype,
                 {name: dtypes for name, dtypes in calls.items() if dtypes != warmed.get(name)},
                 most_logprobs=config.max_logprobs or 0,
-                rare=bool(config.max_drafts),
+                rare=rare_in_steps(side_outputs, bool(config.max_drafts)),
                 always_aligned=("sample", "sample_and_score") if self._alignment > 1 else (),
             )
             warmed = calls

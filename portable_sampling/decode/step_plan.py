@@ -11,6 +11,7 @@ from ..registry.planner import OpFunction, PlanBuilder
 from ..registry.sample_plan import UnfusedRequests, plan_copy, plan_gumbel_sample, plan_sample, plan_stages
 from ..stages.base import Stages
 from ..stages.call import SampleCall
+from ..stages.sample_and_score import tokens_by_row
 from .config import Config
 from .features import Usage
 from .score_plan import ScorePlanner
@@ -31,7 +32,7 @@ class StepPlanner:
         else:
             self.plan_begin_step()
             self.plan_tokens()
-            if self.inputs.draft_logits is None:
+            if self.plan.example.runs is None:
                 self.plan_accept_drafts()
         self.plan_end_step()
 
@@ -76,21 +77,28 @@ class StepPlanner:
         by_row = self._placeholder(self.inputs.slots.shape[0])
         self.plan.add_op("begin_step", call, (by_row, by_row, by_row))
 
-    def plan_tokens(self) -> None:
-        """Draw each row's token and compute the side outputs. With `draft_logits`, the draw verifies the drafts."""
+    def plan_tokens(self, by_row: bool = False) -> None:
+        """Draw each row's token and compute the side outputs.
+
+        With `draft_logits` the draw verifies the drafts, and may give only each request's run. `by_row` asks for each
+        row's token in that case too.
+        """
         config, stages = self.config, self._stages()
-        scores, is_scored = ScorePlanner(self.plan, config, self.tables, self.usage.tempered), False
-        if config.sampling_mask or config.reports_processed or self.inputs.draft_logits is not None:
-            self._plan_processed_draw(stages)
-        elif config.reports_scores and scores.can_score_in_the_draw(stages):
+        scores = ScorePlanner(self.plan, config, self.tables, self.usage.tempered)
+        needs_processed = config.sampling_mask or config.reports_processed or self.inputs.draft_logits is not None
+        if (needs_processed or config.reports_scores) and scores.can_score_in_the_draw(stages):
             scores.plan_sample_and_score(stages)
-            is_scored = True
+            return
+        if needs_processed:
+            self._plan_processed_draw(stages)
         else:
             plan_sample(self.plan, stages, self._unfused_requests())
-        if config.sampling_mask:
-            self.plan.add_op("sampling_mask", _sampling_mask)
-        if config.reports_scores and not is_scored:
-            scores.plan_scores()
+        has_side_outputs = config.sampling_mask or config.reports_scores
+        if self.plan.example.runs is not None and (by_row or has_side_outputs):
+            self.plan.add("find each row's token", _tokens_by_row)
+            self.plan.example.tokens = self.plan.example.call.positions
+        if has_side_outputs:
+            scores.plan_side_outputs()
 
     def _stages(self) -> Stages:
         """The stages that the requests use, and those that the step's own arguments turn on."""
@@ -117,9 +125,6 @@ class StepPlanner:
             plan_gumbel_sample(plan)
             return
         plan.add_op("rejection_sample", _rejection_sample, (self._runs_placeholder(), None))
-        if self.config.reports_scores:
-            plan.add("find each row's token", tokens_by_row)
-            plan.example.tokens = plan.example.call.positions
 
     def plan_accept_drafts(self) -> None:
         if self.inputs.parents is not None:
@@ -183,13 +188,10 @@ def _rejection_sample(rejection_sample: OpFunction, step: Step) -> None:
     step.runs = runs.contiguous()
 
 
-def tokens_by_row(step: Step) -> None:
-    """`rejection_sample` gives tokens by request, but the scores need the token that each row gave, or -1."""
-    runs, row_starts, num_rows = step.runs, step.call.row_starts, step.call.slots.shape[0]
-    assert runs is not None and row_starts is not None
-    rows = row_starts[:-1, None].long().clamp(0, num_rows) + torch.arange(runs.shape[1], device=runs.device)
-    rows = rows.masked_fill(runs < 0, num_rows)
-    step.tokens = runs.new_full((num_rows + 1,), -1).scatter_(0, rows.flatten(), runs.flatten())[:-1]
+def _tokens_by_row(step: Step) -> None:
+    """`rejection_sample` gives tokens by request, but the side outputs need the token that each row gave, or -1."""
+    assert step.runs is not None and step.call.row_starts is not None
+    step.tokens = tokens_by_row(step.runs, step.call.row_starts, step.call.slots.shape[0])
 
 
 def _accept_drafts(accept_drafts: OpFunction, step: Step) -> None:
@@ -203,13 +205,6 @@ def _accept_tree(accept_tree: OpFunction, step: Step) -> None:
         {"sampled": step.tokens, "drafts": call.drafts, "row_starts": call.row_starts, "parents": call.parents}
     )
     step.runs, step.tree_rows = runs.contiguous(), rows
-
-
-def _sampling_mask(sampling_mask: OpFunction, step: Step) -> None:
-    call = step.call
-    step.side["sampling_mask"] = sampling_mask(
-        {"logits": call.logits, "slots": call.slots, "temperature": call.state.temperature}
-    )
 
 
 def _advance(step: Step) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,8 +15,12 @@ from .stream import gumbel
 from .tensors import LOGIT_DTYPES, Layout, words_for
 
 VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of this.
+#: The arguments of `sample_and_score` that ask for side outputs of the processed logits.
+SIDE_OUTPUTS = ("modes", "sampling_mask")
 #: Optional arguments that few calls pass, and that need kernels of their own.
-RARE = ("parents", "draft_columns")
+RARE = ("parents", "draft_columns", *SIDE_OUTPUTS)
+#: The rare arguments that come together in a call with drafts: those of a tree, a draft model and a reduced one.
+WITH_DRAFTS = tuple(map(frozenset, (["parents"], ["draft_logits"], ["draft_logits", "draft_columns"])))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,23 +32,36 @@ class Variant:
     index_dtype: torch.dtype = torch.int64
     aligned: bool = True
     optional: bool = True
-    #: Whether the `RARE` arguments are given too.
-    rare: bool = False
+    #: The op's rare arguments that are given too.
+    rare: Collection[str] = ()
 
 
 def rare_arguments(op: Op) -> set[str]:
-    return op.defaults.keys() & RARE
+    """`draft_logits` is rare only where it makes a whole draw verify drafts too."""
+    return op.defaults.keys() & {*RARE, *(["draft_logits"] if "state" in op.kinds else [])}
 
 
-def variants(op: Op, dtypes: Iterable[torch.dtype], draft_dtypes: Iterable[torch.dtype]) -> Iterator[Variant]:
-    """Yield every variant of an op that a call can reach with these dtypes of logits and of draft logits."""
+def rare_groups(op: Op, groups: Iterable[Collection[str]]) -> list[frozenset[str]]:
+    """The distinct parts of these groups of arguments that are rare arguments of the op."""
+    return list(filter(None, dict.fromkeys(frozenset(rare_arguments(op).intersection(group)) for group in groups)))
+
+
+def rare_in_steps(side_outputs: Collection[str], drafts: bool) -> list[frozenset[str]]:
+    """The groups of rare arguments of a sampler. `side_outputs` names those that it passes in every step."""
+    return [group.union(side_outputs) for group in (frozenset[str](), *(WITH_DRAFTS if drafts else ()))]
+
+
+def variants(
+    op: Op, dtypes: Iterable[torch.dtype], draft_dtypes: Iterable[torch.dtype], rare: Iterable[Collection[str]] = ()
+) -> Iterator[Variant]:
+    """Yield every variant of an op that a call can reach with these dtypes and these groups of rare arguments."""
     own = dict.fromkeys(dtypes) if "logits" in op.kinds else [torch.float32]
     drafts = dict.fromkeys(draft_dtypes) if "draft_logits" in op.kinds else [torch.float32]
-    optional = (True, False) if op.defaults else (True,)
+    optional, groups = (True, False) if op.defaults else (True,), rare_groups(op, rare)
     for fields in itertools.product(own, drafts, (torch.int64, torch.int32), (True, False), optional):
         yield (variant := Variant(*fields))
-        if variant.optional and rare_arguments(op):
-            yield dataclasses.replace(variant, rare=True)
+        if variant.optional:
+            yield from (dataclasses.replace(variant, rare=group) for group in groups)
 
 
 def batch(vocab_size: int) -> Arguments:
@@ -125,7 +142,7 @@ def arguments(op: Op, values: Arguments, variant: Variant, device: torch.device)
         with torch.device("cpu"):
             values = values | op.example(values["logits"].shape[1])
     for name, kind in op.kinds.items():
-        if name in op.defaults and not (variant.rare if name in RARE else variant.optional):
+        if name in op.defaults and not (name in variant.rare if name in rare_arguments(op) else variant.optional):
             continue
         if isinstance(kind, Layout):
             key = f"{name} {kind.shape}"
@@ -147,7 +164,10 @@ def feature_mixes(given: Arguments) -> Iterator[Arguments]:
     """
     yield given
     if isinstance(state := given.get("state"), SlotState) and state.top_k is not None:
-        required = {name: given[name] for name in ("logits", "slots", "positions")}
+        wanted = ["logits", "slots", "positions", "modes", "sampling_mask"]
+        if "draft_logits" in given:
+            wanted += ["drafts", "row_starts", "draft_logits", "draft_columns"]
+        required = {name: given[name] for name in wanted if name in given}
         cuts = {name: getattr(state, name) for name in ("top_k", "top_p", "min_p")}
         for features in ({}, cuts):
             yield required | {"state": SlotState(temperature=state.temperature, seeds=state.seeds, **features)}

@@ -18,6 +18,7 @@ from ..ops import (
     bias,
     cuts,
     draw,
+    examples,
     history,
     logprobs,
     penalties,
@@ -218,7 +219,8 @@ class Ops(StageOps):
         """
         names = [name for name, op in (OPS | FUSED_OPS).items() if drafts or not _is_for_drafts(op)]
         calls = dict.fromkeys(names, (dtype, torch.float32))
-        warm_up(self.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=drafts)
+        rare = [*examples.rare_in_steps((), drafts), *examples.rare_in_steps(examples.SIDE_OUTPUTS, drafts)]
+        warm_up(self.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=rare)
 
 
 def _is_for_drafts(op: Op) -> bool:

@@ -11,7 +11,7 @@ from ..ops import FUSED_OPS, OPS, Op
 from ..ops.catalog import Arguments
 from ..stages.call import SampleCall
 from ..stages.pipeline import SampleResult, turned_on
-from ..stages.sample_and_score import PARTS, from_parts
+from ..stages.sample_and_score import SINGLE_OPS, from_parts
 from ..stages.table import STAGES
 from .custom_ops import as_custom_op
 from .gradients import guard_gradient, marking_the_write
@@ -76,7 +76,7 @@ def _plan(planner: Planner, op: Op, given: Arguments, prepares: bool) -> OpFunct
 def _in_plain_torch(planner: Planner, op: Op) -> Callable[..., Any] | None:
     """A function from which `torch.compile` can learn the shapes of the op's results."""
     if op.name in FUSED_OPS:
-        parts = {name: _in_plain_torch(planner, OPS[name]) for name in PARTS}
+        parts = {name: _in_plain_torch(planner, OPS[name]) for name in SINGLE_OPS}
         return from_parts({name: part for name, part in parts.items() if part}) if all(parts.values()) else None
     implementation = planner.selection.in_plain_torch(op)
     return None if implementation is None else implementation.function

@@ -148,7 +148,7 @@ class Selection:
         if fault := disagreement(op, implementation, self.device, form):
             return f"failed verification{'' if form.dtype is torch.float32 else f' in {form.dtype}'}: {fault}"
         verified = self._verified.setdefault((op.name, implementation.backend), set())
-        verified |= {form, dataclasses.replace(form, rare=False)}
+        verified |= {form, dataclasses.replace(form, rare=frozenset())}
         return None
 
     def _candidates_for(self, op: Op) -> list[Candidate]:

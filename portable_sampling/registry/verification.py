@@ -26,8 +26,8 @@ class Form:
 
     dtype: torch.dtype = torch.float32
     aligned: bool = True
-    #: Whether the call has arguments of `examples.RARE`.
-    rare: bool = False
+    #: The op's rare arguments that the call has.
+    rare: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, op: Op, dtype: torch.dtype, vocab_size: int) -> "Form":
@@ -37,7 +37,8 @@ class Form:
     def of_call(cls, op: Op, given: Arguments) -> "Form":
         logits = given.get("logits")
         form = cls() if logits is None else cls.of(op, logits.dtype, logits.shape[1])
-        return dataclasses.replace(form, rare=any(given.get(name) is not None for name in examples.rare_arguments(op)))
+        rare = (name for name in examples.rare_arguments(op) & given.keys() if given[name] is not op.defaults[name])
+        return dataclasses.replace(form, rare=frozenset(rare))
 
 
 @functools.cache
@@ -54,10 +55,11 @@ def examples_for(op: Op, implementation: Implementation, device: torch.device, f
     given = examples.arguments(op, _batch(vocab_size), examples.Variant(form.dtype, form.dtype), device)
     mixes = list(examples.feature_mixes(given))  # A step leaves out the features that no request uses.
     # Verifying a kernel compiles it, so the kernels for rare arguments are verified only for those who use them.
-    wants_rare = form.rare or not isinstance(implementation.function, Preparable)
-    if wants_rare and examples.rare_arguments(op).difference(implementation.missing_keywords):
-        variant = examples.Variant(form.dtype, form.dtype, rare=True)
-        mixes.append(examples.arguments(op, _batch(vocab_size), variant, device))
+    groups = examples.rare_in_steps(examples.SIDE_OUTPUTS, drafts=True)
+    for group in examples.rare_groups(op, [form.rare] if isinstance(implementation.function, Preparable) else groups):
+        if group.difference(implementation.missing_keywords):
+            variant = examples.Variant(form.dtype, form.dtype, rare=group)
+            mixes.append(examples.arguments(op, _batch(vocab_size), variant, device))
     return list(filter(None, (implementation.example(op, map_tensors(mix, Tensor.clone)) for mix in mixes)))
 
 

@@ -36,7 +36,7 @@ def warm_up(
     calls: Mapping[str, Collection[torch.dtype]],
     *,
     most_logprobs: int = 0,
-    rare: bool = False,
+    rare: Collection[Collection[str]] = (),
     always_aligned: Collection[str] = (),
 ) -> None:
     """Compile the ops in parallel, verify them, and run each in every variant that its callers can reach.
@@ -45,7 +45,7 @@ def warm_up(
         dtype: the dtype of the model's logits.
         calls: for each op, the dtypes of the logits that it will get.
         most_logprobs: the most best tokens that a call will ask for.
-        rare: whether calls may have the arguments of `examples.RARE`.
+        rare: the groups of rare arguments that calls may have.
         always_aligned: the ops whose caller aligns their logits.
     """
     if not isinstance(vocab_size, int) or isinstance(vocab_size, bool) or not 1 <= vocab_size <= MAX_VOCAB:
@@ -57,9 +57,7 @@ def warm_up(
 
     def variants(op: Op) -> Iterator[tuple[Implementation, Arguments]]:
         done = set()
-        for variant in examples.variants(op, calls[op.name], (dtype, torch.float32)):
-            if variant.rare and not rare:
-                continue
+        for variant in examples.variants(op, calls[op.name], (dtype, torch.float32), rare):
             given = examples.arguments(op, batch, variant, selection.device)
             if op.name in always_aligned:
                 given["logits"] = aligned_copy(given["logits"])
@@ -69,7 +67,8 @@ def warm_up(
             for mix, implementation in itertools.product(mixes, selection.choices[op.name].chain):
                 if implementation.is_composed or (taken := implementation.example(op, mix)) is None:
                     continue
-                if (key := (implementation.backend, mix.get("k"), _layout_of(taken))) not in done:
+                key = implementation.backend, mix.get("k"), taken.get("sampling_mask"), _layout_of(taken)
+                if key not in done:
                     done.add(key)
                     yield implementation, taken
 
@@ -77,7 +76,8 @@ def warm_up(
     for op in wanted:
         for each in calls[op.name]:
             form = Form.of(op, each, vocab_size)
-            selection.verify(op, dataclasses.replace(form, rare=rare and bool(examples.rare_arguments(op))))
+            for group in examples.rare_groups(op, rare) or [frozenset()]:
+                selection.verify(op, dataclasses.replace(form, rare=group))
         for implementation, given in variants(op):
             implementation.function(**given)
 

@@ -295,7 +295,7 @@ def test_explain_gives_the_last_steps_calls():
         "  on the other rows:",
         "    sample (eager, fusing top_k_top_p)",
         "topk_logprobs (eager)",
-        "zero the scores of rows without a token (torch)",
+        "zero the side outputs of rows without a token (torch)",
         "end_step (eager)",
     ]
 

@@ -23,7 +23,7 @@ VALUES = examples.batch(300)
 def outcome(function, op, name, change):
     """The op's results and writes, where `name` is changed and every other index is int32."""
     given = examples.arguments(
-        OPS[op], VALUES, examples.Variant(index_dtype=torch.int32, rare=True), torch.device("cpu")
+        OPS[op], VALUES, examples.Variant(index_dtype=torch.int32, rare=examples.RARE), torch.device("cpu")
     )
     result = function(**given | {name: change(given[name])})
     return outputs(result, given)

@@ -29,7 +29,7 @@ ops, meta_ops = (ps.select(device, backend=Echo(), verify=False) for device in (
 
 
 def example(name):
-    return examples.arguments(OPS[name], VALUES, examples.Variant(rare=True), CPU)
+    return examples.arguments(OPS[name], VALUES, examples.Variant(rare=examples.RARE), CPU)
 
 
 def refused(name, error, message, **changes):
@@ -46,7 +46,7 @@ def strided(tensor):
 
 @pytest.mark.parametrize("name", OPS)
 def test_every_example_is_a_valid_call_by_keyword_and_by_position(name):
-    for variant in examples.variants(OPS[name], LOGIT_DTYPES[::2], LOGIT_DTYPES[::2]):
+    for variant in examples.variants(OPS[name], LOGIT_DTYPES[::2], LOGIT_DTYPES[::2], examples.WITH_DRAFTS):
         given = examples.arguments(OPS[name], VALUES, variant, CPU)
         assert getattr(ops, name)(**given).keys() == given.keys()
     given = OPS[name].defaults | example(name)

@@ -220,7 +220,7 @@ def test_strict_composes_sample_of_single_ops_that_know_no_tree_and_no_rule():
     ps.Sampler(ops, 48, 1, 8, max_drafts=2).warm_up(torch.float32)
     assert ops.sample(**given).tokens.equal(EAGER.sample(**given).tokens)
     with pytest.raises(ps.BackendError, match="lacks parents"):
-        ops.sample(**example("sample", rare=True))
+        ops.sample(**example("sample", rare=["parents"]))
 
 
 def test_a_composed_sample_calls_a_rules_op_only_for_a_request_that_uses_it():

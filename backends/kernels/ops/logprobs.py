@@ -71,6 +71,7 @@ def scores(
         ids, logprobs, ranks = sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k)
         if drawn:
             logprobs.masked_fill_(tokens[:, None] < 0, 0)
+            ids[:, 1:].masked_fill_(tokens[:, None] < 0, 0)
         return ids, logprobs, ranks, named, entropies
 
     rows = logits.shape[0]
@@ -275,7 +276,7 @@ def _store_best(
                 owner = tl.where((rival > head) | ((rival == head) & (where < owner)), where, owner)
                 head = tl.maximum(head, rival)
         heads, owners = tl.where(owners == opened, head, heads), tl.where(owners == opened, owner, owners)
-        tl.store(ids + column, taken.to(tl.int64))
+        tl.store(ids + column, tl.where(blank, 0, taken).to(tl.int64))
         tl.store(logprobs + column, tl.where(blank, 0.0, value - best - tl.log(total)))
 
 

@@ -77,7 +77,8 @@ def sample_and_score(
     moments = empty_moments(runtime, logits)
     summary = summarize_edited(runtime, rows, edits, moments)
     tokens = draw_summarized(runtime, rows, summary, edits, slot_cuts(rows, state), draws)
-    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy, drawn=True)
+    no_mask = runtime.empty(torch.int32, logits.shape[0], 0)
+    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy, drawn=True), no_mask
 
 
 def slot_cuts(rows: Rows, s: SlotState) -> Cuts | None:

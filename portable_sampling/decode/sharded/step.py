@@ -14,7 +14,7 @@ from ..output import StepOutput
 from ..step import StepRunner
 from ..step_inputs import StepInputs
 from ..step_log import StepLog
-from ..step_plan import StepPlanner, tokens_by_row
+from ..step_plan import StepPlanner
 from ..step_record import Step
 from ..tables import SlotTables
 from .exchange import Exchange
@@ -112,9 +112,7 @@ class ShardedStepRunner(StepRunner):
         may_raise = any(use.stage in config.user_stages for use in usage.stages)
         if may_raise:
             plan.add("expect a check", lambda step: link.expect_check(), backend="VocabShard")
-        StepPlanner(plan, config, self._tables, usage).plan_tokens()
-        if plan.example.inputs.draft_logits is not None and not config.reports_scores:
-            plan.add("find each row's token", tokens_by_row)  # A plan with scores has done this already.
+        StepPlanner(plan, config, self._tables, usage).plan_tokens(by_row=True)
         if may_raise:
             plan.add("check that no stage raised", lambda step: link.agree({"call": "stages"}), backend="VocabShard")
         return plan.finish()

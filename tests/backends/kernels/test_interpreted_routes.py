@@ -167,7 +167,7 @@ def test_scores_from_the_draws_own_pass_are_of_the_raw_logits():
         REFERENCE.entropy(logits),
     )
     got = kernels("shipped")["sample_and_score"](*arguments, token_ids=named, k=5, entropy=True)
-    torch.testing.assert_close(got, (tokens, *scores))
+    torch.testing.assert_close(got[:6], (tokens, *scores))
 
 
 def test_every_token_can_have_a_bias():

@@ -72,7 +72,7 @@ def test_every_op(name):
     for seed in range(2) if name in COVERED else ():
         assert_matches_reference(function, name, batch(seed, VOCAB), as_on_npu)
     values = examples.batch(VOCAB)
-    for variant in (examples.Variant(rare=True), examples.Variant(index_dtype=torch.int32, optional=False)):
+    for variant in (examples.Variant(rare=examples.RARE), examples.Variant(index_dtype=torch.int32, optional=False)):
         given, wanted = (examples.arguments(op, values, variant, torch.device("cpu")) for _ in range(2))
         with as_on_npu():
             result = function(**given)
