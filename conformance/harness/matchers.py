@@ -104,6 +104,13 @@ def draw(comparison: Comparison) -> None:
     _match_tokens(comparison, name, got, wanted, is_possible, is_within_margin)
 
 
+def sample_may_keep(given: Arguments, row: int, keep: Tensor) -> bool:
+    """The `MayKeep` of all the stages of a call to `sample`."""
+    logits, tables = _before_the_cuts(given, own_stream=False)
+    settings = Row.of(logits[row], int(given["slots"][row]), tables)
+    return settings is not None and settings.may_keep(keep)
+
+
 def _before_the_cuts(given: Arguments, own_stream: bool) -> tuple[Tensor, Arguments]:
     """For a call to `sample`: the logits after every step but the cuts that `Row` applies itself, and its tables.
 

@@ -139,10 +139,23 @@ def test_numba_code_that_warm_up_has_run_passes_the_late_compile_case(signature)
 
 
 @pytest.mark.parametrize(
-    ("spoiled", "message"),
-    [(None, ""), (0, "result.tokens"), (3, "that is topk_logprobs"), (4, "token_logprobs"), (5, "that is entropy")],
+    ("name", "spoiled", "message"),
+    [
+        ("scores-garbage-int32", None, ""),
+        ("scores-garbage-int32", 0, "result.tokens"),
+        ("scores-garbage-int32", 3, "that is topk_logprobs"),
+        ("scores-garbage-int32", 4, "token_logprobs"),
+        ("scores-garbage-int32", 5, "that is entropy"),
+        ("side-outputs-v33-int32", None, ""),
+        ("side-outputs-v33-int32", 2, "logprobs["),
+        ("side-outputs-v33-int32", 3, "ranks["),
+        ("side-outputs-v33-int32", 5, "entropies["),
+        ("side-outputs-v33-int32", 6, "the mask of row"),
+        ("draft-logits-v1000", None, ""),
+        ("draft-logits-v1000", 0, "that is rejection_sample"),
+    ],
 )
-def test_each_result_of_a_fused_draw_is_judged(spoiled, message):
+def test_each_result_of_a_fused_draw_is_judged(name, spoiled, message):
     class Fused(Altered):
         def implementations(self, device):
             functions = {name: getattr(eager(), name) for name in OPS}
@@ -153,7 +166,7 @@ def test_each_result_of_a_fused_draw_is_judged(spoiled, message):
 
             return functions | {"sample_and_score": sample_and_score}
 
-    case = all_cases()["sample/differential/with-scores-garbage-int32"]
+    case = all_cases()[f"sample/differential/with-{name}"]
     result = run_case(case, ps.select("cpu", backend=Fused(None, None, "simulated"), verify=False), Settings())
     assert result.outcome == ("failed" if message else "passed") and message in result.message, result.message
     assert run_case(case, eager(), Settings()).outcome == "skipped"
