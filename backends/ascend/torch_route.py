@@ -36,11 +36,17 @@ def route(chip: str) -> tuple[dict[str, Callable[..., Any]], dict[str, str]]:
 
 @implements
 def apply_top_k_top_p(
-    logits: Tensor, slots: Tensor, temperature: Tensor, top_k: Tensor | None = None, top_p: Tensor | None = None
+    logits: Tensor,
+    slots: Tensor,
+    temperature: Tensor,
+    top_k: Tensor | None = None,
+    top_p: Tensor | None = None,
+    min_p: Tensor | None = None,
+    top_p_over: Tensor | None = None,
 ) -> None:
     """The native operator documents no k above 1,024. Only the device knows `top_k`, so those calls sort in torch."""
-    if top_k is not None or top_p is None:
-        return cuts.apply_top_k_top_p(logits, slots, temperature, top_k, top_p)
+    if top_k is not None or top_p is None or min_p is not None:
+        return cuts.apply_top_k_top_p(logits, slots, temperature, top_k, top_p, min_p, top_p_over)
     cut_top_p(logits, slots, temperature, top_p)
 
 

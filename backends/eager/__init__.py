@@ -13,7 +13,7 @@ from ..collect import functions_in
 class Eager(ps.Backend):
     name = "eager"
     priority = 0
-    fuses = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
+    fuses = (*ps.Backend.fuses, "top_p_over")
     traceable = True
 
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from portable_sampling.batched.bits import pack_bits
 from portable_sampling.batched.slots import is_live, setting, temperature_of
-from portable_sampling.ops.cuts import overflow_shift
+from portable_sampling.ops.cuts import OVER_ALL, OVER_KEPT, OVER_TOP_K, overflow_shift
 from portable_sampling.ops.rows import BANNED, clean
 from portable_sampling.ops.tensors import words_for
 
@@ -30,10 +30,16 @@ def kept(values: Tensor, slots: Tensor, temperature: Tensor, cuts: Cuts) -> Tens
     top_p = setting(cuts.top_p, slots, 1.0) if cuts.top_p is not None else None
     if (top_k is None or idle(top_k > 0)) and (top_p is None or idle(top_p < 1)):
         return keep
-    rising = values.masked_fill(~keep, BANNED).sort(1).values
+    in_total = keep
+    if cuts.top_p_over is not None:
+        over = setting(cuts.top_p_over, slots, OVER_KEPT)
+        in_total = keep | (over == OVER_TOP_K) | (over == OVER_ALL)
+    rising = values.masked_fill(~in_total, BANNED).sort(1).values
     if top_k is not None:
         cutoff = pick(rising, vocab_size - top_k.long()).masked_fill(top_k <= 0, BANNED)
         keep &= (values >= cutoff) & ((top_k != 1) | _only_best(values))
+        if cuts.top_p_over is not None:
+            cutoff = cutoff.masked_fill(over == OVER_ALL, BANNED)
         rising = rising.masked_fill(rising < cutoff, BANNED)
     if top_p is not None:
         keep &= values >= nucleus_cutoff(rising, temperature, top_p)
@@ -46,14 +52,14 @@ def _cut_rows(logits: Tensor, slots: Tensor, temperature: Tensor, cuts: Cuts, ac
         _cut_row(logits[row], float(temperature[row]), *cuts.of_slot(int(slots[row])))
 
 
-def _cut_row(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float) -> None:
+def _cut_row(row: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, top_p_over: int) -> None:
     values = row.float().nan_to_num_(nan=BANNED, posinf=math.inf, neginf=BANNED)
     summary = Summary(as_tiles(values), temperature)
     if top_k == 1:
         token = summary.first_best()
         values[:token], values[token + 1 :] = BANNED, BANNED
     elif summary.best > BANNED:
-        summary.cut(top_k, top_p, min_p)
+        summary.cut(top_k, top_p, min_p, top_p_over)
         torch.threshold_(values, summary.floor, BANNED)
     row.copy_(values)
 
@@ -97,7 +103,13 @@ def apply_min_p(logits: Tensor, slots: Tensor, temperature: Tensor, min_p: Tenso
 
 @implements
 def apply_top_k_top_p(
-    logits: Tensor, slots: Tensor, temperature: Tensor, top_k: Tensor | None = None, top_p: Tensor | None = None
+    logits: Tensor,
+    slots: Tensor,
+    temperature: Tensor,
+    top_k: Tensor | None = None,
+    top_p: Tensor | None = None,
+    min_p: Tensor | None = None,
+    top_p_over: Tensor | None = None,
 ) -> None:
     active = slots.new_zeros((slots.shape[0], 1), dtype=torch.bool)
     if top_k is not None:
@@ -105,8 +117,10 @@ def apply_top_k_top_p(
         active = (k > 0) & (k < logits.shape[1])
     if top_p is not None:
         active = active | (setting(top_p, slots, 1.0) < 1)
-    if top_k is not None or top_p is not None:
-        _cut(logits, slots, temperature, Cuts(top_k, top_p), active)
+    if min_p is not None:
+        active = active | (setting(min_p, slots, 0.0) > 0)
+    if top_k is not None or top_p is not None or min_p is not None:
+        _cut(logits, slots, temperature, Cuts(top_k, top_p, min_p, top_p_over), active)
 
 
 def _drawable(logits: Tensor, slots: Tensor, temperature: Tensor, random: Tensor, cuts: Cuts) -> Tensor:
@@ -127,11 +141,11 @@ def sampling_mask(
     top_k: Tensor | None = None,
     top_p: Tensor | None = None,
     min_p: Tensor | None = None,
+    top_p_over: Tensor | None = None,
 ) -> Tensor:
+    cuts = Cuts(top_k, top_p, min_p, top_p_over)
     mask = logits.new_empty((logits.shape[0], words_for(logits.shape[1])), dtype=torch.int32)
     row_temperature, random = temperature_of(temperature, slots)
     for part in chunks(logits, logits.shape[1]):
-        mask[part] = pack_bits(
-            _drawable(logits[part], slots[part], row_temperature[part], random[part], Cuts(top_k, top_p, min_p))
-        )
+        mask[part] = pack_bits(_drawable(logits[part], slots[part], row_temperature[part], random[part], cuts))
     return mask.mul_(is_live(slots, temperature)[:, None])

@@ -80,7 +80,7 @@ def _draw_from_summaries(
     opened, firsts = tile_noise.new_zeros((len(rows), TILE)), [-1] * len(rows)
     for index, row in enumerate(rows):
         if (summary := Summary(read(row), row.temperature)).best > BANNED:
-            summary.cut(row.top_k, row.top_p, row.min_p)
+            summary.cut(row.top_k, row.top_p, row.min_p, row.top_p_over)
             tile, opened[index] = summary.draw_tile(tile_noise[index])
             firsts[index] = tile * TILE
     opened += gumbels(seeds, positions, stream + 1, TILE, seeds.new_tensor([[max(first, 0)] for first in firsts]))

@@ -34,7 +34,8 @@ def sample(
         edits.insert(0, Edit(lambda x, part: apply_mask(x, mask, index[part]), lambda row, _: int(index[row]) >= 0))
     if forced is not None:
         edits.append(Edit(lambda x, part: apply_forced_tokens(x, forced[part]), lambda row, _: int(forced[row]) >= 0))
-    cuts = Cuts(state.top_k, state.top_p, state.min_p)
+    top_p_over = (state.stages or {}).get("top_p_over", {}).get("top_p_over")
+    cuts = Cuts(state.top_k, state.top_p, state.min_p, top_p_over)
     return SampleResult(draw_tokens(Draws(logits, slots, state.temperature, state.seeds, positions, cuts, edits)))
 
 

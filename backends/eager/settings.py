@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from portable_sampling.ops.cuts import OVER_KEPT
 from portable_sampling.ops.stream import DRAW_STREAM
 
 
@@ -14,12 +15,14 @@ class Cuts(NamedTuple):
     top_k: Tensor | None = None
     top_p: Tensor | None = None
     min_p: Tensor | None = None
+    top_p_over: Tensor | None = None
 
-    def of_slot(self, slot: int) -> tuple[int, float, float]:
+    def of_slot(self, slot: int) -> tuple[int, float, float, int]:
         return (
             0 if self.top_k is None else int(self.top_k[slot]),
             1.0 if self.top_p is None else float(self.top_p[slot]),
             0.0 if self.min_p is None else float(self.min_p[slot]),
+            OVER_KEPT if self.top_p_over is None else int(self.top_p_over[slot]),
         )
 
 
@@ -55,3 +58,4 @@ class Row(NamedTuple):
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    top_p_over: int = OVER_KEPT

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from portable_sampling.batched.noise import gumbels_at
+from portable_sampling.ops.cuts import OVER_KEPT
 from portable_sampling.ops.rows import BANNED, LARGEST, clean
 from portable_sampling.ops.stream import TILE
 
@@ -23,7 +24,7 @@ _ROOM_FOR_TIES = 14
 
 
 def fits(row: Row, num_tiles: int) -> bool:
-    return 0 < row.top_k <= min(_LARGEST_K, num_tiles - _ROOM_FOR_TIES)
+    return 0 < row.top_k <= min(_LARGEST_K, num_tiles - _ROOM_FOR_TIES) and row.top_p_over == OVER_KEPT
 
 
 def draw_from_shortlists(

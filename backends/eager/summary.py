@@ -6,6 +6,7 @@ import struct
 import torch
 from torch import Tensor
 
+from portable_sampling.ops.cuts import OVER_ALL, OVER_TOP_K
 from portable_sampling.ops.rows import BANNED, LARGEST, clean
 from portable_sampling.ops.stream import TILE
 
@@ -35,11 +36,15 @@ class Summary:
         tile = int(self._best_tile)
         return tile * TILE + int(self.tiles[tile].argmax())
 
-    def cut(self, top_k: int, top_p: float, min_p: float) -> None:
+    def cut(self, top_k: int, top_p: float, min_p: float, top_p_over: int) -> None:
         """Set the floor. The row has a token left, and `top_k` is not 1."""
-        self.floor = min_p_floor(self.best, self.temperature, min_p)
-        if 0 < top_k < self.tiles.numel():
-            self._keep_best(top_k)
+        min_p_keeps_above = min_p_floor(self.best, self.temperature, min_p)
+        if top_p < 1 and top_p_over in (OVER_TOP_K, OVER_ALL):  # Top-p takes its total from the cuts before it.
+            self._keep_best(top_k if top_p_over == OVER_TOP_K else 0)
+            self._keep_from(self._nucleus_cutoff(max(top_p, 0.0)))
+            top_p = 1.0
+        self.floor = max(self.floor, min_p_keeps_above)
+        self._keep_best(top_k)
         if top_p < 1:
             self._keep_from(self._nucleus_cutoff(max(top_p, 0.0)))
 
@@ -67,6 +72,8 @@ class Summary:
         return (self.tiles if 2 * len(wanted) > len(self.tiles) else self.tiles.index_select(0, wanted)).view(-1)
 
     def _keep_best(self, k: int) -> None:
+        if not 0 < k < self.tiles.numel():
+            return
         if k <= self.maxima.shape[0]:  # The k-th largest maximum is at most the k-th largest logit.
             self._keep_from(_kth_largest(self.maxima, k))
         if k <= (values := self._open(self.floor)).shape[0]:

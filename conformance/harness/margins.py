@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from portable_sampling.ops.catalog import Arguments
-from portable_sampling.ops.cuts import surviving
+from portable_sampling.ops.cuts import OVER_KEPT, surviving
 from portable_sampling.ops.draw import draw
 from portable_sampling.ops.logprobs import log_softmax
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, request_rows, run_of, scores
@@ -33,20 +33,22 @@ class Row:
     min_p: float = 0.0
     #: Under `temperature_last`.
     cut_temperature: float | None = None
+    top_p_over: int = OVER_KEPT
 
     @classmethod
     def of(cls, logits: Tensor, slot: int, tables: Arguments) -> "Row | None":
         """None for padding and for a greedy row: neither has any margin."""
         if not 0 <= slot < len(tables["temperature"]) or is_greedy(float(tables["temperature"][slot])):
             return None
-        names = ("temperature", "top_k", "top_p", "min_p", "cut_temperature")
+        names = ("temperature", "top_k", "top_p", "min_p", "cut_temperature", "top_p_over")
         return cls(logits, **{name: tables[name][slot].item() for name in names if tables.get(name) is not None})
 
     def kept(self, slack: int) -> Tensor:
         """The kept set with both boundaries moved outwards (1) or inwards (-1) by their margins."""
         top_p = self.top_p + slack * MASS_MARGIN if self.top_p < 1 else self.top_p
         min_p = self.min_p * math.exp(-slack * SCORE_MARGIN)
-        return surviving(self.logits, self.cut_temperature or self.temperature, self.top_k, top_p, min_p)
+        temperature = self.cut_temperature or self.temperature
+        return surviving(self.logits, temperature, self.top_k, top_p, min_p, self.top_p_over)
 
     def may_keep(self, keep: Tensor) -> bool:
         return is_cut_between(self.logits, keep, self.kept(-1), self.kept(1))

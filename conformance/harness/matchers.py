@@ -118,6 +118,7 @@ def _before_the_cuts(given: Arguments, own_stream: bool) -> tuple[Tensor, Argume
     """
     steps, call = {step: OPS[step].reference for step in PIPELINE}, SampleCall.of(given)
     tables = vars(call.state) | {"cut_temperature": call.cut_temperature}
+    tables["top_p_over"] = call.argument("top_p_over", "top_p_over")
     if own_stream:  # Its coin may fall either way.
         steps["apply_xtc"] = lambda **_: None
     later = STAGES[STAGES.index(STAGES_BY_NAME["top_k_top_p"]) + 1 :]

@@ -37,7 +37,7 @@ def _with_every_option(op: str, batch: Batch, point: Point) -> Arguments:
     values = arguments_of(op, batch)
     if (state := values.pop("state", None)) is None:
         return values
-    values |= state.tensors() | {"cut_temperature": (batch.temperature > 0).float()}
+    values |= state.tensors() | {"cut_temperature": (batch.temperature > 0).float(), "top_p_over": batch.top_p_over}
     for stage, tables in stage_tables().items():
         if (own := STAGES_BY_NAME[stage].op) is not None and point[next(iter(tables))] != OFF:
             values |= {name: value for name, value in arguments_of(own.name, batch).items() if name in tables}

@@ -74,7 +74,7 @@ VARIANTS = {
 
 _TREE: dict[str, Any] = {"rare": True, "drafts": 5, "runs": (6, 3, 7, 1), "styles": ("peaked",)}
 
-# For an op that takes `parents` or `draft_columns`, which the variants above leave out.
+# For an op that takes `parents`, `draft_columns` or `top_p_over`, which the variants above leave out.
 _RARE_VARIANTS = {
     "v304": _variant(304, 68, 9, quick=True, **_TREE),
     "garbage-int64": _variant(421, 170, 17, _ODD, garbage=True, **_TREE),
@@ -82,7 +82,7 @@ _RARE_VARIANTS = {
     "no-drafts": _variant(300, 6, 2, rare=True, drafts=0),
     "most-drafts": _variant(300, 134, 0, rare=True, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
 }
-_RARE_NAMES = {"parents": "tree", "draft_columns": "draft-columns"}
+_RARE_NAMES = {"parents": "tree", "draft_columns": "draft-columns", "top_p_over": "top-p-over"}
 
 # The variants whose point is neither their vocabulary's size nor their place in memory.
 _ALSO_ALIGNED = ("no-optional-arguments", "not-finite", "garbage-int32", "long-lists", "no-drafts", "most-drafts")
@@ -115,7 +115,7 @@ def cover(op: str, build: Build = lambda batch: {}) -> None:
     case(op, "serving", "graph-replay")(partial(_serving, serving.graph_replay, make))
     case(op, "serving", "no-late-compile")(partial(_serving, serving.no_late_compile, make))
     case(op, "serving", "results-outlive-the-next-call")(partial(_serving, serving.results_outlive, make))
-    for argument in rare_arguments(OPS[op]):
+    for argument in rare_arguments(OPS[op]) & _RARE_NAMES.keys():
         _cover_rare(op, _RARE_NAMES[argument], make)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from portable_sampling import SlotState
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
-from portable_sampling.ops.examples import RARE
+from portable_sampling.ops.examples import rare_arguments
 from portable_sampling.ops.rows import BANNED, in_vocabulary
 from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.ops.tensors import INDEX_DTYPES, Layout, words_for
@@ -47,7 +47,7 @@ class Shape:
     listed: int = _LISTED
     #: The rows of each request, in turn.
     runs: tuple[int, ...] = _ROWS_PER_REQUEST
-    #: Whether the optional `parents` and `draft_columns` are given too.
+    #: Whether the optional `parents`, `draft_columns` and `top_p_over` are given too.
     rare: bool = False
     #: Nearly every id is one of three high ones, so that lists, histories and drafts keep meeting.
     crowded: bool = False
@@ -82,7 +82,7 @@ class Batch:
                 continue
             if name in OPS[op].defaults and name not in own and (name in _THINKING or not isinstance(kind, Layout)):
                 continue  # These have cases of their own.
-            if name in OPS[op].defaults and name in RARE and not self.shape.rare and name not in own:
+            if name in rare_arguments(OPS[op]) and not self.shape.rare and name not in own:
                 continue
             value = own[name] if name in own else getattr(self, source)
             if isinstance(kind, Layout) and kind.dtypes == INDEX_DTYPES and value is not None:
@@ -312,6 +312,10 @@ class Batch:
     @cached_property
     def min_p(self) -> Tensor:
         return self.by_slot("min_p", (0.0, 0.0, 0.05, 0.001, 0.3), NAN, -1.0, 1.0, 2.0, INF)
+
+    @cached_property
+    def top_p_over(self) -> Tensor:
+        return self.by_slot("top_p_over", (0, 1, 2, 2, 1), -1, 3, 257, 2**31 - 1, -(2**31)).int()
 
     @cached_property
     def repetition(self) -> Tensor:

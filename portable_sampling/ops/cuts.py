@@ -9,30 +9,43 @@ from . import tensors as t
 from .catalog import op
 from .rows import BANNED, LARGEST, MAX_TEMPERATURE, clean, is_greedy, live_rows, pack_bits, scores
 
+#: The entries of `top_p_over`. Top-p is a share of what min-p and top-k left, of what top-k left, or of the whole row.
+OVER_KEPT, OVER_TOP_K, OVER_ALL = 0, 1, 2
 
-def surviving(logits: Tensor, temperature: float, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
-    """Return which tokens of one row are kept by min-p, then top-k, then top-p."""
+
+def surviving(
+    logits: Tensor,
+    temperature: float,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    min_p: float = 0.0,
+    top_p_over: int = OVER_KEPT,
+) -> Tensor:
+    """Return which tokens of one row are kept by min-p, top-k and top-p."""
     # Rank the logits and not their scores: subtracting a huge best logit can make different logits equal.
     values, row_scores = clean(logits), scores(logits, temperature)
-    keep = values > BANNED
+    unbanned = in_top_k = values > BANNED
     if top_k == 1:
-        return keep & (torch.arange(len(keep)) == values.argmax())
-    if min_p > 0:
-        keep &= row_scores >= math.log(min(min_p, 1.0))
-    if 0 < top_k < len(keep):
-        keep &= values >= values.topk(top_k).values[-1]
+        return unbanned & (torch.arange(len(values)) == values.argmax())
+    if 0 < top_k < len(values):
+        in_top_k = unbanned & (values >= values.topk(top_k).values[-1])
+    keep = in_top_k & (row_scores >= math.log(min(min_p, 1.0))) if min_p > 0 else in_top_k
     if top_p < 1 and keep.any():
-        ranked, order = values[keep].sort(descending=True)
-        mass = row_scores[keep][order].exp().cumsum(dim=0)
-        keep &= values >= ranked[(mass < top_p * mass[-1]).sum()]
+        total = {OVER_TOP_K: in_top_k, OVER_ALL: unbanned}.get(top_p_over, keep)
+        ranked, order = values[total].sort(descending=True)
+        mass = row_scores[total][order].exp().cumsum(dim=0)
+        keep = keep & (values >= ranked[(mass < top_p * mass[-1]).sum()])
     return keep
 
 
-def _settings(slot: int, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None) -> tuple[int, float, float]:
+def _settings(
+    slot: int, top_k: Tensor | None, top_p: Tensor | None, min_p: Tensor | None, top_p_over: Tensor | None
+) -> tuple[int, float, float, int]:
     return (
         0 if top_k is None else int(top_k[slot]),
         1.0 if top_p is None else float(top_p[slot]),
         0.0 if min_p is None else float(min_p[slot]),
+        OVER_KEPT if top_p_over is None else int(top_p_over[slot]),
     )
 
 
@@ -86,6 +99,8 @@ def apply_top_k_top_p(
     temperature: t.SlotFloat,
     top_k: t.SlotIndex | None = None,
     top_p: t.SlotFloat | None = None,
+    min_p: t.SlotFloat | None = None,
+    top_p_over: t.SlotInt | None = None,
 ) -> None:
     """Apply top-k and then top-p, in place.
 
@@ -95,11 +110,18 @@ def apply_top_k_top_p(
     The best token is always kept, and so is every token that ties with the last kept one. The exception is `top_k ==
     1`, which keeps only the lowest id among the best tokens. Greedy rows are left unchanged. `top_k <= 0` and `top_k >=
     V` turn top-k off, and `top_p >= 1` turns top-p off.
+
+    With `min_p`, the op also applies [min-p](#apply_min_p). `top_p_over` says which total top-p takes its share of. At
+    1 the total is what top-k left, before min-p, and at 2 it is the whole row. At any other value, or without the
+    argument, it is what min-p and top-k left. A token stays only if all three cuts keep it.
     """
     for row, slot in live_rows(slots, temperature):
-        row_temperature, (k, p, _) = float(temperature[slot]), _settings(slot, top_k, top_p, None)
-        if not is_greedy(row_temperature) and (0 < k < logits.shape[1] or p < 1):
-            logits[row, ~surviving(logits[row], row_temperature, k, p)] = BANNED
+        row_temperature, (k, p, least, over) = (
+            float(temperature[slot]),
+            _settings(slot, top_k, top_p, min_p, top_p_over),
+        )
+        if not is_greedy(row_temperature) and (0 < k < logits.shape[1] or p < 1 or least > 0):
+            logits[row, ~surviving(logits[row], row_temperature, k, p, least, over)] = BANNED
 
 
 @op()
@@ -110,11 +132,12 @@ def sampling_mask(
     top_k: t.SlotIndex | None = None,
     top_p: t.SlotFloat | None = None,
     min_p: t.SlotFloat | None = None,
+    top_p_over: t.SlotInt | None = None,
 ) -> Tensor:
     """Return the tokens that a draw could give after the cuts, as a mask.
 
     The result is int32 [N, W], in the layout that `bitmask` takes. A greedy row has one bit set, and a padding row has
-    none.
+    none. The settings have the meanings that they have in `apply_top_k_top_p`.
     """
     keep = torch.zeros(logits.shape, dtype=torch.bool)
     for row, slot in live_rows(slots, temperature):
@@ -122,5 +145,5 @@ def sampling_mask(
         if is_greedy(row_temperature):
             keep[row] = surviving(logits[row], 1.0, top_k=1)
         else:
-            keep[row] = surviving(logits[row], row_temperature, *_settings(slot, top_k, top_p, min_p))
+            keep[row] = surviving(logits[row], row_temperature, *_settings(slot, top_k, top_p, min_p, top_p_over))
     return pack_bits(keep)

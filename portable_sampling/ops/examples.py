@@ -18,7 +18,9 @@ VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of t
 #: The arguments of `sample_and_score` that ask for side outputs of the processed logits.
 SIDE_OUTPUTS = ("modes", "sampling_mask")
 #: Optional arguments that few calls pass, and that need kernels of their own.
-RARE = ("parents", "draft_columns", *SIDE_OUTPUTS)
+RARE = ("parents", "draft_columns", "top_p_over", *SIDE_OUTPUTS)
+#: By op: the arguments that are rare in it, although other ops get them all the time.
+_ALSO_RARE = {"sample_and_score": ("draft_logits",), "apply_top_k_top_p": ("min_p",)}
 #: The rare arguments that come together in a call with drafts: those of a tree, a draft model and a reduced one.
 WITH_DRAFTS = tuple(map(frozenset, (["parents"], ["draft_logits"], ["draft_logits", "draft_columns"])))
 
@@ -37,8 +39,7 @@ class Variant:
 
 
 def rare_arguments(op: Op) -> set[str]:
-    """`draft_logits` is rare only where it makes a whole draw verify drafts too."""
-    return op.defaults.keys() & {*RARE, *(["draft_logits"] if "state" in op.kinds else [])}
+    return op.defaults.keys() & {*RARE, *_ALSO_RARE.get(op.name, ())}
 
 
 def rare_groups(op: Op, groups: Iterable[Collection[str]]) -> list[frozenset[str]]:
@@ -110,6 +111,7 @@ def batch(vocab_size: int) -> Arguments:
         "top_k": torch.tensor([0, 5, 20, 0]),
         "top_p": floats(1.0, 1.0, 0.9, 0.8),
         "min_p": floats(0.0, 0.0, 0.01, 0.0),
+        "top_p_over": ints(0, 1, 2, 1),
         "repetition": floats(1.5, 1.0, 1.1, 1.0),
         "frequency": floats(0.25, 0.0, 0.2, 0.0),
         "presence": floats(0.0, 0.0, 0.3, 0.0),

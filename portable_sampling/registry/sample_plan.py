@@ -13,6 +13,7 @@ from ..stages.base import Advance, BaseStage, Stages
 from ..stages.call import SampleCall
 from ..stages.pipeline import SampleResult, float32_copy, with_only
 from ..stages.row_subset import RowSubset
+from ..stages.top_p_over import TopPOver
 from ..stages.user_run import UserRun
 from ..stages.user_stage import UserStage
 from .plan import Plan
@@ -124,17 +125,26 @@ def plan_copy(plan: PlanBuilder[Any]) -> None:
 def plan_stages(plan: PlanBuilder[Any], stages: Stages, requests: UnfusedRequests) -> None:
     """Run these stages on the float32 copy, one by one. A stage that few requests use gets only their rows."""
     for stage in stages:
-        if stage.op is None and not isinstance(stage, UserStage):
+        if stage.op is None and not isinstance(stage, UserStage | TopPOver):
             continue  # The ops of other stages read its table.
         if count := requests.subset(plan.example.call, (stage,)):
             _plan_stage_on_subset(plan, stage, requests, count)
         else:
             _plan_stage(plan, stage)
+        if isinstance(stage, TopPOver):
+            plan.add("turn off the top-p that has run", functools.partial(_after_early_top_p, stage))
+
+
+def _after_early_top_p(stage: TopPOver, draw: Draw) -> None:
+    draw.call = stage.after_early_top_p(draw.call)
 
 
 def _plan_stage(plan: PlanBuilder[Any], stage: BaseStage[Any]) -> None:
     if stage.op is not None:
         plan.add_op(stage.op.name, lambda op, draw: op(stage.arguments(draw.call)))
+        return
+    if isinstance(stage, TopPOver):
+        plan.add_op("apply_top_k_top_p", lambda op, draw: op(stage.early_top_p(draw.call)))
         return
     assert isinstance(stage, UserStage)
 

@@ -7,10 +7,14 @@ from typing import Any
 
 from .. import values
 from ..ops import cuts
+from ..ops.catalog import Arguments
 from .base import BaseStage, Limits, Params, setting
+from .call import SampleCall
 
 
-class _Cut(BaseStage[Params]):
+class Cut(BaseStage[Params]):
+    """A stage that needs a `Sampler` with `cuts=True`."""
+
     phase = "cut"
 
     def check(self, params: Params, limits: Limits) -> None:
@@ -27,7 +31,7 @@ class MinPParams:
     min_p: float = setting(0.0, values.share)
 
 
-class MinP(_Cut[MinPParams]):
+class MinP(Cut[MinPParams]):
     name = "min_p"
     reference = cuts.apply_min_p
     settings = MinPParams
@@ -41,10 +45,18 @@ class TopKTopPParams:
     top_p: float = setting(1.0, values.share)
 
 
-class TopKTopP(_Cut[TopKTopPParams]):
+class TopKTopP(Cut[TopKTopPParams]):
     name = "top_k_top_p"
     reference = cuts.apply_top_k_top_p
     settings = TopKTopPParams
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.own = {name: self.own[name] for name in ("top_k", "top_p")}
+
+    def arguments(self, call: SampleCall) -> Arguments:
+        """Min-p and `top_p_over` are stages of their own, so this one needs no backend to have those keywords."""
+        return {name: value for name, value in super().arguments(call).items() if name not in ("min_p", "top_p_over")}
 
     def is_used(self, params: TopKTopPParams) -> bool:
         return params.top_k > 0 or params.top_p != 1

@@ -17,6 +17,7 @@ from ..ops.state import HISTORY_FIELDS, SlotState
 from .base import Stages
 from .call import ARGUMENTS, DRAFT_ARGUMENTS, SampleCall, state_of
 from .table import RULES, STAGES, STAGES_BY_NAME
+from .top_p_over import TopPOver
 
 #: Functions by op name.
 Functions = Mapping[str, Callable[..., Any]]
@@ -62,7 +63,10 @@ def float32_copy(logits: Tensor) -> Tensor:
 def apply_stages(ops: Functions, stages: Stages, call: SampleCall) -> None:
     """Run built-in stages as single ops, which change the call's float32 logits in place."""
     for stage in stages:
-        if stage.op is not None:
+        if isinstance(stage, TopPOver):
+            ops["apply_top_k_top_p"](**stage.early_top_p(call))
+            call = stage.after_early_top_p(call)
+        elif stage.op is not None:
             ops[stage.op.name](**stage.arguments(call))
 
 

@@ -12,6 +12,7 @@ from .penalties import Penalties, PenaltiesParams
 from .penalty_window import PenaltyWindow, apply_penalty_window
 from .temperature_last import TemperatureLast, TemperatureLastParams
 from .top_n_sigma import TopNSigma, TopNSigmaParams, apply_top_n_sigma
+from .top_p_over import TopPOver, TopPOverParams
 from .typical_p import TypicalP, TypicalPParams, apply_typical_p
 from .xtc import Xtc, XtcParams, apply_xtc
 
@@ -27,6 +28,7 @@ STAGES: Stages = (
     # A user's edits run here.
     ForcedTokens(),
     TopNSigma(),
+    TopPOver(),
     MinP(),
     TopKTopP(),
     TypicalP(),
@@ -45,6 +47,7 @@ class StageParams(
     BadWordsParams,
     NoRepeatNgramParams,
     TopNSigmaParams,
+    TopPOverParams,
     MinPParams,
     TopKTopPParams,
     TypicalPParams,

@@ -139,9 +139,10 @@ def test_the_default_and_our_backends_name_their_stages_literally():
     from portable_sampling_backends import ascend, cpu, cuda, eager, xpu
 
     standard = ["mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p"]
-    for backend in (ps.Backend, eager.Eager, cuda.Cuda, ascend.Ascend, xpu.Xpu):
+    for backend in (ps.Backend, cuda.Cuda, ascend.Ascend, xpu.Xpu):
         assert list(backend.fuses) == standard
     assert list(cpu.Cpu.fuses) == [*standard, "temperature_last"]
+    assert list(eager.Eager.fuses) == [*standard, "top_p_over"]
 
 
 def test_the_table_has_every_stages_settings_and_op():

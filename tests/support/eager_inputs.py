@@ -111,6 +111,7 @@ def batch(seed, vocab, rows=12, dtype=torch.float32, num_slots=7, requests=5, mo
     }
     values["parents"] = (torch.arange(most_drafts) - ints(0, 4, requests, most_drafts)).to(index)
     values |= {"draft_columns": ints(-2, draft_width + 2, vocab), "rare": seed % 4 == 1}
+    values["top_p_over"] = ints(-1, 4, num_slots)
     return values | {"state": ps.SlotState(**{name: values[name] for name in STATE_FIELDS if name in values})}
 
 
