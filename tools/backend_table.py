@@ -147,7 +147,7 @@ def with_costs(page: str, *runs: Costs) -> str:
     paragraphs: list[str] = []
     for costs in runs:
         paragraphs.append(cost_tables.heading(costs))
-        for meaning, rows in cost_tables.tables(costs):
+        for meaning, rows in cost_tables.tables(costs, side_by_side=True):
             paragraphs += meaning, markdown(rows)
         paragraphs += (f"Not measured: {what}: {why}." for what, why in costs.missing.items())
     text = "\n\n".join(paragraphs)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from portable_sampling import Ops, SlotState
+from portable_sampling import Ops, SlotState, StepOutput
+from portable_sampling.decode.params import LOGPROBS_MODES
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import map_tensors, to_device
@@ -14,9 +15,10 @@ from portable_sampling.ops.rows import BANNED, clean, is_greedy, unpack_bits
 from portable_sampling.ops.tensors import Layout
 from portable_sampling.stages.call import SampleCall
 from portable_sampling.stages.pipeline import PIPELINE, processed
+from portable_sampling.stages.sample_and_score import sample_and_score
 
 from ..cases import all_cases
-from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs
+from ..harness.matching import LOGPROBS, Comparison, Got, Tally, assert_matches, outputs
 from ..harness.op_names import known_ops
 from ..harness.outcomes import Failure
 from .results import STEP
@@ -54,6 +56,9 @@ class Examiner:
             got = to_device(Got(getattr(ops, self._op)(**few), few), "cpu")
             assert_matches(Comparison(self._op, self._given, got, self._wanted, Tally()))
             return
+        if self._workload.case.op == STEP and (self._workload.setting.outputs or "draft_logits" in self._workload.uses):
+            self._check_whole_step(result)
+            return
         drawn = ops.sample(**self._arguments) if self._workload.case.op == STEP else result
         assert_matches(Comparison(self._op, self._given, self._got(drawn), self._wanted, Tally()))
         if drawn is not result:
@@ -65,6 +70,26 @@ class Examiner:
                 runs, _ = OPS["accept_drafts"].reference(runs, self._given["drafts"], self._given["row_starts"])
             if not torch.equal(self._few(result.tokens).flatten(), runs.flatten()):
                 raise Failure(f"the step gave {self._few(result.tokens).tolist()}, but `sample` gives {runs.tolist()}")
+
+    def _check_whole_step(self, out: StepOutput) -> None:
+        """For a step that has side outputs, or that verifies drafts with a draft model's logits."""
+        workload = self._workload
+        mode = LOGPROBS_MODES.index(workload.setting.outputs.get("logprobs_mode", "raw"))
+        extra: Arguments = {
+            "entropy": True,
+            "sampling_mask": True,
+            "modes": torch.full((len(self._requests),), mode).int(),
+        }
+        if "draft_logits" in workload.uses:
+            extra["draft_logits"] = workload.draft_logits[self._requests].cpu()
+        tokens, _, logprobs, _, _, entropy, kept = sample_and_score(**self._given, **extra)
+        if "drafts" in self._given:
+            tokens, _ = OPS["accept_drafts"].reference(tokens, self._given["drafts"], self._given["row_starts"])
+        for name, wanted in {"tokens": tokens, "logprobs": logprobs, "entropy": entropy, "sampling_mask": kept}.items():
+            if (output := getattr(out, name)) is not None:
+                got = self._few(output).view(wanted.shape)
+                if (LOGPROBS.misses(got, wanted) if got.is_floating_point() else got != wanted).any():
+                    raise Failure(f"the step's {name} differ from the reference's")
 
     def check_peer(self, route: Route) -> None:
         """A peer has its own random stream and rounding, so this only asks that it does the same job."""

@@ -36,11 +36,12 @@ def our_route(ops: Ops, workload: Workload) -> Route:
         arguments = workload.arguments(op)
         return Route("", partial(getattr(ops, op), **arguments), tuple(n for n in OPS[op].writes if n in arguments))
     sizes, stages = (workload.vocab_size, workload.batch, workload.max_length), workload.setting.stages
-    sampler = Sampler(ops, *sizes, max_drafts=workload.case.drafts, stages=[stage.name for stage in stages])
+    options = {"max_drafts": workload.case.drafts, **workload.setting.outputs}
+    sampler = Sampler(ops, *sizes, stages=[stage.name for stage in stages], **options)
     requests = workload.history.cpu(), workload.held, workload.params, workload.seeds.tolist()
     for tokens, length, params, seed in zip(*requests, strict=True):
         sampler.add(tokens[:length].tolist(), replace(params, seed=seed))
-    names = ("mask", "drafts", "row_starts", "parents")
+    names = ("mask", "drafts", "row_starts", "parents", "draft_logits")
     optional = {name: getattr(workload, name) for name in names if name in workload.uses}
     return Route("", partial(sampler.step, workload.logits, workload.slots, **optional), stateful=True)
 

@@ -1,6 +1,8 @@
 """What the benchmark's requests ask for."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from portable_sampling import SamplingParams
 from portable_sampling.ops import state
@@ -23,13 +25,15 @@ class Setting:
     ending: tuple[int, ...] = ()
     #: How many of the best tokens `topk_logprobs` reports, or the whole vocabulary if that is smaller.
     k: int = 20
+    #: For a step: the arguments of `Sampler` that turn its side outputs on.
+    outputs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def uses(self) -> frozenset[str]:
         """The optional arguments and `SlotState` fields that this setting needs."""
         names = {"temperature", "seeds", *self.extras}
         for params in filter(None, (*self.params, self.first)):
-            names.update(name for field, needs in _NEEDS.items() for name in needs if _is_set(params, field))
+            names.update(name for key, needs in _NEEDS.items() for name in needs if _is_set(params, key))
         if self.stages:
             names = {*names, *state.HISTORY_FIELDS, "reach", "longest"} - set(state.PENALTY_FIELDS)
         return frozenset(names)
@@ -46,17 +50,18 @@ class Setting:
 
 
 def _within(params: SamplingParams, vocab: int) -> SamplingParams:
-    """Ids that are spread over a large vocabulary wrap around a smaller one."""
+    """Ids that are spread over a large vocabulary wrap around a smaller one, and a large k shrinks to fit."""
     bias, allowed = params.logit_bias, params.allowed_token_ids
     return replace(
         params,
+        top_k=min(params.top_k, vocab // 2),
         logit_bias=bias and {token % vocab: value for token, value in bias.items()},
         allowed_token_ids=allowed and sorted({token % vocab for token in allowed}),
     )
 
 
-def _is_set(params: SamplingParams, field: str) -> bool:
-    return bool(getattr(params, field) != getattr(SamplingParams, field))
+def _is_set(params: SamplingParams, name: str) -> bool:
+    return bool(getattr(params, name) != getattr(SamplingParams, name))
 
 
 _NEEDS = {
@@ -115,9 +120,34 @@ RULES = {
     "temperature-last": Setting((replace(_TRUNCATED, temperature_last=True),)),
 }
 
+#: Cuts whose threshold lies far down the row.
+DEEP_CUTS = {
+    "top-k-2000": Setting((SamplingParams(top_k=2000),)),
+    "top-p-temperature-last": Setting((SamplingParams(temperature=0.7, top_p=0.95, temperature_last=True),)),
+}
+
+
+def _scored(params: SamplingParams, mode: str) -> Setting:
+    outputs = {"max_logprobs": 0, "logprobs_mode": mode, "entropy": True}
+    return Setting((replace(params, logprobs=0),), outputs=outputs)
+
+
+_NUCLEUS = SamplingParams(temperature=0.9, top_p=0.9)
+
+#: What a rollout for reinforcement learning records: the token's log-probability and the entropy, or the kept tokens.
+SIDE_OUTPUTS = {
+    "tempered-logprobs": _scored(_TRUNCATED, "tempered"),
+    "processed-logprobs": _scored(_TRUNCATED, "processed"),
+    "top-p-processed-logprobs": _scored(_NUCLEUS, "processed"),
+    "sampling-mask": Setting((_TRUNCATED,), outputs={"sampling_mask": True}),
+    "top-p-sampling-mask": Setting((_NUCLEUS,), outputs={"sampling_mask": True}),
+}
+
 SETTINGS = {
     **DRAWS,
     **RULES,
+    **DEEP_CUTS,
+    **SIDE_OUTPUTS,
     **LONG_LISTS,
     **LONG_LOGPROBS,
     **{name: setting for name, (_, setting) in ONE_LARGE.items()},
@@ -125,6 +155,7 @@ SETTINGS = {
     "cuts": Setting((replace(_TRUNCATED, temperature=1.0),)),
     "token-drafts": Setting((SamplingParams(),)),
     "draft-logits": Setting((SamplingParams(),), ("draft_logits",)),
+    "draft-model": Setting((_TRUNCATED,), ("draft_logits",)),
     # The same requests, with their drafts as a chain and as a tree.
     "chain": Setting((_PENALIZED,)),
     "tree": Setting((_PENALIZED,), ("parents",)),

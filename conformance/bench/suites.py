@@ -10,14 +10,14 @@ from ..harness.op_names import known_ops
 from .measuring import Effort
 from .peers import NAMES
 from .results import STEP, Case, Source
-from .settings import DRAWS, LONG_LISTS, LONG_LOGPROBS, RULES
+from .settings import DEEP_CUTS, DRAWS, LONG_LISTS, LONG_LOGPROBS, RULES, SIDE_OUTPUTS
 from .targets import cpu, gpu, step_costs
 from .verdict import BATCH, SCALE, VOCAB
 from .workload import lacking
 
 _SETTINGS = {
     "sample": (*DRAWS, *LONG_LISTS),
-    STEP: (*DRAWS, "chain", "tree", *RULES),
+    STEP: (*DRAWS, "chain", "tree", "draft-model", *RULES, *DEEP_CUTS, *SIDE_OUTPUTS),
     "topk_logprobs": ("typical", *LONG_LOGPROBS),
     "rejection_sample": ("token-drafts", "draft-logits"),
     "gumbel_sample": ("temperature",),
@@ -63,6 +63,8 @@ def _scenarios(ops: Iterable[str], drafts: Sequence[int]) -> Iterator[tuple[str,
             counts = drafts if needs_drafts else (0, *drafts) if (op, setting) == (STEP, "top-k-top-p") else (0,)
             if setting in ("chain", "tree"):
                 counts = (_TREE_DRAFTS,)
+            elif setting == "draft-model":
+                counts = (_USUAL_DRAFTS,)
             yield from ((op, setting, count) for count in dict.fromkeys(counts))
 
 

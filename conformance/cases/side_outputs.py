@@ -47,7 +47,7 @@ def _history_rules(batch: Batch) -> dict[str, Arguments]:
 
 def _cut_rules(batch: Batch) -> dict[str, Arguments]:
     xtc = {"xtc_probability": (0.0, 1.0, 0.5), "xtc_threshold": (0.02, 0.1)}
-    values = {
+    values: dict[str, dict[str, tuple[float, ...]]] = {
         "top_n_sigma": {"top_n_sigma": (0.0, 0.0, 1.0, 3.0)},
         "typical_p": {"typical_p": (1.0, 0.2, 0.9)},
         "xtc": xtc,

@@ -10,7 +10,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import datetime, timezone
 from fnmatch import fnmatch
@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from ..errors import UsageError
 from ..offline import vendors
-from ..offline.costs.results import Costs, write_costs
+from ..offline.costs.results import Costs, StepCounts, write_costs
 from ..offline.costs.tables import render
 from ..offline.tools import ToolError
 from ..reports.files import check_writable
@@ -77,15 +77,20 @@ def _host_time(costs: Costs, options: argparse.Namespace) -> Costs:
 def _steps(costs: Costs, options: argparse.Namespace) -> Costs:
     from ..offline.costs import step_counts
 
-    for backend in step_counts.BACKENDS:
-        if not (names := [name for name in step_counts.NAMES if fnmatch(f"{backend}, {name}", options.row)]):
-            continue
-        if options.logits:
-            rows = _in_new_process(f"steps on {backend}", step_counts.measure, backend, names, options.logits)
-            costs = replace(costs, steps=costs.steps + rows)
-        else:
-            costs = _lacking(costs, {f"steps on {backend}": "it needs a model's logits: give --logits"})
-    return costs
+    def measure(backend: str) -> tuple[StepCounts, ...]:
+        return _in_new_process(f"steps on {backend}", step_counts.measure, backend, wanted[backend], options.logits)
+
+    wanted = {
+        backend: names
+        for backend in step_counts.BACKENDS
+        if (names := [name for name in step_counts.NAMES if fnmatch(f"{backend}, {name}", options.row)])
+    }
+    if not options.logits:
+        return _lacking(
+            costs, {f"steps on {backend}": "it needs a model's logits: give --logits" for backend in wanted}
+        )
+    with ThreadPoolExecutor() as pool:  # Counts do not depend on the machine's load.
+        return replace(costs, steps=sum(pool.map(measure, wanted), costs.steps))
 
 
 def _kernels(costs: Costs, options: argparse.Namespace) -> Costs:

@@ -37,7 +37,7 @@ class Peer:
     version: str | None = None
     #: False if torch does not see what it allocates, so that its memory cannot be measured.
     allocates_with_torch = True
-    #: The settings of `RULES` that its draw serves.
+    #: The settings besides `DRAWS` that its draw serves.
     rules: tuple[str, ...] = ()
 
     def __init_subclass__(cls) -> None:

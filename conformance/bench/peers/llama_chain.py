@@ -21,6 +21,7 @@ from numpy.typing import NDArray
 from portable_sampling import SamplingParams
 
 from ..routes import Route
+from ..settings import DEEP_CUTS
 from ..workload import LENGTH, MAX_LENGTH, Workload
 from . import Peer, numpy_rows
 from .numpy_rows import Row
@@ -120,7 +121,7 @@ class Chain:
 class LlamaCpp(Peer):
     name = "llama.cpp"
     allocates_with_torch = False
-    rules = ("penalty-window", "dry", "top-n-sigma", "typical-p", "xtc", "temperature-last")
+    rules = ("penalty-window", "dry", "top-n-sigma", "typical-p", "xtc", "temperature-last", *DEEP_CUTS)
 
     def __init__(self) -> None:
         if not (path := os.environ.get(LIBRARY_VARIABLE) or ctypes.util.find_library("llama")):

@@ -11,6 +11,7 @@ from portable_sampling import SamplingParams
 from portable_sampling.ops.rows import BANNED
 
 from ..routes import Route
+from ..settings import SIDE_OUTPUTS
 from ..workload import LENGTH, Workload
 from . import Peer
 
@@ -113,9 +114,40 @@ def _draw(p: SamplingParams, logits: Tensor) -> Tensor:
     return (_pick(weights) if ids is None else ids.gather(1, _pick(weights))).flatten()
 
 
-def _kept(w: Workload) -> Tensor:
-    weights, ids = _weights(w.params[0], w.logits)
+def _kept(w: Workload, weights: Tensor, ids: Tensor | None) -> Tensor:
     return weights > 0 if ids is None else torch.zeros_like(w.logits, dtype=torch.bool).scatter_(1, ids, weights > 0)
+
+
+def _packing(w: Workload) -> Callable[[Tensor], Tensor]:
+    def pack(kept: Tensor) -> Tensor:
+        bits = torch.nn.functional.pad(kept, (0, -w.vocab_size % 32)).view(w.num_rows, -1, 8)
+        return (bits * values).sum(dim=2, dtype=torch.uint8).view(torch.int32)
+
+    values = 1 << torch.arange(8, dtype=torch.uint8, device=w.device)
+    return pack
+
+
+def _drawing_with_outputs(w: Workload) -> Callable[[], Tensor]:
+    """A draw that computes the setting's side outputs from what it has at hand, and returns only the tokens."""
+    params, mode, pack = w.params[0], w.setting.outputs.get("logprobs_mode"), _packing(w)
+
+    def draw() -> Tensor:
+        weights, ids = _weights(params, w.logits)
+        places = _pick(weights)
+        tokens = places if ids is None else ids.gather(1, places)
+        if mode is None:
+            pack(_kept(w, weights, ids))
+        elif mode == "processed":
+            probabilities = weights / weights.sum(dim=1, keepdim=True)
+            probabilities.gather(1, places).log()
+            torch.special.entr(probabilities).sum(dim=1)
+        else:
+            logprobs = (w.logits / params.temperature).log_softmax(dim=1, dtype=torch.float32)
+            logprobs.gather(1, tokens)
+            logprobs.exp().mul_(logprobs).sum(dim=1)
+        return tokens.flatten()
+
+    return draw
 
 
 def _append(w: Workload, runs: Tensor) -> None:
@@ -145,11 +177,14 @@ def _in_place(name: str, call: Callable[[], Any], *writes: str) -> Iterator[Rout
 
 class Plain(Peer):
     name = "torch"
+    rules = ("top-k-2000", *SIDE_OUTPUTS)
 
     def sample(self, w: Workload) -> Iterator[Route]:
         name = "sort" if any(p.top_p < 1 and not p.top_k for p in w.params) else "no sort"
-        if not w.case.drafts:
-            yield Route(name, by_group(w, [partial(_draw, params) for params in w.setting.params]))
+        if w.setting.outputs:
+            yield Route(name, _drawing_with_outputs(w))
+        elif not w.case.drafts:
+            yield Route(name, by_group(w, [partial(_draw, params) for params in w.params[: len(w.setting.params)]]))
 
     gumbel_sample = sample
 
@@ -205,12 +240,8 @@ class Plain(Peer):
         yield Route("log_softmax", entropy)
 
     def sampling_mask(self, w: Workload) -> Iterator[Route]:
-        def packed() -> Tensor:
-            bits = torch.nn.functional.pad(_kept(w), (0, -w.vocab_size % 32)).view(w.num_rows, -1, 8)
-            return (bits * weights).sum(dim=2, dtype=torch.uint8).view(torch.int32)
-
-        weights = 1 << torch.arange(8, dtype=torch.uint8, device=w.device)
-        yield Route("pack", packed)
+        pack = _packing(w)
+        yield Route("pack", lambda: pack(_kept(w, *_weights(w.params[0], w.logits))))
 
     def bitmask(self, w: Workload) -> Iterator[Route]:
         return _in_place("masked_fill", partial(masking(w), w.logits))
@@ -222,7 +253,10 @@ class Plain(Peer):
         return _in_place("div", lambda: w.logits.div_(w.temperature[:, None]))
 
     def apply_top_k_top_p(self, w: Workload) -> Iterator[Route]:
-        return _in_place("topk" if w.params[0].top_k else "sort", lambda: w.logits.masked_fill_(~_kept(w), BANNED))
+        def cut() -> None:
+            w.logits.masked_fill_(~_kept(w, *_weights(w.params[0], w.logits)), BANNED)
+
+        return _in_place("topk" if w.params[0].top_k else "sort", cut)
 
     def apply_min_p(self, w: Workload) -> Iterator[Route]:
         def cut() -> None:

@@ -7,7 +7,7 @@ from itertools import product
 from typing import NamedTuple
 
 from ..results import STEP, Benchmark, Case, Measurement, Source
-from ..settings import ONE_LARGE, RULES
+from ..settings import DEEP_CUTS, ONE_LARGE, RULES, SIDE_OUTPUTS
 from ..verdict import BATCH, NOT_RUN, SCALE, VOCAB, Verdict, ratio, scratch, subject
 
 BACKEND = "cpu"
@@ -33,6 +33,13 @@ GOALS: dict[tuple[str, Source], Goal] = {
     ("mask-penalties", "model"): Goal(5, 8, 3),
     ("top-p", "model"): Goal(20, 20, 3.5),
     ("top-p", "normal"): Goal(20, 20, 6),
+}
+
+#: The most that a step with each of these settings may take, at batch 32 in float32, in reads of the logits.
+FEATURE_READS = {
+    **dict.fromkeys(RULES, 2.5),
+    "typical-p": 6,
+    **dict.fromkeys((*DEEP_CUTS, *SIDE_OUTPUTS), 4),
 }
 
 #: A target's value and a remark, from the measurements of its cases.
@@ -98,12 +105,14 @@ def _draw_targets() -> Iterator[_Target]:
             yield _Target("speed-up of sample over the fastest peer", bound, True, _speedup, (case,))
     for dtype, (key, goal) in rows:
         yield _Target("time of a step, in reads of the logits", goal.reads, False, _reads, (_case(STEP, *key, dtype),))
+    for setting, reads in FEATURE_READS.items():
+        yield _Target("time of a step, in reads of the logits", reads, False, _reads, (_case(STEP, setting),))
     for dtype in DTYPES:
         case = _case(STEP, "top-k-top-p", "model", dtype, 1)
         yield _Target("speed-up of a step over the fastest peer's", 3, True, _speedup, (case,))
     for dtype, rule, batch in product(DTYPES, RULES, (1, BATCH)):
         case = _case(STEP, rule, "model", dtype, batch)
-        yield _Target("speed-up of a step with a built-in rule", 1, True, _speedup, (case,))
+        yield _Target("speed-up of a step with a built-in rule", 2, True, _speedup, (case,))
 
 
 def _other_targets(found: list[Measurement]) -> Iterator[_Target]:

@@ -101,7 +101,7 @@ class StepCounts:
     targets: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        _check_targets(self.targets, "chain", "loads", "traffic", "launches")
+        _check_targets(self.targets, "chain", "loads", "traffic", "launches", "torch_calls")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,10 +5,13 @@ so one Python counts for all the backends.
 """
 
 import contextlib
+import importlib
+import math
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
 from importlib import metadata
 from typing import Any
 from unittest import mock
@@ -26,9 +29,9 @@ from .torch_calls import TorchCalls
 
 BACKENDS = ("cuda", "ascend", "xpu")
 
-#: For each step, the most that its chain, its traffic and its loads may be. The loads are a multiple of those of a
-#: step with only a temperature.
-_TARGETS = (
+#: For each step of the standard settings, the most that its chain, its traffic and its loads may be. The loads are a
+#: multiple of those of a step with only a temperature.
+_STANDARD = (
     (steps.TOP_K_TOP_P, 200, 1.7, 2),
     (steps.TOP_P, 200, 1.7, 2),
     (steps.PENALTIES, 250, 2.2, 4),
@@ -37,9 +40,27 @@ _TARGETS = (
     (steps.LARGE_K, 500, 4.0, 5),
 )
 _MOST_LAUNCHES = 8
-NAMES = tuple(step.name for step in (steps.TEMPERATURE, *(row[0] for row in _TARGETS)))
+_LARGE_BATCH = 256
 
-_ROWS = 4  # Each figure is the mean over this many steps, each with another row of logits.
+
+def _targets() -> Iterator[tuple[steps.Step, dict[str, float]]]:
+    """Each step but the temperature's, with the most that its figures may be."""
+    for step, chain, traffic, loads in _STANDARD:
+        targets = {"chain": chain, "loads": loads, "traffic": traffic, "launches": _MOST_LAUNCHES}
+        yield from ((each, targets) for each in (step, step.on("normal"), step.on("flat"), step.at_batch(_LARGE_BATCH)))
+    for step in steps.RULES:
+        yield step, {"chain": 400, "traffic": 2.5, "torch_calls": 0}
+    yield steps.TYPICAL_P, {"chain": 500, "traffic": 4, "torch_calls": 0}
+    yield steps.TOP_K_2000, {"chain": 500, "loads": 5, "traffic": 4, "launches": _MOST_LAUNCHES}
+    yield steps.TEMPERATURE_LAST, {"chain": 200, "loads": 2, "traffic": 1.7, "launches": _MOST_LAUNCHES}
+    for step in steps.SIDE_OUTPUTS:
+        yield step, {"traffic": 2.5, "torch_calls": 0}
+    yield steps.DRAFT_MODEL, {"torch_calls": 0}
+
+
+NAMES = (steps.TEMPERATURE.name, *(step.name for step, _ in _targets()))
+
+_ROWS = 4  # Each figure is the mean over about this many rows of logits.
 _ROW_SPACING = 17  # Neighbouring rows of a model's logits are alike.
 
 
@@ -56,32 +77,49 @@ def measure(backend: str, names: Collection[str], model_logits: str) -> tuple[St
     metadata.entry_points(group="portable_sampling.backends")[backend].load()._interprets_device_shapes = True
     ops = ps.select("cpu", backend=backend, verify=False)
     workload_for = runner.workloads(torch.device("cpu"), logits.read_model_logits(model_logits))
-    found = [base := _count(backend, steps.TEMPERATURE, ops, workload_for(steps.TEMPERATURE.case("model")))]
-    for step, chain, traffic, loads in _TARGETS:
+    found = [base := _count(backend, steps.TEMPERATURE, ops, workload_for(steps.TEMPERATURE.case()))]
+    for step, targets in _targets():
         if step.name in names:
-            counts = _count(backend, step, ops, workload_for(step.case("model")))
-            targets = {"chain": chain, "loads": loads * base.loads, "traffic": traffic, "launches": _MOST_LAUNCHES}
-            found.append(replace(counts, targets=targets))
+            scaled = {name: most * (base.loads if name == "loads" else 1) for name, most in targets.items()}
+            found.append(replace(_count(backend, step, ops, workload_for(step.case())), targets=scaled))
     return tuple(found)
 
 
 def _count(backend: str, step: steps.Step, ops: ps.Ops, workload: Workload) -> StepCounts:
-    call = step.call(ops, workload)
-    torch_calls = TorchCalls()
-    with _counting() as accesses:
-        for turn in range(_ROWS):
+    """The loads and the traffic are for each row of logits."""
+    call, torch_calls = step.call(ops, workload), TorchCalls()
+    requests = min(step.batch, steps.COUNTED_REQUESTS)
+    rows = requests * workload.run_length
+    turns = -(-_ROWS // rows)
+    with _counting() as accesses, _only_first_jobs(Fraction(requests, step.batch)):
+        for turn in range(turns):
             workload.advance(turn * _ROW_SPACING)
             with torch_calls:
                 call()
     return StepCounts(
         backend=backend,
         name=step.name,
-        chain=round(sum(max(launch.values(), default=0) for launch in accesses.launches) / _ROWS),
-        loads=round(sum(launch.total() for launch in accesses.launches) / _ROWS),
-        traffic=round(accesses.num_bytes / workload.logits.nbytes / _ROWS, 2),
-        launches=round(len(accesses.launches) / _ROWS),
-        torch_calls=round(torch_calls.count / _ROWS),
+        chain=round(sum(max(launch.values(), default=0) for launch in accesses.launches) / turns),
+        loads=round(sum(launch.total() for launch in accesses.launches) / (turns * rows)),
+        traffic=round(accesses.num_bytes / workload.logits[0].nbytes / (turns * rows), 2),
+        launches=round(len(accesses.launches) / turns),
+        torch_calls=round(torch_calls.count / turns),
     )
+
+
+def _only_first_jobs(share: Fraction) -> contextlib.AbstractContextManager[object]:
+    """Run only this share of each launch's jobs, which is the work of the batch's first rows.
+
+    The interpreter would take minutes for a large batch. The launchers still see the whole batch, so they choose the
+    kernels and the block sizes that they would for all of it.
+    """
+    runtime_class = importlib.import_module("portable_sampling_backends.kernels.common.launch").Runtime
+    launch = runtime_class.launch
+
+    def fewer(runtime: Any, kernel: Any, jobs: int, /, *groups: Any, **named: Any) -> None:
+        launch(runtime, kernel, math.ceil(jobs * share), *groups, **named)
+
+    return mock.patch.object(runtime_class, "launch", fewer)
 
 
 @contextlib.contextmanager

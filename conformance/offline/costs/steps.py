@@ -11,6 +11,9 @@ from ...bench.results import STEP, Case, Source
 from ...bench.workload import Workload
 from .results import VOCAB
 
+#: Of a larger batch, only this many requests are counted.
+COUNTED_REQUESTS = 4
+
 
 @dataclass(frozen=True)
 class Step:
@@ -19,16 +22,32 @@ class Step:
     setting: str
     changes: Mapping[str, Any] = field(default_factory=dict)
 
-    def case(self, source: Source) -> Case:
-        return Case(op=STEP, setting=self.setting, source=source, vocab=VOCAB, dtype="bfloat16", batch=1)
+    source: Source = "model"
+    batch: int = 1
+    drafts: int = 0
+
+    def on(self, source: Source) -> "Step":
+        """The same step on other logits."""
+        return replace(self, name=f"{self.name}, {source} logits", source=source)
+
+    def at_batch(self, batch: int) -> "Step":
+        return replace(self, name=f"{self.name}, batch {batch}", batch=batch)
+
+    def case(self, source: Source | None = None) -> Case:
+        sizes = {"vocab": VOCAB, "batch": self.batch, "drafts": self.drafts}
+        return Case(op=STEP, setting=self.setting, source=source or self.source, dtype="bfloat16", **sizes)
 
     def call(self, ops: ps.Ops, workload: Workload, vocab: int = VOCAB) -> Callable[[], object]:
-        """Returns a function that makes the step for one request, on the first `vocab` of the workload's logits."""
-        params = replace(workload.params[0], seed=0, **self.changes)
-        sampler = ps.Sampler(ops, vocab, 1, workload.max_length, max_logprobs=params.logprobs)
-        sampler.add((workload.history[0, : workload.held[0]] % vocab).tolist(), params)
-        mask = workload.mask if "mask" in workload.uses else None
-        return partial(sampler.step, workload.logits[:, :vocab], workload.slots, mask=mask)
+        """Returns a function that makes the step, on the first `vocab` of the workload's logits."""
+        params = replace(workload.params[0], **self.changes)
+        options = {"max_logprobs": params.logprobs, "max_drafts": self.drafts, **workload.setting.outputs}
+        sampler = ps.Sampler(ops, vocab, self.batch, workload.max_length, **options)
+        for slot in range(min(self.batch, COUNTED_REQUESTS)):
+            sampler.add((workload.history[slot, : workload.held[slot]] % vocab).tolist(), replace(params, seed=slot))
+        names = ("mask", "drafts", "row_starts", "draft_logits")
+        optional = {name: getattr(workload, name) for name in names if name in workload.uses}
+        slots = workload.slots.masked_fill(workload.slots >= COUNTED_REQUESTS, -1)
+        return partial(sampler.step, workload.logits[:, :vocab], slots, **optional)
 
 
 TEMPERATURE = Step("temperature", "temperature")
@@ -38,3 +57,24 @@ PENALTIES = Step("with a mask and penalties", "mask-penalties")
 BIASES = Step("with 300 biases", "biases")
 LOGPROBS = Step("with 20 log-probabilities", "top-k-top-p", {"logprobs": 20})
 LARGE_K = Step("top-k 4,000", "top-k-top-p", {"top_k": 4000, "temperature": 1.0})
+RULES = tuple(
+    Step(name, setting)
+    for name, setting in (
+        ("with a penalty window", "penalty-window"),
+        ("with DRY", "dry"),
+        ("with an n-gram ban", "no-repeat-ngram"),
+        ("top-n-sigma", "top-n-sigma"),
+        ("XTC", "xtc"),
+    )
+)
+TYPICAL_P = Step("typical-p", "typical-p")
+TOP_K_2000 = Step("top-k 2,000", "top-k-2000")
+TEMPERATURE_LAST = Step("top-p with the temperature last", "top-p-temperature-last")
+SIDE_OUTPUTS = (
+    Step("with tempered log-probabilities", "tempered-logprobs"),
+    Step("with processed log-probabilities", "processed-logprobs"),
+    Step("with the sampling mask", "sampling-mask"),
+    Step("top-p with processed log-probabilities", "top-p-processed-logprobs"),
+    Step("top-p with the sampling mask", "top-p-sampling-mask"),
+)
+DRAFT_MODEL = Step("with 3 drafts and their logits", "draft-model", drafts=3)

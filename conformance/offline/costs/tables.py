@@ -1,5 +1,7 @@
 """The figures beside their targets, for a terminal and for the manual."""
 
+import math
+
 from ...reports.text import printable, table
 from .results import VOCAB, Costs, HostCost, KernelCounts, NewBatchSize, StepCounts, Work
 
@@ -12,6 +14,7 @@ _FIGURES = {
     "loads": "all loads",
     "instructions_per_logit": "instructions",
     "library_calls": "calls",
+    "torch_calls": "torch calls",
 }
 
 
@@ -54,6 +57,34 @@ def steps(costs: Costs) -> Table:
     for row in costs.steps:
         figures = f"{row.chain:,}", f"{row.loads:,}", f"{row.traffic:.2f}", str(row.launches), str(row.torch_calls)
         rows.append([f"{row.backend}, {row.name}", *figures, _targets(row)])
+    return rows
+
+
+def steps_side_by_side(costs: Costs) -> Table:
+    """`steps` for the manual, with a column for each backend. A figure that misses its target is bold."""
+    backends, figures = list(dict.fromkeys(row.backend for row in costs.steps)), ("chain", "loads", "traffic")
+    by_name: dict[str, dict[str, StepCounts]] = {}
+    for row in costs.steps:
+        by_name.setdefault(row.name, {})[row.backend] = row
+
+    def shown(row: StepCounts, name: str) -> str:
+        text = f"{getattr(row, name):,.{2 * (name == 'traffic')}f}"
+        return f"**{text}**" if getattr(row, name) > row.targets.get(name, math.inf) else text
+
+    def cell(row: StepCounts) -> str:
+        torch_calls = f" + {shown(row, 'torch_calls')} torch calls" if row.torch_calls else ""
+        return f"{' / '.join(shown(row, name) for name in figures)} ({shown(row, 'launches')}{torch_calls})"
+
+    def target(row: StepCounts) -> str:
+        most = {name: f"{limit:g}" for name, limit in row.targets.items()}
+        if "loads" in most:
+            most["loads"] = f"{row.targets['loads'] / next(iter(by_name.values()))[row.backend].loads:g} times"
+        launches = f" ({most['launches']})" if "launches" in most else ""
+        return " / ".join(most.get(name, "any") for name in figures) + launches if most.keys() & figures else ""
+
+    rows = [["Chain of loads / all loads / traffic (launches)", "Target", *(f"`{name}`" for name in backends)]]
+    for name, own in by_name.items():
+        rows.append([name, target(next(iter(own.values()))), *(cell(own[b]) if b in own else "" for b in backends)])
     return rows
 
 
@@ -107,7 +138,9 @@ MEANINGS = {
         "This is what one step does in Triton's interpreter, with the chip's block sizes and a model's logits. "
         "“Chain of loads” adds up the loads of each launch's busiest program, and is a proxy for latency. “All loads” "
         "is a proxy for throughput. “Traffic” is the bytes loaded and stored, divided by the size of the logits. A row "
-        "that starts with “with” adds its feature to top-k and top-p."
+        "that starts with “with” adds its feature to top-k and top-p. The loads and the traffic are for each row. At "
+        "batch 256 the step is launched as for the whole batch, but only the work of its first four rows is run and "
+        "counted."
     ),
     sass: (
         "These are the machine instructions that a full block executes in the pass over the logits, and how many "
@@ -126,9 +159,15 @@ MEANINGS = {
 }
 
 
-def tables(costs: Costs) -> list[tuple[str, Table]]:
+_BOLD = " A figure in bold misses its target. The target for all loads is a multiple of the first row's."
+
+
+def tables(costs: Costs, side_by_side: bool = False) -> list[tuple[str, Table]]:
     """Returns the tables that have any figure, each after its explanation."""
-    return [(meaning, rows) for make, meaning in MEANINGS.items() if len(rows := make(costs)) > 1]
+    made = {make: (meaning, make(costs)) for make, meaning in MEANINGS.items()}
+    if side_by_side:
+        made[steps] = MEANINGS[steps] + _BOLD, steps_side_by_side(costs)
+    return [(meaning, rows) for meaning, rows in made.values() if len(rows) > 1]
 
 
 def heading(costs: Costs) -> str:
