@@ -15,8 +15,9 @@ from portable_sampling.ops.nested import named_tensors
 
 from ..inputs.batches import Shape
 from ..probes import numba_calls
-from ..probes.graphs import capture
+from ..probes.graphs import TAPE, capture
 from ..probes.launches import Launch, watching_launches
+from ..probes.native_writes import NativeWrites
 from ..probes.syncs import watching_syncs
 from .context import CaseContext
 from .outcomes import Failure, Skip
@@ -32,6 +33,16 @@ Make = Callable[[Shape, str], Arguments]
 Variants = dict[str, list[dict[str, str]]]
 
 _SHAPE = Shape(vocab=1040, rows=12, dtype=torch.bfloat16)
+
+_NATIVE = (
+    "the op's results are right, but it runs native code that torch does not see, and this device has no graphs that "
+    "could record it. To have this case run, wrap the native call in `torch.library.custom_op`, and list the tensors "
+    "that it writes in `mutates_args`"
+)
+_ONLY_IN_A_GRAPH = (
+    "A direct call with these inputs is right. A graph repeats only the device's work, so the op must not compute on "
+    "the host or keep copies of its arguments, and native code must launch on torch's current stream."
+)
 
 
 def _shape(context: CaseContext, few_rows: int) -> Shape:
@@ -78,11 +89,26 @@ def graph_replay(make: Make, context: CaseContext) -> None:
         try:
             replay()
         except (RuntimeError, IndexError) as error:
+            _rule_out_other_causes(context, first, given, means)
             raise Failure(f"replaying {means} with other inputs raised: {error}") from None
         try:
             context.assert_matches(context.op, given, context.collect(context.op, placed, result))
         except Failure as failure:
-            raise Failure(f"after replaying {means} with other inputs, {failure}") from None
+            _rule_out_other_causes(context, first, given, means)
+            raise Failure(f"after replaying {means} with other inputs, {failure}\n{_ONLY_IN_A_GRAPH}") from None
+
+
+def _rule_out_other_causes(context: CaseContext, first: Arguments, given: Arguments, means: str) -> None:
+    """A replay also goes wrong if the op is wrong anyway, or if it runs native code, which a tape cannot record."""
+    context.check(context.op, **given)
+    if means != TAPE:
+        return
+    watcher, is_native = NativeWrites(), False
+    for arguments in (first, given):
+        placed = context.place(context.op, arguments).arguments
+        is_native = watcher.during(functools.partial(getattr(context.ops, context.op), **placed), placed)
+    if is_native:
+        raise Skip(_NATIVE)
 
 
 def results_outlive(make: Make, context: CaseContext) -> None:

@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from .launches import Launch, watching_launches
 
 _GRAPHS = {"cuda": "CUDAGraph", "npu": "NPUGraph", "xpu": "XPUGraph"}
+#: What `capture` uses on a device that has no graphs.
+TAPE = "a tape of torch ops and kernel launches"
 
 
 def capture(call: Callable[[], Any], device: torch.device) -> tuple[Any, Callable[[], None], str]:
@@ -25,7 +27,7 @@ def capture(call: Callable[[], Any], device: torch.device) -> tuple[Any, Callabl
     tape = Tape()
     with watching_launches(tape.launch), tape:
         result = call()
-    return result, tape.replay, "a tape of torch ops and kernel launches"
+    return result, tape.replay, TAPE
 
 
 class Tape(TorchDispatchMode):

@@ -14,7 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .launches import watching_launches
 
 # These never reach the dispatcher on a CPU, since the data is already there.
-_READS = ("tolist", "numpy", "cpu", "__array__")
+_AS_ARRAYS = ("numpy", "__array__")
+_READS = ("tolist", "cpu", *_AS_ARRAYS)
 _UPLOADS = ("tensor", "as_tensor", "asarray")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _TORCH = str(Path(torch.__file__).parent)
@@ -48,7 +49,8 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in _READS:
-            self._found.append(_at_caller(f"Tensor.{name} reads values back"))
+            advice = " (give native code the address from Tensor.data_ptr instead)" * (name in _AS_ARRAYS)
+            self._found.append(_at_caller(f"Tensor.{name} reads values back{advice}"))
         uploads = name in _UPLOADS and kwargs.get("device") is not None and args and not isinstance(args[0], Tensor)
         if uploads or name == "new_tensor":
             self._found.append(_at_caller(f"{name} copies from the host and waits for the copy"))
