@@ -7,13 +7,13 @@ from typing import Any
 
 from ... import values
 from ...ops.rows import BANNED
-from . import order
+from ...stages.top_p_over import changes_the_total
 from .reading import Reading, Unsupported, from_text, refusal
 
 _DEFAULT_TOP_K = 50
 _DEFAULT_NEW_TOKENS = 20
 
-#: `generate` runs these steps in this order, and only if it samples.
+#: `generate` runs these steps only if it samples.
 _SAMPLING_STEPS = ("temperature", "top_k", "top_p", "min_p", "typical_p")
 _UNSUPPORTED_CUTS = {"top_h": Unsupported(), "epsilon_cutoff": Unsupported((0,)), "eta_cutoff": Unsupported((0,))}
 _UNSUPPORTED = {
@@ -58,9 +58,8 @@ def settings_of(
     if is_length_implied:
         settings["max_tokens"] = _DEFAULT_NEW_TOKENS
     _limit_min_tokens(reading)
-    steps = [*_SAMPLING_STEPS[1:], "temperature"] if settings.get("temperature_last") else _SAMPLING_STEPS
-    if samples and (problem := order.conflict(reading, steps, {})):
-        raise ValueError(f"SamplingParams cannot do what generate does with this config, since {problem}")
+    if samples and changes_the_total("top_k", *(reading.value(name, {}) for name in ("top_k", "top_p", "min_p"))):
+        settings.setdefault("top_p_over", "top_k")  # `generate` runs top-p before min-p.
     return settings, is_length_implied
 
 

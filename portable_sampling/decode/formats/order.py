@@ -7,17 +7,26 @@ same distribution as ours. That is so if the two differ only in steps that are o
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from itertools import combinations
+from itertools import combinations, product
 from typing import Any
 
 from ... import values
 from ...ops.rows import GREEDY_BELOW
+from ...stages.top_p_over import changes_the_total
 from .reading import Reading, letters_of, refusal
+from .request_keys import SERVERS
 
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _EDITS = (*_PENALTIES, "dry_multiplier", "no_repeat_ngram_size")
-_CUTS_THAT_KEEP_THE_BEST = ("top_n_sigma", "min_p", "top_k", "top_p")
-_CUTS = (*_CUTS_THAT_KEEP_THE_BEST, "typical_p", "xtc_probability")
+#: For each value of `top_p_over`, an order of the cuts that gives that total.
+_ORDERS = {
+    "kept": ("min_p", "top_k", "top_p"),
+    "top_k": ("top_k", "top_p", "min_p"),
+    "all": ("top_p", "top_k", "min_p"),
+}
+_CUTS_THAT_KEEP_THE_BEST = ("top_n_sigma", *_ORDERS["kept"])
+_LAST_CUTS = ("typical_p", "xtc_probability")
+_CUTS = (*_CUTS_THAT_KEEP_THE_BEST, *_LAST_CUTS)
 _STEPS = (*_EDITS, "temperature", *_CUTS)
 
 #: Two steps of one group give the same result in either order.
@@ -51,8 +60,7 @@ _LETTERS |= {"x": "xtc", "t": "temperature", "a": "adaptive_p"}
 
 def follow_list(reading: Reading, key: str, defaults: Mapping[str, Any]) -> None:
     """Make the settings follow llama.cpp's `samplers` or text-generation-webui's `sampler_priority`, or refuse it."""
-    if not (given := reading.get(key)):
-        return
+    given = reading.get(key)
     steps = _listed_steps(key, given, reading.value("extra", defaults) or {})
     is_greedy = reading.value("temperature", defaults) < GREEDY_BELOW
     if reading.value("temperature_last", defaults) or (is_greedy and "temperature" not in steps):
@@ -64,16 +72,32 @@ def follow_list(reading: Reading, key: str, defaults: Mapping[str, Any]) -> None
     else:  # text-generation-webui runs it first.
         steps = left_out + steps
 
-    if (problem := conflict(reading, steps, defaults)) is None:
-        return
-    if "temperature_last" not in reading.overrides:
-        reading.settings["temperature_last"] = True
-        if conflict(reading, steps, defaults) is None:
+    # Two settings change our order. Each is tried as it stands first, and then with the values that it may still take.
+    temperature_places = [{}] if "temperature_last" in reading.overrides else [{}, {"temperature_last": True}]
+    totals = [{}] if "top_p_over" in reading.settings else [{}, *({"top_p_over": total} for total in _ORDERS)]
+    settings, problems = reading.settings, []
+    for temperature_place, total in product(temperature_places, totals):
+        reading.settings = {**settings, **temperature_place, **total}
+        if (problem := _conflict(reading, steps, defaults)) is None:
             return
-    raise refusal(key, given, problem)
+        problems.append(problem)
+    raise refusal(key, given, problems[0])
 
 
-def conflict(reading: Reading, steps: Sequence[str], defaults: Mapping[str, Any]) -> str | None:
+def follow_server(reading: Reading, defaults: Mapping[str, Any]) -> None:
+    """For a body without a list of steps: follow the default order of the server that its other keys belong to."""
+    servers = {server for key, server in SERVERS.items() if reading.entries(key)}
+    totals = {server.top_p_over for server in servers}
+    cuts = (reading.value(name, defaults) for name in ("top_k", "top_p", "min_p"))
+    if len(totals) == 1 and changes_the_total(total := totals.pop(), *cuts):
+        reading.settings.setdefault("top_p_over", total)
+    is_last = {server.temperature_last for server in servers} - {None} == {True}
+    is_tempered = GREEDY_BELOW <= reading.value("temperature", defaults) != 1
+    if is_last and is_tempered and any(_is_on(reading, step, defaults) for step in ("top_p", "min_p", *_LAST_CUTS)):
+        reading.settings.setdefault("temperature_last", True)
+
+
+def _conflict(reading: Reading, steps: Sequence[str], defaults: Mapping[str, Any]) -> str | None:
     """Say why running the steps in this order could give another distribution than ours, or return None."""
     steps = [step for step in steps if _is_on(reading, step, defaults)]
     is_greedy = reading.value("temperature", defaults) < GREEDY_BELOW
@@ -85,7 +109,8 @@ def conflict(reading: Reading, steps: Sequence[str], defaults: Mapping[str, Any]
         while steps and steps[-1] not in _EDITS:
             steps.pop()
 
-    cuts = [*_CUTS, *(step for step in steps if step not in _STEPS)]  # A user's stages run after the built-in cuts.
+    cuts = ["top_n_sigma", *_ORDERS[reading.value("top_p_over", defaults)], *_LAST_CUTS]
+    cuts += [step for step in steps if step not in _STEPS]  # A user's stages run after the built-in cuts.
     is_last = reading.value("temperature_last", defaults)
     ours = [*_EDITS, *cuts, "temperature"] if is_last else [*_EDITS, "temperature", *cuts]
     for first, second in combinations(steps, 2):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import random
 
 import pytest
 import torch
@@ -65,11 +66,14 @@ def test_greedy_text_is_that_of_generate(model):
             assert steps(model, P.from_generation_config(config, prompt_ids=PROMPT))[0] == wanted, settings
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"top_k": None}, {"top_k": 0}, {"temperature": 0.6, "top_p": 0.8}, {"min_p": 0.2}],
-    ids=str,
-)
+def random_cuts(count):
+    choices = {"temperature": [1.0, 0.6, 1.7], "top_k": [None, 0, 4, 30], "top_p": [1.0, 0.3, 0.8]}
+    choices |= {"min_p": [None, 0.05, 0.3], "typical_p": [1.0, 1.0, 0.7]}
+    chance = random.Random(0)
+    return [{name: chance.choice(values) for name, values in choices.items()} for _ in range(count)]
+
+
+@pytest.mark.parametrize("settings", [{}, *random_cuts(40)], ids=lambda settings: str(list(settings.values())))
 def test_sampling_keeps_the_tokens_that_generate_keeps(model, settings):
     settings = settings | {"do_sample": True, "max_new_tokens": 1}
     [scores] = generate(model, settings, output_scores=True, return_dict_in_generate=True).scores
@@ -102,7 +106,6 @@ def test_neutral_settings_and_overrides(config, overrides, wanted):
     ("config", "message"),
     [
         ({"num_beams": 4, "forced_bos_token_id": 0}, "cannot honour num_beams = 4, forced_bos_token_id = 0"),
-        ({"do_sample": True, "top_p": 0.9, "min_p": 0.1}, "runs top_p before min_p"),
         ({"bad_words_ids": [[3], [7, 55]]}, r"cannot honour bad_words_ids = \[\[7, 55\]\] .*pass prompt_ids"),
         ({"sequence_bias": [[[7, 55], -math.inf]]}, r"cannot honour sequence_bias = \[\[7, 55\]\]"),
         ({"Temperature": 0.5}, "'Temperature' is no setting: write it as temperature"),

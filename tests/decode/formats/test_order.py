@@ -19,11 +19,34 @@ LLAMA_CPP = ["penalties", "dry", "top_n_sigma", "top_k", "typ_p", "top_p", "min_
         ({}, {}),
         ({"temperature": 0.7, "top_k": 40, "repetition_penalty": 1.1, "dry_multiplier": 0.8}, {}),
         ({"temperature": 0.7, "top_k": 40, "min_p": 0.05}, {"temperature_last": True}),
+        ({"top_k": 40, "top_p": 0.95, "min_p": 0.05}, {"top_p_over": "top_k"}),
+        ({"temperature": 0.8, "top_p": 0.95, "min_p": 0.05}, {"top_p_over": "top_k", "temperature_last": True}),
         ({"temperature": 0, "top_k": 40, "top_p": 0.95, "min_p": 0.05}, {}),
     ],
 )
 def test_llama_cpps_default_order(samplers, body, added):
     assert P.from_openai(body | {"samplers": samplers}) == P(**body, **added)
+
+
+@pytest.mark.parametrize(
+    ("keys", "total", "is_last"),
+    [
+        ({}, "kept", False),
+        ({"n_predict": -1, "repeat_penalty": 1}, "top_k", True),
+        ({"cache_prompt": True, "temperature_last": False}, "top_k", False),
+        ({"repeat_penalty": 1}, "top_k", False),
+        ({"options": {"num_ctx": 512}}, "top_k", False),
+        ({"n_predict": -1, "repetition_penalty_range": 0}, "top_k", False),
+        ({"sampling_params": {"max_new_tokens": -1}}, "all", False),
+        ({"return_logprob": False, "top_p_over": "kept"}, "kept", False),
+        ({"return_logprob": False, "n_predict": -1}, "kept", False),
+    ],
+)
+def test_without_a_list_the_order_is_that_of_the_server_whose_keys_the_body_has(keys, total, is_last):
+    cuts = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
+    assert P.from_openai(cuts | keys) == P(**cuts, top_p_over=total, temperature_last=is_last)
+    assert P.from_openai(cuts | keys, top_p_over="kept", temperature_last=False) == P(**cuts)
+    assert P.from_openai({"temperature": 0.8, "top_k": 40} | keys) == P(temperature=0.8, top_k=40)
 
 
 def test_a_step_that_the_list_leaves_out():
@@ -36,7 +59,8 @@ def test_a_step_that_the_list_leaves_out():
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ({"samplers": LLAMA_CPP, "top_p": 0.95, "min_p": 0.05}, "runs top_p before min_p"),
+        ({"samplers": "mpk", "top_k": 9, "top_p": 0.95, "min_p": 0.05}, "runs top_p before top_k"),
+        ({"samplers": LLAMA_CPP, "top_p": 0.95, "min_p": 0.05, "top_p_over": "kept"}, "runs top_p before min_p"),
         ({"samplers": LLAMA_CPP, "temperature": 0, "xtc_probability": 1}, "runs xtc_probability before temperature"),
         ({"samplers": "pp", "top_p": 0.5}, "runs top_p twice"),
         ({"samplers": ["infill"]}, "there is no step 'infill'"),
@@ -86,4 +110,4 @@ def test_an_accepted_order_gives_its_own_distribution():
         got = torch.eye(12)[out.tokens.item()] if params.temperature == 0 else got
         assert torch.allclose(got, wanted.softmax(0), atol=1e-5), body
         sampler.remove(slot)
-    assert 100 < accepted < 250
+    assert 130 < accepted < 250
