@@ -7,7 +7,6 @@ import argparse
 import importlib.util
 import random
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
@@ -26,8 +25,8 @@ if importlib.util.find_spec("sglang"):  # Without it, the marker fails each test
     from sglang.srt.sampling.sampling_pipeline import SamplingPipeline
     from sglang.srt.server_args import ServerArgs
 
-    from portable_sampling.engines import cuts
     from portable_sampling.engines.sglang import register
+    from portable_sampling.registry import sample_plan
 
 SEEDED = [
     {"sampling_seed": 1},
@@ -191,24 +190,24 @@ def test_random_settings_keep_the_tokens_that_sglang_keeps():
         assert all(token in kept for (token,), kept in zip(tokens[1:], theirs, strict=True)), settings
 
 
-def test_only_a_request_that_combines_top_p_with_another_cut_leaves_the_fused_route():
-    apart = [{"top_p": 0.8, "sampling_seed": 1}, {"temperature": 0, "top_p": 0.5}, {"top_k": 9, "min_p": 0.1}]
-    with mock.patch.object(cuts, "_float32_copy", wraps=cuts._float32_copy) as copy:
-        fused, _ = decode("portable", apart, steps=6)
-        assert not copy.called
-        unfused, _ = decode("portable", [*apart, {"top_p": 0.8, "top_k": 9}], steps=6)
-        assert copy.call_count == 6 and unfused[:2] == fused[:2]
+def test_a_request_that_combines_the_cuts_gets_our_samplers_tokens_with_no_copy(monkeypatch):
+    cuts = {"temperature": 3.0, "top_p": 0.3, "top_k": 30, "min_p": 0.05}
+    sampler = ps.Sampler(ps.select("cpu", backend="reference"), VOCAB, 1, 64)
+    slots = [sampler.add(prompt(0), ps.SamplingParams(seed=1, top_p_over="all", **cuts))]
+    expected = [int(sampler.step(logits_of(step, slots), slots).tokens) for step in range(12)]
+    monkeypatch.setattr(sample_plan, "float32_copy", None)
+    assert decode("portable", [cuts | {"sampling_seed": 1}], steps=12)[0] == [expected]
 
 
-@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("route", ["direct", "overlap", "pipeline"])
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
-def test_a_request_with_no_token_left_is_aborted_and_harms_no_other(value, overlap):
+def test_a_request_with_no_token_left_is_aborted_and_harms_no_other(value, route):
     def first_is_empty(step, rows):
         return logits_of(step, rows).index_fill(0, torch.tensor([0]), value)
 
     tokens, output = decode("portable", SEEDED, logits=first_is_empty)
     assert tokens == [[0], *decode("portable", SEEDED)[0][1:]]
-    reason, *others = finish_reasons(output, torch.tensor(tokens).flatten(), overlap=overlap)
+    reason, *others = finish_reasons(output, torch.tensor(tokens).flatten(), route=route)
     assert (reason["type"], reason["status_code"]) == ("abort", 400) and "No token is left" in reason["message"]
     assert others == [None] * 4
 

@@ -90,7 +90,7 @@ def decode(backend, settings, shape, steps=5, **arguments):
 
 @pytest.mark.parametrize("shape", [CHAIN, TREE], ids=["chain", "tree"])
 def test_greedy_verification_is_sglangs_own(shape):
-    with mock.patch.object(sglang_verify, "sample_arguments", wraps=sglang_verify.sample_arguments) as ours:
+    with mock.patch.object(sglang_verify, "state_of", wraps=sglang_verify.state_of) as ours:
         theirs = decode("pytorch", [{"temperature": 0}] * 3, shape)
         assert not ours.called
         assert decode("portable", [{"temperature": 0}] * 3, shape) == theirs and ours.call_count == 5
@@ -168,7 +168,7 @@ def test_verification_measures_top_p_against_the_whole_row_and_aborts_a_request_
 def test_a_lossy_rule_stays_with_sglang():
     with (
         speculating("portable", speculative_accept_threshold_acc=0.5),
-        mock.patch.object(sglang_verify, "sample_arguments", None),
+        mock.patch.object(sglang_verify, "state_of", None),
     ):
         one = torch.ones(1, dtype=torch.int64)
         (run,), _ = verified(drafted(one, one, *TREE), one, seat([[7, 1]], [{"temperature": 0}])(is_prefill=False))

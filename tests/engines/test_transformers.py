@@ -1,14 +1,16 @@
 """The real `generate`, on small random models and on SmolLM2."""
 
+import copy
 import random
 
 import pytest
+import tokenizers
 import torch
 import transformers
 from transformers import GenerationConfig
 
 import portable_sampling as ps
-from portable_sampling.engines.transformers import PortableSampling
+from portable_sampling.engines.transformers import PortableSampling, tables
 
 VOCAB = 300
 PROMPTS = [[5, 6, 7, 8, 9], [11, 12], [5, 6, 7]]
@@ -30,8 +32,8 @@ def padded(prompts):
     return {"input_ids": ids, "attention_mask": (ids != 0).long()}
 
 
-def run(model, seed=None, prompts=PROMPTS, ours=True, after=(), **settings):
-    processors = [PortableSampling(seed), *after] if ours else list(after)
+def run(model, seed=None, prompts=PROMPTS, ours=True, after=(), rules=None, **settings):
+    processors = [PortableSampling(seed, **rules or {}), *after] if ours else list(after)
     defaults = {"max_new_tokens": 8, "pad_token_id": 0, "return_dict_in_generate": True, "output_logits": True}
     out = model.generate(**padded(prompts), logits_processor=processors, **(defaults | settings))
     out.tokens = out.sequences[:, -len(out.logits) :].tolist()
@@ -58,6 +60,91 @@ def test_padded_rows_get_the_samplers_tokens(model, cuts):
     cuts = cuts | {"temperature": 0.8, "repetition_penalty": 1.3}
     out = run(model, SEEDS, do_sample=True, **cuts)
     assert out.tokens == sampler_tokens(out.logits, PROMPTS, SEEDS, **cuts)
+
+
+def test_a_sampler_that_reads_the_config_gets_the_same_tokens(model):
+    settings = {"do_sample": True, "temperature": 0.9, "top_k": 90, "top_p": 0.5, "min_p": 0.3}
+    out, params = run(model, SEEDS, **settings), ps.SamplingParams.from_generation_config(settings)
+    cuts = {name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "min_p")}
+    assert out.tokens == sampler_tokens(out.logits, PROMPTS, SEEDS, **cuts, top_p_over=params.top_p_over)
+    assert out.tokens != sampler_tokens(out.logits, PROMPTS, SEEDS, **cuts)
+
+
+def few_tokens(input_ids, scores):
+    """Text made of four tokens soon repeats itself. One of them is also the padding."""
+    return scores.masked_fill(~torch.isin(torch.arange(VOCAB), torch.tensor([0, 5, 6, 7])), -torch.inf)
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"dry_multiplier": 5.0, "dry_allowed_length": 1, "dry_sequence_breakers": [7]},
+        {"frequency_penalty": 2.0, "repetition_penalty": 3.0},
+        {"presence_penalty": 9.0, "penalty_last_n": 2},
+        {"no_repeat_ngram_size": 2, "no_repeat_ngram_window": 4},
+        {"top_n_sigma": 0.5},
+        {"xtc_probability": 0.8},
+        {"temperature_last": True},
+    ],
+    ids=lambda rules: next(iter(rules)),
+)
+def test_our_rules_give_the_samplers_tokens_and_never_see_padding(model, rules, monkeypatch):
+    monkeypatch.setattr(tables, "_FIRST_CAPACITY", 4)  # The history then has to grow.
+    cuts = {"temperature": 4.0, "top_p": 0.8}
+    settings = cuts | {"do_sample": True, "after": [few_tokens], "max_new_tokens": 12, "output_scores": True}
+    out = run(model, SEEDS, rules=rules, **settings)
+    assert out.tokens == sampler_tokens(out.logits, PROMPTS, SEEDS, allowed_token_ids=[0, 5, 6, 7], **cuts, **rules)
+    assert out.tokens == sampler_tokens(out.scores, PROMPTS, SEEDS) != run(model, SEEDS, **settings).tokens
+
+
+@pytest.fixture(scope="module")
+def assistant(model):
+    """It agrees with the model about most tokens."""
+    similar, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
+    similar.lm_head.weight.data += 0.1 * torch.randn(similar.lm_head.weight.shape, generator=generator)
+    return similar
+
+
+@pytest.mark.parametrize("samples", [True, False])
+@pytest.mark.parametrize("drafter", ["lookup", "assistant"])
+def test_drafts_change_no_token_and_no_score_and_save_steps(model, assistant, drafter, samples):
+    settings = {"do_sample": samples, "after": [few_tokens], "max_new_tokens": 24, "output_scores": True}
+    settings |= {"rules": {"presence_penalty": 0.3}} | (SAMPLED if samples else {})
+    drafting = {"lookup": {"prompt_lookup_num_tokens": 3}, "assistant": {"assistant_model": assistant}}[drafter]
+    plain, steps = run(model, 7, PROMPTS[:1], **settings), []
+    with model.register_forward_hook(lambda *_: steps.append(None)):
+        drafted = run(model, 7, PROMPTS[:1], **settings, **drafting)
+    assert drafted.tokens == plain.tokens and len(steps) < 24
+    torch.testing.assert_close(torch.stack(drafted.scores), torch.stack(plain.scores), atol=1e-4, rtol=1e-4)
+
+
+def test_an_assistant_shares_the_models_noise_so_its_twin_is_never_refused(model):
+    twin, steps = copy.deepcopy(model), []
+    twin.generation_config.update(num_assistant_tokens=5, assistant_confidence_threshold=0)
+    inputs = {key: value[1:2] for key, value in padded(PROMPTS).items()}
+    settings = {"do_sample": True, "max_new_tokens": 12, "pad_token_id": 0, "logits_processor": [PortableSampling(7)]}
+    plain = model.generate(**inputs, **settings)
+    with model.register_forward_hook(lambda *_: steps.append(None)):
+        assert model.generate(**inputs, **settings, assistant_model=twin).equal(plain) and len(steps) == 2
+
+
+def test_a_pipeline_numbers_its_prompts_across_its_batches(model):
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{token}": token for token in range(VOCAB)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", padding_side="left")
+    pipeline = transformers.pipeline("text-generation", copy.deepcopy(model), tokenizer=tokenizer, device="cpu")
+
+    def outputs(seed, prompts, **options):
+        options |= SAMPLED | {"max_new_tokens": 8, "return_tensors": True, "num_return_sequences": 2}
+        results = pipeline(prompts, logits_processor=[PortableSampling(seed)], **options)
+        return [one["generated_token_ids"][-8:] for copies in results for one in copies]
+
+    for seed in (7, [7, 8, 9]):
+        wanted, prompts = run(model, seed, [[5, 6]] * 3, num_return_sequences=2, **SAMPLED).tokens, ["w5 w6"] * 3
+        assert outputs(seed, prompts) == outputs(seed, prompts, batch_size=2) == wanted
+        assert outputs(seed, (prompt for prompt in prompts)) == wanted
+    with pytest.raises(ValueError, match="2 seeds, but the pipeline has at least 3 prompts"):
+        outputs([7, 8], prompts)
 
 
 def test_a_row_gets_the_same_tokens_alone(model):
@@ -291,9 +378,18 @@ def test_the_given_ops_are_used(model):
 
 
 def test_what_cannot_work_is_refused(model):
-    for settings in ({"num_beams": 2}, {"prompt_lookup_num_tokens": 2}, {"assistant_model": model}):
-        with pytest.raises(ValueError, match="not in beam search, assisted decoding"):
-            run(model, 7, PROMPTS[:1], **settings)
+    with pytest.raises(ValueError, match="not in beam search"):
+        run(model, 7, PROMPTS[:1], num_beams=2)
+    with pytest.raises(ValueError, match="cannot honour assistant_ensemble_weight"):
+        run(model, 7, PROMPTS[:1], assistant_model=model, assistant_ensemble_weight=0.5)
+    with pytest.raises(ValueError, match=r"must run before TopKLogitsWarper.*because of EpsilonLogitsWarper"):
+        run(model, rules={"top_n_sigma": 1}, do_sample=True, epsilon_cutoff=0.1)
+    with pytest.raises(TypeError, match="no argument 'top_p': give it to generate"):
+        PortableSampling(top_p=0.9)
+    with pytest.raises(TypeError, match=r"no argument 'dry': its rules take .*dry_multiplier"):
+        PortableSampling(dry=0.8)
+    with pytest.raises(ValueError, match="dry_sequence_breakers"):
+        run(model, rules={"dry_multiplier": 1, "dry_sequence_breakers": [VOCAB]})
     with pytest.raises(ValueError, match="a loop of your own"):
         PortableSampling()(torch.zeros(1, 1), torch.zeros(1, VOCAB))
     with pytest.raises(ValueError, match="ignore logits_processor"):

@@ -70,7 +70,22 @@ def seat(prompts, settings, **asks):
     return info
 
 
-def finish_reasons(logits_output, tokens, counts=None, overlap=True):
+def _in_another_stage(result, batch):
+    """The result as a pipeline stage rebuilds it from the tensors that the last stage sends."""
+    from sglang.srt.managers.scheduler_pp_mixin import SchedulerPPMixin
+    from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
+
+    scheduler = mock.Mock(_pp_spec_relay=False, **{"pp_group.is_first_rank": False})
+    vars(batch).update(return_logprob=False, req_pool_indices=None)
+    sent = SchedulerPPMixin._pp_prepare_tensor_dict(scheduler, result, batch)
+    received = PPProxyTensors({name: tensor.clone() for name, tensor in sent.items()})
+    metadata = mock.Mock(linker_load_reqs=None, routed_experts_slots=None)
+    rebuilt = SchedulerPPMixin._pp_prep_batch_result(scheduler, batch, metadata, received)
+    assert rebuilt.logits_output is None and received.tensors.keys() == sent.keys()
+    return rebuilt
+
+
+def finish_reasons(logits_output, tokens, counts=None, route="overlap"):
     """Hand a decode step's result to SGLang's own result processing. Returns each request's finish reason as JSON."""
     from sglang.srt.managers.req import Req
     from sglang.srt.managers.scheduler_components.batch_result_processor import SchedulerBatchResultProcessor
@@ -87,7 +102,9 @@ def finish_reasons(logits_output, tokens, counts=None, overlap=True):
     batch = SimpleNamespace(reqs=requests, chunked_req=None, forward_mode=ForwardMode.DECODE, spec_algorithm=algorithm)
     result = GenerationBatchResult(logits_output=logits_output, next_token_ids=tokens, accept_lens=counts)
     result.speculative_num_draft_tokens = len(tokens) // size
-    if overlap:
+    if route == "pipeline":
+        result = _in_another_stage(result, batch)
+    if route == "overlap":
         result.copy_done = mock.Mock()
         result.copy_to_cpu(return_logprob=False)
     processor = SimpleNamespace(_rows_still_in_batch=lambda batch: [True] * size)

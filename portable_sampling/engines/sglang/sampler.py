@@ -8,10 +8,12 @@ from sglang.srt.layers import sampler as stock
 from torch import Tensor
 
 from ...batched.bits import unpack_bits
+from ...stages.call import SampleCall
+from ...stages.pipeline import processed
 from ..devices import ops_for
 from . import empty_rows
 from .logprobs import divide_by_temperature, write_named_logprobs, write_top_logprobs
-from .settings import sample_arguments
+from .settings import state_of
 
 
 class PortableSampler(stock.Sampler):  # type: ignore[misc]
@@ -30,11 +32,11 @@ class PortableSampler(stock.Sampler):  # type: ignore[misc]
         ops, slots = ops_for(logits.device), _row_numbers(len(logits), logits.device)
         if not len(logits):
             return slots
-        cut_logits, state = sample_arguments(ops, logits, slots, sampling_info)
+        state = state_of(sampling_info)
         # SGLang gives the position of a row's input, and the ops take that of the token to draw. A batch without seeds
         # gets new ones in every step, so its positions do not matter.
         drawn_at = slots if sampling_info.sampling_seeds is None else positions + 1
-        drawn = ops.sample(cut_logits, slots, drawn_at, state).tokens
+        drawn = ops.sample(logits, slots, drawn_at, state).tokens
         self._sync_token_ids_across_tp(drawn, sampling_info)
         empty_rows.report(logits_output, drawn)
         tokens: Tensor = drawn.clamp(min=0)
@@ -46,8 +48,8 @@ class PortableSampler(stock.Sampler):  # type: ignore[misc]
             write_top_logprobs(ops, logits_output, scores, tokens, top_logprobs_nums)
             write_named_logprobs(ops, logits_output, scores, token_ids_logprobs)
         if (mask_rows := sampling_info.sampling_mask_batch_indices) is not None:
-            asked = cut_logits[mask_rows]
-            kept = ops.sampling_mask(asked, mask_rows, state.temperature, state.top_k, state.top_p, state.min_p)
+            asked = processed(vars(ops), SampleCall(logits[mask_rows], mask_rows, mask_rows, state))
+            kept = ops.sampling_mask(asked, mask_rows, state.temperature)
             weights = divide_by_temperature(asked, sampling_info.temperatures[mask_rows]).softmax(1)
             weights *= unpack_bits(kept, asked.shape[1])
             logits_output.sampling_mask_output = self._build_sampling_mask_output(

@@ -11,7 +11,7 @@ from sglang.srt.layers.sampler import Sampler
 from ...registry.devices import resolve_device
 from ..compatibility import is_of_series, signature_mismatch
 from ..devices import ops_for
-from . import empty_rows, settings
+from . import empty_rows
 from .sampler import PortableSampler
 
 TESTED = "1.0"
@@ -42,7 +42,6 @@ def _install_hooks(verifies: bool) -> None:
             from .verify import take_over
 
             _require(take_over())
-        settings.watch_batches()
         empty_rows.watch_results()
     except (ImportError, AttributeError) as error:
         _require(str(error))

@@ -10,11 +10,12 @@ from sglang.srt.speculative import eagle_utils, spec_utils
 from torch import Tensor
 
 from ...ops.tensors import MAX_DRAFTS, MAX_ROWS
+from ...stages.call import SampleCall
+from ...stages.pipeline import processed
 from ..compatibility import signature_mismatch
-from ..cuts import apply_cuts
 from ..devices import ops_for
 from . import empty_rows
-from .settings import sample_arguments
+from .settings import state_of
 from .trees import parents_of
 
 #: Every worker that verifies a tree or a chain with `eagle_sample` calls this function.
@@ -71,12 +72,12 @@ def tree_accept(
     ops, rows = ops_for(logits.device), torch.arange(requests * width + 1, device=logits.device)
     slots, positions = rows[:-1] // width, verify_input.positions.view(-1) + 1
     drafts, row_starts = candidates[:, 1:], rows[::width]
-    logits, state = sample_arguments(ops, logits, slots, sampling_info)
+    state = state_of(sampling_info)
     # The drafter's draws ignore seeds. Rejection sampling depends on them, so a seeded batch cannot use it.
     is_unseeded = not sampling_info.facts.all_greedy and sampling_info.sampling_seeds is None
     if is_unseeded and get_spec().speculative_use_rejection_sampling:
         draft_logits = _draft_logits(verify_input.draft_probs, sampling_info.temperatures, logits.shape[1])
-        cut = apply_cuts(ops, logits, slots, state)
+        cut = processed(vars(ops), SampleCall(logits, slots, positions, state))
         runs, counts = ops.rejection_sample(
             cut, slots, state.temperature, state.seeds, positions, drafts, row_starts, draft_logits
         )
@@ -88,7 +89,7 @@ def tree_accept(
     # SGLang expects at least one token from every request, even from one that has no token left and will be aborted.
     accepted[:, 0] = row_starts[:-1]
     tokens, counts, accepted = _from_first_rank(tokens, counts.clamp(min=1), accepted[:, : verify_input.max_tree_depth])
-    empty_rows.report(logits_output, tokens, stride=width)
+    empty_rows.report(logits_output, tokens[::width].contiguous())
     return tokens.clamp(min=0), counts, accepted
 
 

@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 Locals = Mapping[str, Any]
@@ -27,15 +28,21 @@ def locals_of(function: str, *names: str) -> Locals | None:
     return None
 
 
-def decoding_loop(processor: object) -> Locals:
-    """Return the local variables of the decoding loop that is calling `processor`."""
-    loop = locals_of("_sample", *_LOOP_VARIABLES)
-    if loop is None or processor not in loop["logits_processor"] or loop["generation_config"].is_assistant:
-        raise ValueError(
-            "PortableSampling works in the logits_processor list of transformers 5's generate, when it samples or is "
-            "greedy: not in beam search, assisted decoding or a loop of your own"
-        )
-    return loop
+def loop_of(processor: object, function: str) -> Locals | None:
+    """Return the local variables of the nearest decoding loop with this name, if `processor` is in that loop's list."""
+    loop = locals_of(function, *_LOOP_VARIABLES)
+    return loop if loop is not None and processor in loop["logits_processor"] else None
+
+
+def prompts_before_this_call() -> int | None:
+    """Return how many prompts a `pipeline` has given to earlier calls of `generate`, or None outside a pipeline's loop.
+
+    A pipeline that gets several prompts makes one call for each batch of them.
+    """
+    step = locals_of("__next__", "self")
+    if step is None or not type(batches := step["self"]).__module__.startswith("transformers.pipelines"):
+        return None
+    return int((batches.iterator._num_yielded - 1) * batches.loader.batch_size)
 
 
 class Batch(NamedTuple):
@@ -76,20 +83,27 @@ def _whisper_batch(call: Locals, attempt: Locals, rows: int) -> Batch:
     return Batch(call["batch_size"], call["num_return_sequences"] or 1, 1, numbers, offsets)
 
 
-def position_offsets(loop: Locals, input_ids: Tensor) -> Tensor:
-    """Return what to add to the width of `input_ids` to get each row's position.
+def padding_of(loop: Locals, input_ids: Tensor, before_forward: bool) -> tuple[Tensor, Tensor]:
+    """Return which entries of `input_ids` are padding, and what to add to its width to get each row's position.
 
     A position counts embedded and cached tokens, which `input_ids` may lack. It does not count padding.
+
+    Args:
+        before_forward: True if the model has not run yet. After that, the mask has a column for the token to come.
     """
     inputs, decoder_only = loop["model_kwargs"], not loop["self"].config.is_encoder_decoder
     mask, widths = inputs.get("attention_mask" if decoder_only else "decoder_attention_mask"), [input_ids.shape[1]]
+    is_padding, padding = input_ids.new_zeros(input_ids.shape, dtype=torch.bool), input_ids.new_zeros(len(input_ids))
     if decoder_only and (embedded := inputs.get("inputs_embeds")) is not None:
         widths.append(embedded.shape[1])
     if isinstance(mask, Tensor):
-        widths.append(mask.shape[1] - 1)  # The mask already has a column for the token to come.
+        is_masked = (mask if before_forward else mask[:, :-1]).to(input_ids.device) == 0
+        widths.append(is_masked.shape[1])
+        padding = is_masked.sum(dim=1)
+        if shared := min(is_masked.shape[1], input_ids.shape[1]):
+            is_padding[:, -shared:] = is_masked[:, -shared:]
     elif decoder_only:  # transformers drops a mask that is all ones, and keeps only its length.
         widths.append(getattr(loop["generation_config"], "_mask_length", None) or 0)
     elif (cache := inputs.get("cache", inputs.get("past_key_values"))) is not None:
         widths.append(int(cache.get_seq_length()))
-    hidden = input_ids.new_full((len(input_ids),), max(widths) - input_ids.shape[1])
-    return hidden - (mask == 0).sum(dim=1).to(hidden.device) if isinstance(mask, Tensor) else hidden
+    return is_padding, max(widths) - input_ids.shape[1] - padding

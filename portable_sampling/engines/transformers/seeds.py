@@ -20,24 +20,45 @@ class Seeds:
         listed: Any = given if self._is_list else [given]
         self._seeds = [SamplingParams(seed=one).seed for one in listed]
 
-    def check(self, batch: Batch) -> None:
-        """Refuse a list unless it has a seed for each prompt, each returned sequence or each row."""
-        sequences = batch.prompts * batch.copies
-        if self._is_list and len(self._seeds) not in (batch.prompts, sequences, sequences * batch.codebooks):
-            raise ValueError(f"seed lists {len(self._seeds)} seeds for {batch.prompts} prompts")
-        if len(self._seeds) > sequences:
-            for start in range(0, len(self._seeds), batch.codebooks):
-                named = [seed for seed in self._seeds[start : start + batch.codebooks] if seed is not None]
-                if len(set(named)) < len(named):
-                    raise ValueError("the codebooks of one sequence must not share a seed: give one seed per prompt")
-
-    def by_row(self, batch: Batch) -> list[int]:
+    def by_row(self, batch: Batch, earlier_prompts: int | None, samples: bool) -> list[int]:
         """Return each row's seed as a signed 64-bit int.
 
         Each given seed serves a run of consecutive rows. Row i of that run gets `derive_seed(seed, i)`.
+
+        Args:
+            earlier_prompts: in a pipeline, how many prompts came before this batch. They count as part of this call.
+            samples: False for greedy decoding, which takes nothing from torch's generator.
         """
-        given = self._seeds * batch.prompts if self._seeds == [None] else self._seeds
+        given, rows_per_prompt, first_row = self._seeds, batch.copies * batch.codebooks, 0
+        if self._is_list:
+            given = _checked(given, batch) if earlier_prompts is None else _part_for(given, batch, earlier_prompts)
+        elif given == [None]:
+            given = given * batch.prompts
+        else:
+            first_row = (earlier_prompts or 0) * rows_per_prompt
+        if not samples:
+            return [0] * len(batch.numbers)
         seeds = [int(torch.randint(2**62, (), device="cpu")) if seed is None else seed for seed in given]
-        rows_per_seed = max(1, batch.prompts * batch.copies * batch.codebooks // len(seeds))
+        rows_per_seed = max(1, batch.prompts * rows_per_prompt // len(seeds))
         places = (divmod(number, rows_per_seed) for number in batch.numbers)
-        return [(derive_seed(seeds[run], index) + 2**63) % 2**64 - 2**63 for run, index in places]
+        return [(derive_seed(seeds[run], first_row + index) + 2**63) % 2**64 - 2**63 for run, index in places]
+
+
+def _checked(seeds: list[int | None], batch: Batch) -> list[int | None]:
+    """Refuse a list unless it has a seed for each prompt, each returned sequence or each row."""
+    sequences = batch.prompts * batch.copies
+    if len(seeds) not in (batch.prompts, sequences, sequences * batch.codebooks):
+        raise ValueError(f"seed lists {len(seeds)} seeds for {batch.prompts} prompts")
+    if len(seeds) > sequences:
+        for start in range(0, len(seeds), batch.codebooks):
+            named = [seed for seed in seeds[start : start + batch.codebooks] if seed is not None]
+            if len(set(named)) < len(named):
+                raise ValueError("the codebooks of one sequence must not share a seed: give one seed per prompt")
+    return seeds
+
+
+def _part_for(seeds: list[int | None], batch: Batch, earlier_prompts: int) -> list[int | None]:
+    """A pipeline may read its prompts from a generator, so there the list must have one seed for each prompt."""
+    if len(seeds) < (end := earlier_prompts + batch.prompts):
+        raise ValueError(f"seed lists {len(seeds)} seeds, but the pipeline has at least {end} prompts")
+    return seeds[earlier_prompts:end]

@@ -1,12 +1,11 @@
 """Reads the settings of our built-in rules, such as DRY, from a request's `extra_args` (`vllm_xargs` over HTTP)."""
 
 import dataclasses
-from types import SimpleNamespace
 from typing import Any
 
 from ...decode.params import SamplingParams
 from ...stages.table import RULES, STAGES
-from ...values import MAX_LEN
+from ..stage_limits import limits_for
 
 #: The rules that vLLM lacks, and the cuts among which some of them run.
 RULES_AND_CUTS = [stage for stage in STAGES if stage in RULES or stage.phase == "cut"]
@@ -15,11 +14,6 @@ RULES_AND_CUTS = [stage for stage in STAGES if stage in RULES or stage.phase == 
 _VLLM_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _KEYS = {field.name for stage in RULES_AND_CUTS if stage.settings for field in dataclasses.fields(stage.settings)}
 _KEYS -= set(_VLLM_FIELDS)
-
-
-def limits_for(vocab_size: int) -> Any:
-    """Return what the stages would otherwise read from a `Sampler`'s configuration."""
-    return SimpleNamespace(vocab_size=vocab_size, max_len=MAX_LEN, cuts=True)
 
 
 def params_of(vllm_params: Any, vocab_size: int, tokenizer: Any = None) -> SamplingParams | None:

@@ -18,8 +18,9 @@ from ...stages.base import BaseStage
 from ...stages.call import SampleCall, state_of
 from ...stages.pipeline import apply_stages
 from ..devices import ops_for
+from ..stage_limits import limits_for
 from . import layouts
-from .extra_args import RULES_AND_CUTS, limits_for, params_of, uses_a_rule
+from .extra_args import RULES_AND_CUTS, params_of, uses_a_rule
 from .process import process
 
 
