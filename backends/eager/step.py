@@ -7,7 +7,7 @@ from torch import Tensor
 
 from portable_sampling.batched.drafts import ancestors, draft_runs, owners
 from portable_sampling.batched.integers import arange, leading
-from portable_sampling.batched.slots import rows_of, without_repeats
+from portable_sampling.batched.slots import first_slots, rows_of, without_repeats
 from portable_sampling.ops.rows import in_vocabulary
 from portable_sampling.ops.step import FREE, POOLING, Finish
 
@@ -34,11 +34,6 @@ def _standing(slots: Tensor, history: Tensor, lengths: Tensor, max_lengths: Tens
     return _Standing(safe, reason, length, room * ((length >= 0) & (reason == Finish.NONE.value)))
 
 
-def _first_slots(slots: Tensor, row_starts: Tensor) -> Tensor:
-    bounds = row_starts.long().clamp(0, slots.shape[0])
-    return rows_of(slots, bounds[:-1]).masked_fill(bounds[1:] <= bounds[:-1], -1)
-
-
 def _rows_in_use(
     slots: Tensor,
     room: Tensor,
@@ -51,7 +46,7 @@ def _rows_in_use(
     if drafts is None or row_starts is None:
         return room > 0, torch.zeros_like(room), room[:, :0]
     request, step, _ = owners(row_starts, slots.shape[0])
-    own = (rows_of(_first_slots(slots, row_starts), request) == slots)[:, None]
+    own = (rows_of(first_slots(slots, row_starts), request) == slots)[:, None]
     if parents is not None:
         path = ancestors(drafts, parents, vocab_size, request, step)
         depth = (path >= 0).sum(1, keepdim=True)
@@ -151,16 +146,19 @@ def end_step(
     think_close: Tensor | None = None,
     stops_while_thinking: Tensor | None = None,
     pooled: bool = False,
+    repeated_after: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if history.shape[0] == 0:
         nothing = history.new_zeros(tokens.shape[0])
         return _filled(tokens, -1), nothing, nothing.clone()
     if row_starts is not None or slots.shape[0] != tokens.shape[0]:
-        slots = _first_slots(slots, arange(tokens.shape[0] + 1, slots) if row_starts is None else row_starts)
+        slots = first_slots(slots, arange(tokens.shape[0] + 1, slots) if row_starts is None else row_starts)
     slots = without_repeats(slots)
     own = _standing(slots, history, lengths, max_lengths, finish)
     run, step = tokens.long(), arange(tokens.shape[1], tokens)
     valid = leading(in_vocabulary(run, vocab_size)) & (step < own.room)
+    if repeated_after is not None:
+        valid = valid & ((step < repeated_after[:, None]) | (repeated_after[:, None] <= 0))
 
     stops = torch.zeros_like(valid)
     if stop_ids is not None and num_stop_ids is not None:
@@ -185,6 +183,8 @@ def end_step(
     count = emitted.sum(1, keepdim=True, dtype=torch.int32)
 
     reason = (count == 0).int() * Finish.ERROR.value
+    if repeated_after is not None:
+        reason.masked_fill_((count == repeated_after[:, None]) & (count > 0), Finish.REPETITION.value)
     reason.masked_fill_(count == own.room, Finish.LENGTH.value)
     reason.masked_fill_(stops.any(1, keepdim=True), Finish.STOP.value)
     reason.masked_fill_(max_lengths[own.slots, None] == POOLING, (Finish.STOP if pooled else Finish.ERROR).value)

@@ -155,6 +155,7 @@ SETTINGS = {
     "cuts": Setting((replace(_TRUNCATED, temperature=1.0),)),
     "token-drafts": Setting((SamplingParams(),)),
     "draft-logits": Setting((SamplingParams(),), ("draft_logits",)),
+    "repetition-stop": Setting((replace(_TRUNCATED, repetition_stop=(2, 64, 8)),), ("reach", "longest")),
     "draft-model": Setting((_TRUNCATED,), ("draft_logits",)),
     # The same requests, with their drafts as a chain and as a tree.
     "chain": Setting((_PENALIZED,)),

@@ -17,13 +17,14 @@ from .workload import lacking
 
 _SETTINGS = {
     "sample": (*DRAWS, *LONG_LISTS),
-    STEP: (*DRAWS, "chain", "tree", "draft-model", *RULES, *DEEP_CUTS, *SIDE_OUTPUTS),
+    STEP: (*DRAWS, "chain", "tree", "draft-model", "repetition-stop", *RULES, *DEEP_CUTS, *SIDE_OUTPUTS),
     "topk_logprobs": ("typical", *LONG_LOGPROBS),
     "rejection_sample": ("token-drafts", "draft-logits"),
     "gumbel_sample": ("temperature",),
     "apply_min_p": ("min-p",),
     "apply_top_k_top_p": ("cuts", "top-p"),
     "sampling_mask": ("cuts",),
+    "find_repetitions": ("repetition-stop",),
     **{stage.op.name: (name,) for name, setting in RULES.items() for stage in setting.stages if stage.op},
 }
 known_ops(_SETTINGS, also=[STEP])

@@ -15,7 +15,7 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.ops.tensors import words_for
 from portable_sampling.stages.base import BaseStage
-from portable_sampling.stages.table import RULES
+from portable_sampling.stages.table import REPETITION_STOP, RULES
 
 from .logits import Pool
 from .results import STEP, Case
@@ -54,7 +54,7 @@ _TABLES: dict[str, tuple[torch.dtype, Callable[[SamplingParams], Any]]] = {
     "finish": (_INT, lambda p: 0),
 }
 #: The built-in rules, by the names of their tables and sizes.
-_STAGE_OF = {name: stage for stage in RULES for name in stage.own}
+_STAGE_OF = {name: stage for stage in (*RULES, REPETITION_STOP) for name in stage.own}
 
 
 def _uniform(seed: int, *shape: int) -> Tensor:
@@ -104,7 +104,8 @@ class Workload:
 
     def __getattr__(self, name: str) -> Any:
         if name in _STAGE_OF:
-            stage = next(stage for stage in (*self.setting.stages, _STAGE_OF[name]) if name in stage.own)
+            used = (stage for stage in (*RULES, REPETITION_STOP) if stage.is_used(self.params[0]))
+            stage = next(stage for stage in (*used, _STAGE_OF[name]) if name in stage.own)
             vars(self).update(self._tables_of(stage))
             return vars(self)[name]
         if name not in _TABLES:

@@ -40,6 +40,7 @@ def build(batch: Batch, alphabet: int = 3) -> Arguments:
     separators = batch.random("separators").chance(0.25, slots, entries)
     runs = tokens("runs", batch.num_requests, shape.drafts + 1)
     cut = batch.random("cut").deal([0, 1, *[shape.drafts + 1] * 6], batch.num_requests)
+    repeated_after = batch.random("repeated").deal([0, 1, 1, 2, 3, -1, shape.drafts + 2], batch.num_requests)
     return {
         "vocab_size": shape.vocab,
         "slots": batch.slots if shape.optional else batch.request_slots,
@@ -59,7 +60,7 @@ def build(batch: Batch, alphabet: int = 3) -> Arguments:
         "think_start": ids("start", 1 + shape.vocab % 2).int(),
         "think_end": ids("end", min(shape.listed // 3 + shape.vocab % 3 - 1, MAX_MARKER_TOKENS)).int(),
         "pooled": bool(shape.vocab % 2),
-    }
+    } | ({"repeated_after": repeated_after.int()} if shape.rare else {})
 
 
 def _dense(context: CaseContext) -> None:

@@ -82,7 +82,12 @@ _RARE_VARIANTS = {
     "no-drafts": _variant(300, 6, 2, rare=True, drafts=0),
     "most-drafts": _variant(300, 134, 0, rare=True, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
 }
-_RARE_NAMES = {"parents": "tree", "draft_columns": "draft-columns", "top_p_over": "top-p-over"}
+_RARE_NAMES = {
+    "parents": "tree",
+    "draft_columns": "draft-columns",
+    "top_p_over": "top-p-over",
+    "repeated_after": "repetition",
+}
 
 # The variants whose point is neither their vocabulary's size nor their place in memory.
 _ALSO_ALIGNED = ("no-optional-arguments", "not-finite", "garbage-int32", "long-lists", "no-drafts", "most-drafts")

@@ -20,7 +20,13 @@ import portable_sampling as ps
 
 MAX_BODY_BYTES = 2**16
 MAX_STOPS = 16
-REASONS = {ps.Finish.NONE: None, ps.Finish.STOP: "stop", ps.Finish.LENGTH: "length", ps.Finish.ERROR: "error"}
+REASONS = {
+    ps.Finish.NONE: None,
+    ps.Finish.STOP: "stop",
+    ps.Finish.LENGTH: "length",
+    ps.Finish.ERROR: "error",
+    ps.Finish.REPETITION: "repetition",
+}
 
 
 class StreamOptions(msgspec.Struct):

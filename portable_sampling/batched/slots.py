@@ -12,6 +12,12 @@ def is_live(slots: Tensor, table: Tensor) -> Tensor:
     return (slots >= 0) & (slots < table.shape[0])
 
 
+def first_slots(slots: Tensor, row_starts: Tensor) -> Tensor:
+    """Each request's slot, which its first row names. It is -1 for a request that has no rows."""
+    bounds = row_starts.long().clamp(0, slots.shape[0])
+    return rows_of(slots, bounds[:-1]).masked_fill(bounds[1:] <= bounds[:-1], -1)
+
+
 def without_repeats(slots: Tensor) -> Tensor:
     """The slots, with -1 in place of each one that an earlier entry names too."""
     ordered, order = sort_integers(slots.clamp(-1, 2**31 - 1), 31)

@@ -11,12 +11,14 @@ from .. import values
 from ..ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ..ops.thinking import MAX_CLOSE_MARKERS, MAX_MARKER_TOKENS
 from ..stages.base import PHASES, Stages, check_ids
-from ..stages.table import RULES, STAGES, STAGES_BY_NAME
+from ..stages.table import REPETITION_STOP, STAGES, STANDARD
 from ..stages.user import Stage
 from ..stages.user_stage import UserStage
 from .params import LOGPROBS_MODES, LogprobsMode, SamplingParams
 
 MAX_LIST = 2**20
+
+_BUILT_IN = {stage.name: stage for stage in (*STAGES, REPETITION_STOP)}
 
 _RANGES = {
     "vocab_size": (1, MAX_VOCAB),
@@ -72,7 +74,9 @@ class Config:
         self._check_markers()
         self.user_stages = tuple(stage for stage in self.declared if isinstance(stage, UserStage))
         #: Every stage, in the order in which they run. A user's stages of one phase keep the order given.
-        self.stages: Stages = tuple(sorted((*STAGES, *self.user_stages), key=lambda stage: PHASES.index(stage.phase)))
+        self.stages: Stages = tuple(
+            sorted((*_BUILT_IN.values(), *self.user_stages), key=lambda stage: PHASES.index(stage.phase))
+        )
         self.reports_scores = self.max_logprobs is not None or self.entropy
         self.reports_processed = self.reports_scores and self.logprobs_mode != "raw"
 
@@ -147,17 +151,17 @@ def declared_stages(given: Any) -> Stages:
     """The standard stages, and those that the argument `stages` of `Sampler` names."""
     wanted = (given,) if isinstance(given, str | Stage) else values.in_order("stages", given or (), "stages")
     for each in wanted:
-        if isinstance(each, str) and each not in STAGES_BY_NAME:
-            known = _with_guess(each, [rule.name for rule in RULES])
+        if isinstance(each, str) and each not in _BUILT_IN:
+            known = _with_guess(each, [name for name in _BUILT_IN if name not in STANDARD])
             raise ValueError(f"stages names {each!r:.80}, but the built-in ones are: {known}")
         if not isinstance(each, str | Stage):
             raise TypeError(
                 f"stages must hold names and instances of portable_sampling.Stage, not {reprlib.repr(each)}"
             )
     own = [UserStage(each) for each in wanted if isinstance(each, Stage)]
-    _check_distinct("name", [*STAGES_BY_NAME, *(stage.name for stage in own)])
+    _check_distinct("name", [*_BUILT_IN, *(stage.name for stage in own)])
     _check_distinct("parameter", [key for stage in own for key in stage.params])
-    return *(stage for stage in STAGES if stage not in RULES or stage.name in wanted), *own
+    return *(stage for name, stage in _BUILT_IN.items() if name in STANDARD or name in wanted), *own
 
 
 def _with_guess(given: str, known: list[str]) -> str:

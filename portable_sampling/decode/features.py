@@ -57,7 +57,7 @@ class Features:
         self._selection, self._config, self._tables = selection, config, tables
         self._stages = [stage for stage in config.stages if stage.can_run(config)]
         chain = selection.choices["sample"].chain
-        self._unfused = {stage for each in chain for stage in each.unfused(config.stages)}
+        self._unfused = {stage for each in chain for stage in each.unfused(config.stages) if stage.phase != "stop"}
         self._bounded_tables = tuple(selection.bounds)
         self._is_captured = False
         self._captured_stages: Stages = ()

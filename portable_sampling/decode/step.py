@@ -20,6 +20,7 @@ from ..registry.errors import BackendError
 from ..registry.plan import Plan, signature_of
 from ..registry.planner import PlanBuilder, PlanCache
 from ..registry.warm_up import aligned_copy, check_dtype, warm_up
+from ..stages.table import REPETITION_STOP
 from .config import Config
 from .features import Features, Usage
 from .output import StepOutput
@@ -106,7 +107,8 @@ class StepRunner:
         """Warm up the ops of every plan that this sampler's steps can have, and `other_ops` too."""
         check_dtype(dtype)
         config, selection = self._config, self._ops.planner.selection
-        side_outputs = ["modes"] * config.reports_processed + ["sampling_mask"] * bool(config.sampling_mask)
+        always = ["modes"] * config.reports_processed + ["sampling_mask"] * bool(config.sampling_mask)
+        always += ["repeated_after"] * (REPETITION_STOP in config.declared)
         warmed: dict[str, set[torch.dtype]] = {}
         # An op that fails verification changes the plans, so this goes on until they call nothing new.
         while (calls := self._calls_of_every_plan(dtype, other_ops)) != warmed:
@@ -116,7 +118,7 @@ class StepRunner:
                 dtype,
                 {name: dtypes for name, dtypes in calls.items() if dtypes != warmed.get(name)},
                 most_logprobs=config.max_logprobs or 0,
-                rare=rare_in_steps(side_outputs, bool(config.max_drafts)),
+                rare=rare_in_steps(always, bool(config.max_drafts)),
                 always_aligned=("sample", "sample_and_score") if self._alignment > 1 else (),
             )
             warmed = calls

@@ -7,13 +7,15 @@ requests or reads a value from the device. `end_step` comes last, so a step that
 import torch
 from torch import Tensor
 
+from ..ops import OPS
 from ..registry.planner import OpFunction, PlanBuilder
 from ..registry.sample_plan import UnfusedRequests, plan_copy, plan_gumbel_sample, plan_sample, plan_stages
 from ..stages.base import Stages
 from ..stages.call import SampleCall
 from ..stages.sample_and_score import tokens_by_row
+from ..stages.table import REPETITION_STOP
 from .config import Config
-from .features import Usage
+from .features import StageUse, Usage
 from .score_plan import ScorePlanner
 from .step_record import Step
 from .tables import SlotTables
@@ -104,7 +106,7 @@ class StepPlanner:
         """The stages that the requests use, and those that the step's own arguments turn on."""
         names = [use.stage.name for use in self.usage.stages]
         names += ["mask"] * (self.inputs.mask is not None) + ["forced_tokens"] * (len(self.config.think_start) > 0)
-        return tuple(stage for stage in self.config.stages if stage.name in names)
+        return tuple(stage for stage in self.config.stages if stage.name in names and stage is not REPETITION_STOP)
 
     def _unfused_requests(self) -> UnfusedRequests:
         unfused = [use for use in self.usage.stages if use.requests is not None]
@@ -147,15 +149,31 @@ class StepPlanner:
                     "tokens": runs,
                     "row_starts": given.row_starts,
                     "pooled": given.pooled is not None,
+                    "repeated_after": step.repeated_after,
                 }
             )
 
+        for use in self.usage.stages:
+            if use.stage is REPETITION_STOP and self.inputs.logits is not None:
+                self._plan_find_repetitions(use)
         keeps_state = self.inputs.logits is not None and any(use.stage.keeps_state for use in self.usage.stages)
         if keeps_state:
             self.plan.add("advance", _advance, backend="your stages")
         self.plan.add_op("end_step", call)
         if keeps_state:
             self.plan.add("store the stages' state", _store_state)
+
+    def _plan_find_repetitions(self, use: StageUse) -> None:
+        tables = self.tables.named(OPS["find_repetitions"].kinds)
+        fixed = {**tables, **dict(use.sizes), "vocab_size": self.config.vocab_size}
+
+        def call(find_repetitions: OpFunction, step: Step) -> None:
+            given, runs = step.inputs, step.tokens.unsqueeze(1) if step.runs is None else step.runs
+            found = find_repetitions({**fixed, "slots": given.slots, "tokens": runs, "row_starts": given.row_starts})
+            step.repeated_after = found.contiguous()
+
+        requests = (self.inputs.slots if self.inputs.drafts is None else self.inputs.drafts).shape[0]
+        self.plan.add_op("find_repetitions", call, self.inputs.slots.new_empty(requests, dtype=torch.int32))
 
     def _placeholder(self, *shape: int) -> Tensor:
         """An uninitialized int64 tensor, which stands for a result while the plan is made."""

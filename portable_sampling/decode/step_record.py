@@ -27,6 +27,8 @@ class Step(Draw):
     scored: Tensor | None = None
     #: int32 [N, M]: for each row, the ids whose log-probabilities its request has named.
     named_ids: Tensor | None = None
+    #: int32 [B]: the result of `find_repetitions`, if a request has a repetition stop.
+    repeated_after: Tensor | None = None
     #: The changes to the state of users' stages.
     writes: tuple[Write, ...] = ()
     #: The three results of `end_step`.

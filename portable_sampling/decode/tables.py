@@ -171,8 +171,9 @@ class SlotTables:
         shared, by_stage = ["temperature", "seeds"], {}
         for use in uses:
             stage, names, sizes = use[0], use[1], use[2]
-            by_stage[stage.name] = {**self.named(names), **dict(sizes)}
-            shared += HISTORY_FIELDS if stage.reads_history else ()
+            if stage.phase != "stop":
+                by_stage[stage.name] = {**self.named(names), **dict(sizes)}
+                shared += HISTORY_FIELDS if stage.reads_history else ()
         return state_of(self.named(shared), by_stage)
 
     def write_settings(self, slot: int, request: Request, used: Collection[BaseStage[Any]]) -> None:

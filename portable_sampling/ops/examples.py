@@ -18,7 +18,7 @@ VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of t
 #: The arguments of `sample_and_score` that ask for side outputs of the processed logits.
 SIDE_OUTPUTS = ("modes", "sampling_mask")
 #: Optional arguments that few calls pass, and that need kernels of their own.
-RARE = ("parents", "draft_columns", "top_p_over", *SIDE_OUTPUTS)
+RARE = ("parents", "draft_columns", "top_p_over", "repeated_after", *SIDE_OUTPUTS)
 #: By op: the arguments that are rare in it, although other ops get them all the time.
 _ALSO_RARE = {"sample_and_score": ("draft_logits",), "apply_top_k_top_p": ("min_p",)}
 #: The rare arguments that come together in a call with drafts: those of a tree, a draft model and a reduced one.
@@ -47,9 +47,9 @@ def rare_groups(op: Op, groups: Iterable[Collection[str]]) -> list[frozenset[str
     return list(filter(None, dict.fromkeys(frozenset(rare_arguments(op).intersection(group)) for group in groups)))
 
 
-def rare_in_steps(side_outputs: Collection[str], drafts: bool) -> list[frozenset[str]]:
-    """The groups of rare arguments of a sampler. `side_outputs` names those that it passes in every step."""
-    return [group.union(side_outputs) for group in (frozenset[str](), *(WITH_DRAFTS if drafts else ()))]
+def rare_in_steps(always: Collection[str], drafts: bool) -> list[frozenset[str]]:
+    """The groups of rare arguments of a sampler. `always` names those that it passes with or without drafts."""
+    return [group.union(always) for group in (frozenset[str](), *(WITH_DRAFTS if drafts else ()))]
 
 
 def variants(

@@ -23,6 +23,7 @@ StopSequences = Annotated[Tensor, Layout("R sequence_entries", torch.int32)]
 ThinkStart = Annotated[Tensor, Layout("start_tokens", torch.int32)]
 ThinkEnd = Annotated[Tensor, Layout("end_tokens", torch.int32)]
 ThinkClose = Annotated[Tensor, Layout("close_entries", torch.int32)]
+ByRequest = Annotated[Tensor, Layout("B", torch.int32)]
 Runs = Annotated[Tensor, Layout("B S+1", *t.INDEX_DTYPES)]
 
 FREE = -1  # In `finish`: no request holds the slot.
@@ -39,13 +40,18 @@ class Finish(enum.IntEnum):
     STOP = 1  #: It produced a stop token or sequence, `Sampler.finish` ended it, or it got its pooling result.
     LENGTH = 2  #: It reached `max_tokens`, `max_length` or `max_len`.
     ERROR = 3  #: Every token was banned, the model had no input to read, or a pooling request got no result.
+    REPETITION = 4  #: Its output ended in the repetition that `repetition_stop` describes.
 
 
-def _rule(given: Arguments) -> None:
+def vocab_size_rule(given: Arguments) -> None:
     if not 1 <= given["vocab_size"] <= t.MAX_VOCAB:
         raise ValueError(f"vocab_size must be from 1 to {t.MAX_VOCAB}, not {given['vocab_size']}")
     if given["history"].shape[1] == 0:
         raise ValueError("history needs room for at least one token")
+
+
+def _rule(given: Arguments) -> None:
+    vocab_size_rule(given)
     for name in ("think_start", "think_end"):
         if (marker := given.get(name)) is not None and not 1 <= marker.shape[0] <= MAX_MARKER_TOKENS:
             raise ValueError(f"{name} has {marker.shape[0]} tokens; the limit is 1 to {MAX_MARKER_TOKENS}")
@@ -90,7 +96,8 @@ def _example(vocab_size: int) -> Arguments:
 
 def _end_example(vocab_size: int) -> Arguments:
     """Give each request a slot of its own, whether or not `row_starts` is passed."""
-    return _example(vocab_size) | {"slots": torch.tensor([2, -1, -1, 0, -1, -1, 3, 1])}
+    slots, repeated_after = torch.tensor([2, -1, -1, 0, -1, -1, 3, 1]), torch.tensor([0, 1, 1, 2, 1], dtype=torch.int32)
+    return _example(vocab_size) | {"slots": slots, "repeated_after": repeated_after}
 
 
 def _requests(slots: Tensor, row_starts: Tensor | None, finish: Tensor) -> Iterator[tuple[int, range, int]]:
@@ -250,6 +257,7 @@ def end_step(
     think_close: ThinkClose | None = None,
     stops_while_thinking: t.SlotInt | None = None,
     pooled: bool = False,
+    repeated_after: ByRequest | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Record each request's new tokens, up to its first stop or its length limit, and set `finish`, in place.
 
@@ -271,6 +279,9 @@ def end_step(
     The thinking arguments are those of `begin_step`. If a slot's `stops_while_thinking` is 0, a stop is ignored when a
     thinking block is open both before and after the stop's last token.
 
+    `repeated_after` is the result of `find_repetitions`. A positive entry cuts the run after that many tokens. If the
+    run reaches that token, the request ends with `REPETITION`, unless it ends with `STOP` or `LENGTH` there.
+
     A slot whose `max_lengths` is 0 holds a pooling request. It ends with `STOP` if `pooled` is true, and otherwise with
     `ERROR`.
     """
@@ -284,7 +295,8 @@ def end_step(
         if finish[slot] != Finish.NONE:
             continue
         made, room = listed(history, lengths, slot).tolist(), _room(slot, history, lengths, max_lengths)
-        run, stopped = run_of(tokens[request], vocab_size)[:room], False
+        until_repeated = 0 if repeated_after is None else max(int(repeated_after[request]), 0)
+        run, stopped = run_of(tokens[request], vocab_size)[:room][: until_repeated or None], False
         for step, token in enumerate(run):
             made.append(token)
             emitted[request, step] = token
@@ -310,6 +322,8 @@ def end_step(
             reason = Finish.STOP
         elif len(run) == room:
             reason = Finish.LENGTH
+        elif run and len(run) == until_repeated:
+            reason = Finish.REPETITION
         else:
             reason = Finish.NONE if run else Finish.ERROR
         finish[slot] = reasons[request] = reason

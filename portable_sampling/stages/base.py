@@ -16,8 +16,8 @@ from .call import DRAFT_ARGUMENTS, SampleCall
 
 Params = TypeVar("Params")
 
-Phase = Literal["edit", "override", "cut", "temperature"]
-PHASES: tuple[Phase, ...] = ("edit", "override", "cut", "temperature")
+Phase = Literal["edit", "override", "cut", "temperature", "stop"]
+PHASES: tuple[Phase, ...] = ("edit", "override", "cut", "temperature", "stop")
 
 #: The arguments that several stages' ops share. Any other argument of an op belongs to its stage.
 _SHARED = ("logits", "slots", "positions", "temperature", "seeds", *HISTORY_FIELDS, *DRAFT_ARGUMENTS)
@@ -67,8 +67,8 @@ class BaseStage(Generic[Params]):
 
     name: str
     phase: Phase = "edit"
-    #: The reference of the stage's op, which changes float32 logits in place.
-    reference: Callable[..., None] | None = None
+    #: The reference of the stage's op. Except in the phase "stop", the op changes float32 logits in place.
+    reference: Callable[..., Any] | None = None
     #: The dataclass of the stage's `setting`s, which `SamplingParams` inherits.
     settings: type | None = None
     #: True if the stage keeps state for each request, which a step must advance.

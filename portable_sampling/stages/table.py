@@ -10,6 +10,7 @@ from .dry import Dry, DryParams, apply_dry
 from .no_repeat_ngram import NoRepeatNgram, NoRepeatNgramParams, apply_no_repeat_ngram
 from .penalties import Penalties, PenaltiesParams
 from .penalty_window import PenaltyWindow, apply_penalty_window
+from .repetition_stop import RepetitionStop, RepetitionStopParams, find_repetitions
 from .temperature_last import TemperatureLast, TemperatureLastParams
 from .top_n_sigma import TopNSigma, TopNSigmaParams, apply_top_n_sigma
 from .top_p_over import TopPOver, TopPOverParams
@@ -36,6 +37,8 @@ STAGES: Stages = (
     # A user's cuts run here.
     TemperatureLast(),
 )
+#: This stage runs after the draw, so `sample` never sees it.
+REPETITION_STOP = RepetitionStop()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +56,7 @@ class StageParams(
     TypicalPParams,
     XtcParams,
     TemperatureLastParams,
+    RepetitionStopParams,
 ):
     """The stages' fields of `SamplingParams`. They are listed again because type checkers cannot read the table."""
 
@@ -66,6 +70,7 @@ class StageOps:
     apply_top_n_sigma = staticmethod(apply_top_n_sigma)
     apply_typical_p = staticmethod(apply_typical_p)
     apply_xtc = staticmethod(apply_xtc)
+    find_repetitions = staticmethod(find_repetitions)
 
 
 STAGES_BY_NAME = {stage.name: stage for stage in STAGES}

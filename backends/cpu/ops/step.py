@@ -13,6 +13,7 @@ from ..rows.requests import NONE, PATH, ends_with, is_listed, pad_run, path_to, 
 from .history import append
 
 _RUNNING, _STOP, _LENGTH, _ERROR = map(int, (Finish.NONE, Finish.STOP, Finish.LENGTH, Finish.ERROR))
+_REPETITION = int(Finish.REPETITION)
 
 
 @native
@@ -185,6 +186,7 @@ def end_step(
     think_close: Ints,
     stops_while_thinking: Ints,
     pooled: bool,
+    repeated_after: Ints,
     emitted: LongMatrix,
     num_emitted: Ints,
     reasons: Ints,
@@ -202,6 +204,9 @@ def end_step(
         if slot != NONE and finish[slot] == _RUNNING:
             room, stopped = _room(lengths[slot], max_lengths[slot], history.width), False
             run = run_of(tokens[request], vocab_size)[:room]
+            until_repeated = repeated_after[request] if repeated_after.given else 0
+            if until_repeated > 0:
+                run = run[:until_repeated]
             while count < len(run) and not stopped:
                 token = run[count]
                 emitted[request][count], count = token, count + 1
@@ -226,5 +231,7 @@ def end_step(
                 finish[slot] = _LENGTH
             elif count == 0:
                 finish[slot] = _ERROR
+            elif count == until_repeated:
+                finish[slot] = _REPETITION
         num_emitted[request] = pad_run(emitted[request], count)
         reasons[request] = _RUNNING if slot == NONE else finish[slot]

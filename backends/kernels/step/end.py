@@ -20,6 +20,7 @@ _POOLING = constexpr(step.POOLING)
 _NONE = constexpr(step.Finish.NONE.value)
 _STOP = constexpr(step.Finish.STOP.value)
 _LENGTH = constexpr(step.Finish.LENGTH.value)
+_REPETITION = constexpr(step.Finish.REPETITION.value)
 _ERROR = constexpr(step.Finish.ERROR.value)
 
 
@@ -48,6 +49,7 @@ def end_step(
     think_close: Tensor | None = None,
     stops_while_thinking: Tensor | None = None,
     pooled: bool = False,
+    repeated_after: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     def table(given: Tensor | None) -> Tensor:
         """An absent feature has a width of 0, and its pointers are never read."""
@@ -83,6 +85,7 @@ def end_step(
         stops_inside=table(stops_while_thinking),
         has_stops_inside=int(stops_while_thinking is not None),
         pooling_reason=(_STOP if pooled else _ERROR).value,
+        repeated_after=optional_index(repeated_after, lengths),
         emitted=emitted,
         num_emitted=num_emitted,
         reasons=reasons,
@@ -190,6 +193,8 @@ def _end_runs(
     close: tensor,
     close_size: tensor,
     pooling_reason: tensor,
+    repeated_after: tensor,
+    repeated_step: tensor,
     emitted: tensor,
     num_emitted: tensor,
     reasons: tensor,
@@ -213,6 +218,14 @@ def _end_runs(
             length, max_length = tl.load(lengths + slot), tl.load(max_lengths + slot)
             room = room_of(length, max_length, max_len)
             count = tl.minimum(run_length(run, run_step, width, vocab), room)
+            unstopped = tl.where(count > 0, _NONE, _ERROR)
+            if repeated_step != 0:
+                until_repeated = tl.load(repeated_after + request)
+                is_repeated = (until_repeated > 0) & (until_repeated <= count)
+                count, unstopped = (
+                    tl.where(is_repeated, until_repeated, count),
+                    tl.where(is_repeated, _REPETITION, unstopped),
+                )
             first_stop, used = count, list_length(num_entries, slot, max_entries)
             num_stop_ids = list_length(num_stops, slot, max_stops)
             # Most requests have neither stop sequences nor thinking, and they skip the long set-up of this loop.
@@ -244,7 +257,7 @@ def _end_runs(
                 first_stop = _first_stop_id(run, run_step, count, row_of(stop_ids, stop_stride, slot), num_stop_ids)
             stopped = first_stop < count
             count = tl.where(stopped, first_stop + 1, count)
-            reason = tl.where(stopped, _STOP, tl.where(count == room, _LENGTH, tl.where(count > 0, _NONE, _ERROR)))
+            reason = tl.where(stopped, _STOP, tl.where(count == room, _LENGTH, unstopped))
             reason = tl.where(max_length == _POOLING, pooling_reason, reason)
             if seen_words != 0:
                 own_seen, own_counts = row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot)

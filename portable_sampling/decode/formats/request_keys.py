@@ -56,6 +56,17 @@ def listed_ids(key: str, value: Any) -> Any:
     return values.token_set(key, value) or None
 
 
+def _pattern_range(key: str, value: Any) -> Any:
+    """vLLM's `RepetitionDetectionParams`, in which a size of 0 is the default."""
+    names = ("min_pattern_size", "max_pattern_size", "min_count")
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{key} must be an object with {', '.join(names)}, not {type(value).__name__}")
+    if unknown := [name for name in value if name not in names]:
+        raise ValueError(f"{key} has {unknown[0]!r:.80}, but takes only {', '.join(names)}")
+    shortest, longest, count = (values.count(f"{key}.{name}", value.get(name) or 0) for name in names)
+    return (max(shortest, 1), longest, count) if shortest or longest else None
+
+
 def _is_no_adaptive_target(value: Any) -> bool:
     """llama.cpp turns adaptive-p off with a negative target, text-generation-webui with 0, and TabbyAPI with 1."""
     return isinstance(value, int | float) and (value <= 0 or value == 1)
@@ -85,6 +96,7 @@ KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
     "sampling_seed": Alias("seed"),
     **_each("thinking_token_budget thinking_budget_tokens reasoning_budget_tokens", Alias("thinking_budget")),
     "thinking.budget_tokens": Alias("thinking_budget"),
+    "repetition_detection": Alias("repetition_stop", _pattern_range),
     **_each("repeat_penalty rep_pen", Alias("repetition_penalty")),
     **_each("repeat_last_n penalty_range repetition_range", Alias("penalty_last_n")),
     **_each("repetition_penalty_range rep_pen_range", Alias("penalty_last_n", _unlimited_at_zero)),
@@ -125,7 +137,6 @@ KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
     **_each("tfs tfs_z guidance_scale encoder_repetition_penalty num_beams beam_width", Unsupported((1,))),
     **_each("watermark watermarking", Unsupported(_is_no_watermark)),
     "adaptive_target": Unsupported(_is_no_adaptive_target),
-    "repetition_detection": Unsupported(({},)),
     "min_keep": Unsupported((0, 1)),
     "t_max_predict_ms": Unsupported((0, -1)),
     "sampler_order": Unsupported(([],), "name the steps in samplers"),

@@ -59,3 +59,13 @@ def the_last_entry_of_a_slot_counts(right, a):
 @wrong("accept_drafts/hard/draft-wider-than-the-token", r"result\[0\]\[0, 1\] is 5, but the reference has -1")
 def drafts_are_narrowed_to_the_tokens_dtype(right, a):
     return right(drafts=a.drafts.to(a.sampled.dtype))
+
+
+@wrong("find_repetitions/hard/prompt-and-minimum-length", r"result\[1\] is 1, but the reference has 2")
+def the_prompt_counts_towards_a_repetition(right, a):
+    return right(prompt_lengths=a.prompt_lengths * 0)
+
+
+@wrong("end_step/hard/repetition-among-other-ends", r"result\[0\]\[0, 2\] is 7, but the reference has -1")
+def a_run_goes_on_after_its_repetition(right, a):
+    return right(repeated_after=a.repeated_after + (a.repeated_after > 0))
