@@ -29,7 +29,7 @@ ops, meta_ops = (ps.select(device, backend=Echo(), verify=False) for device in (
 
 
 def example(name):
-    return examples.arguments(OPS[name], VALUES, examples.Variant(rare=examples.RARE), CPU)
+    return examples.arguments(OPS[name], VALUES, examples.Variant(rare=examples.rare_arguments(OPS[name])), CPU)
 
 
 def refused(name, error, message, **changes):
