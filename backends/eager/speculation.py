@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from portable_sampling.batched.drafts import Tree, draft_runs, owners, packed_left, rows_by_node
 from portable_sampling.batched.integers import leading
@@ -60,10 +61,26 @@ def _softmax(logits: Tensor, temperature: Tensor | None, token: Tensor) -> tuple
     return weights.div_(total), log_probability
 
 
-def _draw_residual(p: Tensor, q: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
+def _draw_residual(p: Tensor, q: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """A token from the residual, and the residual's sum."""
     residual = (p - q).clamp_(min=0)
-    residual = torch.where(residual.amax(1, keepdim=True) > 0, residual, p)
-    return draw(scores_of(residual.log()), seeds, positions, RESIDUAL_STREAM)
+    total = row_sums(residual)
+    return draw(scores_of(torch.where(total > 0, residual, p).log()), seeds, positions, RESIDUAL_STREAM), total[:, 0]
+
+
+def _block_weights(log_ratios: Tensor) -> Tensor:
+    """[B, S+1]: the weight of the drafts before each row."""
+    logs = [torch.zeros_like(log_ratios[:, 0])]
+    for log_ratio in log_ratios.unbind(1):
+        logs.append(torch.where(logs[-1] > BANNED, (logs[-1] + log_ratio).clamp(max=0), logs[-1]))
+    return torch.stack(logs, dim=1).exp()
+
+
+def _judge_block(in_block: Tensor, weights: Tensor, residuals: Tensor, u: Tensor) -> Tensor:
+    """Whether each draft is accepted. Every argument is [B, S], and `weights` includes the draft itself."""
+    following = torch.where(pad(in_block[:, 1:], (0, 1)), pad(residuals[:, 1:], (0, 1)), weights)
+    passed = in_block & (u * (following + (1 - weights)) < following)
+    return ~leading(~passed.flip(1)).flip(1)
 
 
 @implements
@@ -78,6 +95,7 @@ def rejection_sample(
     draft_logits: Tensor | None = None,
     draft_columns: Tensor | None = None,
     scaled: bool = False,
+    block: bool = False,
 ) -> tuple[Tensor, Tensor]:
     tokens = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)
     if draft_logits is None or draft_logits.numel() == 0:
@@ -91,17 +109,36 @@ def rejection_sample(
     row_temperature, random = temperature_of(temperature, slots)
     tested, seeds = has_draft & random[:, 0], rows_of(seeds, slots)
     slot, step = slots.long().clamp(0, draft_logits.shape[0] - 1), step.clamp(0, most - 1)
-    log_uniform = uniforms(seeds, positions, ACCEPT_STREAM, 1).log()
+    uniform = pick(uniforms(seeds, positions, ACCEPT_STREAM, most if block else 1), step[:, None] * block)[:, 0]
     column = draft if draft_columns is None else rows_of(draft_columns, draft)
-    for part in chunks(logits, logits.shape[1]):
-        if idle(tested[part]):
-            continue
+    parts = [part for part in chunks(logits, logits.shape[1]) if not idle(tested[part])]
+
+    def probabilities(part: slice) -> tuple[Tensor, Tensor, Tensor]:
+        """p, q, and the logarithm of p(d) / q(d)."""
         p, log_p = _softmax(logits[part], None if scaled else row_temperature[part], draft[part, None])
         q, log_q = _softmax(draft_logits[slot[part], step[part]], row_temperature[part], column[part, None])
-        passed, token = ((log_p > _IMPOSSIBLE) & (log_uniform[part] < log_p - log_q))[:, 0], draft[part]
-        if not idle(tested[part] & ~passed):
-            q = over_target(q, draft_columns, logits.shape[1])
-            token = torch.where(passed, token, _draw_residual(p, q, seeds[part], positions[part]))
-        tokens[part] = torch.where(tested[part], token, tokens[part])
-        accepted[part] = torch.where(tested[part], passed, accepted[part])
+        return p, q, (log_p - log_q).masked_fill(log_p <= _IMPOSSIBLE, BANNED)[:, 0]
+
+    log_ratio, residual, weight = torch.zeros_like(uniform), torch.zeros_like(uniform), torch.ones_like(uniform)
+    if block:
+        for part in parts:
+            log_ratio[part] = probabilities(part)[2]
+        in_block = leading(_by_request(tested, row_starts, most, False))
+        weights = _block_weights(_by_request(log_ratio, row_starts, most, 0))
+        is_judged_together = tested & pick(rows_of(in_block, request), step[:, None])[:, 0]
+        weight = torch.where(is_judged_together, pick(rows_of(weights, request), step[:, None])[:, 0], weight)
+
+    replacement = tokens.clone()
+    for part in parts:
+        p, q, log_ratio[part] = probabilities(part)
+        if block or not idle(tested[part] & ~(uniform[part].log() < log_ratio[part])):
+            p, q = p * weight[part, None] if block else p, over_target(q, draft_columns, logits.shape[1])
+            replacement[part], residual[part] = _draw_residual(p, q, seeds[part], positions[part])
+    passed = uniform.log() < log_ratio
+    if block:
+        u, residuals = (_by_request(each, row_starts, most, 0) for each in (uniform, residual))
+        stays = _judge_block(in_block, weights[:, 1:], residuals, u)
+        passed = torch.where(is_judged_together, pick(rows_of(stays, request), step[:, None])[:, 0], passed)
+    tokens = torch.where(tested, torch.where(passed, draft, replacement), tokens)
+    accepted = torch.where(tested, passed, accepted)
     return _runs(_by_request(tokens, row_starts, most + 1, -1), _by_request(accepted, row_starts, most, False))

@@ -69,7 +69,7 @@ class Lab:
 Experiment = Callable[[Lab, int, int], Tensor]
 
 
-def _requests(first: int, count: int, rows_each: int = 1) -> Arguments:
+def requests_from(first: int, count: int, rows_each: int = 1) -> Arguments:
     """Seeds and positions both count up, as they do in an engine. No two rows share both."""
     number = first + torch.arange(count)
     positions = (number % 16 * rows_each)[:, None] + torch.arange(rows_each)
@@ -82,7 +82,7 @@ def _draws(
     target: list[float], temperature: float, settings: dict[str, float], lab: Lab, first: int, count: int
 ) -> Tensor:
     tables = {name: [value] * count for name, value in {"temperature": temperature, **settings}.items()}
-    got = lab.run(lab.context.op, logits=lab.rows(target, count, temperature), **_requests(first, count), **tables)
+    got = lab.run(lab.context.op, logits=lab.rows(target, count, temperature), **requests_from(first, count), **tables)
     return lab.indices(drawn(got))[:, None]
 
 
@@ -113,7 +113,7 @@ class Speculation:
     whole_run: bool = False
 
     def __call__(self, lab: Lab, first: int, count: int) -> Tensor:
-        values = _requests(first, count, self.steps + 1) | {"temperature": torch.full((count,), self.temperature)}
+        values = requests_from(first, count, self.steps + 1) | {"temperature": torch.full((count,), self.temperature)}
         logits = lab.rows(self.target, len(values["slots"]), self.temperature)
         if self.cuts:
             cuts = {name: [value] for name, value in self.cuts.items()}
@@ -146,7 +146,7 @@ class Speculation:
 
 def _reduced(target: list[float], lab: Lab, first: int, count: int) -> Tensor:
     """The drafter has two columns, for the target's last two tokens, and likes them equally."""
-    values = _requests(first, count, 2) | {"logits": lab.rows(target, 2 * count)}
+    values = requests_from(first, count, 2) | {"logits": lab.rows(target, 2 * count)}
     columns = torch.full(values["logits"].shape[1:], -1, dtype=torch.int32)
     columns[lab.ids[2:]] = torch.arange(2, dtype=torch.int32)
     values |= {"drafts": lab.context.random.choice(lab.ids[2:], count, 1), "row_starts": 2 * torch.arange(count + 1)}
@@ -156,7 +156,7 @@ def _reduced(target: list[float], lab: Lab, first: int, count: int) -> Tensor:
 
 def _tree(root: list[float], children: list[list[float]], lab: Lab, first: int, count: int) -> Tensor:
     """Tokens 0 and 1 are both drafted under the root, and each has a target of its own after it."""
-    values = _requests(first, count, 3)
+    values = requests_from(first, count, 3)
     values["positions"][2::3] -= 1
     logits = torch.cat([lab.rows(target, 1) for target in (root, *children)]).repeat(count, 1)
     sampled = drawn(lab.run("gumbel_sample", **values, logits=logits))
@@ -234,7 +234,7 @@ def _token_by_token(experiment: Experiment, outcomes: Outcomes, layout: str, con
 _BIASED, _DEPENDENT = "the output does not follow the target", "the draws are biased or not independent"
 
 
-def _add(op: str, name: str, experiment: Experiment, outcomes: Outcomes, quick: bool = False) -> None:
+def add_experiment(op: str, name: str, experiment: Experiment, outcomes: Outcomes, quick: bool = False) -> None:
     claim = _BIASED if len(next(iter(outcomes))) == 1 else _DEPENDENT
     case(op, "statistics", name, quick=quick)(partial(_statistical, experiment, outcomes, claim))
     for layout in ("", "-spread"):
@@ -242,15 +242,17 @@ def _add(op: str, name: str, experiment: Experiment, outcomes: Outcomes, quick: 
 
 
 _FOUR, _THREE = [0.4, 0.3, 0.2, 0.1], [0.25, 0.3, 0.45]
-_add("gumbel_sample", "follows-the-target", partial(_draws, _FOUR, 0.7, {}), _single(_FOUR), quick=True)
-_add("sample", "follows-the-cut-target", partial(_draws, _FOUR, 1.3, {"top_p": 0.8}), _single(_FOUR[:3]), quick=True)
+add_experiment("gumbel_sample", "follows-the-target", partial(_draws, _FOUR, 0.7, {}), _single(_FOUR), quick=True)
+add_experiment(
+    "sample", "follows-the-cut-target", partial(_draws, _FOUR, 1.3, {"top_p": 0.8}), _single(_FOUR[:3]), quick=True
+)
 for _op, _name, _change, _step in (
     ("gumbel_sample", "independent-across-seeds", "seeds", 1),
     ("gumbel_sample", "independent-across-high-seed-bits", "seeds", 2**32),
     ("sample", "independent-across-positions", "positions", 1),
     ("gumbel_sample", "independent-of-the-drafter", "drafting", 0),
 ):
-    _add(_op, _name, partial(_pairs, _THREE, _change, _step), _independent(_THREE))
+    add_experiment(_op, _name, partial(_pairs, _THREE, _change, _step), _independent(_THREE))
 
 for _name, _experiment, _outcomes in (
     ("padded-draft", Speculation([0.1, 0.1, 0.8], -1, whole_run=True), _runs([0.1, 0.1, 0.8], [0, 0, 0], 1)),
@@ -268,11 +270,13 @@ for _name, _experiment, _outcomes in (
         _runs([0.7, 0.3], [0.3, 0.3], 2),
     ),
 ):
-    _add("rejection_sample", _name, _experiment, _outcomes, quick=_name == "shared-noise")
+    add_experiment("rejection_sample", _name, _experiment, _outcomes, quick=_name == "shared-noise")
 
 _MOSTLY_UNDRAFTED, _AFTER = [0.4, 0.4, 0.1, 0.1], [[0.7, 0.3, 0], [0.2, 0.8, 0]]
-_add("rejection_sample", "reduced-draft-vocabulary", partial(_reduced, _MOSTLY_UNDRAFTED), _single(_MOSTLY_UNDRAFTED))
-_add(
+add_experiment(
+    "rejection_sample", "reduced-draft-vocabulary", partial(_reduced, _MOSTLY_UNDRAFTED), _single(_MOSTLY_UNDRAFTED)
+)
+add_experiment(
     "accept_tree",
     "follows-the-target",
     partial(_tree, _THREE, _AFTER),
@@ -293,6 +297,6 @@ def _(context: CaseContext) -> None:
     counts: Counter[tuple[int, ...]] = Counter()
     for first in range(0, test.draws, rows):
         count = min(rows, test.draws - first)
-        given = arguments(context, context.op, {"logits": thin_tail(count), **_requests(first, count)})
+        given = arguments(context, context.op, {"logits": thin_tail(count), **requests_from(first, count)})
         counts.update((min(token, 1),) for token in context.call(context.op, **given).result.tolist())
     _assert_matches(test, counts, outcomes, "the tail, [1], does not get its share")

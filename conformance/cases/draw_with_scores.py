@@ -1,6 +1,5 @@
 """A step that reports log-probabilities may draw and score in one call, which must give what its parts would."""
 
-import dataclasses
 from functools import partial
 
 from portable_sampling import SampleResult
@@ -24,8 +23,8 @@ _VARIANTS = (
 def _with_scores(variant: Variant, least_k: int, context: CaseContext) -> None:
     if not context.ops.planner.selection.serves(_FUSED):
         raise Skip("the backend scores a draw with the single ops, which have their own cases")
-    vocab, rows = context.vocab(variant.shape.vocab), context.scaled(variant.shape.rows, variant.few_rows)
-    batch = Batch(dataclasses.replace(variant.shape, vocab=vocab, rows=rows), "with scores")
+    shape = variant.sized_for(context)
+    vocab, batch = shape.vocab, Batch(shape, "with scores")
     draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
     k = min(max(batch.k, least_k), vocab)
     placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, variant.placement)

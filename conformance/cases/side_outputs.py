@@ -60,15 +60,15 @@ def _temperature_last(batch: Batch) -> dict[str, Arguments]:
 
 
 def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], context: CaseContext) -> None:
-    vocab, rows = context.vocab(variant.shape.vocab), context.scaled(variant.shape.rows, variant.few_rows)
-    batch = Batch(dataclasses.replace(variant.shape, vocab=vocab, rows=rows), "side outputs")
+    shape = variant.sized_for(context)
+    vocab, batch = shape.vocab, Batch(shape, "side outputs")
     draw = batch.arguments("sample")
     if rules is not None:
         draw["state"] = dataclasses.replace(draw["state"], stages=rules(batch))
     modes = batch.by_slot("modes", (PROCESSED, TEMPERED, PROCESSED, TEMPERED, RAW), -1, 3, 2**31 - 1).int()
     token_ids = batch.arguments("token_logprobs")["token_ids"]
     wanted = {"token_ids": token_ids, "k": min(max(batch.k, 1), vocab), "entropy": True, "modes": modes}
-    draft_model = {name: getattr(batch, name) for name in drafter}
+    draft_model = {name: name == "block" or getattr(batch, name) for name in drafter}
 
     tokens, *scores, kept = _call(context, variant, draw | draft_model | wanted | {"sampling_mask": True})
     uncut, cut = before_and_after_cuts(_REFERENCES, SampleCall.of(draw))
@@ -178,5 +178,7 @@ _add("draft-logits", "v1000", None, "draft_logits", quick=True)
 for _name in ("v4099-tied-bfloat16", "v50257-float16", "not-finite", "garbage-int32", "no-drafts", "most-drafts"):
     _add("draft-logits", _name, None, "draft_logits")
 _add("draft-logits-and-later-cuts", "v1000", _cut_rules, "draft_logits")
+_add("block-verification", "v1000", None, "draft_logits", "block")
+_add("block-verification", "garbage-int32", None, "draft_logits", "draft_columns", "block")
 _add("draft-columns", "strided-bfloat16-int32", None, "draft_logits", "draft_columns")
 _add("draft-columns", "garbage-int64", None, "draft_logits", "draft_columns")

@@ -10,10 +10,9 @@ from torch import Tensor
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.cuts import OVER_KEPT, surviving
 from portable_sampling.ops.draw import draw
-from portable_sampling.ops.logprobs import log_softmax
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, request_rows, run_of, scores
-from portable_sampling.ops.speculation import over_target
-from portable_sampling.ops.stream import ACCEPT_STREAM, DRAW_STREAM, RESIDUAL_STREAM, TILE, uniform
+from portable_sampling.ops.speculation import block_of, judge_block, tests_of
+from portable_sampling.ops.stream import DRAW_STREAM, RESIDUAL_STREAM, TILE
 
 #: Nats. A float32 score of a few hundred, after a fast exp and log, is good to about a third of this.
 SCORE_MARGIN = 1e-4
@@ -92,6 +91,12 @@ def may_emit(given: Arguments, request: int, emitted: list[int]) -> bool:
     logits, draft_logits = given["logits"], given.get("draft_logits")
     rows = request_rows(given["row_starts"], len(logits))[request]
     drafts = run_of(given["drafts"][request], logits.shape[1])[: max(len(rows) - 1, 0)]
+    tests = [] if draft_logits is None else tests_of(given, rows, drafts)
+    block = block_of(tests) if given.get("block") else []
+    weights, _ = judge_block(block)
+    (_, surely), (_, maybe) = (
+        judge_block([test._replace(p=test.p * (1 + slack * SCORE_MARGIN)) for test in block]) for slack in (-1, 1)
+    )
     for step, row in enumerate(rows[: len(drafts) + 1]):
         slot, position = int(given["slots"][row]), int(given["positions"][row])
         if not 0 <= slot < len(given["seeds"]) or clean(logits[row]).max() == BANNED:
@@ -105,12 +110,15 @@ def may_emit(given: Arguments, request: int, emitted: list[int]) -> bool:
                 return False
             goes_on = step < len(drafts) and token == drafts[step]
         else:
-            p = log_softmax(target.logits, target.temperature).exp()
-            q = log_softmax(draft_logits[slot, step], settings.temperature).exp()
-            q = over_target(q, given.get("draft_columns"), len(p))
-            needed = uniform(seed, position, ACCEPT_STREAM, torch.tensor(0)) * q[drafts[step]]
-            goes_on = token == drafts[step] and bool(needed < p[drafts[step]] * (1 + SCORE_MARGIN))
-            may_refuse = bool(needed >= p[drafts[step]] * (1 - SCORE_MARGIN))
+            test = tests[step]
+            assert test is not None
+            _, p, q, u = test
+            may_pass = bool(u * q[test.draft] < p[test.draft] * (1 + SCORE_MARGIN))
+            may_refuse = bool(u * q[test.draft] >= p[test.draft] * (1 - SCORE_MARGIN))
+            if step < len(surely):
+                may_pass, may_refuse = any(maybe[step:]), (step == 0 or maybe[step - 1]) and not any(surely[step:])
+                p = p * weights[step]
+            goes_on = token == test.draft and may_pass
             if not goes_on and not (may_refuse and _may_draw_residual(p, q, token, seed, position)):
                 return False
         if not goes_on:

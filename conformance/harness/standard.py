@@ -33,6 +33,11 @@ class Variant:
     placement: Placement = DENSE
     quick: bool = False
 
+    def sized_for(self, context: CaseContext) -> Shape:
+        """The shape with the rows that the backend can afford, and with the vocabulary of this run of the case."""
+        rows = context.scaled(self.shape.rows, self.few_rows)
+        return dataclasses.replace(self.shape, vocab=context.vocab(self.shape.vocab), rows=rows)
+
 
 def _variant(
     vocab: int, rows: int, few_rows: int, placement: Placement = DENSE, quick: bool = False, **rest: Any

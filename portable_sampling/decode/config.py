@@ -42,6 +42,7 @@ class Config:
     max_requests: int
     max_len: int
     max_drafts: int
+    verification: str
     max_logprobs: int | None
     max_logprob_token_ids: int
     logprobs_mode: LogprobsMode
@@ -69,6 +70,8 @@ class Config:
         elif self.max_logprob_token_ids:
             self.max_logprobs = 0
         values.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
+        values.one_of("verification", self.verification, ("token", "block"))
+        self.verifies_blocks = self.verification == "block"
         for name in ("entropy", "sampling_mask", "routing", "penalties", "cuts"):
             setattr(self, name, values.flag(name, getattr(self, name)))
         self._check_markers()

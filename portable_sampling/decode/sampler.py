@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -41,6 +42,8 @@ class Sampler(Lifecycle):
         max_requests: the number of slots.
         max_len: the most tokens that a request's prompt and output may hold together.
         max_drafts: the most drafts that a request may have in one step.
+        verification: how a step with `draft_logits` judges the drafts. "block" judges each request's drafts together,
+            and accepts more of them than "token" does, for the same distribution of outputs.
         drafter: makes the drafts that `draft` returns. `remove` adds each request's output to the drafter's store. If
             the drafter's `max_drafts` is larger than the sampler's, the sampler uses the larger value.
         seed: the source of seeds for requests that have none. It is random by default.
@@ -80,6 +83,7 @@ class Sampler(Lifecycle):
         max_len: int,
         *,
         max_drafts: int = 0,
+        verification: Literal["token", "block"] = "token",
         drafter: SuffixDrafter | None = None,
         seed: int | None = None,
         max_logprobs: int | None = None,
@@ -109,6 +113,7 @@ class Sampler(Lifecycle):
                 max_requests=max_requests,
                 max_len=max_len,
                 max_drafts=max_drafts,
+                verification=verification,
                 max_logprobs=max_logprobs,
                 max_logprob_token_ids=max_logprob_token_ids,
                 logprobs_mode=logprobs_mode,

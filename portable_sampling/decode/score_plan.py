@@ -24,6 +24,7 @@ class ScorePlanner:
         self.inputs = plan.example.inputs
         wanted = {"k": config.max_logprobs or 0, "entropy": config.entropy, "scores": config.reports_scores}
         wanted |= {"sampling_mask": bool(config.sampling_mask)}
+        wanted |= {"block": config.verifies_blocks and self.inputs.draft_logits is not None}
         modes = tables["logprobs_modes"] if config.reports_processed else None
         self._arguments = functools.partial(_sample_and_score_arguments, {**wanted, "modes": modes})
 

@@ -109,6 +109,7 @@ class StepRunner:
         config, selection = self._config, self._ops.planner.selection
         always = ["modes"] * config.reports_processed + ["sampling_mask"] * bool(config.sampling_mask)
         always += ["repeated_after"] * (REPETITION_STOP in config.declared)
+        always += ["block"] * config.verifies_blocks
         warmed: dict[str, set[torch.dtype]] = {}
         # An op that fails verification changes the plans, so this goes on until they call nothing new.
         while (calls := self._calls_of_every_plan(dtype, other_ops)) != warmed:

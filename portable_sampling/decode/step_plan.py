@@ -4,6 +4,8 @@ Each `plan_...` method decides which calls the step needs, and adds them to the 
 requests or reads a value from the device. `end_step` comes last, so a step that fails earlier has changed nothing.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -126,7 +128,11 @@ class StepPlanner:
         if self.inputs.draft_logits is None:
             plan_gumbel_sample(plan)
             return
-        plan.add_op("rejection_sample", _rejection_sample, (self._runs_placeholder(), None))
+        plan.add_op(
+            "rejection_sample",
+            partial(_rejection_sample, self.config.verifies_blocks),
+            (self._runs_placeholder(), None),
+        )
 
     def plan_accept_drafts(self) -> None:
         if self.inputs.parents is not None:
@@ -160,6 +166,9 @@ class StepPlanner:
         if keeps_state:
             self.plan.add("advance", _advance, backend="your stages")
         self.plan.add_op("end_step", call)
+        if self.config.verifies_blocks:
+            renew = self.tables.renew_draft_seeds
+            self.plan.add("renew the drafter's seeds", lambda step: renew())
         if keeps_state:
             self.plan.add("store the stages' state", _store_state)
 
@@ -188,7 +197,7 @@ def _keep_uncut(step: Step) -> None:
     step.uncut = step.call.logits.clone()
 
 
-def _rejection_sample(rejection_sample: OpFunction, step: Step) -> None:
+def _rejection_sample(block: bool, rejection_sample: OpFunction, step: Step) -> None:
     call = step.call
     runs, _ = rejection_sample(
         {
@@ -201,6 +210,7 @@ def _rejection_sample(rejection_sample: OpFunction, step: Step) -> None:
             "row_starts": call.row_starts,
             "draft_logits": step.inputs.draft_logits,
             "draft_columns": step.inputs.draft_columns,
+            "block": block,
         }
     )
     step.runs = runs.contiguous()

@@ -31,6 +31,8 @@ _HOW_TO_SHRINK = {"history": "Lower max_len", "counts": "Pass penalties=False"}
 _SEED_WORDS = 2
 _NO_ROOM = -1  # The `max_lengths` entry of an empty prompt with `max_tokens=0`, since 0 would mean pooling.
 _LEAST_RECOUNT = 4096
+# An odd number without a pattern, which stays within int64 when it is multiplied by a length.
+_SEED_STEP = 0x4F1BBCDCBF
 
 
 def _for_the_device(prompt: Sequence[int], vocab_size: int) -> Sequence[int]:
@@ -102,6 +104,7 @@ class SlotTables:
             "history": self._zeros(config.max_requests, config.max_len),
         }
         self["finish"].fill_(FREE)
+        self._draft_seeds = torch.zeros_like(self["seeds"]) if config.verifies_blocks else self["seeds"]
         self._offsets = {name: _SEED_WORDS + offset for name, offset in self._packed.offsets.items()}
         self._history_offset = self._add_stage_state(_SEED_WORDS + self._packed.size)
         if config.penalties:
@@ -162,9 +165,20 @@ class SlotTables:
             (stage, tuple(stage.own), ()) for stage in self._stages | new if stage.can_run(self._config)
         )
         with torch.inference_mode(False):
-            self.state = map_tensors(dataclasses.replace(whole, **self.named(HISTORY_FIELDS)), Tensor.detach)
+            self.state = map_tensors(
+                dataclasses.replace(whole, seeds=self._draft_seeds, **self.named(HISTORY_FIELDS)), Tensor.detach
+            )
         self._stages |= new
         return True
+
+    def renew_draft_seeds(self) -> None:
+        """Under block verification, make the seeds in `state` depend on each request's length.
+
+        Whether a block is accepted depends on drafts at positions that it does not reach. A drafter that used the same
+        noise for those positions in the next step would bias the output.
+        """
+        if self._config.verifies_blocks:
+            self._draft_seeds.copy_(self["seeds"] + self["lengths"].long() * _SEED_STEP)
 
     def state_for(self, uses: Iterable[tuple[Any, ...]]) -> SlotState:
         """The state that turns on just these stages. Each use starts with a stage, its table names and its sizes."""
@@ -241,6 +255,7 @@ class SlotTables:
             piece = record[start : start + len(part)]  # A new request's history is shorter than the table.
             part[: len(piece)].copy_(piece)
             start += len(part)
+        self.renew_draft_seeds()
         if recount:
             self._recount(slot, self.history_length(record) or self._config.max_len)
 
@@ -251,6 +266,7 @@ class SlotTables:
             history, prompt_length = self["history"][slot, :length].tolist(), int(self["prompt_lengths"][slot])
             opened = _thinking_state(self._config, history[:prompt_length], history[prompt_length:])
             self["thinking_opened"][slot] = opened
+        self.renew_draft_seeds()
         self._recount(slot, length)
 
     def _recount(self, slot: int, longest: int) -> None:

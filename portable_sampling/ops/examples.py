@@ -18,7 +18,7 @@ VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of t
 #: The arguments of `sample_and_score` that ask for side outputs of the processed logits.
 SIDE_OUTPUTS = ("modes", "sampling_mask")
 #: Optional arguments that few calls pass, and that need kernels of their own.
-RARE = ("parents", "draft_columns", "top_p_over", "repeated_after", *SIDE_OUTPUTS)
+RARE = ("parents", "draft_columns", "top_p_over", "repeated_after", "block", *SIDE_OUTPUTS)
 #: By op: the arguments that are rare in it, although other ops get them all the time.
 _ALSO_RARE = {"sample_and_score": ("draft_logits",), "apply_top_k_top_p": ("min_p",)}
 #: The rare arguments that come together in a call with drafts: those of a tree, a draft model and a reduced one.
@@ -105,6 +105,7 @@ def batch(vocab_size: int) -> Arguments:
         "tokens [B, n]": ids([[3, 3, 9]] * 5).long(),
         "num_tokens": torch.tensor([3, 2, 1, 0, 1]),
         "token_ids": ids([[1, 9]] * 8).long(),
+        "block": True,
         "k": min(3, vocab_size),
         "temperature": floats(0.0, 1.5, 0.8, 1.0),
         "seeds": torch.tensor([1, -2, 2**62 + 3, 4]),
@@ -168,7 +169,7 @@ def feature_mixes(given: Arguments) -> Iterator[Arguments]:
     if isinstance(state := given.get("state"), SlotState) and state.top_k is not None:
         wanted = ["logits", "slots", "positions", "modes", "sampling_mask"]
         if "draft_logits" in given:
-            wanted += ["drafts", "row_starts", "draft_logits", "draft_columns"]
+            wanted += ["drafts", "row_starts", "draft_logits", "draft_columns", "block"]
         required = {name: given[name] for name in wanted if name in given}
         cuts = {name: getattr(state, name) for name in ("top_k", "top_p", "min_p")}
         for features in ({}, cuts):

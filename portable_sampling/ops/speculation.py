@@ -1,13 +1,17 @@
 """Verifying draft tokens."""
 
+from collections.abc import Sequence
+from itertools import takewhile, zip_longest
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from . import tensors as t
-from .catalog import op
+from .catalog import Arguments, op
 from .draw import draw, gumbel_sample
 from .logprobs import log_softmax
-from .rows import in_vocabulary, is_greedy, request_rows, run_of
+from .rows import BANNED, clean, in_vocabulary, is_greedy, request_rows, run_of
 from .stream import ACCEPT_STREAM, RESIDUAL_STREAM, uniform
 
 
@@ -63,15 +67,56 @@ def over_target(q: Tensor, draft_columns: Tensor | None, vocab_size: int) -> Ten
     return drafted.masked_fill(~in_vocabulary(draft_columns, q.shape[-1]), 0)
 
 
-def verify(p: Tensor, q: Tensor, draft: int, seed: int, position: int) -> tuple[int, bool]:
-    """Test one draft against the target's probabilities p and the draft model's q.
-
-    Returns the token, and whether the draft was accepted.
-    """
-    if uniform(seed, position, ACCEPT_STREAM, torch.tensor(0)) * q[draft] < p[draft]:
-        return draft, True
+def draw_residual(p: Tensor, q: Tensor, seed: int, position: int) -> int:
+    """Draw the token that replaces a rejected draft."""
     residual = (p - q).clamp(min=0)
-    return draw((residual if residual.any() else p).log(), seed, position, RESIDUAL_STREAM), False
+    return draw((residual if residual.any() else p).log(), seed, position, RESIDUAL_STREAM)
+
+
+class Tested(NamedTuple):
+    """A draft, the target's and the draft model's probabilities in its row, and the random number that tests it."""
+
+    draft: int
+    p: Tensor
+    q: Tensor
+    u: float
+
+
+def judge_block(tests: Sequence[Tested]) -> tuple[list[float], list[bool]]:
+    """Block verification. Returns the weight of the drafts before each one, and whether each prefix passes its test."""
+    weights = [1.0]
+    for draft, p, q, _ in tests:
+        product = weights[-1] * p[draft]
+        weights.append(min(float(product / q[draft]), 1.0) if product > 0 else 0.0)
+    passed = []
+    for test, weight, following in zip_longest(tests, weights[1:], tests[1:]):
+        residual = weight if following is None else float((weight * following.p - following.q).clamp(min=0).sum())
+        passed.append(test.u * (residual + 1 - weight) < residual)
+    return weights, passed
+
+
+def tests_of(given: Arguments, rows: range, run: list[int]) -> list[Tested | None]:
+    """For each of one request's drafts, its test. It has none if its row is greedy, is padding or has no token left."""
+    tests: list[Tested | None] = []
+    for step, (row, draft) in enumerate(zip(rows, run, strict=False)):
+        slot, logits = int(given["slots"][row]), given["logits"][row]
+        is_live = 0 <= slot < len(given["temperature"]) and clean(logits).max() > BANNED
+        if not is_live or is_greedy(temperature := float(given["temperature"][slot])):
+            tests.append(None)
+            continue
+        p = log_softmax(logits, 1.0 if given.get("scaled") else temperature).exp()
+        q = over_target(
+            log_softmax(given["draft_logits"][slot, step], temperature).exp(), given.get("draft_columns"), len(p)
+        )
+        index = torch.tensor(step if given.get("block") else 0)
+        u = uniform(int(given["seeds"][slot]), int(given["positions"][row]), ACCEPT_STREAM, index)
+        tests.append(Tested(draft, p, q, float(u)))
+    return tests
+
+
+def block_of(tests: Sequence[Tested | None]) -> list[Tested]:
+    """The drafts that block verification judges together: those before the first that has no test."""
+    return [test for test in takewhile(bool, tests) if test is not None]
 
 
 @op()
@@ -86,6 +131,7 @@ def rejection_sample(
     draft_logits: t.DraftLogits | None = None,
     draft_columns: t.DraftColumns | None = None,
     scaled: bool = False,
+    block: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Verify drafts by rejection sampling, against logits to which every stage has been applied.
 
@@ -109,21 +155,32 @@ def rejection_sample(
     For a draft model with a [reduced vocabulary](speculation.md#a-reduced-vocabulary), `draft_columns` gives each
     target token's column in `draft_logits`. A token whose column is out of range, such as -1, has probability 0.
     `drafts` still holds the target model's ids.
+
+    `block=True` selects [block verification](speculation.md#block-verification). It judges together the drafts before
+    the first row that is greedy, is padding or has no token left. The weight w starts at 1, and each draft d changes it
+    to `min(w * p(d) / q(d), 1)`. Let r be the sum of `max(w * p - q, 0)` over the row after draft i, or w itself for
+    the last draft. Draft i passes if `u * (r + 1 - w) < r`, where u is number i of the row's accepting stream. Every
+    draft up to the last one that passes is accepted. The next one is replaced by a draw from `max(w * p - q, 0)`. The
+    drafts of each call must be drawn with new noise, even at positions that an earlier call drafted for.
     """
+    given = dict(locals())
     sampled = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)
     if draft_logits is None:
         return accept_drafts(sampled, drafts, row_starts)
     tokens = torch.full((len(drafts), drafts.shape[1] + 1), -1)
     for request, rows in enumerate(request_rows(row_starts, len(logits))):
         run = run_of(drafts[request], logits.shape[1])[: max(len(rows) - 1, 0)]
-        for step, row in enumerate(rows[: len(run) + 1]):
-            token, slot = int(sampled[row]), int(slots[row])
+        tests = tests_of(given, rows, run)
+        weights, passed = judge_block(block_of(tests) if block else [])
+        for step, (row, test) in enumerate(zip(rows, [*tests, None], strict=False)):
+            token = int(sampled[row])
             accepted = step < len(run) and token == run[step]
-            if token >= 0 and step < len(run) and not is_greedy(row_temperature := float(temperature[slot])):
-                p = log_softmax(logits[row], 1.0 if scaled else row_temperature).exp()
-                q = log_softmax(draft_logits[slot, step], row_temperature).exp()
-                q = over_target(q, draft_columns, len(p))
-                token, accepted = verify(p, q, run[step], int(seeds[slot]), int(positions[row]))
+            if test is not None:
+                draft, p, q, u = test
+                in_block = step < len(passed)
+                accepted = any(passed[step:]) if in_block else bool(u * q[draft] < p[draft])
+                seed, position, weight = int(seeds[slots[row]]), int(positions[row]), weights[step] if in_block else 1
+                token = draft if accepted else draw_residual(weight * p, q, seed, position)
             tokens[request, step] = token
             if not accepted:
                 break

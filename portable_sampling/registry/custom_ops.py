@@ -19,11 +19,11 @@ from ..ops.nested import named_tensors
 from ..ops.state import STATE_FIELDS, SlotState
 from ..ops.tensors import Layout
 from ..stages.call import state_of
-from ..stages.table import RULES
 
 _NAMESPACE = "portable_sampling"
 _SCHEMA_TYPES = {int: "SymInt", float: "float", bool: "bool"}
-_STAGE_ARGUMENTS = tuple((stage.name, name, kind) for stage in RULES for name, kind in stage.own.items())
+# A schema may have only 64 arguments, so the stages' tables travel as lists, with their names in one string.
+_STAGES_SCHEMA = ("Tensor[] stage_tables", "SymInt[] stage_sizes", "str stage_names")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ def _schema(op: Op) -> str:
         optional = "?" if op.defaults.get(name, ...) is None else ""
         if kind is SlotState:
             parameters += [f"Tensor? {name}_{field}" for field in STATE_FIELDS]
-            parameters += [f"{_stage_type(kind)}? {stage}_{table}" for stage, table, kind in _STAGE_ARGUMENTS]
+            parameters += _STAGES_SCHEMA
         elif isinstance(kind, Layout):
             parameters.append(f"Tensor{f'(a{position}!)' if name in op.writes else ''}{optional} {name}")
         else:
@@ -107,23 +107,22 @@ def _arguments(op: Op, flat: tuple[Any, ...]) -> dict[str, Any]:
     return {name: _state(values) if kind is SlotState else next(values) for name, kind in op.kinds.items()}
 
 
-def _stage_type(kind: Layout | type) -> str:
-    return "Tensor" if isinstance(kind, Layout) else _SCHEMA_TYPES[kind]
-
-
 def _flat_state(state: SlotState) -> list[Any]:
-    stages = state.stages or {}
-    own = [stages[stage].get(name) if stage in stages else None for stage, name, _ in _STAGE_ARGUMENTS]
-    return [getattr(state, field) for field in STATE_FIELDS] + own
+    entries = [(f"{stage}.{name}", x) for stage, own in (state.stages or {}).items() for name, x in own.items()]
+    tables = [(name, x) for name, x in entries if isinstance(x, Tensor)]
+    sizes = [(name, x) for name, x in entries if x is not None and not isinstance(x, Tensor)]
+    names = " ".join([name for name, _ in tables + sizes])
+    return [*(getattr(state, field) for field in STATE_FIELDS), [x for _, x in tables], [x for _, x in sizes], names]
 
 
 def _state(values: typing.Iterator[Any]) -> SlotState:
     """The inverse of `_flat_state`. The tensors were checked before they entered the graph."""
     fields = dict(zip(STATE_FIELDS, values, strict=False))
+    tables, sizes, names = next(values), next(values), next(values)
     stages: dict[str, dict[str, Any]] = {}
-    for (stage, name, _), value in zip(_STAGE_ARGUMENTS, values, strict=False):
-        if value is not None:
-            stages.setdefault(stage, {})[name] = value
+    for path, value in zip(names.split(), (*tables, *sizes), strict=True):
+        stage, name = path.split(".")
+        stages.setdefault(stage, {})[name] = value
     return state_of(fields, stages)
 
 

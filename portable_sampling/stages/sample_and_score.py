@@ -82,6 +82,7 @@ def from_parts(ops: Functions) -> Callable[..., Scored]:
         sampling_mask: bool = False,
         draft_logits: Tensor | None = None,
         draft_columns: Tensor | None = None,
+        block: bool = False,
         **draw: Any,
     ) -> Scored:
         call = SampleCall(**draw)
@@ -93,7 +94,12 @@ def from_parts(ops: Functions) -> Callable[..., Scored]:
             tokens = ops["sample"](**draw).tokens
         else:
             assert call.row_starts is not None
-            drafter = {"drafts": call.drafts, "draft_logits": draft_logits, "draft_columns": draft_columns}
+            drafter = {
+                "drafts": call.drafts,
+                "draft_logits": draft_logits,
+                "draft_columns": draft_columns,
+                "block": block,
+            }
             runs, _ = ops["rejection_sample"](
                 logits=cut,
                 seeds=call.state.seeds,
@@ -152,6 +158,7 @@ def sample_and_score(
     sampling_mask: bool = False,
     draft_logits: t.DraftLogits | None = None,
     draft_columns: t.DraftColumns | None = None,
+    block: bool = False,
 ) -> Scored:
     """Draw as `sample` does, and describe the draw. The seven results are:
 
@@ -167,8 +174,8 @@ def sample_and_score(
     the cuts, and with 2 those after every stage. Both are divided by the temperature, unless the row is greedy. With
     any other entry, or without `modes`, they are the logits as given.
 
-    With `draft_logits`, the drafts are verified as `rejection_sample` does it. Each row then has the token that it adds
-    to its request's run, and -1 if it adds none. `accept_drafts` turns those tokens into the runs.
+    With `draft_logits`, the drafts are verified as `rejection_sample` does it, with or without `block`. Each row then
+    has the token that it adds to its request's run, or -1. `accept_drafts` turns those tokens into the runs.
 
     In a row whose token is -1, the rank, the mask, the entropy and every log-probability are 0, and so are the ids
     of the k best tokens.

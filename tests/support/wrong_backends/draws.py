@@ -224,3 +224,13 @@ def the_vectorized_variant_takes_the_last_of_ties(right, a):
 @wrong("gumbel_sample/invariant/aligned-equals-unaligned", "the result depends on alignment")
 def the_unaligned_variant_has_other_noise(right, a):
     return right(drafting=not _is_aligned(a.logits))
+
+
+@wrong("rejection_sample/statistics/block-accepts-more", "does not follow the target")
+def block_verification_is_token_verification(right, a):
+    return right(block=False)
+
+
+@wrong("rejection_sample/statistics/block-follows-the-target", "biased or not independent")
+def block_verification_tests_every_run_with_the_same_noise(right, a):
+    return right(positions=a.positions * 0)
