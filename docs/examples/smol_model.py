@@ -20,11 +20,11 @@ transformers.AttentionInterface.register("by_slot", _attend)
 
 
 class SmolModel:
-    def __init__(self, device, max_requests, max_len):
+    def __init__(self, device, max_requests, max_len, name=NAME):
         transformers.logging.disable_progress_bar()
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            NAME, dtype=torch.float32, attn_implementation="by_slot"
+            name, dtype=torch.float32, attn_implementation="by_slot"
         )
         self.model, config = model.to(device).requires_grad_(False), model.config
         self.vocab_size, self.max_len, self.device = config.vocab_size, max_len, device
