@@ -5,13 +5,14 @@ import contextlib
 import os
 import sys
 import time
+from pathlib import Path
 
-from ..errors import UsageError
+from ..errors import UsageError, require
 from ..execution.runner import Run, run_suite
 from ..harness.settings import DEFAULT_TIMEOUT, Settings
 from ..reports.files import check_writable
 from ..reports.junit import write_junit
-from ..reports.report import CaseResult, write_report
+from ..reports.report import CaseResult, Report, write_report
 from ..reports.text import render
 from . import add_selection
 
@@ -31,6 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--own-stream", action="store_true", help="the backend draws from a random stream of its own")
     add("--save", metavar="FOLDER", help="keep the inputs of each wrong result as a file")
     add("--replay", action="append", default=[], metavar="FILE", help="run such a file instead; may be repeated")
+    add("--results", type=Path, metavar="DIR", help="judge what a program wrote for the test vectors in this folder")
+    add("--evidence", choices=("device", "simulated"), help="where that program ran (default: simulated)")
     add("--setup", help=argparse.SUPPRESS)
 
 
@@ -51,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
     )
     if options.save is not None and options.replay:
         raise UsageError("--save has nothing to add to --replay, whose inputs are files already")
+    _check_results_options(options)
     if options.list:
         with contextlib.closing(Run(settings)) as listing:
             print("\n".join(listing.ids))
@@ -60,13 +64,32 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError("--json, --junit and --known-failures each need a file of their own")
     for path in filter(None, (options.json, options.junit, options.save and os.path.join(options.save, "call.npz"))):
         check_writable(path)
-    report = run_suite(settings, Progress())
+    report = _judged(options, settings) if options.results else run_suite(settings, Progress())
     if options.json:
         write_report(options.json, report)
     if options.junit:
         write_junit(options.junit, report)
     print(render(report))
     return 0 if report.ok else 1
+
+
+def _check_results_options(options: argparse.Namespace) -> None:
+    if options.results is None:
+        if options.evidence:
+            raise UsageError("--evidence is for --results. A backend states its own evidence label")
+        return
+    for name in ("list", "save", "replay", "full_power"):
+        if getattr(options, name):
+            raise UsageError(f"--{name.replace('_', '-')} needs a backend to run, so it cannot go with --results")
+    if options.evidence == "device" and not options.device:
+        raise UsageError("--evidence device needs --device to name the chip, or `cpu`")
+
+
+def _judged(options: argparse.Namespace, settings: Settings) -> Report:
+    require("msgspec", "numpy", "safetensors")
+    from ..vectors.judging import judge_results
+
+    return judge_results(options.results, settings, options.evidence or "simulated", Progress())
 
 
 class Progress:

@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import difflib
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from datetime import datetime, timezone
 
 from ..errors import UsageError, require
-from ..harness.settings import Settings
+from ..harness.settings import Listed, Settings
 from ..reports.known_failures import entry_for, matches, read_known_failures, stale
 from ..reports.report import FALSE_ALARM, FAULTS, MAX_EXCUSED, CaseResult, Report
 from ..reports.text import printable
@@ -35,30 +35,10 @@ class Run:
             print(f"Warning: {printable(warning)}", file=sys.stderr)
         self._ops = [op.strip().lower() for op in settings.ops]
         try:
-            self.ids = self._chosen()
+            self.ids = chosen_ids(self.greeting.cases, self.greeting.providers, settings)
         except UsageError:
             self.close()
             raise
-
-    def _chosen(self) -> list[str]:
-        cases, patterns = self.greeting.cases, self.settings.patterns
-        for op in self._ops:
-            if op not in self.greeting.providers:
-                raise UsageError(f"there is no op {op!r}. The ops are: {', '.join(self.greeting.providers)}")
-        for pattern in patterns:
-            if not any(matches(case.id, pattern) for case in cases):
-                close = difflib.get_close_matches(pattern.lower(), [case.id for case in cases], n=1)
-                raise UsageError(f"no case matches {pattern!r}." + "".join(f" Did you mean {c}?" for c in close))
-        chosen = [
-            case.id
-            for case in cases
-            if (case.quick or not self.settings.quick or case.id in patterns)
-            and (not self._ops or case.id.partition("/")[0] in self._ops)
-            and (not patterns or any(matches(case.id, pattern) for pattern in patterns))
-        ]
-        if not chosen:
-            raise UsageError("no case fits all of the given level, ops and patterns")
-        return chosen
 
     def run(self, case_id: str) -> CaseResult:
         result = self._attempt(case_id)
@@ -117,6 +97,28 @@ class Run:
         if self._worker is not None:
             self._worker.stop(patient)
             self._worker = None
+
+
+def chosen_ids(cases: Sequence[Listed], known_ops: Collection[str], settings: Settings) -> list[str]:
+    """The cases that fit the level, the ops and the patterns of `settings`."""
+    ops, patterns = [op.strip().lower() for op in settings.ops], settings.patterns
+    for op in ops:
+        if op not in known_ops:
+            raise UsageError(f"there is no op {op!r}. The ops are: {', '.join(known_ops)}")
+    for pattern in patterns:
+        if not any(matches(case.id, pattern) for case in cases):
+            close = difflib.get_close_matches(pattern.lower(), [case.id for case in cases], n=1)
+            raise UsageError(f"no case matches {pattern!r}." + "".join(f" Did you mean {c}?" for c in close))
+    chosen = [
+        case.id
+        for case in cases
+        if (case.quick or not settings.quick or case.id in patterns)
+        and (not ops or case.id.partition("/")[0] in ops)
+        and (not patterns or any(matches(case.id, pattern) for pattern in patterns))
+    ]
+    if not chosen:
+        raise UsageError("no case fits all of the given level, ops and patterns")
+    return chosen
 
 
 def too_many_excused(cases: tuple[CaseResult, ...]) -> list[str]:

@@ -84,11 +84,8 @@ class SmallVocab:
         """Check the op against the reference. It takes the values that it has arguments for."""
         given = arguments(self.context, self.op, values)
         got = self.context.check(self.op, placement, **given)
-        # Our ops read NaN as -inf, but an engine's own softmax would spread it over the row.
         if "logits" in given:
-            became_nan = got.arguments["logits"].isnan() & ~given["logits"].isnan()
-            if became_nan.any():
-                raise Failure(f"logits{became_nan.nonzero()[0].tolist()} became NaN, but a ban must write -inf")
+            assert_no_new_nan(got.arguments["logits"], given["logits"])
         return got
 
     def expect(self, got: Got, logits: Rows | None = None, tokens: Sequence[int] | None = None) -> None:
@@ -120,6 +117,12 @@ class SmallVocab:
 
     def expect_close(self, name: str, got: Tensor, wanted: Any) -> None:
         self.context.expect(name, got, wanted, LOGPROBS)
+
+
+def assert_no_new_nan(after: Tensor, before: Tensor) -> None:
+    """Our ops read NaN as -inf, but an engine's own softmax would spread it over the row."""
+    if (became_nan := after.isnan() & ~before.isnan()).any():
+        raise Failure(f"logits{became_nan.nonzero()[0].tolist()} became NaN, but a ban must write -inf")
 
 
 def drawn(got: Got) -> Tensor:

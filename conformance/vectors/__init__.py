@@ -1,0 +1,1 @@
+"""Test vectors: the cases as files, for kernels that are not written in Python."""
