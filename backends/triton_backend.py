@@ -27,6 +27,8 @@ Functions = Mapping[str, Callable[..., Any]]
 class TritonBackend(Backend):
     """The sampling ops for any chip that has a Triton compiler. Set the attributes, and describe it in `chip`."""
 
+    fuses = (*Backend.fuses, "penalty_window", "dry", "no_repeat_ngram")
+
     #: The `torch.device.type` of the chip, such as "xpu".
     device_type: str
     #: The key of the chip's compiler in `triton.backends.backends`.

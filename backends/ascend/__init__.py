@@ -19,7 +19,6 @@ _NATIVE_CUTOFF = "native_cutoff"
 class Ascend(TritonBackend):
     name = "ascend"
     priority = 50
-    fuses = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
 
     device_type = "npu"
     triton_compiler = "ascend"

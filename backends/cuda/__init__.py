@@ -15,7 +15,6 @@ if TYPE_CHECKING:
 class Cuda(TritonBackend):
     name = "cuda"
     priority = 50
-    fuses = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
 
     device_type = "cuda"
     triton_compiler = "amd" if torch.version.hip else "nvidia"

@@ -12,10 +12,10 @@ from triton.language import constexpr, tensor
 from ..kernels.common.scalars import BANNED, TILE
 from ..kernels.sample.cutoff import search, weightless_threshold
 from ..kernels.sample.summary import tiles_in
-from .edits import GROUP, SIMT
 from .lists import SHORTLIST, append, bracket, compact, load_lanes
 from .shortlist import cut_shortlist
 from .source import Source, list_tiles, open_listed
+from .summary import GROUP, SIMT
 
 # The largest k that leaves a shortlist some room for ties.
 _SHORT_K = constexpr(112)

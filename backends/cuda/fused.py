@@ -10,16 +10,15 @@ from triton.language import constexpr, tensor
 
 from ..kernels.common.launch import Runtime, kernel
 from ..kernels.common.noise import read_key
-from ..kernels.common.scalars import BANNED, MAX_INT, TILE, list_length, read_below, read_temperature, row_of, weight
+from ..kernels.common.scalars import BANNED, MAX_INT, TILE, read_below, read_temperature, row_of, weight
 from ..kernels.sample.cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts
-from ..kernels.sample.edits import Edits
+from ..kernels.sample.edits import Edits, row_edits
 from ..kernels.sample.picks import Draws, needed_logit, read_forced
 from ..kernels.sample.summary import Rows, summary_length, summary_of, tiles_in
 from .candidates import exact_cutoff, shortlist_ids
 from .gumbel_argmax import Key, winner_of
 from .lists import MAX_LIST, SHORTLIST
 from .nucleus import check_nucleus
-from .row_edits import row_table
 from .shortlist import draw_from_shortlist
 from .source import Source, block_shape, open_edited
 from .summary import best_of, summarize
@@ -31,7 +30,7 @@ _DRAW_SHARE, _CUT_SHARE = 40, 16
 
 def draw(runtime: Runtime, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
     """As `direct.draw`, for the single ops. `sample` calls `summarize` and `draw_summarized` itself."""
-    summary = summarize(runtime, rows, edits)
+    summary = summarize(runtime, rows)
     return draw_summarized(runtime, rows, summary, edits, cuts, draws), summary
 
 
@@ -43,7 +42,7 @@ def draw_summarized(
     # Edits without cuts are rare, so they use the variant with cuts. That leaves one variant fewer to compile.
     variant = {"CUTS": (cuts or edits) is not None, "EDITS": edits is not None}
     scratch = _scratch(runtime, rows, _DRAW_SHARE if variant["CUTS"] else 0)
-    edits = edits or Edits.none(summary, scratch["scratch"])
+    edits = edits or Edits.none(scratch["scratch"])
     shape = block_shape(runtime, rows.logits, edits.counts, edits.counts_stride)
     groups = rows, scratch, cuts or Cuts.of(rows), draws, edits
     runtime.launch_rows(_draw, rows.size, *groups, summaries=summary, tokens=tokens, **variant, **shape)
@@ -207,7 +206,7 @@ def _cut(
     tl.store(only_tokens + row, only)
 
 
-@kernel("logits", "stride", "vocab", "summaries", "scratch", "capacity", "counts", "counts_stride", "bias_values")
+@kernel("logits", "stride", "vocab", "summaries", "scratch", "capacity", "counts", "counts_stride")
 def _draw(
     jobs: tensor,
     logits: tensor,
@@ -233,26 +232,12 @@ def _draw(
     stream: tensor,
     forced: tensor,
     forced_step: tensor,
+    records: tensor,
+    record_stride: tensor,
     mask: tensor,
-    mask_stride: tensor,
-    mask_words: tensor,
-    mask_flagged: tensor,
-    repetition: tensor,
-    frequency: tensor,
-    presence: tensor,
     seen: tensor,
-    seen_stride: tensor,
     counts: tensor,
     counts_stride: tensor,
-    penalties: tensor,
-    earlier: tensor,
-    max_drafts: tensor,
-    bias_ids: tensor,
-    bias_ids_stride: tensor,
-    bias_values: tensor,
-    bias_values_stride: tensor,
-    num_bias: tensor,
-    bias_capacity: tensor,
     tokens: tensor,
     CUTS: constexpr,
     EDITS: constexpr,
@@ -262,13 +247,8 @@ def _draw(
     row = tl.program_id(0)
     slot, token = read_below(slots, slot_step, row, num_slots), -1
     if slot >= 0:
-        if EDITS:
-            index, values = row_table(bias_ids, bias_values, bias_capacity, vocab, row)
-            edits = (
-                row, slot, mask, mask_stride, mask_words, mask_flagged,
-                repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                earlier, max_drafts, index, values, list_length(num_bias, slot, bias_capacity),
-            )  # fmt: skip
+        if EDITS:  # noqa: SIM108  The two tuples differ in length.
+            edits = row_edits(records, record_stride, mask, seen, counts, counts_stride, row, slot)
         else:
             edits = ()  # type: ignore[assignment]
         source = _source(logits, stride, vocab, edits, summaries, scratch, capacity, row)

@@ -23,6 +23,8 @@ _ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM = 168, 2**16
 
 
 class GpuRuntime(Runtime):
+    reads_own_stores = True
+
     def implementations(self) -> dict[str, Callable[..., Any]]:
         """This package's own ops replace the shared ones."""
         return super().implementations() | {name: self.bind(own) for name, own in functions_in(__package__).items()}

@@ -8,12 +8,12 @@ from portable_sampling.ops.stream import DRAW_STREAM
 
 from ..collect import implements
 from ..kernels.common.launch import Runtime
+from ..kernels.sample.edit_tables import edit_tables
 from ..kernels.sample.picks import Draws
-from ..kernels.sample.sampling import slot_cuts, slot_edits
+from ..kernels.sample.sampling import slot_cuts
 from ..kernels.sample.summary import Rows
 from .fused import draw_summarized
 from .logprobs import moments_for, scores
-from .row_edits import with_tables
 from .summary import Moments, summarize
 
 
@@ -74,10 +74,7 @@ def _sample(
     parents: Tensor | None,
     moments: Moments | None = None,
 ) -> Tensor:
-    edits = slot_edits(runtime, logits, state, drafts, row_starts, parents)
-    edits = with_tables(runtime, logits, slots, positions, state, mask, mask_rows, edits)
-    rows, active = Rows.of(logits, slots, state.temperature), edits if edits.active else None
-    draws = Draws.of(state.seeds, positions, DRAW_STREAM, forced)
-    return draw_summarized(
-        runtime, rows, summarize(runtime, rows, active, moments), active, slot_cuts(rows, state), draws
-    )
+    tables = edit_tables(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
+    rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
+    summary = summarize(runtime, rows, tables, moments)
+    return draw_summarized(runtime, rows, summary, tables and tables.edits, slot_cuts(rows, state), draws)

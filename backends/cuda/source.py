@@ -10,9 +10,10 @@ from triton.language import constexpr, tensor
 from ..kernels.common.blocks import groups_from, load_block, open_tile, tokens_of
 from ..kernels.common.launch import Runtime, aligned, matrix
 from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, clean
+from ..kernels.sample.edits import load_edited
 from ..kernels.sample.summary import tiles_in
-from .edits import GROUP, SIMT, edited
 from .lists import list_above
+from .summary import GROUP, SIMT
 
 
 def block_shape(runtime: Runtime, logits: Tensor, *also_loaded: Tensor | int) -> dict[str, int]:
@@ -27,7 +28,7 @@ class Source(NamedTuple):
 
     logits: tensor
     vocab: tensor
-    #: The arguments of `edits.edited` from `row` on, or empty for no edits.
+    #: What `row_edits` gave, or empty for no edits.
     edits: tl.tuple
     summary: tensor
     tile_list: tensor
@@ -37,16 +38,19 @@ class Source(NamedTuple):
 
 
 @triton.jit
-def _load(source: Source, first: tensor, last: tensor, group: tensor) -> tensor:
-    x = load_block(source.logits, source.vocab, first, group, True, BANNED, GROUP, SIMT)
-    return edited(x, first, last, group, source.vocab, *source.edits) if len(source.edits) > 0 else clean(x)
+def _load(source: Source, first: tensor, group: tensor) -> tensor:
+    if len(source.edits) > 0:
+        x = load_edited(source.logits, source.vocab, first, group, *source.edits, GROUP, SIMT)
+    else:
+        x = clean(load_block(source.logits, source.vocab, first, group, True, BANNED, GROUP, SIMT))
+    return x
 
 
 @triton.jit
 def open_edited(source: Source, tile: tensor) -> tensor:
     first = tile * TILE
     if len(source.edits) > 0:
-        x = tl.reshape(_load(source, first, first + (TILE - 1), groups_from(first, 1, GROUP)), (TILE,))
+        x = tl.reshape(_load(source, first, groups_from(first, 1, GROUP)), (TILE,))
     else:
         x = open_tile(source.logits, source.vocab, tile)
     return x
@@ -70,7 +74,7 @@ def open_listed(
     entry = block * (ROW_TILES * TILE // SPAN) + lane // (SPAN // GROUP)
     span = tl.load(source.tile_list + entry, mask=entry < listed, other=MAX_VOCAB // SPAN)
     group = span * (SPAN // GROUP) + lane % (SPAN // GROUP)
-    return _load(source, 0, source.vocab - 1, group), tokens_of(group, GROUP)
+    return _load(source, 0, group), tokens_of(group, GROUP)
 
 
 @triton.jit

@@ -16,14 +16,18 @@ from triton.language import constexpr, tensor
 from ..kernels.common import scalars
 from ..kernels.common.blocks import load_block, tokens_of
 from ..kernels.common.launch import Runtime, aligned, index, kernel, matrix
-from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, list_length, read_below, read_temperature, row_of
+from ..kernels.common.scalars import BANNED, LARGEST, MAX_VOCAB, TILE, as_float32, read_below, read_temperature, row_of
 from ..kernels.ops.logprobs import logit_of
-from ..kernels.sample.edits import Edits
+from ..kernels.sample.edits import EditTables, edit_and_record
 from ..kernels.sample.moments import PLANES, store_moments
 from ..kernels.sample.summary import Rows, store_summary, summary_length, summary_of, tiles_in
-from .edits import GROUP, SIMT, clean, edited
-from .row_edits import row_table
+from ..triton_builds import interpreting
 
+#: A group is the tokens of one vector load, and of one byte of a bitset.
+GROUP = constexpr(8)
+SIMT = constexpr(True)
+# NVIDIA's maximum ignores every NaN. AMD's may keep a signalling one, and Triton 3.6's interpreter keeps them all.
+_MAXIMUM_IGNORES_NAN = constexpr(not torch.version.hip and not interpreting())
 SPAN = constexpr(32)
 _PARTS = constexpr(4)  # A tile is read in this many parts, and one thread holds a group of each part.
 
@@ -40,13 +44,13 @@ class Moments(NamedTuple):
         return cls(runtime.empty(torch.float32, logits.shape[0], planes, summary_length(logits.shape[1])), planes)
 
 
-def summarize(runtime: Runtime, rows: Rows, edits: Edits | None = None, moments: Moments | None = None) -> Tensor:
+def summarize(runtime: Runtime, rows: Rows, edits: EditTables | None = None, moments: Moments | None = None) -> Tensor:
     """The summary that `sample.summary` describes. It also fills in every row's moments, all but the ranks."""
     summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
     if edits is None and moments is None:
         runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
         return summary
-    groups = rows, edits or Edits.none(summary, summary.view(torch.int32)), moments or Moments(summary, 0)
+    groups = rows, edits or EditTables.none(summary, summary.view(torch.int32)), moments or Moments(summary, 0)
     variant = {"EDITS": edits is not None, "MOMENTS": moments is not None}
     if edits is not None and not (
         rows.logits.element_size() == 2 and aligned(*matrix(rows.logits), edits.counts, edits.counts_stride)
@@ -59,6 +63,12 @@ def summarize(runtime: Runtime, rows: Rows, edits: Edits | None = None, moments:
 def summarize_ranked(runtime: Runtime, logits: Tensor, tokens: Tensor, moments: Moments) -> None:
     """Fill in the moments with the ranks of known tokens, and without the plane that entropy needs."""
     runtime.launch_blocks(_summarize_ranked, *logits.shape, moments, logits=matrix(logits), tokens=index(tokens))
+
+
+@triton.jit
+def clean(x: tensor) -> tensor:
+    """As `scalars.clean`. On NVIDIA's GPUs it takes two instructions and no predicate."""
+    return tl.minimum(tl.maximum(as_float32(x, SIMT), BANNED), LARGEST) if _MAXIMUM_IGNORES_NAN else scalars.clean(x)
 
 
 @triton.jit
@@ -157,7 +167,7 @@ def _summarize_ranked(
     _store_moments(row_of(moments, planes * tiles_in(vocab), row), planes, vocab, first, x, logit)
 
 
-@kernel("logits", "stride", "vocab", "counts", "counts_stride", "bias_values")
+@kernel("logits", "stride", "vocab", "counts", "counts_stride")
 def _summarize_all(
     jobs: tensor,
     logits: tensor,
@@ -171,10 +181,14 @@ def _summarize_all(
     summaries: tensor,
     moments: tensor,
     planes: tensor,
+    records: tensor,
+    record_stride: tensor,
     mask: tensor,
     mask_stride: tensor,
     mask_words: tensor,
-    mask_flagged: tensor,
+    merged: tensor,
+    patching: tensor,
+    penalizing: tensor,
     repetition: tensor,
     frequency: tensor,
     presence: tensor,
@@ -182,18 +196,12 @@ def _summarize_all(
     seen_stride: tensor,
     counts: tensor,
     counts_stride: tensor,
-    penalties: tensor,
     earlier: tensor,
     max_drafts: tensor,
-    bias_ids: tensor,
-    bias_ids_stride: tensor,
-    bias_values: tensor,
-    bias_values_stride: tensor,
-    num_bias: tensor,
-    bias_capacity: tensor,
     EDITS: constexpr,
     MOMENTS: constexpr,
     TILES: constexpr,
+    DIV_RN: constexpr,
 ) -> None:
     row, first = _own_block(vocab, TILES)
     group = _spread_groups(first, TILES)
@@ -206,13 +214,10 @@ def _summarize_all(
     if slot >= 0:
         row_temperature, greedy = read_temperature(temperature, slot, scaled)
         if EDITS:
-            bias_index, bias_table = row_table(bias_ids, bias_values, bias_capacity, vocab, row)
-            x = edited(
-                loaded, first, first + (TILES * TILE - 1), group, vocab, row, slot,
-                mask, mask_stride, mask_words, mask_flagged,
-                repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                earlier, max_drafts,
-                bias_index, bias_table, list_length(num_bias, slot, bias_capacity),
+            x = edit_and_record(
+                loaded, vocab, first, group, row, slot, records, record_stride, mask, mask_stride, mask_words, merged,
+                patching, penalizing, repetition, frequency, presence, seen, seen_stride, counts, counts_stride,
+                earlier, max_drafts, GROUP, SIMT, DIV_RN,
             )  # fmt: skip
         else:
             x = clean(loaded)

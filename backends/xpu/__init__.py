@@ -17,7 +17,6 @@ from .traits import chip_of
 class Xpu(TritonBackend):
     name = "xpu"
     priority = 50
-    fuses = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
 
     device_type = "xpu"
     triton_compiler = "intel"

@@ -6,7 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import triton
@@ -129,6 +129,9 @@ def kernel(*aligned: str) -> Callable[[Callable[..., None]], Kernel]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Runtime(Chip):
     """How one device runs the shared kernels: its chip's traits, and the fields that only this package sets."""
+
+    #: After a barrier, a kernel can load what its own program stored.
+    reads_own_stores: ClassVar[bool] = False
 
     device: torch.device
     #: The second phase of a draw or a cut, after the summary. `direct.draw` and `direct.cut` work everywhere.

@@ -52,16 +52,25 @@ def row_of(table: tensor, stride: tensor, row: tensor) -> tensor:
 
 
 @triton.jit
-def _at_most(x: tensor, limit: constexpr, MIN_MAX: constexpr) -> tensor:
+def at_most(x: tensor, limit: constexpr, MIN_MAX: constexpr) -> tensor:
     """The smaller of the two. MIN_MAX is the chip's `min_max`."""
     return tl.minimum(x, limit) if MIN_MAX else tl.where(x < limit, x, limit)
+
+
+@triton.jit
+def as_float32(x: tensor, SIMT: constexpr) -> tensor:
+    """A GPU's own conversion takes two instructions for every second bfloat16, and this takes one."""
+    if SIMT:  # noqa: SIM102  Both conditions are known at compile time, which Triton 3.2's `and` does not keep.
+        if x.dtype == tl.bfloat16:
+            x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float32)
 
 
 @triton.jit
 def clean(x: tensor, MIN_MAX: constexpr = True) -> tensor:
     """As float32, with NaN as -inf and +inf as the largest finite value. Vendors' `maximum` differ on NaN."""
     x = x.to(tl.float32)
-    return tl.where(x > BANNED, _at_most(x, LARGEST, MIN_MAX), BANNED)
+    return tl.where(x > BANNED, at_most(x, LARGEST, MIN_MAX), BANNED)
 
 
 @triton.jit
@@ -90,7 +99,7 @@ def read_temperature(
     """What the logits are divided by, and whether the row is greedy."""
     value = tl.load(temperature + slot)
     random = value >= GREEDY_BELOW
-    return tl.where(random & (scaled == 0), _at_most(value, MAX_TEMPERATURE, MIN_MAX), 1.0), random == 0
+    return tl.where(random & (scaled == 0), at_most(value, MAX_TEMPERATURE, MIN_MAX), 1.0), random == 0
 
 
 @triton.jit

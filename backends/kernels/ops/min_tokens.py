@@ -6,13 +6,14 @@ from torch import Tensor
 from triton.language import constexpr, tensor
 
 from ...collect import implements
-from ..common.blocks import groups_from, load_logits, tokens_of
+from ..common.blocks import is_set, load_logits
 from ..common.launch import Runtime, index, kernel, matrix
 from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, read_index, row_of
-from ..sample.edits import is_listed
+from ..sample.bitsets import bits_of_list
 from ..sample.summary import SlotRows
 
 LANES = constexpr(128)
+_PROBED_TILES = constexpr(8)
 
 
 @implements
@@ -74,9 +75,6 @@ def _ban_stops(
     stop_stride: tensor,
     stop_capacity: tensor,
     num_stop_ids: tensor,
-    ROW_TILES: constexpr,
-    GROUP: constexpr,
-    SIMT: constexpr,
 ) -> None:
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         slot = read_below(slots, slot_step, row, num_slots)
@@ -86,12 +84,10 @@ def _ban_stops(
             # The ban needs one other live token, which is nearly always in the first block.
             other, first = tl.full((), BANNED, tl.float32), 0
             while (count > 0) & (other == BANNED) & (first < vocab):
-                token = tokens_of(groups_from(first, ROW_TILES, GROUP), GROUP)
-                is_stop = is_listed(token, first, first + (ROW_TILES * TILE - 1), stops, count)
-                other = tl.max(
-                    tl.max(tl.where(is_stop, BANNED, load_logits(source, vocab, first, ROW_TILES, GROUP, SIMT)), 1)
-                )
-                first += ROW_TILES * TILE
+                x = load_logits(source, vocab, first, _PROBED_TILES, 32, False)
+                is_stop = is_set(bits_of_list(stops, count, vocab, first // 32, x.shape[0])[:, None], 32, False)
+                other = tl.max(tl.max(tl.where(is_stop, BANNED, x), 1))
+                first += _PROBED_TILES * TILE
             for start in range(0, tl.where(other > BANNED, count, 0), LANES):
                 entry = start + tl.arange(0, LANES)
                 ban_ids(source, vocab, tl.load(stops + entry, mask=entry < count, other=-1))

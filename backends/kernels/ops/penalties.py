@@ -8,8 +8,8 @@ from ...collect import implements
 from ..common.blocks import groups_from, is_set, job_block, load_bits, load_block, store_block
 from ..common.drafts import earlier_drafts
 from ..common.launch import Runtime, kernel
-from ..common.scalars import BANNED, TILE, clean, read_below, rounded, row_of
-from ..sample.edits import penalized, with_ids
+from ..common.scalars import BANNED, clean, read_below, rounded, row_of
+from ..sample.penalties import bit_of, inverse_of, is_neutral, penalized_block
 from ..sample.summary import SlotRows
 
 
@@ -70,16 +70,17 @@ def _penalize(
         slot = read_below(slots, slot_step, row, num_slots)
         if slot >= 0:
             group, drafts = groups_from(first, TILES, GROUP), earlier + row * max_drafts
-            slot_seen, last = row_of(seen, seen_stride, slot), first + (TILES * TILE - 1)
-            bits = load_bits(slot_seen, (vocab + 31) // 32, first, group, GROUP, SIMT)
+            bits = load_bits(row_of(seen, seen_stride, slot), (vocab + 31) // 32, first, group, GROUP, SIMT)
             r, f, p = tl.load(repetition + slot), tl.load(frequency + slot), tl.load(presence + slot)
-            if ((r == 1) & (f == 0) & (p == 0)) == 0:
+            if is_neutral(r, f, p) == 0:
                 # Few groups hold a seen token, and only those are read or written.
-                source, touched = row_of(logits, stride, row), with_ids(bits, group, drafts, max_drafts, GROUP)
+                source, touched = row_of(logits, stride, row), bits
+                for step in range(max_drafts):
+                    touched |= bit_of(tl.load(drafts + step), group, GROUP)
                 loaded = load_block(source, vocab, first, group, touched != 0, BANNED, GROUP, SIMT)
-                x = penalized(
-                    clean(loaded), first, last, group, vocab, bits, row_of(counts, counts_stride, slot),
-                    r, f, p, drafts, max_drafts, GROUP, SIMT, DIV_RN,
+                x = penalized_block(
+                    loaded.to(tl.float32), vocab, first, group, bits, row_of(counts, counts_stride, slot),
+                    r, inverse_of(r, DIV_RN), f, p, drafts, max_drafts, GROUP, SIMT, True,
                 )  # fmt: skip
-                changed = tl.where(is_set(touched, GROUP, SIMT), rounded(x, loaded.dtype), loaded)
+                changed = tl.where(is_set(touched, GROUP, SIMT), rounded(clean(x), loaded.dtype), loaded)
                 store_block(source, vocab, first, group, touched != 0, changed, GROUP, SIMT)

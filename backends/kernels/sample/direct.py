@@ -16,15 +16,15 @@ from .edits import Edits
 from .gather import gather
 from .picks import Draws
 from .redraw import redraw
-from .summary import Rows, summarize, summarize_edited
+from .summary import Rows, summarize
 from .threshold import find_thresholds
 from .triage import triage
 
 
 def draw(runtime: Runtime, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
     """Each row's token, and the summary that it was drawn from."""
-    summary = summarize(runtime, rows) if edits is None else summarize_edited(runtime, rows, edits)
-    return draw_summarized(runtime, rows, summary, edits or Edits.none(summary, rows.slots), cuts, draws), summary
+    summary = summarize(runtime, rows)
+    return draw_summarized(runtime, rows, summary, edits or Edits.none(rows.slots), cuts, draws), summary
 
 
 def draw_summarized(
@@ -41,7 +41,7 @@ def draw_summarized(
 def cut(runtime: Runtime, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
     """Each row's threshold, and its only token, BY_THRESHOLD or UNCUT. `every_row` includes greedy and uncut rows."""
     summary = summarize(runtime, rows)
-    edits = Edits.none(summary, rows.slots)
+    edits = Edits.none(rows.slots)
     plans, thresholds, only_tokens, _ = triage(runtime, rows, summary, edits, cuts, None, every_row)
     if cuts.top_k_step or cuts.has_top_p:  # With min-p alone, the floor is the exact threshold.
         thresholds, _ = find_thresholds(runtime, rows, summary, plans, gather(runtime, rows, summary, edits, plans))

@@ -1,6 +1,13 @@
-"""Masks, bias and penalties, applied in registers to logits on their way to the summary or the draw.
+"""Everything that changes logits before the cuts, applied in registers to a block that has just been loaded.
 
-`cuda/edits.py` has a form of `edited` that issues fewer instructions. The two must give the same results.
+`with_edits` is the one function that does so. It reads three kinds of table:
+
+- one bitset of allowed tokens, which is the grammar's mask or has every ban of the row merged into it;
+- the slot's seen bits and counts, for the penalties; and
+- the row's patches, which are the final logits of the few tokens that a list or a rule changes.
+
+The first pass over the logits calls `edit_and_record`. It looks up the row's settings, and copies them into a short
+record. Later kernels therefore need few arguments. They call `row_edits` for each row and `load_edited` for each block.
 """
 
 from typing import NamedTuple
@@ -10,19 +17,65 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..common.blocks import is_set, load_bits, load_block
-from ..common.scalars import BANNED, MAX_INT, clean, row_of
+from portable_sampling.ops.tensors import MAX_DRAFTS
 
-_BIAS_LANES = constexpr(512)
+from ..common.blocks import is_set, load_bits, load_block
+from ..common.scalars import BANNED, LARGEST, as_float32, at_most, row_of
+from .patches import width_of, with_patches
+from .penalties import inverse_of, is_neutral, penalized_block
+
+# The int32 words of a row's record. Its patches follow it. `edit_tables.py` writes the first three words.
+IS_MERGED = constexpr(0)  # 1 if the row's merged bitset applies.
+NUM_PATCHES = constexpr(1)
+SPARE = constexpr(2)  # The unused lanes of a scatter point here.
+_EDITED = constexpr(3)
+_MASK_STRIDE = constexpr(4)
+_SEEN_STRIDE = constexpr(5)
+_WIDTH = constexpr(6)  # The `width_of` the patches.
+_PENALTIES = constexpr(8)  # The repetition penalty, its inverse, the frequency penalty and the presence penalty.
+_DRAFTS = constexpr(16)
+_DRAFT_LANES = constexpr(MAX_DRAFTS)
+RECORD = constexpr(16 + MAX_DRAFTS)
+
+# The word _EDITED has these flags. The penalties' number of drafts and the mask's number of words are above them.
+_MASKED = constexpr(1)
+_PENALIZED = constexpr(2)
+_PATCHED = constexpr(4)
+_DRAFTS_SHIFT = constexpr(4)
+_WORDS_SHIFT = constexpr(12)
 
 
 class Edits(NamedTuple):
-    """The edits as kernel arguments. An absent feature has dummy tensors, which are never read."""
+    """The edits, as arguments of a kernel that runs after the first pass."""
 
+    records: Tensor
+    record_stride: int  # 0: the call has no edits.
+    mask: Tensor
+    seen: Tensor
+    counts: Tensor
+    counts_stride: int
+
+    @classmethod
+    def none(cls, words: Tensor) -> "Edits":
+        """`words` is any aligned int32 tensor, and is never read."""
+        return cls(words, 0, words, words, words, 0)
+
+    @property
+    def active(self) -> bool:
+        return self.record_stride > 0
+
+
+class EditTables(NamedTuple):
+    """The edits, as arguments of the first pass. An absent feature has dummy tensors, which are never read."""
+
+    records: Tensor
+    record_stride: int
     mask: Tensor
     mask_stride: int
     mask_words: int  # -1: no mask.
-    mask_flagged: int  # 1: the word after each row's last says whether that row's mask applies.
+    merged: int  # 1: each row's record says whether its mask applies.
+    patching: int  # 1: each row's record says how many patches it has.
+    penalizing: int
     repetition: Tensor
     frequency: Tensor
     presence: Tensor
@@ -30,151 +83,104 @@ class Edits(NamedTuple):
     seen_stride: int
     counts: Tensor
     counts_stride: int
-    penalties: int
     earlier: Tensor
     max_drafts: int
-    bias_ids: Tensor
-    bias_ids_stride: int
-    bias_values: Tensor
-    bias_values_stride: int
-    num_bias: Tensor
-    bias_capacity: int
 
     @classmethod
-    def none(cls, scratch: Tensor, words: Tensor) -> "Edits":
-        """`scratch` and `words` are any aligned float32 and int32 tensors."""
-        mask, penalties = (words, 0, -1, 0), (scratch, scratch, scratch, words, 0, words, 0, 0)
-        return cls._make((*mask, *penalties, words, 0, words, 0, scratch, 0, words, 0))
-
-    def with_mask(self, mask: Tensor | None) -> "Edits":
-        return self if mask is None else self._replace(mask=mask, mask_stride=mask.stride(0), mask_words=mask.shape[1])
-
-    def with_merged(self, merged: Tensor) -> "Edits":
-        """With masks that each end in their flag."""
-        return self.with_mask(merged)._replace(mask_words=merged.shape[1] - 1, mask_flagged=1)
+    def none(cls, floats: Tensor, words: Tensor) -> "EditTables":
+        """`floats` and `words` are any aligned float32 and int32 tensors."""
+        return cls(words, 0, words, 0, -1, 0, 0, 0, floats, floats, floats, words, 0, words, 0, words, 0)
 
     @property
-    def active(self) -> bool:
-        return self.mask_words >= 0 or self.penalties > 0 or self.bias_capacity > 0
+    def edits(self) -> Edits:
+        return Edits._make(getattr(self, name) for name in Edits._fields)
 
 
 @triton.jit
-def is_listed(token: tensor, first: tensor, last: tensor, ids: tensor, count: tensor) -> tensor:
-    """Which tokens, all within [first, last], are among the first `count` ids."""
-    found = tl.zeros(token.shape, tl.int32)
-    for entry in range(count):
-        listed = tl.load(ids + entry)
-        if (listed >= first) & (listed <= last):
-            found = tl.where(token == listed, 1, found)
-    return found != 0
+def model_logits(loaded: tensor, SIMT: constexpr) -> tensor:
+    """The float32 values that every edit starts from, patches included. A change of every logit belongs here."""
+    return as_float32(loaded, SIMT)
 
 
 @triton.jit
-def bit_of(token: tensor, group: tensor, GROUP: constexpr) -> tensor:
-    """One token as its group's bit, which takes far fewer registers than comparing every id. -1 is in no group."""
-    return tl.where(group == tl.where(token < 0, -1, token // GROUP), 1 << (token & (GROUP - 1)), 0)
-
-
-@triton.jit
-def add_bias(
-    x: tensor,
-    group: tensor,
-    first: tensor,
-    last: tensor,
-    vocab: tensor,
-    ids: tensor,
-    values: tensor,
-    count: tensor,
-    GROUP: constexpr,
-    SIMT: constexpr,
+def _group_bits(
+    bitset: tensor, words: tensor, first: tensor, group: tensor, GROUP: constexpr, SIMT: constexpr
 ) -> tensor:
-    """Add a slot's biases. It compares many of the ids at once, and takes a step only for those in the block."""
-    lane = tl.arange(0, _BIAS_LANES)
-    for start in range(0, count, _BIAS_LANES):
-        biased = tl.load(ids + start + lane, mask=start + lane < count, other=-1)
-        # A key holds both the token and its place in the list, so that one reduction finds the two.
-        keys = tl.where((biased >= first) & (biased <= last), (biased - first) * _BIAS_LANES + lane, MAX_INT)
-        key = tl.min(keys)
-        if key < MAX_INT:
-            biases = tl.zeros(x.shape, tl.float32)  # Ascend's compiler crashes if the inner loop carries x itself.
-            while key < MAX_INT:
-                token, value = first + key // _BIAS_LANES, tl.load(values + start + (key & (_BIAS_LANES - 1)))
-                biases = tl.where(is_set(bit_of(token, group, GROUP), GROUP, SIMT), value, biases)
-                key = tl.min(tl.where(keys > key, keys, MAX_INT))
-            x = clean(x + biases)
-    return x
-
-
-@triton.jit
-def with_ids(bits: tensor, group: tensor, ids: tensor, count: tensor, GROUP: constexpr) -> tensor:
-    """Each group's bits, plus those of the first `count` ids."""
-    for entry in range(count):
-        bits |= bit_of(tl.load(ids + entry), group, GROUP)
+    """As `load_bits`. With SIMT a group's bits are one byte, which needs no shift."""
+    if SIMT:
+        bits = tl.load(bitset.to(tl.pointer_type(tl.uint8)) + group, mask=group < 4 * words, other=0).to(tl.int32)
+    else:
+        bits = load_bits(bitset, words, first, group, GROUP, SIMT)
     return bits
 
 
 @triton.jit
-def _penalty(
-    x: tensor,
-    touched: tensor,
-    count: tensor,
-    repetition: tensor,
-    frequency: tensor,
-    presence: tensor,
-    DIV_RN: constexpr,
-) -> tensor:
-    reciprocal = 1.0 / repetition
-    if DIV_RN:
-        reciprocal = tl.where(repetition == 0, reciprocal, tl.div_rn(1.0, repetition))  # Intel's is wrong at 0.
-    after = x * tl.where(x > 0, reciprocal, repetition) - frequency * count.to(tl.float32)
-    after -= tl.where(count > 0, presence, presence * 0.0)
-    return tl.where(touched & (x > BANNED), clean(after), x)
-
-
-@triton.jit
-def penalized(
-    x: tensor,
-    first: tensor,
-    last: tensor,
-    group: tensor,
+def with_edits(
+    loaded: tensor,
     vocab: tensor,
-    bits: tensor,
+    first: tensor,
+    group: tensor,
+    mask: tensor,
+    mask_words: tensor,
+    penalizing: tensor,
+    seen: tensor,
     counts: tensor,
     repetition: tensor,
+    inverse: tensor,
     frequency: tensor,
     presence: tensor,
-    earlier: tensor,
-    max_drafts: tensor,
+    drafts: tensor,
+    num_drafts: tensor,
+    patches: tensor,
+    patch_width: tensor,
     GROUP: constexpr,
     SIMT: constexpr,
-    DIV_RN: constexpr,
+    CONTIGUOUS: constexpr,
 ) -> tensor:
-    """Clean logits after penalties. `counts` is the slot's row, and `bits` this block's part of its seen bits."""
-    if not SIMT:  # A vector unit reads the whole block of counts, and the repetition penalty alone needs none of them.
-        vocab = tl.where((frequency == 0) & (presence == 0), 0, vocab)
-    counted = load_block(counts, vocab, first, group, bits != 0, 0, GROUP, SIMT)
-    for step in range(max_drafts):
-        draft = tl.load(earlier + step)
-        if (draft >= first) & (draft <= last):
-            bit = bit_of(draft, group, GROUP)
-            counted = tl.where(is_set(bit, GROUP, SIMT), tl.where(is_set(bits, GROUP, SIMT), counted, 0) + 1, counted)
-            bits |= bit
-    return _penalty(x, is_set(bits, GROUP, SIMT), counted, repetition, frequency, presence, DIV_RN)
+    """A loaded block as clean float32, after every edit. Bans commute with the other edits, so they come last.
+
+    Each pointer is to this row's part of its table. `mask_words` is -1 for no mask, and `patch_width` 0 for no patches.
+    """
+    words, allowed = (vocab + 31) // 32, tl.full(group.shape, -1, tl.int32)
+    if mask_words >= 0:
+        allowed = _group_bits(mask, tl.minimum(mask_words, words), first, group, GROUP, SIMT)
+    x = model_logits(loaded, SIMT)
+    if penalizing:
+        x = penalized_block(
+            x, vocab, first, group, _group_bits(seen, words, first, group, GROUP, SIMT), counts,
+            repetition, inverse, frequency, presence, drafts, num_drafts, GROUP, SIMT, CONTIGUOUS,
+        )  # fmt: skip
+    if patch_width > 0:
+        x = with_patches(x, vocab, first, group, patches, patch_width, GROUP, SIMT)
+    return tl.where(is_set(allowed, GROUP, False) & (x > BANNED), at_most(x, LARGEST, SIMT), BANNED)
 
 
 @triton.jit
-def edited(
-    x: tensor,
-    first: tensor,
-    last: tensor,
-    group: tensor,
+def _store_float(word: tensor, value: tensor) -> None:
+    tl.store(word, value.to(tl.int32, bitcast=True))
+
+
+@triton.jit
+def _load_float(word: tensor) -> tensor:
+    return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def edit_and_record(
+    loaded: tensor,
     vocab: tensor,
+    first: tensor,
+    group: tensor,
     row: tensor,
     slot: tensor,
+    records: tensor,
+    record_stride: tensor,
     mask: tensor,
     mask_stride: tensor,
     mask_words: tensor,
-    mask_flagged: tensor,
+    merged: tensor,
+    patching: tensor,
+    penalizing: tensor,
     repetition: tensor,
     frequency: tensor,
     presence: tensor,
@@ -182,41 +188,101 @@ def edited(
     seen_stride: tensor,
     counts: tensor,
     counts_stride: tensor,
-    penalties: tensor,
     earlier: tensor,
     max_drafts: tensor,
-    bias_ids: tensor,
-    bias_values: tensor,
-    biased: tensor,
     GROUP: constexpr,
     SIMT: constexpr,
     DIV_RN: constexpr,
-) -> tuple[tensor, tensor]:
-    """A loaded block of tokens in [first, last] after every edit, and whether its row has any.
-
-    Bans commute with the rest, so they go last. The bias's ids and values are this row's, and `biased` is how
-    many it has.
-    """
-    mask, masked = row_of(mask, mask_stride, row), mask_words >= 0
-    if mask_flagged != 0:
-        masked = tl.load(mask + mask_words) != 0
-    r, f, p = 1.0, 0.0, 0.0
-    if penalties != 0:
+) -> tensor:
+    """The first pass's block after every edit. The row's last block, which is its shortest, also writes the record."""
+    record, drafts, patch_width = row_of(records, record_stride, row), earlier + row * max_drafts, 0
+    if merged != 0:
+        mask_words = tl.where(tl.load(record + IS_MERGED) != 0, mask_words, -1)
+    if patching != 0:
+        patch_width = tl.where(tl.load(record + NUM_PATCHES) > 0, width_of(vocab), 0)
+    r, inverse, f, p = 1.0, 1.0, 0.0, 0.0
+    if penalizing != 0:
         r, f, p = tl.load(repetition + slot), tl.load(frequency + slot), tl.load(presence + slot)
-    penalizing = ((r == 1) & (f == 0) & (p == 0)) == 0
+        inverse = inverse_of(r, DIV_RN)
+    penalizes = is_neutral(r, f, p) == 0
 
-    x, has_edits = clean(x), (masked | penalizing) | (biased > 0)
-    if has_edits:
-        # Both bitsets are requested before anything waits on one.
-        allowed = load_bits(mask, tl.where(masked, mask_words, 0), first, group, GROUP, SIMT) | tl.where(masked, 0, -1)
-        bits = load_bits(
-            row_of(seen, seen_stride, slot), tl.where(penalizing, (vocab + 31) // 32, 0), first, group, GROUP, SIMT
-        )
-        x = add_bias(x, group, first, last, vocab, bias_ids, bias_values, biased, GROUP, SIMT)
-        if penalizing:
-            slot_counts, drafts = row_of(counts, counts_stride, slot), earlier + row * max_drafts
-            x = penalized(
-                x, first, last, group, vocab, bits, slot_counts, r, f, p, drafts, max_drafts, GROUP, SIMT, DIV_RN
-            )
-        x = tl.where(is_set(allowed, GROUP, SIMT), x, BANNED)
-    return x, has_edits
+    if (first + loaded.numel >= vocab) & (record_stride != 0):
+        edited = tl.where(mask_words >= 0, _MASKED + (tl.minimum(mask_words, (vocab + 31) // 32) << _WORDS_SHIFT), 0)
+        edited += tl.where(penalizes, _PENALIZED + (max_drafts << _DRAFTS_SHIFT), 0)
+        tl.store(record + _EDITED, edited + tl.where(patch_width > 0, _PATCHED, 0))
+        tl.store(record + _MASK_STRIDE, mask_stride)
+        tl.store(record + _WIDTH, patch_width)
+        if penalizes:
+            tl.store(record + _SEEN_STRIDE, seen_stride)
+            _store_float(record + _PENALTIES, r)
+            _store_float(record + _PENALTIES + 1, inverse)
+            _store_float(record + _PENALTIES + 2, f)
+            _store_float(record + _PENALTIES + 3, p)
+            if max_drafts > 0:
+                lane = tl.arange(0, _DRAFT_LANES)
+                path = tl.load(drafts + lane, mask=lane < max_drafts)
+                tl.store(record + _DRAFTS + lane, path, mask=lane < max_drafts)
+
+    return with_edits(
+        loaded, vocab, first, group, row_of(mask, mask_stride, row), mask_words,
+        penalizes, row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot), r, inverse, f, p,
+        drafts, max_drafts, record + RECORD, patch_width, GROUP, SIMT, True,
+    )  # fmt: skip
+
+
+@triton.jit
+def row_edits(
+    records: tensor,
+    record_stride: tensor,
+    mask: tensor,
+    seen: tensor,
+    counts: tensor,
+    counts_stride: tensor,
+    row: tensor,
+    slot: tensor,
+) -> tuple[tensor, tensor, tensor, tensor, tensor, tensor, tensor, tensor, tensor]:
+    """What `load_edited` needs to know of a row that is not padding. The first value is 0 if the row has no edits."""
+    record, edited = row_of(records, record_stride, row), tl.full((), 0, tl.int32)
+    mask_stride, seen_stride = 0, 0
+    r, inverse, f, p = 1.0, 1.0, 0.0, 0.0
+    if record_stride != 0:
+        edited, mask_stride = tl.load(record + _EDITED), tl.load(record + _MASK_STRIDE)
+    if (edited & _PENALIZED) != 0:
+        seen_stride = tl.load(record + _SEEN_STRIDE)
+        r, inverse = _load_float(record + _PENALTIES), _load_float(record + _PENALTIES + 1)
+        f, p = _load_float(record + _PENALTIES + 2), _load_float(record + _PENALTIES + 3)
+    mask, seen = row_of(mask, mask_stride, row), row_of(seen, seen_stride, slot)
+    return edited, record, mask, seen, row_of(counts, counts_stride, slot), r, inverse, f, p
+
+
+@triton.jit
+def load_edited(
+    source: tensor,
+    vocab: tensor,
+    first: tensor,
+    group: tensor,
+    edited: tensor,
+    record: tensor,
+    mask: tensor,
+    seen: tensor,
+    counts: tensor,
+    repetition: tensor,
+    inverse: tensor,
+    frequency: tensor,
+    presence: tensor,
+    GROUP: constexpr,
+    SIMT: constexpr,
+) -> tensor:
+    """A block of the row `source` as clean float32, after every edit. The other arguments come from `row_edits`.
+
+    Tokens from `vocab` on are -inf. It may be any multiple of 32 below the real size, to read less. With SIMT the
+    groups may lie anywhere.
+    """
+    loaded, patch_width = load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT), 0
+    if (edited & _PATCHED) != 0:
+        patch_width = tl.load(record + _WIDTH)
+    return with_edits(
+        loaded, vocab, first, group, mask, tl.where((edited & _MASKED) != 0, edited >> _WORDS_SHIFT, -1),
+        (edited & _PENALIZED) != 0, seen, counts, repetition, inverse, frequency, presence,
+        record + _DRAFTS, (edited >> _DRAFTS_SHIFT) & 0xFF, record + RECORD, patch_width, GROUP, SIMT, not SIMT,
+    )  # fmt: skip

@@ -13,11 +13,11 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops.tensors import MAX_ROWS
 
-from ..common.blocks import groups_from, load_block, needs_job_loop, own_jobs, store_block
+from ..common.blocks import groups_from, needs_job_loop, own_jobs, store_block
 from ..common.launch import Runtime, kernel
-from ..common.scalars import BANNED, MAX_INT, TILE, list_length, read_index, row_of, weight
+from ..common.scalars import BANNED, MAX_INT, TILE, read_index, row_of, weight
 from . import plans as fields
-from .edits import Edits, edited
+from .edits import Edits, load_edited, row_edits
 from .plans import COPIED, GATHERED, GATHERED_SHARE, PARTS, SETTLED, plan_of, read_int
 from .summary import Rows, summary_length, summary_of, tiles_in
 
@@ -74,26 +74,12 @@ def _gather(
     slot_step: tensor,
     summaries: tensor,
     plans: tensor,
+    records: tensor,
+    record_stride: tensor,
     mask: tensor,
-    mask_stride: tensor,
-    mask_words: tensor,
-    mask_flagged: tensor,
-    repetition: tensor,
-    frequency: tensor,
-    presence: tensor,
     seen: tensor,
-    seen_stride: tensor,
     counts: tensor,
     counts_stride: tensor,
-    penalties: tensor,
-    earlier: tensor,
-    max_drafts: tensor,
-    bias_ids: tensor,
-    bias_ids_stride: tensor,
-    bias_values: tensor,
-    bias_values_stride: tensor,
-    num_bias: tensor,
-    bias_capacity: tensor,
     buffers: tensor,
     buffer_stride: tensor,
     tile_lists: tensor,
@@ -102,7 +88,6 @@ def _gather(
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
-    DIV_RN: constexpr,
     LOOPS: constexpr,
 ) -> None:
     end, step = own_jobs(jobs, LOOPS)
@@ -112,11 +97,10 @@ def _gather(
         route = read_int(plan, fields.ROUTE)
         if route != SETTLED:
             source, buffer = row_of(logits, stride, row), row_of(buffers, buffer_stride, row)
-            slot = 0
-            if (penalties != 0) | (bias_capacity > 0):
-                slot = read_index(slots, slot_step, row)
-            ids, values = row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot)
-            biased = list_length(num_bias, slot, bias_capacity)
+            slot = read_index(slots, slot_step, row)
+            edited, record, row_mask, row_seen, row_counts, r, inverse, f, presence = row_edits(
+                records, record_stride, mask, seen, counts, counts_stride, row, slot
+            )
 
             checking, below = tl.load(plan + fields.TOTAL) > 0, 0.0
             needed, best, temperature = 0.0, 0.0, 1.0
@@ -136,12 +120,9 @@ def _gather(
                         tile = current * PARTS + part
                         first = tile * TILE
                         group = groups_from(first, 1, GROUP)
-                        x, _ = edited(
-                            load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT),
-                            first, first + (TILE - 1), group, vocab, row, slot,
-                            mask, mask_stride, mask_words, mask_flagged,
-                            repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                            earlier, max_drafts, ids, values, biased, GROUP, SIMT, DIV_RN,
+                        x = load_edited(
+                            source, vocab, first, group,
+                            edited, record, row_mask, row_seen, row_counts, r, inverse, f, presence, GROUP, SIMT,
                         )  # fmt: skip
                         tl.store(buffer + place * TILE + tl.arange(0, TILE), tl.reshape(x, (TILE,)))
                         tl.store(row_of(tile_lists, tile_list_stride, row) + place, tile)
@@ -157,12 +138,9 @@ def _gather(
                     enough = 2 * tl.load(plan + fields.EXCESS) / tl.minimum(tl.cdiv(vocab, TILES * TILE), PARTS)
                 while (start < vocab) & ((route == COPIED) | (below <= enough)):
                     groups = groups_from(start, TILES, GROUP)
-                    block, _ = edited(
-                        load_block(source, vocab, start, groups, True, BANNED, GROUP, SIMT),
-                        start, start + (TILES * TILE - 1), groups, vocab, row, slot,
-                        mask, mask_stride, mask_words, mask_flagged,
-                        repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                        earlier, max_drafts, ids, values, biased, GROUP, SIMT, DIV_RN,
+                    block = load_edited(
+                        source, vocab, start, groups,
+                        edited, record, row_mask, row_seen, row_counts, r, inverse, f, presence, GROUP, SIMT,
                     )  # fmt: skip
                     if route == COPIED:
                         store_block(buffer, vocab, start, groups, True, block, GROUP, SIMT)

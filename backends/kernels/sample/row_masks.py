@@ -1,196 +1,138 @@
-"""Every ban on a row folded into one bitset, so that the pass over the logits knows only masks."""
+"""The bits that a row's grammar, allowed ids and minimum length leave, in either of the ways of `bitsets.py`.
 
-from typing import Any
+The minimum length bans the stop ids only if some other token survives the grammar, the allowed ids and the biases.
+Nearly always the first permitted token does.
+"""
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 from triton.language import constexpr, tensor
 
-from portable_sampling import SlotState
-from portable_sampling.ops.state import BAD_WORD_FIELDS, HISTORY_FIELDS
-from portable_sampling.ops.tensors import words_for
+from ..common.blocks import groups_from, is_set, load_bits, load_block
+from ..common.scalars import BANNED, TILE, clamp, clean
+from .bitsets import LANES, WORDS, bits_of, bits_of_list, clear_ids, is_token, listed
+from .edits import model_logits
 
-from ..common.blocks import groups_from, is_set, load_bits, load_logits
-from ..common.drafts import Earlier
-from ..common.launch import Runtime, index, kernel, optional_index, optional_matrix
-from ..common.scalars import BANNED, TILE, clamp, list_length, read_below, row_of
-from ..ops.bad_words import WordTables, completed_words
-from ..ops.masks import mask_of
-from ..ops.min_tokens import LANES, stops_to_ban
-from .edits import Edits, add_bias, bit_of, with_ids
-from .summary import SlotRows
-
-
-def needs_merging(state: SlotState, mask_rows: Tensor | None) -> bool:
-    """Whether the grammar's mask, as it was given, is not all that bans tokens."""
-    return any(part is not None for part in (mask_rows, state.allowed_ids, state.stop_ids, state.bad_word_ids))
-
-
-def ban_tables(
-    s: SlotState, positions: Tensor, mask: Tensor | None, mask_rows: Tensor | None, dummy: Tensor
-) -> dict[str, Any]:
-    """All that bans tokens, as kernel arguments. An absent table has width 0, and the int32 dummy is never read."""
-
-    def by_slot(*names: str) -> dict[str, Tensor]:
-        return {name: dummy if getattr(s, name) is None else getattr(s, name) for name in names}
-
-    words = WordTables.none(dummy)
-    if s.bad_word_ids is not None:
-        words = WordTables.of(**{name: getattr(s, name) for name in (*BAD_WORD_FIELDS, *HISTORY_FIELDS)})
-    return {
-        "mask": optional_matrix(mask, dummy),
-        "num_masks": 0 if mask is None else mask.shape[0],
-        "mask_rows": optional_index(mask_rows, dummy),
-        "allowed_ids": optional_matrix(s.allowed_ids, dummy),
-        "positions": index(positions),
-        "stop_ids": optional_matrix(s.stop_ids, dummy),
-        **by_slot("num_allowed", "min_lengths", "num_stop_ids"),
-        **words._asdict(),
-    }
-
-
-def list_arguments(edits: Edits) -> dict[str, Any]:
-    """The edits that bans depend on: the earlier drafts and the bias."""
-    return {name: value for name, value in edits._asdict().items() if "bias" in name or name in Earlier._fields}
-
-
-def with_bans(
-    runtime: Runtime,
-    logits: Tensor,
-    slots: Tensor,
-    positions: Tensor,
-    state: SlotState,
-    mask: Tensor | None,
-    mask_rows: Tensor | None,
-    edits: Edits,
-) -> Edits:
-    """The edits with a mask that holds the grammar, the allowed ids, the minimum length and the bad words."""
-    if not needs_merging(state, mask_rows):
-        return edits.with_mask(mask)
-    merged = runtime.empty(torch.int32, logits.shape[0], words_for(logits.shape[1]) + 1)
-    rows, bans = (
-        SlotRows.of(logits, slots, state.temperature),
-        ban_tables(state, positions, mask, mask_rows, edits.mask),
-    )
-    runtime.launch_rows(_merge_bans, logits.shape[0], rows, bans, list_arguments(edits), merged=merged)
-    return edits.with_merged(merged)
+_PROBED_TILES = constexpr(8)
+_PROBED_WORDS = constexpr(_PROBED_TILES.value * TILE.value // 32)
 
 
 @triton.jit
-def _permitted(
-    grammar_bits: tensor,
-    group: tensor,
+def _ruled_out(
+    source: tensor, vocab: tensor, ids: tensor, biases: tensor, first: tensor, count: tensor, SIMT: constexpr
+) -> tensor:
+    """For LANES of a slot's biases: the id if its logit is -inf after the bias, or else -1."""
+    token, entry = listed(ids, first, count), first + tl.arange(0, LANES)
+    x = clean(model_logits(tl.load(source + clamp(token, vocab - 1)), SIMT))
+    return tl.where(x + tl.load(biases + entry, mask=entry < count, other=0.0) > BANNED, -1, token)
+
+
+@triton.jit
+def _granted(grammar: tensor, grammar_words: tensor, first_word: tensor, COUNT: constexpr) -> tensor:
+    """Words of the grammar's mask. `grammar_words` is -1 for a row that has none."""
+    word = first_word + tl.arange(0, COUNT)
+    granted = tl.load(grammar + word, mask=word < tl.maximum(grammar_words, 0), other=0)
+    return granted | tl.where(grammar_words < 0, -1, 0)
+
+
+@triton.jit
+def _any_live(x: tensor, bits: tensor) -> tensor:
+    """Whether any logit of a block of [words, 32] is above -inf and has its bit set."""
+    return tl.max(tl.max(tl.where(is_set(bits[:, None], 32, False), x, BANNED), 1)) > BANNED
+
+
+@triton.jit
+def permitted_words(
+    first_word: tensor,
+    source: tensor,
+    vocab: tensor,
+    grammar: tensor,
+    grammar_words: tensor,
     allowed: tensor,
     allowed_count: tensor,
     stops: tensor,
     stop_count: tensor,
-    ban_holds: tensor,
-    GROUP: constexpr,
-) -> tensor:
-    """The bits that the allowed list, if there is one, and the ban on stop ids leave."""
-    none = tl.zeros(group.shape, tl.int32)
-    listed = with_ids(none, group, allowed, allowed_count, GROUP) | tl.where(allowed_count == 0, -1, 0)
-    return grammar_bits & listed & ~tl.where(ban_holds, with_ids(none, group, stops, stop_count, GROUP), 0)
-
-
-@kernel()
-def _merge_bans(
-    jobs: tensor,
-    logits: tensor,
-    stride: tensor,
-    vocab: tensor,
-    slots: tensor,
-    slot_step: tensor,
-    num_slots: tensor,
-    mask: tensor,
-    mask_stride: tensor,
-    mask_words: tensor,
-    num_masks: tensor,
-    mask_rows: tensor,
-    mask_row_step: tensor,
-    allowed_ids: tensor,
-    allowed_stride: tensor,
-    allowed_capacity: tensor,
-    num_allowed: tensor,
-    positions: tensor,
-    position_step: tensor,
-    min_lengths: tensor,
-    stop_ids: tensor,
-    stop_stride: tensor,
-    stop_capacity: tensor,
-    num_stop_ids: tensor,
-    word_ids: tensor,
-    word_ids_stride: tensor,
-    word_ids_capacity: tensor,
-    offsets: tensor,
-    offsets_stride: tensor,
-    max_words: tensor,
-    num_words: tensor,
-    history: tensor,
-    history_stride: tensor,
-    max_len: tensor,
-    prompt_lengths: tensor,
-    lengths: tensor,
-    earlier: tensor,
-    max_drafts: tensor,
     bias_ids: tensor,
-    bias_ids_stride: tensor,
-    bias_values: tensor,
-    bias_values_stride: tensor,
-    num_bias: tensor,
-    bias_capacity: tensor,
-    merged: tensor,
-    ROW_TILES: constexpr,
-    CHUNK: constexpr,
+    biases: tensor,
+    bias_count: tensor,
+    SIMT: constexpr,
+) -> tensor:
+    """One job's words of the bitset, without SCATTER."""
+    stopping = bits_of_list(stops, stop_count, vocab, first_word, WORDS)
+    first = tl.where(tl.max(tl.where(stopping != 0, 1, 0)) > 0, 0, vocab)  # A job without stop ids need not look.
+    while (first >= 0) & (first < vocab):
+        word, group = first // 32, groups_from(first, _PROBED_TILES, 32)
+        x = clean(model_logits(load_block(source, vocab, first, group, True, BANNED, 32, False), SIMT))
+        others = _granted(grammar, grammar_words, word, _PROBED_WORDS)
+        first += _PROBED_TILES * TILE
+        if _any_live(x, others):
+            if allowed_count > 0:
+                others &= bits_of_list(allowed, allowed_count, vocab, word, _PROBED_WORDS)
+            others &= ~bits_of_list(stops, stop_count, vocab, word, _PROBED_WORDS)
+            for entry in range(0, bias_count, LANES):
+                ruled_out = _ruled_out(source, vocab, bias_ids, biases, entry, bias_count, SIMT)
+                others &= ~bits_of(ruled_out, vocab, word, _PROBED_WORDS)
+            first = tl.where(_any_live(x, others), -1, first)  # -1 says that a token survives.
+
+    bits = _granted(grammar, grammar_words, first_word, WORDS) & ~(stopping & tl.where(first < 0, -1, 0))
+    if allowed_count > 0:
+        bits &= bits_of_list(allowed, allowed_count, vocab, first_word, WORDS)
+    return bits
+
+
+@triton.jit
+def _has_survivor(source: tensor, vocab: tensor, bitset: tensor, GROUP: constexpr, SIMT: constexpr) -> tensor:
+    """Whether any token whose bit is set is above -inf. It reads only the blocks that have such bits."""
+    width, best, word = (vocab + 31) // 32, tl.full((), BANNED, tl.float32), 0
+    while (best == BANNED) & (word < width):
+        ahead = word + tl.arange(0, WORDS)
+        found = tl.min(tl.where(tl.load(bitset + ahead, mask=ahead < width, other=0) != 0, ahead, word + WORDS))
+        first, word = found * 32, found + _PROBED_WORDS
+        group = groups_from(first, _PROBED_TILES, GROUP)
+        x = clean(model_logits(load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT), SIMT))
+        best = tl.max(tl.where(is_set(load_bits(bitset, width, first, group, GROUP, SIMT), GROUP, SIMT), x, BANNED))
+    return best > BANNED
+
+
+@triton.jit
+def scatter_permitted(
+    bitset: tensor,
+    source: tensor,
+    vocab: tensor,
+    grammar: tensor,
+    grammar_words: tensor,
+    allowed: tensor,
+    allowed_count: tensor,
+    stops: tensor,
+    stop_count: tensor,
+    bias_ids: tensor,
+    biases: tensor,
+    bias_count: tensor,
     GROUP: constexpr,
     SIMT: constexpr,
 ) -> None:
-    width = (vocab + 31) // 32
-    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        slot = read_below(slots, slot_step, row, num_slots)
-        if slot >= 0:
-            grammar, grammar_words = mask_of(row, num_masks, mask_words, mask_rows, mask_row_step)
-            grammar_bits = row_of(mask, mask_stride, tl.maximum(grammar, 0))
-            allowed = row_of(allowed_ids, allowed_stride, slot)
-            allowed_count = list_length(num_allowed, slot, allowed_capacity)
-            stops = row_of(stop_ids, stop_stride, slot)
-            stop_count = stops_to_ban(row, slot, positions, position_step, min_lengths, num_stop_ids, stop_capacity)
-            word_count, biased = list_length(num_words, slot, max_words), list_length(num_bias, slot, bias_capacity)
-            ids, values = row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot)
-
-            # The minimum length needs one other token that survives the steps before it.
-            other, first = tl.full((), BANNED, tl.float32), 0
-            while (stop_count > 0) & (other == BANNED) & (first < vocab):
-                group, last = groups_from(first, ROW_TILES, GROUP), first + (ROW_TILES * TILE - 1)
-                granted = load_bits(grammar_bits, grammar_words, first, group, GROUP, SIMT) | tl.where(
-                    grammar < 0, -1, 0
-                )
-                live = is_set(
-                    _permitted(granted, group, allowed, allowed_count, stops, stop_count, True, GROUP), GROUP, SIMT
-                )
-                x = load_logits(row_of(logits, stride, row), vocab, first, ROW_TILES, GROUP, SIMT)
-                x = add_bias(x, group, first, last, vocab, ids, values, biased, GROUP, SIMT)
-                other = tl.max(tl.max(tl.where(live, x, BANNED), 1))
-                first += ROW_TILES * TILE
-
-            result = row_of(merged, width + 1, row)
-            masked = (grammar >= 0) | (allowed_count + stop_count + word_count > 0)
-            tl.store(result + width, masked.to(tl.int32))
-            for start in range(0, tl.where(masked, width, 0), CHUNK):
-                word = start + tl.arange(0, CHUNK)
-                bits = tl.load(grammar_bits + word, mask=word < grammar_words, other=0) | tl.where(grammar < 0, -1, 0)
-                bits = _permitted(bits, word, allowed, allowed_count, stops, stop_count, other > BANNED, 32)
-                for first_word in range(0, word_count, LANES):
-                    banned = completed_words(
-                        first_word, word_count, row_of(word_ids, word_ids_stride, slot), word_ids_capacity,
-                        row_of(offsets, offsets_stride, slot), row_of(history, history_stride, slot),
-                        tl.load(prompt_lengths + slot), clamp(tl.load(lengths + slot), max_len),
-                        earlier + row * max_drafts, max_drafts, False,
-                    )  # fmt: skip
-                    highest = tl.max(tl.where(banned < (start + CHUNK) * 32, banned, -1))
-                    while highest >= start * 32:
-                        bits &= ~bit_of(highest, word, 32)
-                        highest = tl.max(tl.where(banned < highest, banned, -1))
-                tl.store(result + word, bits, mask=word < width)
+    """The whole bitset, with SCATTER. If no other token survives, it starts again without the stop ids."""
+    width, again = (vocab + 31) // 32, vocab > 0
+    while again:
+        for first in range(0, width, WORDS):
+            word = first + tl.arange(0, WORDS)
+            granted = _granted(grammar, tl.where(allowed_count > 0, 0, grammar_words), first, WORDS)
+            tl.store(bitset + word, granted, mask=word < width)
+        tl.debug_barrier()
+        for first in range(0, allowed_count, LANES):
+            token = listed(allowed, first, allowed_count)
+            known, at = is_token(token, vocab), token >> 5
+            bit = tl.load(grammar + at, mask=known & (at < grammar_words), other=tl.where(grammar_words < 0, -1, 0))
+            tl.atomic_or(bitset + at, bit & (1 << (token & 31)), mask=known, sem="relaxed")
+        tl.debug_barrier()
+        again = stop_count > 0
+        if again:
+            for first in range(0, stop_count, LANES):
+                clear_ids(bitset, listed(stops, first, stop_count), vocab)
+            for first in range(0, bias_count, LANES):
+                ruled_out = _ruled_out(source, vocab, bias_ids, biases, first, bias_count, SIMT)
+                clear_ids(bitset, ruled_out, vocab)
+            tl.debug_barrier()
+            again = _has_survivor(source, vocab, bitset, GROUP, SIMT) == 0
+            tl.debug_barrier()
+        stop_count = 0

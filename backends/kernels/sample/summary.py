@@ -20,13 +20,12 @@ from ..common.scalars import (
     MAX_INT,
     TILE,
     clean,
-    list_length,
     read_below,
     read_temperature,
     row_of,
     weight,
 )
-from .edits import Edits, edited
+from .edits import EditTables, edit_and_record
 from .moments import PLANES, store_moments
 
 
@@ -76,7 +75,7 @@ def summarize(runtime: Runtime, rows: Rows) -> Tensor:
     return summary
 
 
-def summarize_edited(runtime: Runtime, rows: Rows, edits: Edits, moments: Tensor | None = None) -> Tensor:
+def summarize_edited(runtime: Runtime, rows: Rows, tables: EditTables, moments: Tensor | None = None) -> Tensor:
     """As `summarize`, of the logits after their edits. The same pass fills in the `moments` of every row."""
     summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
     runtime.launch_blocks(
@@ -84,7 +83,7 @@ def summarize_edited(runtime: Runtime, rows: Rows, edits: Edits, moments: Tensor
         rows.size,
         rows.vocab,
         rows,
-        edits,
+        tables,
         summaries=summary,
         moments=summary if moments is None else moments,
         MOMENTS=moments is not None,
@@ -206,10 +205,14 @@ def _summarize_edited(
     scaled: tensor,
     summaries: tensor,
     moments: tensor,
+    records: tensor,
+    record_stride: tensor,
     mask: tensor,
     mask_stride: tensor,
     mask_words: tensor,
-    mask_flagged: tensor,
+    merged: tensor,
+    patching: tensor,
+    penalizing: tensor,
     repetition: tensor,
     frequency: tensor,
     presence: tensor,
@@ -217,15 +220,8 @@ def _summarize_edited(
     seen_stride: tensor,
     counts: tensor,
     counts_stride: tensor,
-    penalties: tensor,
     earlier: tensor,
     max_drafts: tensor,
-    bias_ids: tensor,
-    bias_ids_stride: tensor,
-    bias_values: tensor,
-    bias_values_stride: tensor,
-    num_bias: tensor,
-    bias_capacity: tensor,
     MOMENTS: constexpr,
     TILES: constexpr,
     GROUP: constexpr,
@@ -242,13 +238,10 @@ def _summarize_edited(
         slot = read_below(slots, slot_step, row, num_slots)
         if slot >= 0:
             row_temperature, greedy = read_temperature(temperature, slot, scaled, MIN_MAX)
-            x, _ = edited(
-                loaded, first, first + (TILES * TILE - 1), group, vocab, row, slot,
-                mask, mask_stride, mask_words, mask_flagged,
-                repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                earlier, max_drafts,
-                row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot),
-                list_length(num_bias, slot, bias_capacity), GROUP, SIMT, DIV_RN,
+            x = edit_and_record(
+                loaded, vocab, first, group, row, slot, records, record_stride, mask, mask_stride, mask_words, merged,
+                patching, penalizing, repetition, frequency, presence, seen, seen_stride, counts, counts_stride,
+                earlier, max_drafts, GROUP, SIMT, DIV_RN,
             )  # fmt: skip
             store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy, MIN_MAX)
         if MOMENTS:  # Taking them before the edits would spill registers on DG2.

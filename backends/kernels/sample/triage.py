@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
-from ..common.blocks import groups_from, load_block, load_logits, needs_job_loop, own_jobs
+from ..common.blocks import groups_from, load_logits, needs_job_loop, own_jobs
 from ..common.launch import Runtime, kernel
 from ..common.noise import read_key
 from ..common.scalars import (
@@ -24,7 +24,6 @@ from ..common.scalars import (
     SMALLEST,
     TILE,
     just_below,
-    list_length,
     read_below,
     read_temperature,
     row_of,
@@ -32,7 +31,7 @@ from ..common.scalars import (
 )
 from . import plans as fields
 from .cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts, search
-from .edits import Edits, edited
+from .edits import Edits, load_edited, row_edits
 from .picks import Draws, leading_tile, needed_logit, pick_in_tile, read_forced
 from .plans import COPIED, GATHERED, GATHERED_SHARE, IN_PLACE, PARTS, PLAN_LENGTH, SETTLED, plan_of
 from .summary import Rows, best_tile, mass_of_tiles, summary_of, tiles_in
@@ -164,26 +163,12 @@ def _triage(
     temperature: tensor,
     scaled: tensor,
     summaries: tensor,
+    records: tensor,
+    record_stride: tensor,
     mask: tensor,
-    mask_stride: tensor,
-    mask_words: tensor,
-    mask_flagged: tensor,
-    repetition: tensor,
-    frequency: tensor,
-    presence: tensor,
     seen: tensor,
-    seen_stride: tensor,
     counts: tensor,
     counts_stride: tensor,
-    penalties: tensor,
-    earlier: tensor,
-    max_drafts: tensor,
-    bias_ids: tensor,
-    bias_ids_stride: tensor,
-    bias_values: tensor,
-    bias_values_stride: tensor,
-    num_bias: tensor,
-    bias_capacity: tensor,
     top_k: tensor,
     top_k_step: tensor,
     top_p: tensor,
@@ -206,7 +191,6 @@ def _triage(
     GROUP: constexpr,
     SEARCH_GROUP: constexpr,
     SIMT: constexpr,
-    DIV_RN: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
     LOOPS: constexpr,
@@ -239,14 +223,12 @@ def _triage(
 
                 first = tile * TILE
                 group = groups_from(first, 1, GROUP)
-                opened, has_edits = edited(
-                    load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT),
-                    first, first + (TILE - 1), group, vocab, row, slot,
-                    mask, mask_stride, mask_words, mask_flagged,
-                    repetition, frequency, presence, seen, seen_stride, counts, counts_stride, penalties,
-                    earlier, max_drafts,
-                    row_of(bias_ids, bias_ids_stride, slot), row_of(bias_values, bias_values_stride, slot),
-                    list_length(num_bias, slot, bias_capacity), GROUP, SIMT, DIV_RN,
+                edited, record, row_mask, row_seen, row_counts, r, inverse, f, presence = row_edits(
+                    records, record_stride, mask, seen, counts, counts_stride, row, slot
+                )
+                opened = load_edited(
+                    row_of(logits, stride, row), vocab, first, group,
+                    edited, record, row_mask, row_seen, row_counts, r, inverse, f, presence, GROUP, SIMT,
                 )  # fmt: skip
                 x = tl.reshape(opened, (TILE,))
 
@@ -271,7 +253,7 @@ def _triage(
                     floor = _top_k_floor(summary, tiles, floor, best, k, CHUNK, SEARCH_GROUP, SIMT)
                 if settled == 0:
                     route = _store_plan(
-                        plan, summary, tiles, has_edits, floor, best, row_temperature, k, p, total, needed, CHUNK
+                        plan, summary, tiles, edited != 0, floor, best, row_temperature, k, p, total, needed, CHUNK
                     )
         tl.store(plan + fields.ROUTE, route.to(tl.float32))
         tl.store(plan + fields.FLOOR, floor)

@@ -135,13 +135,12 @@ def test_a_long_unsorted_list_of_biases_reaches_every_kernel(ops):
 
 
 def test_a_greedy_row_does_not_need_two_kernels_to_round_its_edits_alike(ops, monkeypatch):
-    edited = triage.edited
+    edited = triage.load_edited
 
     def one_bit_lower(*args):
-        values, has_edits = edited(*args)
-        return values * 0.99999994, has_edits
+        return edited(*args) * 0.99999994
 
-    monkeypatch.setattr(triage, "edited", one_bit_lower)
+    monkeypatch.setattr(triage, "load_edited", one_bit_lower)
     logits = normal(1)
     logits[0, VOCAB - 10] = 9
     assert ops["sample"](**call(logits, top_k=1, biases=({5: 1.0},))).tokens.tolist() == [VOCAB - 10]
