@@ -7,7 +7,7 @@ import torch
 
 from . import tensors as t
 from .catalog import Arguments, op
-from .rows import BANNED, clean, earlier_drafts, listed, live_rows, unpack_bits
+from .rows import BANNED, clean, earlier_drafts, example_ids, listed, live_rows, unpack_bits
 
 
 def mask_rule(rows_name: str) -> Callable[[Arguments], None]:
@@ -63,7 +63,16 @@ def apply_min_tokens(
             logits[row, stops] = BANNED
 
 
-@op(writes=("logits",), together=(("drafts", "row_starts"),))
+def _bad_words_example(vocab_size: int) -> Arguments:
+    """Slot 0's last word begins in its prompt. Slot 2 has a word for its drafts as a chain, and one for a tree."""
+    return {
+        "bad_word_ids": example_ids(vocab_size, [[1, 7, 7, 7, 7, 6, 2, 9], *[[1, 2, 3, 5, 4, 2, 5, 8]] * 3]),
+        "bad_word_offsets": torch.tensor([[0, 1, 5, 8]] * 4, dtype=torch.int32),
+        "num_bad_words": torch.tensor([3, 0, 3, 0], dtype=torch.int32),
+    }
+
+
+@op(writes=("logits",), together=(("drafts", "row_starts"),), example=_bad_words_example)
 def apply_bad_words(
     logits: t.Logits,
     slots: t.RowIndex,

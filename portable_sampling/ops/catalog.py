@@ -119,7 +119,7 @@ def op(
     - `together` lists the groups of optional arguments that must be given together or not at all.
     - `rule` makes any check that the annotations cannot express. It may read shapes and plain values only.
     - `example` takes a vocabulary size, and returns the arguments that `examples.batch` lacks. Verification and warm-up
-      use them.
+      use them, so they have that batch's 8 rows, 5 requests and 4 slots. Each argument must change the result.
     - `optional` lets `select` succeed even if no backend provides the op or passes its verification. Calling the op
       then raises an error. Every op that is added after a release must be optional, so that it cannot stop an engine
       from starting.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import tensors as t
-from .catalog import op
+from .catalog import Arguments, op
 from .rows import BANNED, LARGEST, MAX_TEMPERATURE, clean, is_greedy, live_rows, pack_bits, scores
 
 #: The entries of `top_p_over`. Top-p is a share of what min-p and top-k left, of what top-k left, or of the whole row.
@@ -92,7 +92,17 @@ def apply_min_p(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFloat, m
             logits[row, ~surviving(logits[row], row_temperature, min_p=float(min_p[slot]))] = BANNED
 
 
-@op(writes=("logits",))
+def _cuts_example(vocab_size: int) -> Arguments:
+    """Top-k decides slot 1, because its top-p is a share of the whole row. Min-p or top-p decides slot 2."""
+    return {
+        "top_k": torch.tensor([3, 4, 20, 0]),
+        "top_p": torch.tensor([0.5, 0.6, 0.9, 0.8], dtype=torch.float32),
+        "min_p": torch.tensor([0.0, 0.0, 0.3, 0.0], dtype=torch.float32),
+        "top_p_over": torch.tensor([OVER_KEPT, OVER_ALL, OVER_KEPT, OVER_TOP_K], dtype=torch.int32),
+    }
+
+
+@op(writes=("logits",), example=_cuts_example)
 def apply_top_k_top_p(
     logits: t.Logits,
     slots: t.RowIndex,
@@ -124,7 +134,7 @@ def apply_top_k_top_p(
             logits[row, ~surviving(logits[row], row_temperature, k, p, least, over)] = BANNED
 
 
-@op()
+@op(example=_cuts_example)
 def sampling_mask(
     logits: t.Logits,
     slots: t.RowIndex,

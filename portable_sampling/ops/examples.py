@@ -3,13 +3,15 @@
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
 
 from .catalog import Arguments, Op
 from .history import bincount
-from .nested import to_device
+from .nested import map_tensors
+from .rows import example_ids
 from .state import STATE_FIELDS, SlotState
 from .stream import gumbel
 from .tensors import LOGIT_DTYPES, Layout, words_for
@@ -72,8 +74,8 @@ def batch(vocab_size: int) -> Arguments:
     top-p and the fifth uses top-k.
     """
 
-    def ids(values: object) -> Tensor:  # Spreads small numbers over the whole vocabulary.
-        return (torch.tensor(values) * 389 % vocab_size).int()
+    def ids(values: object) -> Tensor:
+        return example_ids(vocab_size, values)
 
     def ints(*values: object) -> Tensor:
         return torch.tensor(values, dtype=torch.int32)
@@ -140,10 +142,23 @@ def batch(vocab_size: int) -> Arguments:
 
 def arguments(op: Op, values: Arguments, variant: Variant, device: torch.device) -> Arguments:
     """Make new arguments for one op on the device, with the values of a `batch`."""
+    return placed(op, with_own_example(op, values, values["logits"].shape[1]), variant, device)
+
+
+def on_cpu() -> AbstractContextManager[object]:
+    """Make the CPU the default device. That slows every torch call, so it is done only if an engine has set another."""
+    return nullcontext() if torch.empty(0).device.type == "cpu" else torch.device("cpu")
+
+
+def with_own_example(op: Op, values: Arguments, vocab_size: int) -> Arguments:
+    """The values of a `batch`, with those that the op adds or replaces."""
+    with on_cpu():
+        return values if op.example is None else values | op.example(vocab_size)
+
+
+def placed(op: Op, values: Arguments, variant: Variant, device: torch.device) -> Arguments:
+    """Pick the op's arguments from the values, and copy them to the device in the variant's dtypes and layout."""
     given: Arguments = {}
-    if op.example is not None:
-        with torch.device("cpu"):
-            values = values | op.example(values["logits"].shape[1])
     for name, kind in op.kinds.items():
         if name in op.defaults and not (name in variant.rare if name in rare_arguments(op) else variant.optional):
             continue
@@ -152,11 +167,12 @@ def arguments(op: Op, values: Arguments, variant: Variant, device: torch.device)
             given[name] = _place(name, values[key if key in values else name], kind, variant, device)
         elif kind is SlotState:
             fields = STATE_FIELDS if variant.optional else ("temperature", "seeds")
-            given[name] = to_device(SlotState(**{field: values[field] for field in fields}), device)
+            state = SlotState(**{field: values[field] for field in fields}, stages=values.get("stages"))
+            given[name] = map_tensors(state, lambda table: table.to(device, copy=True))
         elif name in values:
             given[name] = values[name]
     if "mask" in given and not {"rows", "mask_rows"} & given.keys():
-        given["mask"] = given["mask"].repeat(4, 1)
+        given["mask"] = given["mask"].repeat(4, 1)[: len(values["logits"])]
     return given
 
 

@@ -89,3 +89,8 @@ def pack_bits(bits: Tensor) -> Tensor:
     """The inverse of `unpack_bits`."""
     padded = torch.nn.functional.pad(bits, (0, -bits.shape[-1] % 32)).unflatten(-1, (-1, 32))
     return torch.sum(padded.long() << torch.arange(32, device=bits.device), dim=-1).int()
+
+
+def example_ids(vocab_size: int, numbers: object) -> Tensor:
+    """Spread small numbers over a vocabulary, as the int32 token ids of an op's example."""
+    return (torch.tensor(numbers) * 389 % vocab_size).int()

@@ -5,6 +5,7 @@ tokens.
 """
 
 import enum
+import functools
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated
@@ -15,7 +16,7 @@ from torch import Tensor
 from . import tensors as t
 from .catalog import Arguments, op
 from .history import post_update
-from .rows import listed, paths_of, request_rows, run_of
+from .rows import example_ids, listed, paths_of, request_rows, run_of
 from .tensors import Layout
 from .thinking import MAX_CLOSE_ENTRIES, MAX_MARKER_TOKENS, advance, ends_with, forced_token, is_inside
 
@@ -68,36 +69,56 @@ def _end_rule(given: Arguments) -> None:
         raise ValueError(f"counts has {counts.shape[1]} tokens, but vocab_size is {given['vocab_size']}")
 
 
+def _ints(*values: object) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)
+
+
 def _example(vocab_size: int) -> Arguments:
-    """Extend `examples.batch`. Slot 2 is forced out of a thinking block and stops, 0 fills up, and 1 has finished."""
-
-    def ids(*values: object) -> Tensor:
-        return (torch.tensor(values) * 389 % vocab_size).int()
-
-    def ints(*values: int) -> Tensor:
-        return torch.tensor(values, dtype=torch.int32)
-
+    """Extend `examples.batch`. Slot 2 is forced out of a thinking block, a draft opens one in 0, and 1 has finished."""
+    ids = functools.partial(example_ids, vocab_size)
     return {
         "vocab_size": vocab_size,
-        "tokens": ids([3, 5, 9], [2, 1, 4], [1, 1, 1], [8, 6, 3], [4, 4, 4]).long(),
-        "max_lengths": ints(5, 8, 8, 8),
-        "finish": ints(0, Finish.STOP, 0, 0),
-        "min_lengths": ints(4, 0, 5, 0),
-        "stop_sequences": torch.cat([ids(*[[7, 7]] * 4), torch.full((4, 1), -1).int(), ids(*[[5, 9]] * 4)], dim=1),
-        "num_stop_entries": ints(0, 0, 5, 2),
-        "thinking_budgets": ints(3, -1, 2, 0),
-        "thinking_opened": ints(-1, -1, 2, 5),
-        "think_start": ids(2, 1),
-        "think_end": ids(3, 5),
-        "think_close": torch.cat([ids(7, 7), ints(-1), ids(4)]),
-        "stops_while_thinking": ints(1, 1, 1, 0),
+        "drafts": torch.cat([ids([[3, 4], [2, 2]]), _ints(*[[-1, -1]] * 3)]).long(),
+        "max_lengths": _ints(5, 8, 8, 8),
+        "finish": _ints(0, Finish.STOP, 0, 0),
+        "thinking_budgets": _ints(0, -1, 2, 1),
+        "thinking_opened": _ints(-1, -1, 2, 5),
+        "think_start": ids([2, 2]),
+        "think_end": ids([3, 5]),
+        "think_close": torch.cat([ids([7, 7]), _ints(-1), ids([4])]),
     }
 
 
 def _end_example(vocab_size: int) -> Arguments:
-    """Give each request a slot of its own, whether or not `row_starts` is passed."""
-    slots, repeated_after = torch.tensor([2, -1, -1, 0, -1, -1, 3, 1]), torch.tensor([0, 1, 1, 2, 1], dtype=torch.int32)
-    return _example(vocab_size) | {"slots": slots, "repeated_after": repeated_after}
+    """Eight requests, with a slot each.
+
+    The first stops after its thinking block, and the second on a sequence. That sequence begins in the third one's
+    prompt, and comes too early for the fourth. The fifth stops inside a new block, and the sixth closes a block and
+    fills up. The seventh is a pooling request, and the last has finished.
+    """
+    ids = functools.partial(example_ids, vocab_size)
+    return _example(vocab_size) | {
+        "slots": torch.tensor([*range(7), 6, 7]),
+        "row_starts": torch.tensor([*range(7), 8, 9]),
+        "tokens": ids([[3, 5, 9], *[[6, 1, 1]] * 3, [8, 9, 1], *[[4, 1, 1]] * 3]).long(),
+        "history": ids([[1, 6, 2, 0, 0, 0, 0, 0]] * 8),
+        "lengths": _ints(*[3] * 8),
+        "prompt_lengths": _ints(2, 2, 3, 2, 2, 2, 3, 2),
+        "min_lengths": _ints(0, 3, 0, 4, 0, 0, 0, 0),
+        "max_lengths": _ints(8, 8, 8, 8, 8, 5, POOLING, 8),
+        "finish": _ints(*[0] * 7, Finish.STOP),
+        "stop_ids": ids([[3, 9, 1]] * 8),
+        "num_stop_ids": _ints(*[2] * 8),
+        "stop_sequences": torch.cat([ids([7, 7]), _ints(-1), ids([2, 6])]).repeat(8, 1),
+        "num_stop_entries": _ints(*[5] * 8),
+        "seen": torch.zeros((8, t.words_for(vocab_size)), dtype=torch.int32),
+        "counts": torch.zeros((8, vocab_size), dtype=torch.int32),
+        "thinking_opened": _ints(2, -1, -1, -1, -1, 2, -1, -1),
+        "think_start": ids([8]),
+        "stops_while_thinking": _ints(0, *[1] * 7),
+        "pooled": True,
+        "repeated_after": _ints(0, 1, 2, 0, 3, 3, 0, 1),
+    }
 
 
 def _requests(slots: Tensor, row_starts: Tensor | None, finish: Tensor) -> Iterator[tuple[int, range, int]]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from . import suffix_store as store
 from . import tensors as t
 from .catalog import Arguments, op
-from .rows import listed, live_rows
+from .rows import example_ids, listed, live_rows
 from .suffix_store import GAP, with_gaps
 
 ExcludedIds = Annotated[Tensor, t.Layout("excluded", torch.int32)]
@@ -60,14 +60,20 @@ def _rule(given: Arguments) -> None:
 
 
 def _example(vocab_size: int) -> Arguments:
+    """The store continues slot 2, up to an excluded id. The others repeat themselves, up to a limit or a stop id."""
+    repeating = [1, 8, 9, 4, 1, 0, 0, 0]
     return store.example_store(vocab_size) | {
+        "history": example_ids(vocab_size, [repeating, repeating, [9, 8, 7, 3, 0, 0, 0, 0], repeating]),
+        "lengths": torch.tensor([5, 5, 4, 5], dtype=torch.int32),
+        "stop_ids": example_ids(vocab_size, [[6, 9]] * 4),
+        "num_stop_ids": torch.tensor([0, 0, 1, 2], dtype=torch.int32),
         "max_drafts": 3,
         "max_depth": 4,
         "max_spec_factor": 2.0,
         "min_token_prob": 0.1,
-        "max_lengths": torch.tensor([8, 8, 7, 8], dtype=torch.int32),
+        "max_lengths": torch.tensor([7, 8, 8, 8], dtype=torch.int32),
         "finish": torch.tensor([0, 1, 0, 0], dtype=torch.int32),
-        "excluded_ids": torch.tensor([4 * 389 % vocab_size], dtype=torch.int32),
+        "excluded_ids": example_ids(vocab_size, [4]),
     }
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import tensors as t
 from .catalog import Arguments, op
-from .rows import listed, live_rows
+from .rows import example_ids, listed, live_rows
 
 StoreTokens = Annotated[Tensor, t.Layout("capacity", torch.int32)]
 StoreIndex = Annotated[Tensor, t.Layout("cells", torch.int64)]
@@ -81,7 +81,7 @@ def example_store(vocab_size: int) -> Arguments:
         "store_index": torch.zeros(128, dtype=torch.int64),
         "store_total": torch.zeros(1, dtype=torch.int64),
     }
-    output = (torch.tensor([[1, 6, 2, 2, 7, 3, 5, 4]]) * 389 % vocab_size).int()
+    output = example_ids(vocab_size, [[1, 6, 2, 2, 7, 3, 5, 4]])
     store_outputs(torch.zeros(2, dtype=torch.int64), output, torch.tensor([0]), torch.tensor([8]), **store)
     return store
 

@@ -125,7 +125,7 @@ class Implementation:
 
     def _example_state(self, call: SampleCall) -> SlotState:
         """The example's state with only the stages that the function fuses."""
-        if call.state.history is not None:  # This is the example that uses every feature, so it gets the rules too.
+        if call.state.history is not None and call.state.stages is None:  # An example with every feature gets rules.
             with torch.device("cpu"):
                 rules = {rule.name: rule.example(call.logits.shape[1]) for rule in RULES if rule.name in self.fuses}
             call = call.but(state=dataclasses.replace(call.state, stages=to_device(rules, call.logits.device)))

@@ -103,7 +103,7 @@ class Selection:
         """Carry out any verification that was put off until such a call."""
         if not self.checked or not any(map(self._is_deferred, self.choices[op.name].chain)):
             return
-        if self._next_unverified(op, form := Form.of_call(op, given)) is None:
+        if self._next_unverified(op, (form := Form.of_call(op, given)).kernels) is None:
             return
         if is_capturing(self.device):  # Reading a result back would end the capture.
             warnings.warn(f"{op.name} is captured unverified: call warm_up first", RuntimeWarning, stacklevel=2)
@@ -113,9 +113,10 @@ class Selection:
     def verify(self, op: Op, form: Form) -> None:
         """Demote the op's implementations that are wrong in this form. Raises if a required op has none left."""
         with self._lock, _disable_current_modes():
-            while (implementation := self._next_unverified(op, form)) is not None:
-                if fault := self._find_fault(op, implementation, form):
-                    self._reject(op, implementation.backend, fault)
+            forms = dataclasses.replace(form, rare=frozenset()), form
+            while due := [(found, each) for each in forms if (found := self._next_unverified(op, each))]:
+                if fault := self._find_fault(op, *due[0]):
+                    self._reject(op, due[0][0].backend, fault)
                     self._rank(op)
                     self.on_change()
         if not op.optional:
@@ -142,13 +143,15 @@ class Selection:
         return None
 
     def _find_fault(self, op: Op, implementation: Implementation, form: Form) -> str | None:
-        if implementation.limits and not examples_for(op, implementation, torch.device("cpu"), form):
+        with torch.device("cpu"):
+            is_declined = implementation.limits and not form.rare and not any(examples_for(op, implementation, form))
+        if is_declined:
             message = f"{op.name} of backend {implementation.backend!r} is used unverified: it declines every example"
             warnings.warn(message, RuntimeWarning, stacklevel=5)
         if fault := disagreement(op, implementation, self.device, form):
             return f"failed verification{'' if form.dtype is torch.float32 else f' in {form.dtype}'}: {fault}"
         verified = self._verified.setdefault((op.name, implementation.backend), set())
-        verified |= {form, dataclasses.replace(form, rare=frozenset())}
+        verified |= {form, form.kernels}
         return None
 
     def _candidates_for(self, op: Op) -> list[Candidate]:

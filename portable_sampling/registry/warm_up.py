@@ -77,7 +77,7 @@ def warm_up(
         for each in calls[op.name]:
             form = Form.of(op, each, vocab_size)
             for group in examples.rare_groups(op, rare) or [frozenset()]:
-                selection.verify(op, dataclasses.replace(form, rare=group))
+                selection.verify(op, dataclasses.replace(form, rare=group, is_warm=True))
         for implementation, given in variants(op):
             implementation.function(**given)
 

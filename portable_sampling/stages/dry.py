@@ -13,9 +13,9 @@ from torch import Tensor
 from .. import values
 from ..ops import tensors as t
 from ..ops.catalog import Arguments, op
-from ..ops.rows import BANNED, LARGEST, clean, earlier_drafts, in_vocabulary, live_rows, unpack_bits
+from ..ops.rows import BANNED, LARGEST, clean, earlier_drafts, example_ids, in_vocabulary, live_rows, unpack_bits
 from .base import BaseStage, Limits, setting
-from .history_window import last_n, reach_of, repeat_lengths, window_entry, window_of
+from .history_window import example_histories, last_n, reach_of, repeat_lengths, window_entry, window_of
 
 _OVERFLOW_NATS = 100  # float32 ends at e^88.7. The rest allows for the rounding of a power.
 _not_negative = functools.partial(values.real, least=0)
@@ -38,14 +38,14 @@ class DryParams:
 
 def _example(vocab_size: int) -> Arguments:
     breakers = torch.zeros((4, t.words_for(vocab_size)), dtype=torch.int32)
-    breakers[3, 0] = 1
-    return {
+    breakers[0, int(example_ids(vocab_size, 4)) // 32] = -1
+    return example_histories(vocab_size) | {
         "dry_multiplier": torch.tensor([0.8, 0.0, 1.5, 0.5], dtype=torch.float32),
-        "dry_base": torch.tensor([1.75, 1.75, 2.0, 1.0], dtype=torch.float32),
+        "dry_base": torch.tensor([1.75, 1.75, 2.0, 1.25], dtype=torch.float32),
         "dry_allowed_length": torch.tensor([1, 2, 1, 0], dtype=torch.int32),
-        "dry_last_n": torch.tensor([-1, -1, 3, -1], dtype=torch.int32),
+        "dry_last_n": torch.tensor([-1, -1, 5, -1], dtype=torch.int32),
         "dry_breakers": breakers,
-        "reach": 8,
+        "reach": 6,
         "longest": 4,
     }
 

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import values
-from ..ops.rows import listed
+from ..ops.catalog import Arguments
+from ..ops.rows import example_ids, listed
 from .base import Limits
 
 #: The window size that stands for the whole text. Any negative size means the same.
@@ -54,3 +55,9 @@ def repeat_lengths(window: Tensor, longest: int | None) -> Tensor:
             break
         lengths[places] = back
     return lengths
+
+
+def example_histories(vocab_size: int) -> Arguments:
+    """For a rule's example. Slot 0 ends as it began, 2 has a loop that its drafts continue, and 3 repeats one token."""
+    histories = [[9, 8, 1, 2, 4, 6, 7, 9], [1] * 8, [3, 5] * 4, [7] * 8]
+    return {"history": example_ids(vocab_size, histories), "lengths": torch.tensor([8, 2, 6, 8], dtype=torch.int32)}

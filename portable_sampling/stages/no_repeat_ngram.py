@@ -11,7 +11,7 @@ from ..ops import tensors as t
 from ..ops.catalog import Arguments, op
 from ..ops.rows import BANNED, earlier_drafts, in_vocabulary, live_rows
 from .base import BaseStage, Limits, setting
-from .history_window import last_n, reach_of, repeat_lengths, window_entry, window_of
+from .history_window import example_histories, last_n, reach_of, repeat_lengths, window_entry, window_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,10 +23,10 @@ class NoRepeatNgramParams:
 
 
 def _example(vocab_size: int) -> Arguments:
-    return {
-        "ngram_size": torch.tensor([2, 0, 2, 1], dtype=torch.int32),
-        "ngram_window": torch.tensor([-1, -1, 4, 2], dtype=torch.int32),
-        "reach": 8,
+    return example_histories(vocab_size) | {
+        "ngram_size": torch.tensor([2, 0, 2, 4], dtype=torch.int32),
+        "ngram_window": torch.tensor([-1, -1, 4, 5], dtype=torch.int32),
+        "reach": 6,
         "longest": 2,
     }
 

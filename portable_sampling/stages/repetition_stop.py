@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import values
 from ..ops import tensors as t
 from ..ops.catalog import Arguments, op
-from ..ops.rows import listed, request_rows, run_of
+from ..ops.rows import example_ids, listed, request_rows, run_of
 from ..ops.step import Runs, vocab_size_rule
 from .base import BaseStage, Limits, setting
 
@@ -44,21 +44,23 @@ class RepetitionStopParams:
 
 
 def _example(vocab_size: int) -> Arguments:
-    """Slot 2 repeats one token, and slot 3 a pair, each at the second token of its run. The others do not stop."""
+    """Slot 3 repeats a pair. The others would stop but for `longest`, the prompt and `reach`, in that order."""
 
     def ints(*entries: int) -> Tensor:
         return torch.tensor(entries, dtype=torch.int32)
 
-    runs = torch.tensor([[2, 2, 9], [2, 2, 2], [1, 1, 1], [2, 7, 2], [6, 6, 6]])
     return {
         "vocab_size": vocab_size,
-        "tokens": runs * 389 % vocab_size,
-        "shortest_pattern": ints(1, 1, 1, 2),
-        "longest_pattern": ints(2, 0, 3, 2),
-        "pattern_count": ints(2, 2, 4, 2),
-        "repetition_min_lengths": ints(7, 0, 0, 0),
-        "reach": 8,
-        "longest": 4,
+        "history": example_ids(vocab_size, [[1, 6, 2, 1, 6, 0], [6] * 6, [2] * 6, [1, 6, 2, 7, 0, 0]]),
+        "prompt_lengths": ints(0, 2, 0, 2),
+        "lengths": ints(5, 2, 6, 4),
+        "tokens": example_ids(vocab_size, [[2, 2, 9], [2, 9, 9], [1, 1, 1], [2, 7, 2], [6, 6, 6]]).long(),
+        "shortest_pattern": ints(3, 2, 1, 2),
+        "longest_pattern": ints(3, 2, 1, 2),
+        "pattern_count": ints(2, 2, 7, 2),
+        "repetition_min_lengths": ints(0, 0, 0, 7),
+        "reach": 6,
+        "longest": 2,
     }
 
 

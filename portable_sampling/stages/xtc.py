@@ -40,7 +40,7 @@ def without_top_choices(logits: Tensor, temperature: float, threshold: float) ->
 
 def _example(vocab_size: int) -> Arguments:
     return {
-        "xtc_probability": torch.tensor([1.0, 0.0, 0.7, 1.0], dtype=torch.float32),
+        "xtc_probability": torch.tensor([1.0, 0.0, 0.5, 0.5], dtype=torch.float32),
         "xtc_threshold": torch.tensor([0.1, 0.1, 0.05, 0.02], dtype=torch.float32),
     }
 

@@ -136,7 +136,7 @@ def test_by_default_a_preparing_backends_ops_are_verified_before_their_first_cal
     backend = Preparing(bitmask=deaf_to_bfloat16)
     ops = ps.select("cpu", backend=backend)
     assert backend.calls == []
-    assert banned_by(ops.bitmask, torch.float16) == 31 and backend.names() == ["bitmask"] * 2
+    assert banned_by(ops.bitmask, torch.float16) == 31 and backend.names() == ["bitmask"] * 4
     with pytest.warns(ps.FallbackWarning, match="bfloat16"):
         assert banned_by(ops.bitmask, torch.bfloat16) == 31
 

@@ -168,7 +168,7 @@ def test_verify_sees_a_changed_state_and_is_not_spoiled_by_it():
         given["state"].seeds.add_(1)
         return result
 
-    with pytest.warns(ps.FallbackWarning, match=r"state\.seeds\[0\] is 2, but the reference has 1"):
+    with pytest.warns(ps.FallbackWarning, match=r"state\.seeds\[0\] is 1, but the reference has 0"):
         assert ps.select("cpu", backend=backend({"sample": sample}), verify=True).providers["sample"] == "eager"
 
 

@@ -52,7 +52,7 @@ def selected(name, function, **options):
 def test_a_bfloat16_kernel_is_verified_in_bfloat16_and_other_calls_go_on():
     calls = []
     ops = selected("entropy", ps.accepts(dtypes=BF16)(kernel("entropy", calls, lambda g: g["logits"].dtype == BF16)))
-    assert len(calls) == 1 and "calls with a dtype other than bfloat16 go to eager" in ops.explain()
+    assert calls and "calls with a dtype other than bfloat16 go to eager" in ops.explain()
     ops.warm_up(32, torch.float16)
     calls.clear()
     for dtype in (torch.float32, BF16) * 3:
@@ -73,7 +73,9 @@ def test_sizes_and_index_types():
 
     calls, limits = [], ps.accepts(dtypes=[torch.int32], sizes={"V": range(128, 2049, 128), "N": 8})
     ops = selected("gumbel_sample", limits(kernel("gumbel_sample", calls, demand)))
-    assert calls.pop()["logits"].shape[1] == 1152 and "V outside 128 to 2048 in steps of 128" in ops.explain()
+    assert {given["logits"].shape[1] for given in calls} == {1152, 2048}
+    assert "V outside 128 to 2048 in steps of 128" in ops.explain()
+    calls.clear()
     for vocab_size, index_dtype in ((256, torch.int32), (256, torch.int64), (300, torch.int32), (4096, torch.int32)):
         given = example("gumbel_sample", vocab_size, index_dtype=index_dtype)
         assert ops.gumbel_sample(**given).equal(EAGER.gumbel_sample(**given))
