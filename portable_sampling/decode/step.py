@@ -20,7 +20,7 @@ from ..registry.errors import BackendError
 from ..registry.plan import Plan, signature_of
 from ..registry.planner import PlanBuilder, PlanCache
 from ..registry.warm_up import aligned_copy, check_dtype, warm_up
-from ..stages.table import REPETITION_STOP
+from ..stages.table import REPETITION_STOP, RULES
 from .config import Config
 from .features import Features, Usage
 from .output import StepOutput
@@ -121,6 +121,7 @@ class StepRunner:
                 most_logprobs=config.max_logprobs or 0,
                 rare=rare_in_steps(always, bool(config.max_drafts)),
                 always_aligned=("sample", "sample_and_score") if self._alignment > 1 else (),
+                rules=tuple(use.stage for use in self._features.for_capture().stages if use.stage in RULES),
             )
             warmed = calls
 

@@ -107,11 +107,14 @@ class Implementation:
                 return False
         return self.limits is None or self.limits.takes(op, given, ranges)
 
-    def example(self, op: Op, given: Arguments) -> Arguments | None:
-        """Reduce an op's example to a valid call that the function takes. Returns None if there is no such call."""
+    def example(self, op: Op, given: Arguments, rules: Stages = RULES) -> Arguments | None:
+        """Reduce an op's example to a valid call that the function takes. Returns None if there is no such call.
+
+        An example that uses every feature also gets those of the built-in `rules` that the function fuses.
+        """
         lacking = set(self.missing_keywords)
         if "state" in given:
-            given = given | {"state": self._example_state(SampleCall.of(given))}
+            given = given | {"state": self._example_state(SampleCall.of(given), rules)}
             lacking |= self._unfused_arguments()
         lacking |= {name for group in op.together if lacking.intersection(group) for name in group}
         if lacking & {"mask", "mask_rows", "rows"} and "mask" in given:
@@ -123,12 +126,12 @@ class Implementation:
         given = self.limits.nearest(op, given)
         return given if self.limits.takes(op, given, self.bounds) else None
 
-    def _example_state(self, call: SampleCall) -> SlotState:
+    def _example_state(self, call: SampleCall, rules: Stages) -> SlotState:
         """The example's state with only the stages that the function fuses."""
         if call.state.history is not None and call.state.stages is None:  # An example with every feature gets rules.
             with torch.device("cpu"):
-                rules = {rule.name: rule.example(call.logits.shape[1]) for rule in RULES if rule.name in self.fuses}
-            call = call.but(state=dataclasses.replace(call.state, stages=to_device(rules, call.logits.device)))
+                tables = {rule.name: rule.example(call.logits.shape[1]) for rule in rules if rule.name in self.fuses}
+            call = call.but(state=dataclasses.replace(call.state, stages=to_device(tables, call.logits.device)))
         return with_only(tuple(stage for stage in turned_on(STAGES, call) if stage.name in self.fuses), call).state
 
 

@@ -14,6 +14,8 @@ from ..ops import FUSED_OPS, OPS, Op, examples
 from ..ops.catalog import Arguments
 from ..ops.nested import named_tensors
 from ..ops.tensors import LOGIT_DTYPES, MAX_VOCAB
+from ..stages.base import Stages
+from ..stages.table import RULES
 from .backend import Preparable
 from .implementation import Implementation
 from .selection import Selection
@@ -38,6 +40,7 @@ def warm_up(
     most_logprobs: int = 0,
     rare: Collection[Collection[str]] = (),
     always_aligned: Collection[str] = (),
+    rules: Stages = RULES,
 ) -> None:
     """Compile the ops in parallel, verify them, and run each in every variant that its callers can reach.
 
@@ -47,6 +50,7 @@ def warm_up(
         most_logprobs: the most best tokens that a call will ask for.
         rare: the groups of rare arguments that calls may have.
         always_aligned: the ops whose caller aligns their logits.
+        rules: the built-in rules that a fused draw may get. A backend need not compile the others.
     """
     if not isinstance(vocab_size, int) or isinstance(vocab_size, bool) or not 1 <= vocab_size <= MAX_VOCAB:
         raise ValueError(f"vocab_size must be an int from 1 to {MAX_VOCAB}, not {vocab_size!r}")
@@ -65,7 +69,7 @@ def warm_up(
             if "k" in given and most_logprobs:
                 mixes += [given | {"k": min(k, most_logprobs, vocab_size)} for k in (LONG_K, most_logprobs)]
             for mix, implementation in itertools.product(mixes, selection.choices[op.name].chain):
-                if implementation.is_composed or (taken := implementation.example(op, mix)) is None:
+                if implementation.is_composed or (taken := implementation.example(op, mix, rules)) is None:
                     continue
                 key = implementation.backend, mix.get("k"), taken.get("sampling_mask"), _layout_of(taken)
                 if key not in done:
