@@ -10,9 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
-import numba
 import numpy as np
 from numba import types
+from numba.core import compiler
+from numba.core.codegen import JITCodeLibrary
+from numba.core.registry import cpu_target
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin
 
@@ -69,12 +71,33 @@ def link_callees(context: Any) -> None:
     context.add_linking_libs(list(_callees.pop(context.active_code_library)))
 
 
+class _Unoptimized(JITCodeLibrary):  # type: ignore[misc]
+    """Holds a function's LLVM code as Numba wrote it.
+
+    Only entry points run, and each is optimized together with all that it calls. Optimizing a function by itself would
+    take a quarter of the compile time, and can merge calls whose constant arguments were meant to fold away.
+    """
+
+    def _skip(self, *_: Any) -> None:
+        pass
+
+    _optimize_functions = _optimize_final_module = _skip
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
 def _define(function: Function, always_inline: bool) -> Function:
     @functools.cache
     def compiled() -> Any:
-        wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+        flags, context = compiler.Flags(), cpu_target.target_context
+        options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "forceinline": always_inline, **OPTIONS}
+        cpu_target.options.parse_as_flags(flags, {"nopython": True, **options})
+        flags.no_compile, library = True, _Unoptimized(context.codegen(), function.__qualname__)
         parameters = tuple(parameter_types(function).values())
-        return numba.njit(parameters, forceinline=always_inline, **wrappers, **OPTIONS)(function).overloads[parameters]
+        result = compiler.compile_extra(context.typing_context, context, function, parameters, None, flags, {}, library)
+        library.finalize()
+        return result
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         library = compiled().library
