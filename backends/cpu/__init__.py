@@ -19,7 +19,11 @@ _INSTALL = "install this package's `cpu` extra, or pip install 'numba>={}.{}'".f
 class Cpu(Backend):
     name = "cpu"
     priority = 1  # This is just above `eager`, so that a vendor's backend for a CPU wins.
-    fuses = (*Backend.fuses, "temperature_last")
+    fuses = (
+        *Backend.fuses,
+        *("penalty_window", "dry", "no_repeat_ngram"),
+        *("top_n_sigma", "top_p_over", "typical_p", "xtc", "temperature_last"),
+    )
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type != "cpu":

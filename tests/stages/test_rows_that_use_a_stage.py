@@ -72,7 +72,8 @@ def test_a_few_rows_give_what_the_whole_batch_gives(backend, kind, options):
             assert got.tokens.equal(wanted.tokens) and got.finish.equal(wanted.finish)
             torch.testing.assert_close(got.logprobs, wanted.logprobs)
             plans += samplers[0].explain()
-        assert "the rows of" in plans and "the rows of" not in samplers[1].explain()
+        is_fused = backend == "cpu" and not {"Mirostat", "NoEcho"}.intersection(names)
+        assert ("the rows of" in plans) != is_fused and "the rows of" not in samplers[1].explain()
 
 
 def rows_given_to(backend, name):

@@ -15,16 +15,18 @@ from numba.core.types.function_type import CompileResultWAP
 from torch import Tensor
 
 from portable_sampling import Preparable
-from portable_sampling.ops import OPS
+from portable_sampling.ops import FUSED_OPS, OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.state import SlotState
 from portable_sampling.registry.custom_ops import as_custom_op
+from portable_sampling.stages.sample_and_score import from_parts
 
 from ... import eager
 from ...collect import functions_in, implements
 from .entry import block_type, compile_kernel
 from .formats import CODES
 from .functions import inlined, parameter_types
+from .separate import Separate
 from .threads import Task, run_on_threads
 
 # Takes a shape, strides and a dtype. Inductor's generated code allocates with it, in half the time of `new_empty`.
@@ -37,7 +39,7 @@ _dispatch_modes, _is_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_
 class _KeptScratch(threading.local):
     """Scratch memory that each thread keeps for its small calls, where allocating would take a tenth of the time."""
 
-    WORDS = 2**15
+    WORDS = 2**16
 
     def __init__(self) -> None:
         self._words = array("i", bytes(4 * (self.WORDS + _CACHE_LINE_WORDS)))
@@ -59,13 +61,16 @@ class LaunchSpec:
     #: For a kernel that takes `jobs`: how many there are, and the logits that each reads.
     jobs: int = 1
     work: int = 0
+    #: The separately compiled functions that the call may reach.
+    needs: tuple[Separate, ...] = ()
 
 
 class Kernel:
     """A native function that is named after an op, and takes that op's arguments by name."""
 
     def __init__(self, function: Callable[..., None], spec: Callable[[Arguments], LaunchSpec], result: Any) -> None:
-        self.function, self.op, self.spec, self.result = inlined(function), OPS[function.__name__], spec, result
+        self.function, self.spec, self.result = inlined(function), spec, result
+        self.op = (OPS | FUSED_OPS)[function.__name__]
         self.parameters = parameter_types(function)
         self.layout = block_type(function.__name__, self.parameters)
         #: For each field of the kernel's `state`: where it lies in the block.
@@ -85,7 +90,8 @@ class Kernel:
         def run(**given: Any) -> Any:
             return Launch(self, given, may_dispatch=False).run(given)
 
-        return as_custom_op(self.op, run, functions_in(eager.__name__)[self.op.name])
+        plain = functions_in(eager.__name__)
+        return as_custom_op(self.op, run, from_parts(plain) if self.op.name in FUSED_OPS else plain[self.op.name])
 
     def prepare(self, given: Arguments) -> Callable[[Arguments], Any]:
         return Launch(self, given).run
@@ -102,7 +108,16 @@ def _tables(state: SlotState) -> Mapping[str, Any]:
     """A state's fields and its stages' tables, by name."""
     if state.stages is None:
         return vars(state)
-    return vars(state) | {name: table for tables in state.stages.values() for name, table in tables.items()}
+    tables = vars(state).copy()
+    for own in state.stages.values():
+        tables.update(own)
+    return tables
+
+
+def _sizes(state: SlotState) -> Mapping[str, int]:
+    """The int arguments of a state's stages. Stages share their names, so DRY's `reach` becomes `dry_reach`."""
+    named = ((f"{stage}_{name}", value) for stage, own in (state.stages or {}).items() for name, value in own.items())
+    return {name: value for name, value in named if isinstance(value, int)}
 
 
 class Launch:
@@ -118,10 +133,13 @@ class Launch:
         spec = kernel.spec(given)
         if unknown := kernel.result_names - spec.results.keys():
             raise TypeError(f"{kernel.op.name}'s kernel takes {min(unknown)!r}, which is no argument and no result")
+        for function in spec.needs:
+            function.load()
         self._block = array("q", bytes(8 * kernel.layout.size))
         self._block[offsets["jobs"]] = spec.jobs
         self._arguments = self._describe_all(given, offsets)
-        self._tables = self._describe_all(_tables(given["state"]), kernel.state_offsets) if "state" in given else []
+        tables = {**_tables(given["state"]), **_sizes(given["state"])} if "state" in given else {}
+        self._tables = self._describe_all(tables, kernel.state_offsets)
         self._results = []
         for name, (dtype, shape) in spec.results.items():
             strides = tuple(math.prod(max(size, 1) for size in shape[dim:]) for dim in range(1, len(shape) + 1))

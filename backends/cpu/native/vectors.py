@@ -14,6 +14,8 @@ from numba.core import cgutils
 from numba.core.typeconv import Conversion
 from numba.extending import lower_cast, models, register_model
 
+from portable_sampling.ops.stream import TILE
+
 from .formats import BFLOAT16, F32, I16, I32, I64, INT32, Format, filled, narrow, widen
 from .functions import builtin, primitive
 from .views import View, access
@@ -87,6 +89,17 @@ def where(builder: Any, flags: Any, x: Any, y: Any) -> Any:
     return builder.select(flags, x, y)
 
 
+@primitive(FLOATS, FLOATS, FLOATS, FLOATS)
+def multiply_add(builder: Any, x: Any, y: Any, z: Any) -> Any:
+    """`x * y + z`, in one instruction where the processor has one."""
+    return call_llvm(builder, "llvm.fmuladd.v16f32", _FLOATS, x, y, z)
+
+
+@primitive(FLOATS)
+def lane_numbers(builder: Any) -> Any:
+    return ir.Constant(_FLOATS, list(map(float, range(LANES))))
+
+
 @primitive(FLOATS, FLOATS, FLOATS)
 def maximum(builder: Any, x: Any, y: Any) -> Any:
     """y where x is NaN, which on x86 is one instruction."""
@@ -145,7 +158,7 @@ def exp2(builder: Any, power: Any) -> Any:
     fraction = builder.fsub(power, builder.fsub(shifted, filled(power, _ROUNDER)))
     value = filled(power, _EXP2[-1])
     for coefficient in _EXP2[-2::-1]:
-        value = call_llvm(builder, "llvm.fmuladd.v16f32", _FLOATS, value, fraction, filled(power, coefficient))
+        value = multiply_add(builder, value, fraction, filled(power, coefficient))
     whole = builder.bitcast(shifted, _INTS)
     return builder.bitcast(builder.add(builder.bitcast(value, _INTS), builder.shl(whole, filled(whole, 23))), _FLOATS)
 
@@ -159,7 +172,7 @@ def rough_exp2(builder: Any, power: Any) -> Any:
     """As `exp2`, by straight lines between whole powers, which is how a float's bits count."""
     power = maximum(builder, power, filled(power, LOWEST_POWER))
     one = filled(power, 127 * 2**23 + 256)  # A little more than 1's bits, so that rounding never goes below.
-    bits = call_llvm(builder, "llvm.fmuladd.v16f32", _FLOATS, power, filled(power, 2**23), one)
+    bits = multiply_add(builder, power, filled(power, 2**23), one)
     return builder.bitcast(builder.fptosi(bits, _INTS), _FLOATS)
 
 
@@ -185,20 +198,27 @@ def load(context: Any, builder: Any, each_format: Any) -> Any:
     return each_format(LANES, lambda source, at: [widen(context, builder, builder.load(at, align=1), source)])[0]
 
 
-@_on_views(types.UniTuple(FLOATS, 2))
-def load_unordered(context: Any, builder: Any, each_format: Any) -> Any:
-    """Two vectors' elements in any order, which spares bfloat16 its shuffles."""
+def _unordered_load(vectors: int) -> Any:
+    """Makes a load of several vectors' elements in any order, which spares bfloat16 its shuffles."""
 
-    def read(source: Format, pointer: Any) -> list[Any]:
-        stored = builder.load(pointer, align=1)
-        if source is BFLOAT16:
-            pairs = builder.bitcast(stored, _INTS)
-            halves = builder.shl(pairs, filled(pairs, 16)), builder.and_(pairs, filled(pairs, -(1 << 16)))
-            return [builder.bitcast(half, _FLOATS) for half in halves]
-        parts = (lanes_of(builder, stored, stored, list(range(start, start + LANES))) for start in (0, LANES))
-        return [widen(context, builder, part, source) for part in parts]
+    @_on_views(types.UniTuple(FLOATS, vectors))
+    def load_vectors(context: Any, builder: Any, each_format: Any) -> Any:
+        def read(source: Format, pointer: Any) -> list[Any]:
+            part = _INTS if source is BFLOAT16 else ir.VectorType(source.stored, LANES)
+            first, count = builder.bitcast(pointer, part.as_pointer()), vectors // 2 if source is BFLOAT16 else vectors
+            parts = [builder.load(builder.gep(first, [I32(at)]), align=1) for at in range(count)]
+            if source is not BFLOAT16:
+                return [widen(context, builder, each, source) for each in parts]
+            halves = ((builder.shl(x, filled(x, 16)), builder.and_(x, filled(x, -(1 << 16)))) for x in parts)
+            return [builder.bitcast(half, _FLOATS) for both in halves for half in both]
 
-    return cgutils.pack_array(builder, each_format(2 * LANES, read))
+        return cgutils.pack_array(builder, each_format(vectors * LANES, read))
+
+    return load_vectors
+
+
+#: These load two vectors and a whole tile. The elements come in any order.
+load_unordered, load_tile = _unordered_load(2), _unordered_load(TILE // LANES)
 
 
 @_on_views(types.none, FLOATS)
@@ -210,6 +230,23 @@ def store(context: Any, builder: Any, each_format: Any, values: Any) -> None:
         builder.store(narrow(context, builder, values, target), pointer, align=1)
 
     each_format(LANES, write)
+
+
+@_on_views(types.int64, FLAGS, FLOATS)
+def store_packed(context: Any, builder: Any, each_format: Any, flags: Any, values: Any) -> Any:
+    """Write the flagged lanes side by side, and return their number. It may overwrite a whole float32 vector."""
+    bits = bits_of(builder, flags)
+
+    def write(_: Format, pointer: Any) -> None:
+        others = ir.Constant(_FLOATS, ir.Undefined)
+        packed = call_llvm(builder, "llvm.experimental.vector.compress.v16f32", _FLOATS, values, flags, others)
+        builder.store(packed, pointer, align=1)
+
+    # Only AVX-512 has an instruction for this. Elsewhere a branch is cheaper, since most vectors have no flag.
+    has_instruction = "+avx512f" in context.codegen().magic_tuple()[2].split(",")
+    with builder.if_then(cgutils.true_bit if has_instruction else cgutils.is_not_null(builder, bits)):
+        each_format(LANES, write)
+    return builder.ctpop(bits)
 
 
 @_on_views(types.none, FLAGS)
@@ -242,6 +279,12 @@ def prefetch_beyond(builder: Any, pointer: Any, size: int) -> None:
 def prefetch_ahead(context: Any, builder: Any, each_format: Any) -> None:
     """For a pass that is about to load this vector."""
     each_format(LANES, lambda source, pointer: prefetch_beyond(builder, pointer, 1))
+
+
+@_on_views(types.none)
+def prefetch_beyond_tile(context: Any, builder: Any, each_format: Any) -> None:
+    """For a pass that is about to load this tile."""
+    each_format(TILE, lambda source, pointer: prefetch_beyond(builder, pointer, TILE * source.dtype.itemsize))
 
 
 @_on_views(types.none)

@@ -3,19 +3,19 @@
 import torch
 
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.cuts import OVER_KEPT
 from portable_sampling.ops.tensors import words_for
 
 from ..native.entry import Jobs
-from ..native.functions import Float32, native
+from ..native.functions import native
 from ..native.kernels import LaunchSpec, kernel
-from ..native.vectors import LANES, bits_of, load
 from ..native.views import Floats, Indices, IntMatrix, Ints, Logits
-from ..rows.bitsets import TILE_WORDS, WORD, fill, set_bit
-from ..rows.cutoff import find_cutoff, keep_between, min_p_cutoff
+from ..rows.bitsets import fill, set_bit
+from ..rows.cutoff import cut, finish_top_p, keep_between, min_p_cutoff, set_kept_bits
 from ..rows.requests import NONE, slot_of
-from ..rows.row import Row, begin, new_row, open_tile, set_up
+from ..rows.row import Row, begin, new_row, set_up
 from ..rows.summary import first_best, summarize
-from ..rows.values import LARGEST, LOWEST, ban_all, is_greedy
+from ..rows.values import LARGEST, ban_all, is_greedy
 from .launch_specs import by_row
 
 
@@ -31,9 +31,24 @@ def apply_min_p(jobs: Jobs, logits: Logits, slots: Indices, temperature: Floats,
             keep_between(row, min_p_cutoff(row, min_p[slot]), LARGEST)
 
 
+@native
+def _cut_row(row: Row, slot: int, top_k: Indices, top_p: Floats, min_p: Floats, top_p_over: Ints) -> None:
+    k, p = top_k[slot] if top_k.given else 0, top_p[slot] if top_p.given else 1.0
+    cut(row, min_p[slot] if min_p.given else 0.0, k, p, top_p_over[slot] if top_p_over.given else OVER_KEPT)
+    finish_top_p(row)
+
+
 @kernel(by_row)
 def apply_top_k_top_p(
-    jobs: Jobs, logits: Logits, slots: Indices, temperature: Floats, top_k: Indices, top_p: Floats, scratch: Ints
+    jobs: Jobs,
+    logits: Logits,
+    slots: Indices,
+    temperature: Floats,
+    top_k: Indices,
+    top_p: Floats,
+    min_p: Floats,
+    top_p_over: Ints,
+    scratch: Ints,
 ) -> None:
     row = new_row()
     set_up(row, scratch, logits.width)
@@ -41,8 +56,8 @@ def apply_top_k_top_p(
         slot = slot_of(slots, at, len(temperature))
         if slot == NONE or is_greedy(temperature[slot]):
             continue
-        k, p = top_k[slot] if top_k.given else 0, top_p[slot] if top_p.given else 1.0
-        if not (0 < k < logits.width or p < 1):
+        k = top_k[slot] if top_k.given else 0
+        if not (0 < k < logits.width or (top_p.given and top_p[slot] < 1) or (min_p.given and min_p[slot] > 0)):
             continue
         begin(row, logits[at], temperature[slot])
         if not summarize(row):
@@ -52,17 +67,8 @@ def apply_top_k_top_p(
             ban_all(row.logits[:token])
             ban_all(row.logits[token + 1 :])
         else:
-            keep_between(row, find_cutoff(row, LOWEST, k, p), LARGEST)
-
-
-@native
-def _set_bits_from(row: Row, cutoff: Float32, words: Ints) -> None:
-    for tile in range(row.tiles):
-        if row.maxima[tile] >= cutoff:
-            values, own = open_tile(row, tile, LOWEST), words[tile * TILE_WORDS : (tile + 1) * TILE_WORDS]
-            for word in range(len(own)):
-                low, high = load(values, word * WORD), load(values, word * WORD + LANES)
-                own[word] = bits_of(low >= cutoff) | bits_of(high >= cutoff) << LANES
+            _cut_row(row, slot, top_k, top_p, min_p, top_p_over)
+            keep_between(row, row.cutoff, LARGEST)
 
 
 def _mask_spec(given: Arguments) -> LaunchSpec:
@@ -79,6 +85,7 @@ def sampling_mask(
     top_k: Indices,
     top_p: Floats,
     min_p: Floats,
+    top_p_over: Ints,
     masks: IntMatrix,
     scratch: Ints,
 ) -> None:
@@ -92,9 +99,8 @@ def sampling_mask(
         begin(row, logits[at], temperature[slot])
         if not summarize(row):
             continue
-        k, p = top_k[slot] if top_k.given else 0, top_p[slot] if top_p.given else 1.0
-        if is_greedy(temperature[slot]) or k == 1:
+        if is_greedy(temperature[slot]) or (top_k.given and top_k[slot] == 1):
             set_bit(masks[at], first_best(row))
         else:
-            floor = min_p_cutoff(row, min_p[slot] if min_p.given else 0.0)
-            _set_bits_from(row, find_cutoff(row, floor, k, p), masks[at])
+            _cut_row(row, slot, top_k, top_p, min_p, top_p_over)
+            set_kept_bits(row, masks[at])

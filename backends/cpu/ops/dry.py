@@ -1,36 +1,34 @@
-"""DRY, in place."""
+"""DRY."""
 
 from ..native.entry import Jobs
 from ..native.functions import Float32, float32, native
 from ..native.kernels import kernel
-from ..native.views import Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
+from ..native.separate import Separate
+from ..native.views import Floats, IndexMatrix, Indices, IntMatrix, Ints, Logits, reuse_as_floats
 from ..rows.bitsets import has_bit
-from ..rows.history_window import capped, new_windows, repeat_lengths, set_up_windows, window_of, window_spec
+from ..rows.history_window import (
+    Window,
+    begin_window,
+    capped,
+    last_tokens,
+    list_repeats,
+    merge_entries,
+    new_window,
+    set_up_window,
+    window_spec,
+)
 from ..rows.requests import NONE, slot_of
-from ..rows.values import BANNED, LARGEST, LOWEST, clean
-
-_DONE = -1
+from ..rows.values import BANNED, LARGEST, clean, lowered
 
 
 @native
-def _unbroken(tokens: Ints, breakers: Ints, vocab_size: int) -> int:
-    """How many of the newest tokens are no breakers."""
-    for back in range(len(tokens)):
-        if 0 <= tokens[back] < vocab_size and has_bit(breakers, tokens[back]):
+def _unbroken(tokens: Ints, most: int, breakers: Ints, vocab_size: int) -> int:
+    """How many of the newest tokens are no breakers, up to `most`."""
+    for back in range(most):
+        token = tokens[len(tokens) - 1 - back]
+        if 0 <= token < vocab_size and has_bit(breakers, token):
             return back
-    return len(tokens)
-
-
-@native
-def _keep_extensions(tokens: Ints, repeats: Ints, allowed: int, breakers: Ints, vocab_size: int) -> int:
-    """Move the tokens to penalize to the front, with their exponents in `repeats`. Returns how many there are."""
-    count = 0
-    for back in range(len(tokens) - 1):  # The oldest follows nothing.
-        token = tokens[back]
-        if repeats[back] >= allowed and 0 <= token < vocab_size and not has_bit(breakers, token):
-            tokens[count], repeats[count] = token, repeats[back] - allowed
-            count += 1
-    return count
+    return most
 
 
 @native
@@ -43,22 +41,33 @@ def _power(base: Float32, exponent: int) -> Float32:
     return power
 
 
-@native
-def _penalize(logits: LogitRow, ids: Ints, exponents: Ints, multiplier: Float32, base: Float32, largest: Ints) -> None:
-    """Each id once, by its largest exponent. `largest` has a word for each token, but only these ids' are cleared."""
-    for at in range(len(ids)):
-        largest[ids[at]] = 0
-    for at in range(len(ids)):
-        largest[ids[at]] = max(largest[ids[at]], exponents[at])
-    for at in range(len(ids)):
-        token = ids[at]
-        if largest[token] != _DONE and logits[token] > BANNED:
-            penalty = min(multiplier * _power(base, largest[token]), LARGEST)
-            logits[token] = max(clean(logits[token]) - penalty, LOWEST)
-        largest[token] = _DONE
+@Separate
+def list_dry_penalties(
+    window: Window,
+    multiplier: Float32,
+    base: Float32,
+    allowed: int,
+    last_n: int,
+    breakers: Ints,
+    reach: int,
+    longest: int,
+) -> int:
+    """List each token to penalize once, with its penalty. Returns how many there are."""
+    if not (multiplier > 0 and base >= 1):
+        return 0
+    tokens, allowed, ids, amounts = last_tokens(window, last_n, reach), max(allowed, 0), window.ids, window.amounts
+    count, most, size = list_repeats(window, tokens, allowed, capped(len(tokens), longest)), 0, 0
+    for entry in range(count):
+        most = max(most, amounts[entry])
+    most = _unbroken(tokens, most, breakers, window.vocab_size)
+    for entry in range(merge_entries(window, count, False) if most >= allowed else 0):
+        if not has_bit(breakers, ids[entry]):
+            penalty = min(multiplier * _power(base, min(amounts[entry], most) - allowed), LARGEST)
+            ids[size], reuse_as_floats(amounts)[size], size = ids[entry], penalty, size + 1
+    return size
 
 
-@kernel(lambda given: window_spec(given, scratch=given["logits"].shape[1]))
+@kernel(lambda given: window_spec(given, list_dry_penalties))
 def apply_dry(
     jobs: Jobs,
     logits: Logits,
@@ -77,16 +86,19 @@ def apply_dry(
     longest: int,
     scratch: Ints,
 ) -> None:
-    windows = new_windows()
-    by_token = set_up_windows(windows, logits, history, drafts, row_starts, parents, reach, scratch)
+    window = new_window()
+    set_up_window(window, logits, row_starts, scratch)
     for at in jobs:
         slot = slot_of(slots, at, len(dry_multiplier))
-        if slot == NONE or not (dry_multiplier[slot] > 0 and dry_base[slot] >= 1):
+        if slot == NONE:
             continue
-        tokens = window_of(windows, at, history[slot][: lengths[slot]], dry_last_n[slot])
-        breakers, allowed = dry_breakers[slot], max(dry_allowed_length[slot], 0)
-        most = _unbroken(tokens[: capped(len(tokens), longest)], breakers, logits.width)
-        if most >= allowed:
-            repeats = repeat_lengths(windows, tokens, most)
-            count = _keep_extensions(tokens, repeats, allowed, breakers, logits.width)
-            _penalize(logits[at], tokens[:count], repeats, dry_multiplier[slot], dry_base[slot], by_token)
+        begin_window(window, at, history[slot][: lengths[slot]], drafts, row_starts, parents, scratch)
+        multiplier, base, allowed = dry_multiplier[slot], dry_base[slot], dry_allowed_length[slot]
+        count = list_dry_penalties(
+            window, multiplier, base, allowed, dry_last_n[slot], dry_breakers[slot], reach, longest
+        )
+        row, penalties = logits[at], reuse_as_floats(window.amounts)
+        for entry in range(count):
+            token = window.ids[entry]
+            if row[token] > BANNED:
+                row[token] = lowered(clean(row[token]), penalties[entry])

@@ -5,13 +5,17 @@ import torch
 from portable_sampling.ops.catalog import Arguments
 
 from ..native.kernels import LaunchSpec
+from ..native.separate import Separate
 from ..rows.row import scratch_words
 
 
-def by_row(given: Arguments, scratch: int = 0, **results: tuple[torch.dtype, tuple[int, ...]]) -> LaunchSpec:
+def by_row(
+    given: Arguments, scratch: int = 0, needs: tuple[Separate, ...] = (), **results: tuple[torch.dtype, tuple[int, ...]]
+) -> LaunchSpec:
     """Each worker has scratch for one `Row`, and `scratch` words more."""
     rows, vocab_size = given["logits"].shape
-    return LaunchSpec(results=results, scratch=scratch_words(vocab_size) + scratch, jobs=rows, work=vocab_size)
+    scratch += scratch_words(vocab_size)
+    return LaunchSpec(results=results, scratch=scratch, jobs=rows, work=vocab_size, needs=needs)
 
 
 def by_row_without_scratch(given: Arguments) -> LaunchSpec:

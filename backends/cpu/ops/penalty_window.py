@@ -1,35 +1,39 @@
-"""The penalties over a window of the history, in place."""
+"""The penalties over a window of the history."""
 
 from ..native.entry import Jobs
-from ..native.functions import native
 from ..native.kernels import kernel
+from ..native.separate import Separate
 from ..native.vectors import prefetch
-from ..native.views import Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits
-from ..rows.history_window import new_windows, set_up_windows, window_of, window_spec
-from ..rows.penalties import Penalties, new_penalties, penalize_token
+from ..native.views import Floats, IndexMatrix, Indices, IntMatrix, Ints, Logits, reuse_as_floats
+from ..rows.history_window import (
+    Window,
+    begin_window,
+    last_tokens,
+    merge_entries,
+    new_window,
+    set_up_window,
+    window_spec,
+)
+from ..rows.penalties import penalized
 from ..rows.requests import NONE, slot_of
-
-_DONE = -1
-
-
-@native
-def _penalize(penalties: Penalties, logits: LogitRow, tokens: Ints, num_output: int, counts: Ints) -> None:
-    """`counts` has a word for each token of the vocabulary, but only the window's are cleared."""
-    for back in range(len(tokens)):
-        if 0 <= tokens[back] < len(logits):
-            prefetch(logits, tokens[back])
-            counts[tokens[back]] = 0
-    for back in range(min(num_output, len(tokens))):
-        if 0 <= tokens[back] < len(logits):
-            counts[tokens[back]] += 1
-    for back in range(len(tokens)):
-        token = tokens[back]
-        if 0 <= token < len(logits) and counts[token] != _DONE:
-            penalize_token(penalties, logits, token, counts[token])
-            counts[token] = _DONE
+from ..rows.values import BANNED, clean
 
 
-@kernel(lambda given: window_spec(given, scratch=given["logits"].shape[1]))
+@Separate
+def count_window(window: Window, last_n: int, prompt_length: int, reach: int) -> int:
+    """List each token of the window once, with how often the window's output has it. Returns how many there are."""
+    tokens, ids, amounts, count = last_tokens(window, last_n, reach), window.ids, window.amounts, 0
+    first_output = len(tokens) - len(window.history[prompt_length:]) - len(window.drafts)
+    for at in range(len(tokens)):
+        if 0 <= tokens[at] < window.vocab_size:
+            ids[count], amounts[count], count = tokens[at], at >= first_output, count + 1
+    count = merge_entries(window, count, True)
+    for entry in range(count):
+        reuse_as_floats(amounts)[entry] = amounts[entry]
+    return count
+
+
+@kernel(lambda given: window_spec(given, count_window))
 def apply_penalty_window(
     jobs: Jobs,
     logits: Logits,
@@ -47,13 +51,18 @@ def apply_penalty_window(
     reach: int,
     scratch: Ints,
 ) -> None:
-    windows, penalties = new_windows(), new_penalties()
-    counts = set_up_windows(windows, logits, history, drafts, row_starts, parents, reach, scratch)
+    window = new_window()
+    set_up_window(window, logits, row_starts, scratch)
     for at in jobs:
         slot = slot_of(slots, at, len(penalty_last_n))
-        if slot != NONE:
-            penalties.repetition = window_repetition[slot]
-            penalties.frequency, penalties.presence = window_frequency[slot], window_presence[slot]
-            held = history[slot][: lengths[slot]]
-            tokens = window_of(windows, at, held, penalty_last_n[slot])
-            _penalize(penalties, logits[at], tokens, len(held[prompt_lengths[slot] :]) + windows.num_drafts, counts)
+        if slot == NONE:
+            continue
+        begin_window(window, at, history[slot][: lengths[slot]], drafts, row_starts, parents, scratch)
+        ids = window.ids[: count_window(window, penalty_last_n[slot], prompt_lengths[slot], reach)]
+        row, counts = logits[at], reuse_as_floats(window.amounts)
+        for entry in range(len(ids)):
+            prefetch(row, ids[entry])
+        repetition, frequency, presence = window_repetition[slot], window_frequency[slot], window_presence[slot]
+        for entry in range(len(ids)):
+            if row[ids[entry]] > BANNED:
+                row[ids[entry]] = penalized(clean(row[ids[entry]]), repetition, frequency, presence, counts[entry])

@@ -31,6 +31,12 @@ def has_bits(words: Ints, tile: int) -> bool:
 
 
 @native
+def has_all_bits(words: Ints, tile: int) -> bool:
+    first = tile * TILE_WORDS
+    return bool(words[first] & words[first + 1] & words[first + 2] & words[first + 3] == ALL)
+
+
+@native
 def set_bit(words: Ints, token: int) -> None:
     words[token >> 5] |= 1 << (token & 31)
 

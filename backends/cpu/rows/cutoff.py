@@ -1,159 +1,37 @@
-"""The cuts as one number, the cutoff: a token stays if its logit is at least that. Nothing is sorted.
-
-A search bisects a range of values. It narrows on the row's own tiles until what is left fits the candidates' buffer.
-"""
+"""Min-p, top-k and top-p as one number, the cutoff: a token stays if its logit is at least that."""
 
 import math
 
+from portable_sampling.ops.cuts import OVER_ALL, OVER_TOP_K
 from portable_sampling.ops.stream import TILE
 
-from ..native.functions import Float32, float32, native
+from ..native.functions import Float32, native
 from ..native.vectors import (
     LANES,
     bits_of,
-    exp2,
     keep_only,
-    largest,
     load,
-    lowest_bit,
     maximum,
-    minimum,
-    smallest,
     store,
-    total,
     vector,
-    where,
 )
-from ..native.views import Floats
-from .row import Row, open_tile, weigh_tile
-from .values import BANNED, LARGEST, LOWEST, ban_all, just_above, sort_key, value_of
+from ..native.views import Floats, Ints
+from .bitsets import TILE_WORDS, WORD
+from .mass import WEIGHTLESS_SCORE, mass_from
+from .row import Row, cutoff_at, open_tile, set_temperature
+from .search import COUNT, MASS, candidates_of, collect, room_of, search, search_row, split, tiles_from
+from .values import BANNED, LARGEST, LOWEST, ban_all
 
-#: What a search adds up.
-COUNT, MASS = False, True
-_WEIGHTLESS_SCORE = -40.0  # A whole vocabulary of such tokens has 4e-12 of the best one's mass.
-_ROUNDS_BY_VALUE = 16
+#: A logistic distribution's log-odds change by 1 over this many of its standard deviations.
+DEVIATIONS_PER_LOG_ODDS = math.sqrt(3) / math.pi
 _GROUPS_PER_TOKEN = 4
-_OVERFLOW = -1
-
-
-@native
-def cutoff_at(row: Row, score: float) -> Float32:
-    """The lowest logit whose `(logit - best) / temperature` reaches a score."""
-    exact = max(row.best + row.temperature * score, LOWEST)
-    cutoff = float32(exact)
-    return just_above(cutoff) if cutoff < exact else cutoff
+_SURPLUS = 1.15
+_MOST_TILES = 0.97
 
 
 @native
 def min_p_cutoff(row: Row, min_p: float) -> Float32:
     return cutoff_at(row, math.log(min(min_p, 1.0))) if min_p > 0 else LOWEST
-
-
-@native
-def mass_from(row: Row, cutoff: Float32) -> float:
-    cutoff, mass = max(cutoff, cutoff_at(row, _WEIGHTLESS_SCORE)), 0.0
-    for tile in range(row.tiles):
-        if row.maxima[tile] >= cutoff:
-            mass += weigh_tile(row, tile, cutoff)
-    return mass
-
-
-@native
-def _split(row: Row, values: Floats, pivot: Float32, by_mass: bool) -> tuple[float, Float32, Float32]:
-    """The count or mass from the pivot up, the lowest of those values, and the highest of the others."""
-    amount, best, scale, above, below = 0.0, row.best, row.scale, vector(LARGEST), vector(BANNED)
-    for first in range(0, len(values), TILE):
-        part = vector(0.0)
-        for at in range(first, first + TILE, LANES):
-            x = load(values, at)
-            part += where(x >= pivot, exp2((x - best) * scale) if by_mass else vector(1.0), 0.0)
-            above = minimum(where(x >= pivot, x, LARGEST), above)
-            below = maximum(where(x >= pivot, BANNED, x), below)
-        amount += total(part)
-    return amount, smallest(above), largest(below)
-
-
-@native
-def split_row(row: Row, pivot: Float32, by_mass: bool) -> tuple[float, Float32, Float32]:
-    amount, above, below = 0.0, LARGEST, BANNED
-    for tile in range(row.tiles):
-        if row.maxima[tile] >= pivot:
-            part, lowest, highest = _split(row, open_tile(row, tile, LOWEST), pivot, by_mass)
-            amount, above, below = amount + part, min(above, lowest), max(below, highest)
-        else:
-            below = max(below, row.maxima[tile])
-    return amount, above, below
-
-
-@native
-def pivot_between(low: Float32, high: Float32, rounds: int) -> Float32:
-    """Above `low`, and at most `high`. Halving the floats between them is slower at first, but ends in 32 rounds."""
-    middle = float32(0.5 * low + 0.5 * high)
-    if rounds < _ROUNDS_BY_VALUE and low < middle:
-        return middle
-    return value_of(sort_key(low) + sort_key(high) + 1 >> 1)
-
-
-@native
-def raised(pivot: Float32, value: Float32) -> Float32:
-    """The larger. By keys, so that a search still advances where `torch.set_flush_denormal` makes floats tie."""
-    return value_of(max(sort_key(pivot), sort_key(value)))
-
-
-@native
-def search(row: Row, values: Floats, low: Float32, high: Float32, goal: float, by_mass: bool) -> Float32:
-    """The highest cutoff from `low` to `high` that keeps `goal` of the values, or else `low`."""
-    rounds = 0
-    while low < high:
-        pivot = pivot_between(low, high, rounds)
-        amount, above, below = _split(row, values, pivot, by_mass)
-        if amount >= goal:
-            low = raised(pivot, min(above, high))
-        else:
-            high = below
-        rounds += 1
-    return low
-
-
-@native
-def _collect(row: Row, low: Float32, high: Float32) -> int:
-    """Copy the logits from `low` to `high` to the candidates, padded to whole tiles. Returns that size."""
-    maxima, candidates, size = row.maxima, row.candidates, 0
-    for first in range(0, row.tiles, LANES):
-        tiles = bits_of(load(maxima, first) >= low)
-        while tiles:
-            values, tiles = open_tile(row, first + lowest_bit(tiles), low), tiles & tiles - 1
-            for half in range(0, TILE, 64):
-                found = 0
-                for lane in range(0, 64, LANES):
-                    x = load(values, half + lane)
-                    found |= bits_of((x >= low) & (x <= high)) << lane
-                while found:
-                    if size == len(candidates):
-                        return _OVERFLOW
-                    candidates[size] = values[half + lowest_bit(found)]
-                    size, found = size + 1, found & found - 1
-    while size % TILE:
-        candidates[size] = BANNED
-        size += 1
-    return size
-
-
-@native
-def _search_row(row: Row, low: Float32, goal: float, by_mass: bool) -> Float32:
-    high, beyond, rounds = row.best, 0.0, 0
-    while low < high:
-        size = _collect(row, low, high)
-        if size != _OVERFLOW:
-            return search(row, row.candidates[:size], low, high, goal - beyond, by_mass)
-        pivot = pivot_between(low, high, rounds)
-        amount, above, below = split_row(row, pivot, by_mass)
-        if amount >= goal:
-            low = raised(pivot, min(above, high))
-        else:
-            high, beyond = below, amount
-        rounds += 1
-    return low
 
 
 @native
@@ -169,24 +47,78 @@ def _group_maxima(row: Row, wanted: int) -> Floats:
 
 
 @native
+def _top_k_cutoff(row: Row, cutoff: Float32, top_k: int) -> tuple[Float32, Floats]:
+    """Returns what `search_row` does."""
+    # The k-th best logit is at least the k-th best maximum of any groups of tokens. For a larger k, this takes the
+    # number of tiles in which a few more than k tokens would lie, if they were spread at random.
+    tiles = float(top_k)
+    if _GROUPS_PER_TOKEN * top_k > row.tiles:
+        tiles = row.tiles * min(1 - math.exp(-_SURPLUS * top_k / row.tiles), _MOST_TILES)
+    guess = search(row, _group_maxima(row, _GROUPS_PER_TOKEN * top_k), cutoff, row.best, tiles, COUNT)
+    count = collect(row, guess, row.best, COUNT)
+    if count <= room_of(row) and (count >= top_k or guess == cutoff):
+        candidates = candidates_of(row, count)
+        return search(row, candidates, guess, row.best, top_k, COUNT), candidates
+    spread = (row.best - guess) / math.log(count + 1.0)
+    center = guess + spread * math.log(count / len(row.logits))
+    return search_row(row, guess if count >= top_k else cutoff, top_k, len(row.logits), center, spread, COUNT)
+
+
+@native
+def _top_p_cutoff(row: Row, cutoff: Float32, floor: Float32, top_p: float) -> Float32:
+    """Raise a cutoff to the top-p cut of the tokens from the floor up."""
+    mass = mass_from(row, floor)
+    center, spread = row.best + row.mean_power / row.scale, DEVIATIONS_PER_LOG_ODDS * row.power_deviation / row.scale
+    cutoff = max(cutoff, cutoff_at(row, WEIGHTLESS_SCORE))
+    return search_row(row, cutoff, top_p * mass, mass, center, spread, MASS)[0]
+
+
+@native
 def find_cutoff(row: Row, cutoff: Float32, top_k: int, top_p: float) -> Float32:
     """Raise a cutoff to the k-th best logit, and then to the top-p cut of what is left."""
     if 0 < top_k < len(row.logits):
-        if top_k <= row.tiles:  # The k-th best logit is at least the k-th best maximum of any groups of tokens.
-            cutoff = search(row, _group_maxima(row, _GROUPS_PER_TOKEN * top_k), cutoff, row.best, top_k, COUNT)
-        size = _collect(row, cutoff, row.best)
-        if size != _OVERFLOW:
-            candidates = row.candidates[:size]
-            cutoff = search(row, candidates, cutoff, row.best, top_k, COUNT)
-            if top_p < 1:
-                mass, lowest, _ = _split(row, candidates, cutoff, MASS)
-                cutoff = search(row, candidates, lowest, row.best, top_p * mass, MASS)
-            return cutoff
-        cutoff = _search_row(row, cutoff, top_k, COUNT)
-    if top_p < 1:
-        cutoff = max(cutoff, cutoff_at(row, _WEIGHTLESS_SCORE))
-        cutoff = _search_row(row, cutoff, top_p * mass_from(row, cutoff), MASS)
-    return cutoff
+        cutoff, candidates = _top_k_cutoff(row, cutoff, top_k)
+        if top_p < 1 and len(candidates):
+            mass, _, lowest, _ = split(row, candidates, cutoff, MASS)
+            return search(row, candidates, lowest, row.best, top_p * mass, MASS)
+    return _top_p_cutoff(row, cutoff, cutoff, top_p) if top_p < 1 else cutoff
+
+
+@native
+def cut(row: Row, min_p: float, top_k: int, top_p: float, top_p_over: int) -> None:
+    """Raise the row's cutoff by the three cuts, at its present temperature.
+
+    A top-p that is not a share of what top-k left is only noted in the row, because a draw can do without its cutoff.
+    `finish_top_p` applies it.
+    """
+    by_min_p = max(row.cutoff, min_p_cutoff(row, min_p))
+    floor = row.cutoff if top_p_over in (OVER_TOP_K, OVER_ALL) else by_min_p
+    if 0 < top_k < len(row.logits) and top_p_over != OVER_ALL:
+        row.cutoff = max(by_min_p, find_cutoff(row, floor, top_k, top_p))
+    else:
+        row.cutoff = find_cutoff(row, by_min_p, top_k, 1.0)
+        row.top_p, row.top_p_floor, row.cut_temperature = top_p, floor, row.temperature
+
+
+@native
+def finish_top_p(row: Row) -> None:
+    if row.top_p < 1:
+        temperature = row.temperature
+        set_temperature(row, row.cut_temperature)
+        row.cutoff, row.top_p = _top_p_cutoff(row, row.cutoff, row.top_p_floor, row.top_p), 1.0
+        set_temperature(row, temperature)
+
+
+@native
+def set_kept_bits(row: Row, words: Ints) -> None:
+    """Set the bit of each token from the row's cutoff up, in words that are 0."""
+    cutoff, tiles = row.cutoff, tiles_from(row, row.cutoff, COUNT)[0]
+    for at in range(len(tiles)):
+        tile = int(tiles[at])
+        values, own = open_tile(row, tile, cutoff), words[tile * TILE_WORDS : (tile + 1) * TILE_WORDS]
+        for word in range(len(own)):
+            low, high = load(values, word * WORD), load(values, word * WORD + LANES)
+            own[word] = bits_of(low >= cutoff) | bits_of(high >= cutoff) << LANES
 
 
 @native

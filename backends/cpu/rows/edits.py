@@ -1,4 +1,4 @@
-"""Giving a row its bans and biases. The logits are not touched: an edit is applied when its tile is read."""
+"""Giving a row its edits. The logits are not touched: an edit is applied when its tile is read."""
 
 from portable_sampling.ops.stream import TILE
 
@@ -40,16 +40,31 @@ def allow_listed(row: Row, ids: Ints) -> None:
 
 
 @native
-def add_biases(row: Row, ids: Ints, values: Floats) -> None:
-    if len(ids) == 0:
-        return
-    row.has_bias, row.bias_ids, row.bias_values = True, ids, values
-    fill(row.first_bias, NO_BIAS)
+def _link(first: Ints, following: Ints, ids: Ints, vocab_size: int) -> None:
+    """Make a linked list of each tile's places in `ids`, with the last place first."""
+    fill(first, NO_BIAS)
     for entry in range(len(ids)):
         token = ids[entry]
-        if 0 <= token < len(row.logits):
-            row.next_bias[entry] = row.first_bias[token // TILE]
-            row.first_bias[token // TILE] = entry
+        if 0 <= token < vocab_size:
+            following[entry] = first[token // TILE]
+            first[token // TILE] = entry
+
+
+@native
+def add_biases(row: Row, ids: Ints, values: Floats) -> None:
+    if len(ids):
+        row.has_bias, row.bias_ids, row.bias_values = True, ids, values
+        _link(row.first_bias, row.next_bias, ids, len(row.logits))
+
+
+@native
+def add_adjustments(row: Row, ids: Ints, adjustments: Floats, num_dry: int, links: Ints) -> None:
+    """The window's entries come after DRY's, so they are applied first. `links` needs a word for each entry."""
+    if len(ids):
+        row.has_adjustments, row.adjusted_ids, row.adjustments, row.num_dry = True, ids, adjustments, num_dry
+        window_lowers = row.window_repetition >= 1 and row.window_frequency >= 0 and row.window_presence >= 0
+        row.adjustments_raise, row.next_adjustment = len(ids) > num_dry and not window_lowers, links
+        _link(row.first_adjustment, links, ids, len(row.logits))
 
 
 @native

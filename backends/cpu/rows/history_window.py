@@ -2,29 +2,35 @@
 
 from portable_sampling.ops.catalog import Arguments
 
-from ..native.functions import native
+from ..native.functions import float32, native
 from ..native.kernels import LaunchSpec
+from ..native.separate import Separate
 from ..native.structs import Struct, constructor
-from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, Logits
-from .requests import PATH, earlier_drafts, find_owners
+from ..native.vectors import LANES, bits_of, load
+from ..native.views import IndexMatrix, Indices, Ints, Logits
+from .bitsets import fill
+from .requests import NONE, PATH, earlier_drafts, find_owners
+
+#: The scratch words that `give_room` needs for each token of the longest window.
+WORDS_PER_TOKEN = 4
+_GOLDEN_RATIO = 0x9E3779B1  # As a 32-bit fraction. Multiplying by it spreads neighbouring ids evenly.
 
 
-class Windows(Struct):
-    drafts: IndexMatrix
-    row_starts: Indices
-    parents: IndexMatrix
+class Window(Struct):
+    """A row's text, and the room in which a rule lists the tokens that it changes."""
+
+    history: Ints
+    drafts: Indices
     vocab_size: int
-    #: The drafts before the row that `window_of` last took.
-    num_drafts: int
 
-    # Scratch.
-    path: Ints
-    owners: Ints
-    tokens: Ints
-    repeats: Ints
+    ids: Ints
+    #: A number for each entry of `ids`. A rule ends by turning them into floats.
+    amounts: Ints
+    #: Twice as many words as `ids` has.
+    work: Ints
 
 
-new_windows = constructor(Windows)
+new_window = constructor(Window)
 
 
 @native
@@ -33,64 +39,107 @@ def capped(size: int, limit: int) -> int:
     return min(size, limit) if limit > 0 else size
 
 
-def window_spec(given: Arguments, scratch: int = 0) -> LaunchSpec:
-    """Each worker has scratch for `Windows`, and `scratch` words more. What no row needs is never touched."""
-    rows, most_drafts = given["logits"].shape[0], 0 if given["drafts"] is None else given["drafts"].shape[1]
-    width = capped(given["history"].shape[1] + most_drafts, given["reach"] or 0)
-    return LaunchSpec(scratch=PATH + rows + 2 * width + scratch, jobs=rows, work=width)
+def longest_window(given: Arguments, history_width: int, reach: int | None) -> int:
+    return capped(history_width + (0 if given["drafts"] is None else given["drafts"].shape[1]), reach or 0)
 
 
 @native
-def set_up_windows(
-    windows: Windows,
-    logits: Logits,
-    history: IntMatrix,
-    drafts: IndexMatrix,
-    row_starts: Indices,
-    parents: IndexMatrix,
-    reach: int,
-    scratch: Ints,
-) -> Ints:
-    """Returns what is left of the scratch."""
-    windows.drafts, windows.row_starts, windows.parents, windows.vocab_size = drafts, row_starts, parents, logits.width
-    width = capped(history.width + drafts.width, reach)
-    windows.path, scratch = scratch[:PATH], scratch[PATH:]
-    windows.owners, scratch = scratch[: len(logits)], scratch[len(logits) :]
-    windows.tokens, scratch = scratch[:width], scratch[width:]
-    windows.repeats, scratch = scratch[:width], scratch[width:]
-    find_owners(windows.owners, row_starts)
-    return scratch
+def give_room(window: Window, scratch: Ints) -> None:
+    size = len(scratch) // WORDS_PER_TOKEN
+    window.ids, window.amounts, window.work = scratch[:size], scratch[size : 2 * size], scratch[2 * size :]
+
+
+def window_spec(given: Arguments, rule: Separate) -> LaunchSpec:
+    """For a rule's single op. Scratch that no row needs is never touched."""
+    rows, width = given["logits"].shape[0], longest_window(given, given["history"].shape[1], given["reach"])
+    return LaunchSpec(scratch=PATH + rows + WORDS_PER_TOKEN * width, jobs=rows, work=width, needs=(rule,))
 
 
 @native
-def window_of(windows: Windows, row: int, history: Ints, size: int) -> Ints:
-    """The last `size` tokens of a row's text, or all if that is negative. Newest first, until the next call."""
-    drafts = earlier_drafts(
-        windows.drafts, windows.row_starts, windows.parents, windows.owners, row, windows.vocab_size, windows.path
-    )
-    windows.num_drafts, length = len(drafts), len(history) + len(drafts)
-    tokens = windows.tokens[: length if size < 0 else min(size, length)]
-    for back in range(min(len(drafts), len(tokens))):
-        tokens[back] = drafts[len(drafts) - 1 - back]
-    for back in range(len(drafts), len(tokens)):
-        tokens[back] = history[length - 1 - back]
+def set_up_window(window: Window, logits: Logits, row_starts: Indices, scratch: Ints) -> None:
+    """Lay out the scratch of `window_spec`."""
+    window.vocab_size = logits.width
+    find_owners(scratch[PATH : PATH + len(logits)], row_starts)
+    give_room(window, scratch[PATH + len(logits) :])
+
+
+@native
+def begin_window(
+    window: Window, row: int, history: Ints, drafts: IndexMatrix, starts: Indices, parents: IndexMatrix, scratch: Ints
+) -> None:
+    """Take a row's text, after `set_up_window` with the same scratch."""
+    window.history = history
+    window.drafts = earlier_drafts(drafts, starts, parents, scratch[PATH:], row, window.vocab_size, scratch[:PATH])
+
+
+@native
+def last_tokens(window: Window, size: int, reach: int) -> Ints:
+    """The last `size` tokens of the text, or all if that is negative. With drafts, they are copied to `work`."""
+    history, drafts = window.history, window.drafts
+    length = len(history) + len(drafts)
+    start = length - capped(length if size < 0 else min(size, length), reach)
+    if len(drafts) == 0:
+        return history[start:]
+    tokens, held = window.work[: length - start], history[start:]
+    for at in range(len(held)):
+        tokens[at] = held[at]
+    for at in range(len(held), len(tokens)):
+        tokens[at] = drafts[start + at - len(history)]
     return tokens
 
 
 @native
-def repeat_lengths(windows: Windows, tokens: Ints, longest: int) -> Ints:
-    """For each token: how many of those before it in the text equal the text's last ones, up to `longest`.
+def _after_previous(tokens: Ints, end: int, token: int) -> int:
+    """The place after the token's last occurrence before `end`, or 0 if it has none."""
+    while end >= LANES:
+        x = load(tokens, end - LANES)  # A large id may equal others as a float, but the loop below is exact.
+        if bits_of((x >= float32(token)) & (x <= float32(token))):
+            break
+        end -= LANES
+    while end > 0 and tokens[end - 1] != token:
+        end -= 1
+    return end
 
-    This is the Z algorithm. `tokens[start:end]` is the match that reaches furthest, and inside it the lengths repeat
-    those already found, so no token is matched twice.
+
+@native
+def list_repeats(window: Window, tokens: Ints, least: int, longest: int) -> int:
+    """List each token, but the first, before which the text's last `least` or more tokens occur. Returns how many.
+
+    A token's amount is the length of that repeat, up to `longest`. Ids outside the vocabulary are left out.
+
+    This is the Z algorithm, run from the end, on just the places where a repeat can end. `start` and `end` are the
+    distances between which the furthest match lies. Inside it the lengths repeat those already found, so no token is
+    matched twice.
     """
-    repeats, start, end = windows.repeats[: len(tokens)], 0, 0
-    for first in range(1, len(tokens) + 1):
-        length = min(repeats[first - start - 1], end - first) if first < end else 0
-        most = min(longest, len(tokens) - first)
-        while length < most and tokens[first + length] == tokens[length]:
+    ids, amounts, size = window.ids, window.amounts, len(tokens)
+    lengths, count, start, end, place = window.work[size:], 0, 0, 0, size
+    while place > 1:
+        place = _after_previous(tokens, place - 1, tokens[size - 1]) if least > 0 else place - 1
+        distance, most = size - place, min(longest, place)
+        length = min(lengths[distance - start - 1], end - distance) if distance < end else 0
+        while length < most and tokens[place - 1 - length] == tokens[size - 1 - length]:
             length += 1
-        repeats[first - 1] = length
-        if first + length > end:
-            start, end = first, first + length
-    return repeats
+        lengths[distance - 1] = length
+        if distance + length > end:
+            start, end = distance, distance + length
+        if length >= least and 0 <= tokens[place] < window.vocab_size:
+            ids[count], amounts[count], count = tokens[place], length, count + 1
+    return count
+
+
+@native
+def merge_entries(window: Window, count: int, adds: bool) -> int:
+    """Leave one entry for each id, with the sum or else the largest of its amounts. Returns how many are left."""
+    ids, amounts, table, size = window.ids, window.amounts, window.work[: 2 * count], 0
+    fill(table, NONE)
+    for entry in range(count):
+        token, amount = ids[entry], amounts[entry]
+        at = (token * _GOLDEN_RATIO & 0xFFFFFFFF) * len(table) >> 32
+        while table[at] != NONE and ids[table[at]] != token:
+            at = at + 1 if at + 1 < len(table) else 0
+        kept = table[at]
+        if kept == NONE:
+            table[at], ids[size], amounts[size], size = size, token, amount, size + 1
+        else:
+            amounts[kept] = amounts[kept] + amount if adds else max(amounts[kept], amount)
+    return size

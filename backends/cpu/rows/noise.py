@@ -9,7 +9,7 @@ from numba import types
 from ..native.formats import I32, I64, filled
 from ..native.functions import builtin, native
 from ..native.vectors import lanes_of, spread
-from ..native.views import INTS, access
+from ..native.views import INTS, Ints, access
 
 _BLOCKS = 8
 WORDS_AT_ONCE = 4 * _BLOCKS
@@ -60,6 +60,13 @@ builtin(random_words, lambda *given: types.none(INTS, *[types.int64] * 5), _phil
 @native
 def uniform(word: int) -> float:
     return min((word + 0.5) * UNIT, 1 - 2.0**-24)
+
+
+@native
+def first_uniform(words: Ints, seed: int, position: int, stream: int) -> float:
+    """A stream's first number. `words` is scratch for `random_words`."""
+    random_words(words, 0, seed, position, stream, 0)
+    return uniform(words[0])
 
 
 @native

@@ -13,23 +13,24 @@ from ..native.vectors import (
     bits_of,
     exp2,
     load,
-    load_unordered,
+    load_tile,
     lowest_bit,
     rough_exp2,
     total,
     vector,
     where,
 )
-from .cutoff import MASS, find_cutoff, search
+from .cutoff import finish_top_p
 from .draw import best_rival, draw_bounded
 from .noise import exponential
-from .row import Row, open_tile, open_unconverted, weigh_tile
+from .row import Row, open_tile, open_unconverted, set_temperature, weigh_tile
+from .search import MASS, search
 from .values import LARGEST, LOWEST, just_above
 
 _INSIDE, _OUTSIDE, _TOO_CLOSE = range(3)
 _MOST_ROUNDS = 8
-_DEPTH_STEP = float32(3)  # In powers of 2.
-_NEGLIGIBLE = 1e-7  # A share of the mass.
+DEPTH_STEP = float32(3)  # In powers of 2.
+NEGLIGIBLE = 1e-7  # A share of the mass.
 
 
 @native
@@ -44,59 +45,77 @@ def _lowest_needed(row: Row, cutoff: Float32, token: int) -> Float32:
 @inlined
 def _masses(row: Row, tile: int, floor: Float32, logit: Float32, rough: bool) -> tuple[Float32, Float32]:
     """A tile's mass above a logit, and from the floor up."""
-    values, best, scale = open_unconverted(row, tile), row.best, row.scale
+    best, scale = row.best, row.scale
     above = whole = vector(0.0)
-    for at in range(0, TILE, 2 * LANES):
-        for x in load_unordered(values, at):
-            power = (x - best) * scale
-            weight = rough_exp2(power) if rough else exp2(power)
-            above += where(x > logit, weight, 0.0)
-            whole += where(x >= floor, weight, 0.0)
+    for x in load_tile(open_unconverted(row, tile, floor), 0):
+        power = (x - best) * scale
+        weight = rough_exp2(power) if rough else exp2(power)
+        above += where(x > logit, weight, 0.0)
+        whole += where(x >= floor, weight, 0.0)
     return total(above), total(whole)
 
 
 @inlined
-def _place(row: Row, floor: Float32, logit: Float32, top_p: float, rough: bool) -> int:
+def open_layer(
+    row: Row, floor: Float32, logit: Float32, previous: Float32, depth: Float32, rough: bool
+) -> tuple[float, float, float]:
+    """Open the tiles whose best token has a power from `depth` up to, but without, `previous`.
+
+    Returns their mass above the logit, their other mass from the floor up, and the sum of the lower tiles' best
+    weights. Those tiles hold from 1 to 128 times that sum.
+    """
+    maxima, best, scale = row.maxima, row.best, row.scale
+    above, below, unopened = 0.0, 0.0, vector(0.0)
+    for first in range(0, row.tiles, LANES):
+        x = load(maxima, first)
+        power = (x - best) * scale
+        unopened += where((x >= floor) & (power < depth), exp2(power), 0.0)
+        tiles = bits_of((x >= floor) & (power >= depth) & (power < previous))
+        while tiles:
+            higher, whole = _masses(row, first + lowest_bit(tiles), floor, logit, rough)
+            above, below, tiles = above + higher, below + (whole - higher), tiles & tiles - 1
+    return above, below, float(total(unopened))
+
+
+@inlined
+def _place(row: Row, logit: Float32, rough: bool) -> int:
     """A logit is inside the nucleus if the mass above it is less than `top_p` of that from the floor up.
 
-    An unopened tile holds from 1 to 128 times its maximum's weight. Tiles are opened, best first, until that decides.
+    Tiles are opened, best first, until the bounds on the others' mass decide that.
     """
-    maxima, best, scale, error = row.maxima, row.best, row.scale, ROUGHNESS if rough else 1.0
-    above, below, previous, depth = 0.0, 0.0, LARGEST, (logit - best) * scale
+    top_p, error = row.top_p, ROUGHNESS if rough else 1.0
+    above, below, previous, depth = 0.0, 0.0, LARGEST, (logit - row.best) * row.scale
     while True:
-        unopened = vector(0.0)
-        for first in range(0, row.tiles, LANES):
-            x = load(maxima, first)
-            power = (x - best) * scale
-            unopened += where((x >= floor) & (power < depth), exp2(power), 0.0)
-            tiles = bits_of((x >= floor) & (power >= depth) & (power < previous))
-            while tiles:
-                higher, whole = _masses(row, first + lowest_bit(tiles), floor, logit, rough)
-                above, below, tiles = above + higher, below + (whole - higher), tiles & tiles - 1
-        least = total(unopened)
+        higher, lower, least = open_layer(row, row.top_p_floor, logit, previous, depth, rough)
+        above, below = above + higher, below + lower
         if above < top_p * (above + below / error + least):
             return _INSIDE
         if above / error >= top_p * (above / error + below + TILE * least):
             return _OUTSIDE
-        if not TILE * least > _NEGLIGIBLE * (above + below):
+        if not TILE * least > NEGLIGIBLE * (above + below):
             return _TOO_CLOSE
-        previous, depth = depth, depth - _DEPTH_STEP
+        previous, depth = depth, depth - DEPTH_STEP
 
 
 @native
-def _is_inside(row: Row, floor: Float32, logit: Float32, top_p: float) -> bool:
-    place = _place(row, floor, logit, top_p, True)
-    return (_place(row, floor, logit, top_p, False) if place == _TOO_CLOSE else place) == _INSIDE
+def _is_inside(row: Row, logit: Float32) -> bool:
+    temperature = row.temperature
+    set_temperature(row, row.cut_temperature)
+    place = _place(row, logit, True)
+    if place == _TOO_CLOSE:
+        place = _place(row, logit, False)
+    set_temperature(row, temperature)
+    return place == _INSIDE
 
 
 @native
-def draw_from_nucleus(row: Row, floor: Float32, top_p: float, seed: int, position: int, stream: int) -> int:
-    """After `bound_tiles` for the floor, which is min-p's cutoff."""
-    cutoff = floor
+def draw_from_nucleus(row: Row, seed: int, position: int, stream: int) -> int:
+    """Draw from a row whose top-p is still to be applied, after `bound_tiles` for its cutoff."""
     for _ in range(_MOST_ROUNDS):
-        token = draw_bounded(row, cutoff, seed, position, stream)
-        needed = _lowest_needed(row, cutoff, token)
-        if needed >= row.best or _is_inside(row, floor, needed, top_p):
+        token = draw_bounded(row, row.cutoff, seed, position, stream)
+        needed = _lowest_needed(row, row.cutoff, token)
+        if needed >= row.best or _is_inside(row, needed):
             return token
-        cutoff = just_above(needed)
-    return draw_bounded(row, max(cutoff, find_cutoff(row, floor, 0, top_p)), seed, position, stream)
+        row.cutoff = just_above(needed)
+    finish_top_p(row)
+    return draw_bounded(row, row.cutoff, seed, position, stream)

@@ -44,13 +44,17 @@ def _occurrences(drafts: Indices, token: int) -> int:
 
 
 @native
-def penalize_token(penalties: Penalties, logits: LogitRow, at: int, count: int) -> None:
-    """Every operation rounds to float32, as the op defines."""
+def penalized(logit: Float32, repetition: Float32, frequency: Float32, presence: Float32, count: Float32) -> Float32:
+    """A clean logit after the penalties. Every operation rounds to float32, as the op defines."""
+    after = logit * (float32(1) / repetition if logit > 0 else repetition) - frequency * count
+    return clean(after - presence * float32(count > 0)) if logit > BANNED else BANNED
+
+
+@native
+def _penalize_token(penalties: Penalties, logits: LogitRow, at: int, count: int) -> None:
     before = clean(logits[at])
     if before > BANNED:
-        after = before * (float32(1) / penalties.repetition if before > 0 else penalties.repetition)
-        after -= penalties.frequency * float32(count)
-        logits[at] = clean(after - penalties.presence * float32(count > 0))
+        logits[at] = penalized(before, penalties.repetition, penalties.frequency, penalties.presence, count)
 
 
 @native
@@ -71,11 +75,11 @@ def penalize(penalties: Penalties, logits: LogitRow, first: int) -> None:
             start += WORD
         for at in range(size):
             token = pending[at]
-            penalize_token(penalties, logits, token - first, counts[token] + _occurrences(drafts, token))
+            _penalize_token(penalties, logits, token - first, counts[token] + _occurrences(drafts, token))
     for at in range(len(drafts)):
         token = drafts[at]
         if first <= token < end and not has_bit(seen, token) and not _occurrences(drafts[:at], token):
-            penalize_token(penalties, logits, token - first, _occurrences(drafts, token))
+            _penalize_token(penalties, logits, token - first, _occurrences(drafts, token))
 
 
 @native

@@ -27,6 +27,12 @@ def clean_lanes(values: Vector) -> Vector:
 
 
 @native
+def lowered(logit: Float32, penalty: Float32) -> Float32:
+    """Subtract from a clean logit, but never ban it."""
+    return max(logit - penalty, LOWEST) if logit > BANNED else BANNED
+
+
+@native
 def is_greedy(temperature: Float32) -> bool:
     return not temperature >= rows.GREEDY_BELOW
 
