@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from portable_sampling import SamplingParams, SlotState
+from portable_sampling.batched.training import replay_forward
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.state import STATE_FIELDS
@@ -314,6 +315,33 @@ class Workload:
     store_tokens = property(lambda self: self._store["store_tokens"])
     store_index = property(lambda self: self._store["store_index"])
     store_total = property(lambda self: self._store["store_total"])
+
+    @cached_property
+    def row_temperature(self) -> Tensor:
+        temperature: Tensor = self.temperature[self.slots]
+        return temperature
+
+    @cached_property
+    def _replayed(self) -> Tensor:
+        """The results of `replay_forward` for the first turn's logits, as [4, N]."""
+        parts = zip(*(each.split(8) for each in (self.logits, self.tokens, self.row_temperature)), strict=True)
+        return torch.cat([torch.stack(replay_forward(*part)) for part in parts], dim=1)
+
+    entropies = property(lambda self: self._replayed[1])
+    best = property(lambda self: self._replayed[2])
+    log_mass = property(lambda self: self._replayed[3])
+
+    @cached_property
+    def logprob_gradient(self) -> Tensor:
+        return _uniform(9, self.num_rows).to(self.device) - 0.5
+
+    @cached_property
+    def entropy_gradient(self) -> Tensor:
+        return torch.full_like(self.logprob_gradient, -0.01)
+
+    @cached_property
+    def gradient(self) -> Tensor:
+        return torch.zeros_like(self.logits)
 
     def rows_of(self, requests: Sequence[int]) -> list[int]:
         return [request * self.run_length + step for request in requests for step in range(self.run_length)]

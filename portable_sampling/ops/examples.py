@@ -203,6 +203,6 @@ def _place(name: str, tensor: Tensor, layout: Layout, variant: Variant, device: 
         dtype, width = variant.draft_dtype, width // VECTOR * VECTOR or width
     offset = 0 if variant.aligned else 1
     # Padding aligns the rows of logits whatever the vocabulary's size, and such rows may run another kernel.
-    padding = -width % VECTOR if name == "logits" and variant.aligned else 0
+    padding = -width % VECTOR if name in ("logits", "gradient") and variant.aligned else 0
     buffer = torch.empty((*tensor.shape[:-1], offset + width + padding), dtype=dtype, device=device)
     return buffer[..., offset : offset + width].copy_(tensor[..., :width])

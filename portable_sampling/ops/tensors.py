@@ -32,6 +32,8 @@ class Layout:
 Logits = Annotated[Tensor, Layout("N V", *LOGIT_DTYPES)]
 RowIndex = Annotated[Tensor, Layout("N", *INDEX_DTYPES)]
 RowTokens = Annotated[Tensor, Layout("N n", *INDEX_DTYPES)]
+RowFloat = Annotated[Tensor, Layout("N", torch.float32)]
+RowMask = Annotated[Tensor, Layout("N W'", torch.int32)]
 
 RequestIndex = Annotated[Tensor, Layout("B", *INDEX_DTYPES)]
 RequestTokens = Annotated[Tensor, Layout("B n", *INDEX_DTYPES)]

@@ -26,7 +26,9 @@ from ..ops import (
     step,
     suffix_drafts,
     suffix_store,
+    training,
 )
+from ..ops.training import TRAINING_OPS
 from ..stages import pipeline
 from ..stages.table import STAGES, StageOps
 from .backend import Backend, Evidence
@@ -143,6 +145,8 @@ class Ops(StageOps):
     token_logprobs = staticmethod(logprobs.token_logprobs)
     topk_logprobs = staticmethod(logprobs.topk_logprobs)
     entropy = staticmethod(logprobs.entropy)
+    replay_forward = staticmethod(training.replay_forward)
+    replay_backward = staticmethod(training.replay_backward)
 
     bincount = staticmethod(history.bincount)
     post_update = staticmethod(history.post_update)
@@ -208,7 +212,7 @@ class Ops(StageOps):
         """
         return declare_ranges(bounds)
 
-    def warm_up(self, vocab_size: int, dtype: torch.dtype, *, drafts: bool = True) -> None:
+    def warm_up(self, vocab_size: int, dtype: torch.dtype, *, drafts: bool = True, training: bool = False) -> None:
         """Run every op in every variant, so that no later call with this vocabulary and dtype compiles anything.
 
         That covers float32 copies of the logits too. If a backend needs verification, this call also verifies its ops
@@ -216,9 +220,10 @@ class Ops(StageOps):
 
         Args:
             drafts: False leaves out what only speculative decoding needs.
+            training: True adds the two passes of `replay_logprobs`, which serving does not need.
         """
         names = [name for name, op in (OPS | FUSED_OPS).items() if drafts or not _is_for_drafts(op)]
-        calls = dict.fromkeys(names, (dtype, torch.float32))
+        calls = {name: (dtype, torch.float32) for name in names if training or name not in TRAINING_OPS}
         rare = [*examples.rare_in_steps((), drafts), *examples.rare_in_steps(examples.SIDE_OUTPUTS, drafts)]
         warm_up(self.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=rare)
 

@@ -130,7 +130,7 @@ def outputs(result, given):
 
 
 def assert_matches_reference(function, name, values, path=contextlib.nullcontext):
-    """Results are exact but for log-probabilities; arguments end up exactly as the reference leaves them."""
+    """Everything ends up exactly as the reference leaves it, but for log-probabilities and their gradient."""
     wanted, given = arguments(name, values), arguments(name, values)
     expected = outputs(OPS[name].reference(**wanted), wanted)
     with path():
@@ -138,7 +138,7 @@ def assert_matches_reference(function, name, values, path=contextlib.nullcontext
     actual = outputs(result, given)
     assert actual.keys() == expected.keys()
     for key, tensor in expected.items():
-        tolerance = 4e-6 if key.startswith("result") and tensor.is_floating_point() else 0
+        tolerance = 4e-6 if key.startswith(("result", "gradient")) and tensor.is_floating_point() else 0
         torch.testing.assert_close(
             actual[key], tensor, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda m, key=key: f"{key}: {m}"
         )

@@ -150,6 +150,10 @@ def _drawing_with_outputs(w: Workload) -> Callable[[], Tensor]:
     return draw
 
 
+def _tempered(w: Workload) -> Tensor:
+    return w.logits / w.row_temperature[:, None]
+
+
 def _append(w: Workload, runs: Tensor) -> None:
     ids = runs.int()
     w.history.scatter_(1, w.lengths[:, None] + w.steps[: w.run_length], ids)
@@ -238,6 +242,25 @@ class Plain(Peer):
             return -logprobs.exp().mul_(logprobs).sum(dim=1)
 
         yield Route("log_softmax", entropy)
+
+    def replay_forward(self, w: Workload) -> Iterator[Route]:
+        def forward() -> tuple[Tensor, ...]:
+            logprobs, best = _tempered(w).log_softmax(dim=1), w.logits.amax(dim=1).float()
+            own = logprobs.gather(1, w.tokens[:, None])[:, 0]
+            return own, -logprobs.exp().mul_(logprobs).sum(dim=1), best, -logprobs.amax(dim=1)
+
+        yield Route("log_softmax", forward)
+
+    def replay_backward(self, w: Workload) -> Iterator[Route]:
+        def backward() -> None:
+            logprobs = _tempered(w).log_softmax(dim=1)
+            result = logprobs.exp().mul_(logprobs.mul_(slope).add_(offset))
+            w.gradient.copy_(result.scatter_add_(1, w.tokens[:, None], of_logprob))
+
+        of_logprob = (w.logprob_gradient / w.row_temperature)[:, None]
+        slope = -(w.entropy_gradient / w.row_temperature)[:, None]
+        offset = slope * w.entropies[:, None] - of_logprob
+        return _in_place("log_softmax", backward, "gradient")
 
     def sampling_mask(self, w: Workload) -> Iterator[Route]:
         pack = _packing(w)

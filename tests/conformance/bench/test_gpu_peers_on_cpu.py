@@ -18,7 +18,7 @@ pytestmark = pytest.mark.peers("vllm", "flashinfer")
 
 CASES = {each.title: each for each in small_cases(batch=6, dtype="float16")}  # The interpreter cannot compare bfloat16.
 OPS_WITHOUT_VLLM = {"apply_forced_tokens", "entropy", "accept_drafts", "gather_inputs", "begin_step", "end_step"}
-OPS_WITHOUT_VLLM |= {"store_outputs", "suffix_drafts", "accept_tree"}
+OPS_WITHOUT_VLLM |= {"store_outputs", "suffix_drafts", "accept_tree", "replay_forward", "replay_backward"}
 # vLLM has none of the built-in rules. The rest are compared with our own draws.
 SETTINGS_WITHOUT_VLLM = {*RULES, *LONG_LISTS, "chain", "tree"}
 CASES["apply_top_k_top_p, float32"] = case("apply_top_k_top_p", "cuts")
