@@ -47,7 +47,8 @@ class Config:
     max_logprob_token_ids: int
     logprobs_mode: LogprobsMode
     entropy: bool
-    sampling_mask: bool
+    #: Once it is checked, this is a bool.
+    sampling_mask: Any
     routing: bool
     think_start: Sequence[int]
     think_end: Sequence[int]
@@ -72,8 +73,15 @@ class Config:
         values.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         values.one_of("verification", self.verification, ("token", "block"))
         self.verifies_blocks = self.verification == "block"
+        if wants_ids := isinstance(self.sampling_mask, str):
+            if self.sampling_mask != "ids":
+                raise ValueError(f"sampling_mask must be True, False or 'ids', not {self.sampling_mask!r:.80}")
+            self.sampling_mask = True  # The step is the same. Only the requests keep the mask in another form.
         for name in ("entropy", "sampling_mask", "routing", "penalties", "cuts"):
             setattr(self, name, values.flag(name, getattr(self, name)))
+        is_on = {"entropy": self.entropy, "sampling_ids" if wants_ids else "sampling_mask": self.sampling_mask}
+        #: The lists with an entry for each token that every request gets.
+        self.token_lists = tuple(name for name, on in is_on.items() if on)
         self._check_markers()
         self.user_stages = tuple(stage for stage in self.declared if isinstance(stage, UserStage))
         #: Every stage, in the order in which they run. A user's stages of one phase keep the order given.

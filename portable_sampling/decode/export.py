@@ -17,6 +17,7 @@ from ..ops.step import Finish
 from ..ops.tensors import words_for
 from ..ops.thinking import ends_with
 from .config import Config
+from .kept_ids import KeptIds, from_masks, to_words
 from .params import SamplingParams
 from .request import Request
 from .request_output import Change, RequestOutput, StopReason, TokenLogprobs, matched_stop, wants_logprobs
@@ -45,6 +46,7 @@ def encode(
     """Return the data of a request with this output. A side output that never reached the host is written as None."""
     is_whole = output.first_missing is None
     routing = output.joined_routing() if is_whole else None
+    kept_ids = [ids if ids is None else _encode_kept_ids(ids, config) for ids in output.by_token["sampling_ids"]]
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -57,6 +59,7 @@ def encode(
         "logprobs": [entry and _encode_logprobs(entry) for entry in output.by_token["logprobs"]],
         "entropy": output.by_token["entropy"],
         "sampling_mask": [None if mask is None else mask.tolist() for mask in output.by_token["sampling_mask"]],
+        **({"sampling_ids": kept_ids} if kept_ids else {}),
         "routing": _encode_tensor(routing),
         "pooled": _encode_tensor(output.pooled),
         "stages": _encode_stages(request.params, stage_state, config),
@@ -109,8 +112,10 @@ def _decode(data: Any, config: Config, log: StepLog) -> tuple[Request, dict[str,
             raise ValueError(f"the exported request has {len(entries)} entries of {name} for {len(tokens)} tokens")
         return (*entries, *[None] * len(tokens))[: len(tokens)] if on else None
 
-    def read_mask(words: Any) -> Tensor:
-        return torch.frombuffer(array("i", list(words)), dtype=torch.int32).view(words_for(config.vocab_size))
+    def read_kept(entry: Any) -> Tensor | KeptIds:
+        """A sampler takes the kept tokens in its own form, whichever form they were exported in."""
+        mask = _decode_kept_ids(entry, config) if "sampling_ids" in data else _decode_mask(entry, config)
+        return from_masks(mask[None])[0] if "sampling_ids" in config.token_lists else mask
 
     request = Request(prompt, params, field("seed", lambda seed: values.seed("it", seed)), config, log)
     if "num_forks" in data:  # Release 0.1 wrote version 2 without it.
@@ -128,7 +133,9 @@ def _decode(data: Any, config: Config, log: StepLog) -> tuple[Request, dict[str,
     side_outputs = {
         "logprobs": by_token("logprobs", has_logprobs, _decode_logprobs),
         "entropy": by_token("entropy", config.entropy, lambda entry: values.real("an entry", entry)),
-        "sampling_mask": by_token("sampling_mask", config.sampling_mask, read_mask),
+        "sampling_ids" if "sampling_ids" in config.token_lists else "sampling_mask": by_token(
+            "sampling_ids" if "sampling_ids" in data else "sampling_mask", config.sampling_mask, read_kept
+        ),
     }
     kept = {name: entries for name, entries in side_outputs.items() if entries is not None}
     runs = {0: routing} if config.routing and rows else None
@@ -254,6 +261,26 @@ def _encode_logprobs(entry: TokenLogprobs) -> dict[str, Any]:
 def _decode_logprobs(entry: Any) -> TokenLogprobs:
     rank = values.integer("a rank", entry["rank"], 0)
     return TokenLogprobs(_or_banned(entry["logprob"]), rank, _unpair(entry["top"]), _unpair(entry["named"]))
+
+
+def _encode_kept_ids(ids: KeptIds, config: Config) -> list[int] | dict[str, list[int]]:
+    width = words_for(config.vocab_size)
+    return ids.tolist() if len(ids) <= width else {"mask": to_words(ids, width)}
+
+
+def _decode_kept_ids(entry: Any, config: Config) -> Tensor:
+    """Return an entry of `sampling_ids` as a mask."""
+    if not isinstance(entry, Mapping):
+        values.check_vocabulary("an entry", ids := values.token_ids("an entry", entry), config.vocab_size)
+        return _decode_mask(to_words(KeptIds(ids), words_for(config.vocab_size)), config)
+    mask = _decode_mask(entry["mask"], config)
+    if int(mask[-1]) % 2**32 >> (config.vocab_size % 32 or 32):
+        raise ValueError(f"a mask has bits beyond the vocabulary's {config.vocab_size} tokens")
+    return mask
+
+
+def _decode_mask(words: Any, config: Config) -> Tensor:
+    return torch.frombuffer(array("i", list(words)), dtype=torch.int32).view(words_for(config.vocab_size))
 
 
 def _encode_tensor(tensor: Tensor | None) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..ops.step import Finish
 from .config import Config
+from .kept_ids import KeptIds
 from .params import SamplingParams
 from .request_output import (
     BY_TOKEN,
@@ -67,8 +68,8 @@ class Request:
 
         self._log = log
         self._output = RequestOutput(params)
-        is_on = {name: getattr(config, name) for name in ("entropy", "sampling_mask", "routing")}
-        self._side_outputs = {name for name, on in (is_on | {"logprobs": wants_logprobs(params)}).items() if on}
+        is_on = {"logprobs": wants_logprobs(params), "routing": config.routing}
+        self._side_outputs = {*config.token_lists, *(name for name, on in is_on.items() if on)}
         self._num_forks = 0
         self._saved_record: Tensor | None = None  # A copy of its slot, while it is preempted.
 
@@ -113,6 +114,11 @@ class Request:
     def sampling_mask(self) -> list[Tensor | None]:
         """An int32 [W] bitmask for each token, or an empty list without `Sampler(sampling_mask=True)`."""
         return self._by_token("sampling_mask")
+
+    @property
+    def sampling_ids(self) -> list[KeptIds | None]:
+        """The ids that each token's draw could have given, or an empty list without `Sampler(sampling_mask="ids")`."""
+        return self._by_token("sampling_ids")
 
     @property
     def routing(self) -> Tensor | None:
@@ -255,6 +261,8 @@ class Delta:
     dropped: int = 0
     #: How many tokens of the request's output come before `tokens`.
     start: int = 0
+    #: For each new token, the ids that the draw could have given. `Sampler(sampling_mask="ids")` turns this on.
+    sampling_ids: tuple[KeptIds | None, ...] = ()
 
     def __getstate__(self) -> dict[str, Any]:
         if isinstance(self.request, _RequestSummary):

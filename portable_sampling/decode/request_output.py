@@ -15,7 +15,7 @@ from .params import SamplingParams
 #: A stop token, a stop sequence, or neither.
 StopReason = int | tuple[int, ...] | None
 #: The side outputs that are lists with an entry for each token.
-BY_TOKEN = ("logprobs", "entropy", "sampling_mask")
+BY_TOKEN = ("logprobs", "entropy", "sampling_mask", "sampling_ids")
 
 _ALL_BITS = 0xFF
 

@@ -53,7 +53,8 @@ class Sampler(Lifecycle):
             the one that the token was drawn from. A request may ask for the sampler's mode, or for one that is listed
             before it.
         entropy: report the entropy of each token's distribution.
-        sampling_mask: report, for each token, which tokens the draw could have given.
+        sampling_mask: report, for each token, which tokens the draw could have given. With True, a request keeps them
+            as a bitmask. With "ids" it keeps them in `sampling_ids`, which usually takes far less memory.
         routing: collect each token's mixture-of-experts routing. You must then pass `routing` to every step.
         think_start: the token sequence that opens a thinking block.
         think_end: the token sequence that closes a thinking block. It is forced when the budget runs out.
@@ -90,7 +91,7 @@ class Sampler(Lifecycle):
         max_logprob_token_ids: int = 0,
         logprobs_mode: LogprobsMode = "raw",
         entropy: bool = False,
-        sampling_mask: bool = False,
+        sampling_mask: bool | Literal["ids"] = False,
         routing: bool = False,
         think_start: Sequence[int] = (),
         think_end: Sequence[int] = (),

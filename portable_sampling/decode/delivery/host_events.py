@@ -179,5 +179,4 @@ def _finish_under(request: Request, output: RequestOutput, params: SamplingParam
 
 
 def _blanks(count: int, params: SamplingParams, config: Config) -> dict[str, list[None]]:
-    is_on = {"logprobs": wants_logprobs(params), "entropy": config.entropy, "sampling_mask": config.sampling_mask}
-    return {name: [None] * count for name, on in is_on.items() if on}
+    return {name: [None] * count for name in ("logprobs",) * wants_logprobs(params) + config.token_lists}

@@ -13,6 +13,7 @@ from torch import Tensor
 from ...ops.rows import BANNED
 from ...ops.step import Finish
 from ..config import Config
+from ..kept_ids import from_masks
 from ..output import StepOutput
 from ..params import SamplingParams
 from ..request import Request
@@ -88,6 +89,8 @@ class StepResult(Message):
         tensors = self._download.wait()
         got: dict[str, Any] = {name: t if name in _KEPT_AS_TENSORS else t.tolist() for name, t in tensors.items()}
         got["finish"] = [_FINISH_BY_VALUE[value] for value in got["finish"]]
+        if "sampling_mask" in got and "sampling_ids" in self._config.token_lists:
+            got["sampling_ids"] = from_masks(got.pop("sampling_mask"))
         if (events := self.events_before()) < self._opened_at:
             raise RuntimeError(LAUNCHED_TOO_EARLY)
         slots = got["slots"] if self._slots_on_host is None else self._slots_on_host
@@ -142,8 +145,9 @@ def _change(output: RequestOutput, got: Mapping[str, Any], index: int, row: int)
     by_token: dict[str, list[Any]] = {}
     if wants_logprobs(params) and "logprobs" in got:
         by_token["logprobs"] = [_logprobs(params, got, row) for row in rows]
-    if "entropy" in got:
-        by_token["entropy"] = [got["entropy"][row] for row in rows]
+    for name in ("entropy", "sampling_ids"):
+        if name in got:
+            by_token[name] = [got[name][row] for row in rows]
     if "sampling_mask" in got:
         by_token["sampling_mask"] = [got["sampling_mask"][row].clone() for row in rows]
     return Change(
