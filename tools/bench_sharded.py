@@ -52,6 +52,7 @@ def make_steps(batch: int, options: argparse.Namespace) -> dict[str, Step]:
 def count(step: Step) -> dict[str, int]:
     """Count what one step sends and launches, apart from the consistency check, which runs on the host."""
     # These are imported late, so that an older release can be timed without them.
+    from portable_sampling.decode.sharded.link import Link
     from portable_sampling_conformance.offline.costs.torch_calls import TorchCalls
     from portable_sampling_conformance.probes.numba_calls import watching_calls
 
@@ -64,13 +65,12 @@ def count(step: Step) -> dict[str, int]:
             before = calls.count
             collective(output, *rest)
             calls.count = before
-            if name != "all_reduce":
-                received.append(output.nbytes - output.nbytes // dist.get_world_size())
+            received.append(output.nbytes - output.nbytes // dist.get_world_size())
 
         return mock.patch.object(dist, name, run)
 
     with (
-        watched("all_reduce"),
+        mock.patch.object(Link, "_compare", return_value=[]),
         watched("all_to_all_single"),
         watched(ALL_GATHER),
         watching_calls(lambda name, types: kernels.append(name)),

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
 import portable_sampling as ps
@@ -39,11 +38,6 @@ class Group:
         return [t for _, t in posts]
 
 
-def _all_reduce(tensor, operation, group):
-    assert operation == dist.ReduceOp.MAX
-    tensor.copy_(torch.stack(group.exchange("all_reduce", tensor)).amax(0))
-
-
 def _all_gather(output, tensor, group):
     output.copy_(torch.stack(group.exchange("all_gather", tensor)).view_as(output))
 
@@ -61,12 +55,10 @@ _FAKE_DIST = SimpleNamespace(
     is_available=lambda: True,
     is_initialized=lambda: True,
     ProcessGroup=Group,
-    ReduceOp=dist.ReduceOp,
     get_backend_config=lambda group: group.backends,
     get_process_group_ranks=lambda group: list(range(len(group.posts[0]))),
     get_rank=lambda group: group.rank,
     get_world_size=lambda group: len(group.posts[0]),
-    all_reduce=_all_reduce,
     all_gather_single=_all_gather,
     all_to_all_single=_all_to_all,
 )
@@ -86,7 +78,10 @@ def _unwatched(method):
 
 
 def on_ranks(size, work):
-    """`work(group)` on every rank. Returns the results in rank order."""
+    """`work(group)` on every rank. Returns the results in rank order.
+
+    The ranks make the collectives that an accelerator's would. The tests with real processes cover those of a CPU.
+    """
     posts, barrier = ([None] * size, [None] * size), threading.Barrier(size, timeout=120)
 
     def run(rank):
@@ -99,7 +94,7 @@ def on_ranks(size, work):
 
     on_host = {name: _unwatched(getattr(link.Link, name)) for name in ("_compare", "gather_on_host", "_run")}
     with (
-        mock.patch.object(link, "dist", _FAKE_DIST),
+        mock.patch.multiple(link, dist=_FAKE_DIST, _gathers_directly=lambda vector: False),
         mock.patch.multiple(link.Link, **on_host),
         ThreadPoolExecutor(size) as pool,
     ):

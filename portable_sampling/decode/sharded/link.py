@@ -11,10 +11,11 @@ from torch import Tensor
 _STATEMENT_BYTES = 2048
 _CHECKSUM_BYTES = 7
 _SEPARATOR = "\n"
+_ABSENT = -1  # No checksum is negative.
 
 
 def checksum(text: str) -> int:
-    """A hash that is the same in every process, and that an int64 holds with either sign."""
+    """A hash that is the same in every process, and that an int64 holds."""
     digest = hashlib.blake2b(text.encode(errors="replace"), digest_size=_CHECKSUM_BYTES).digest()
     return int.from_bytes(digest, "little")
 
@@ -46,14 +47,14 @@ class Link:
             self._run(dist.all_to_all_single, received, sent, sizes, [sizes[self.rank]] * self.size, self.group)
         return received
 
-    def all_gather(self, rows: Tensor) -> Tensor:
-        """Return the rows of all ranks, one rank after another. This is the last collective of a call."""
-        gathered = self._gather(rows, self.group)
-        self._owes_collective = False
+    def all_gather(self, vector: Tensor, is_last: bool = False) -> Tensor:
+        """Return a row for each rank, which holds its vector. `is_last` marks the last collective of a call."""
+        gathered = self._gather(vector, self.group)
+        self._owes_collective &= not is_last
         return gathered
 
     def gather_on_host(self, numbers: Sequence[int]) -> list[list[int]]:
-        return self._gather(torch.tensor([numbers], dtype=torch.int64, device="cpu"), self._host_group).tolist()
+        return self._gather(torch.tensor(numbers, dtype=torch.int64, device="cpu"), self._host_group).tolist()
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -89,24 +90,24 @@ class Link:
     def _compare(self, statement: str, optional: str | None = None) -> list[str]:
         """Compare this rank's statement with the others. Returns all the statements, or [] if they are equal."""
         self._owes_check = False
-        # The maximum over each checksum and its negative gives the highest and the lowest that any rank has.
-        own = checksum(statement)
-        high, low = (0, 256**_CHECKSUM_BYTES) if optional is None else (checksum(optional),) * 2
-        bounds = torch.tensor([[own, -own], [high, -low]], dtype=torch.int64, device="cpu")
-        self._run(dist.all_reduce, bounds, dist.ReduceOp.MAX, self._host_group)
-        if all(highest <= -negated_lowest for highest, negated_lowest in bounds.tolist()):
+        checksums = self.gather_on_host([checksum(statement), _ABSENT if optional is None else checksum(optional)])
+        of_statements, of_optional = map(set, zip(*checksums, strict=True))
+        if len(of_statements) == 1 and len(of_optional - {_ABSENT}) <= 1:
             return []
         text = (statement if optional is None else statement + _SEPARATOR + optional).encode(errors="replace")
         padded = bytearray(text[:_STATEMENT_BYTES].ljust(_STATEMENT_BYTES))
-        texts = self._gather(torch.frombuffer(padded, dtype=torch.uint8)[None], self._host_group)
+        texts = self._gather(torch.frombuffer(padded, dtype=torch.uint8), self._host_group)
         return [bytes(row).decode(errors="replace").rstrip() for row in texts.tolist()]
 
-    def _gather(self, rows: Tensor, group: "dist.ProcessGroup") -> Tensor:
-        gathered = rows.new_empty((self.size * rows.shape[0], rows.shape[1]))
-        if gathered.numel():
+    def _gather(self, vector: Tensor, group: "dist.ProcessGroup") -> Tensor:
+        gathered = vector.new_empty(self.size * len(vector))
+        if len(vector) and _gathers_directly(vector):
+            sizes = [len(vector)] * self.size
+            self._run(dist.all_to_all_single, gathered, torch.cat([vector] * self.size), sizes, sizes, group)
+        elif len(vector):
             # Newer releases of torch have renamed this collective, and warn about the old name.
-            self._run(getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor, gathered, rows, group)
-        return gathered
+            self._run(getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor, gathered, vector, group)
+        return gathered.view(self.size, len(vector))
 
     def _run(self, collective: Callable[..., object], *arguments: object) -> None:
         try:
@@ -114,6 +115,15 @@ class Link:
         except RuntimeError as error:
             self._failure = f"another rank has died or did not answer within the group's time-out ({error})"
             raise RuntimeError(self._failure) from error
+
+
+def _gathers_directly(vector: Tensor) -> bool:
+    """Whether to send the vector straight to every rank, as an all-to-all of copies.
+
+    gloo passes an all-gather or an all-reduce around a ring. For small messages the time goes into waking threads at
+    each hop, and an all-to-all has only one hop.
+    """
+    return vector.is_cpu
 
 
 def _member_of(name: str, group: object) -> "dist.ProcessGroup":

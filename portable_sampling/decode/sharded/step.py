@@ -1,11 +1,12 @@
 """The decode step of a `Sampler` that was given a `VocabShard`. Every rank keeps the whole slot tables."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from torch import Tensor
 
+from ...batched.devices import on_host
 from ...registry.plan import Plan
 from ...registry.planner import PlanBuilder
 from ..config import Config
@@ -20,6 +21,9 @@ from ..tables import SlotTables
 from .exchange import Exchange
 from .requests import ShardedFeatures
 from .shard import VocabShard, shapes_of
+
+#: With these arguments of `sample`, each rank turns the gathered tokens into its requests' output on its own.
+_SHARED = ("slots", "positions", "drafts", "row_starts", "parents")
 
 
 class ShardedStepRunner(StepRunner):
@@ -92,14 +96,16 @@ class ShardedStepRunner(StepRunner):
         config, link, call = self._config, self._link, plan.example.call
         # Every rank keeps a stage's state, and needs a request's logits to advance it.
         keeps_state = any(use.stage.keeps_state for use in usage.stages)
-        exchange = Exchange(link, self._slices, call.slots.shape[0], call.drafts, is_whole=keeps_state)
+        verifies_blocks = config.verifies_blocks and plan.example.inputs.draft_logits is not None
+        exchange = Exchange(link, self._slices, call.slots.shape[0], call.drafts, keeps_state, verifies_blocks)
         whole_rows = call.logits.new_empty((exchange.size, config.vocab_size))
         of_window = self._plan_window(plan.nested(_for_window(plan.example, exchange, whole_rows)), usage)
 
         def draw(step: Step) -> None:
             window = of_window.run(_for_window(step, exchange, exchange.whole_rows(step.inputs.logits)))
-            step.side = exchange.gather({"tokens": window.tokens, **window.side})
-            step.tokens, step.advances = step.side.pop("tokens"), window.advances
+            shared = {name: each for name in _SHARED if (each := getattr(step.call, name)) is not None}
+            step.side, by_rank = exchange.gather_with({"tokens": window.tokens, **window.side}, [*shared.values()])
+            step.tokens, step.advances = _if_equal(step.side.pop("tokens"), shared, by_rank), window.advances
 
         parts = {f"{exchange.size} of the {call.slots.shape[0]} rows": of_window}
         plan.add("exchange the slices, draw, and gather the results", draw, backend="VocabShard", parts=parts)
@@ -116,6 +122,24 @@ class ShardedStepRunner(StepRunner):
         if may_raise:
             plan.add("check that no stage raised", lambda step: link.agree({"call": "stages"}), backend="VocabShard")
         return plan.finish()
+
+
+def _if_equal(tokens: Tensor, shared: Mapping[str, Tensor], by_rank: Tensor) -> Tensor:
+    """Return the tokens if every rank has the same `shared` arguments. `by_rank` has a row of them for each rank.
+
+    Otherwise every rank raises an error. An accelerator cannot do so without a sync. There every row loses its token
+    instead, which ends the step's requests with `ERROR`.
+    """
+    differs = by_rank != by_rank[0]
+    if not on_host(tokens):
+        return tokens.masked_fill(differs.any(), -1)
+    if differs.any():
+        rank, word = differs.nonzero()[0].tolist()
+        names = [name for name, each in shared.items() for _ in range(each.numel())]
+        raise ValueError(
+            f"the ranks disagree: rank {rank} has other {names[word // 2]} than rank 0 for this step's rows"
+        )
+    return tokens
 
 
 def _for_window(step: Step, exchange: Exchange, whole_rows: Tensor) -> Step:

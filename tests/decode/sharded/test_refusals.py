@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from eager_inputs import AsOnAccelerator
 from sharded_threads import Group, on_ranks
 
 import portable_sampling as ps
@@ -202,6 +203,56 @@ def test_the_slots_are_compared_between_the_ranks_that_can_read_them():
         assert sampler.step(LOGITS, on_device if group.rank else [0]).tokens.tolist() == [[99]]
 
     on_ranks(2, work)
+
+
+def step_that_differs(group, name):
+    """A sampler, the usual arguments of a step that accepts a draft, and this rank's own arguments."""
+    sampler = ps.Sampler(halves(group), 200, 2, 8, max_drafts=2)
+    for _ in range(2):
+        sampler.add([1], ps.SamplingParams(temperature=0))
+
+    def arguments(**lists):
+        given = {"slots": [0, 0, 0], "drafts": [[99, 5]], "row_starts": [0, 3], "parents": [[-1, 0]]} | lists
+        tensors = {
+            name: torch.tensor(each, dtype=(torch.int32, torch.int64)[group.rank]) for name, each in given.items()
+        }
+        on_device = torch.nn.Parameter(tensors["slots"], requires_grad=False)  # The host reads only plain tensors.
+        return tensors | {"logits": LOGITS.repeat(3, 1), "slots": on_device}
+
+    others = {"slots": [1, 1, 1], "drafts": [[98, 5]], "row_starts": [0, 4], "parents": [[-1, -1]]}
+    return sampler, arguments(), arguments(**{name: others[name]} if group.rank else {})
+
+
+@pytest.mark.parametrize("name", ["slots", "drafts", "row_starts", "parents"])
+def test_values_that_would_give_the_ranks_different_tokens_raise_on_a_cpu(name):
+    def work(group):
+        sampler, usual, own = step_that_differs(group, name)
+        named = "positions" if name == "parents" else name  # The second draft has another depth.
+        assert f"the ranks disagree: rank 1 has other {named} than rank 0" in refusal(sampler.step, **own)
+        assert sampler.step(**usual).tokens.tolist() == [[99, 99, -1]]
+
+    on_ranks(2, work)
+
+
+@pytest.mark.parametrize("name", ["slots", "drafts"])
+def test_on_an_accelerator_they_end_the_requests_on_every_rank(name):
+    def work(group):
+        sampler, _, own = step_that_differs(group, name)
+        with AsOnAccelerator():
+            out = sampler.step(**own)
+        assert (out.tokens.tolist(), out.finish.tolist()) == ([[-1] * 3], [ps.Finish.ERROR])
+
+    on_ranks(2, work)
+
+
+def test_ranks_whose_masks_differ_all_use_the_mask_of_the_rank_that_draws_the_row():
+    def work(group):
+        sampler = ps.Sampler(halves(group), 200, 2, 8)
+        slots, mask = [sampler.add([1]) for _ in range(2)], torch.zeros((2, 7), dtype=torch.int32)
+        mask[:, 0] = 1 << (3 + group.rank)
+        return sampler.step(LOGITS.repeat(2, 1), slots, mask=mask).tokens.tolist()
+
+    assert on_ranks(2, work) == [[[3], [4]]] * 2
 
 
 class Fails(ps.Stage):

@@ -6,9 +6,11 @@ import dataclasses
 import pytest
 import torch
 from eager_inputs import AsOnAccelerator
+from own_stages import TABLE, NoEcho
 from sharded_threads import even_slices, on_shards, slices_between
 
 import portable_sampling as ps
+from portable_sampling.stages.table import STAGES_BY_NAME
 
 EAGER, REFERENCE = ps.select("cpu", backend="eager"), ps.select("cpu", backend="reference")
 VOCAB = 700
@@ -81,6 +83,19 @@ def test_draft_logits(options, is_reduced):
     assert {int(count) for _, counts, _ in actual for count in counts} == {0, 1, 2, 3, 4}
 
 
+def test_block_verification_sees_the_drafts_beyond_a_ranks_share():
+    """The first draft is unlikely, and the later ones often make up for that."""
+    logits, draft_logits = torch.tensor([[1.0, 3]] * 100).log(), torch.tensor([3.0, 1]).log().repeat(20, 4, 1)
+    given = {"drafts": torch.tensor([[0, 1, 0, 1]] * 20), "row_starts": torch.arange(21) * 5}
+
+    def steps(ops, cut):
+        sampler = ps.Sampler(ops, 2, 20, 40, max_drafts=4, seed=2, verification="block")
+        slots = torch.tensor([sampler.add([1]) for _ in range(20)]).repeat_interleave(5)
+        return [sampler.step(cut(logits), slots, draft_logits=draft_logits, **given).tokens for _ in range(4)]
+
+    torch.testing.assert_close(on_shards(EAGER, 2, even_slices(2, 6), steps), steps(EAGER, lambda logits: logits))
+
+
 @pytest.mark.parametrize("drafting", [False, True])
 def test_a_rule_that_few_requests_use_with_a_mask_for_every_row(drafting):
     generator, per_request = torch.Generator().manual_seed(0), 3 if drafting else 1
@@ -95,6 +110,54 @@ def test_a_rule_that_few_requests_use_with_a_mask_for_every_row(drafting):
         return sampler.step(cut(logits), slots.repeat_interleave(per_request), **given).logprob_ids
 
     assert torch.equal(on_shards(EAGER, VOCAB, even_slices(VOCAB, 3), step), step(REFERENCE, lambda logits: logits))
+
+
+#: For each stage that a request turns on: settings with which it changes the tokens of `own_stages.TABLE`.
+TURNS_ON = {
+    "logit_bias": {"logit_bias": {7: 9.0}},
+    "min_tokens": {"min_tokens": 30, "stop_token_ids": range(40)},
+    "penalties": {"presence_penalty": -2.0, "frequency_penalty": -2.0},
+    "penalty_window": {"presence_penalty": -2.0, "frequency_penalty": -2.0, "penalty_last_n": 30},
+    "dry": {"dry_multiplier": 9.0, "dry_allowed_length": 1},
+    "bad_words": {"bad_words": [[token] for token in range(24)]},
+    "no_repeat_ngram": {"no_repeat_ngram_size": 2},
+    "top_n_sigma": {"top_n_sigma": 0.2},
+    "top_p_over": {"top_p_over": "all", "top_k": 4, "top_p": 0.4},
+    "min_p": {"min_p": 0.8},
+    "top_k_top_p": {"top_k": 2, "top_p": 0.6},
+    "typical_p": {"typical_p": 0.2},
+    "xtc": {"xtc_probability": 1.0, "xtc_threshold": 0.02},
+    "temperature_last": {"temperature_last": True, "temperature": 5.0, "top_p": 0.5},
+}
+
+
+@pytest.mark.parametrize("drafting", [None, "tokens", "logits"])
+def test_every_stage(drafting):
+    """Each request uses one stage, and the last two use a user's stage and the stop on repetition."""
+    assert {*TURNS_ON, "mask", "forced_tokens"} == set(STAGES_BY_NAME) - {"repetition_stop"}  # See `test_steps`.
+    last_two = {"extra": {"no_echo": 4}}, {"repetition_stop": (1, 1, 2)}
+    wishes = [*TURNS_ON.values(), *(own | {"logit_bias": {5: 50.0}} for own in last_two)]
+    prompt = [*(token for following in range(2, 48) for token in (5, following)), 5]
+    count, width = len(wishes), 1 if drafting is None else 3
+
+    def steps(ops, cut, wishes=wishes):
+        sampler = ps.Sampler(ops, len(TABLE), count, 128, max_drafts=2, seed=4, stages=[NoEcho()])
+        slots = torch.tensor([sampler.add(prompt, P(**own)) for own in wishes])
+        for _ in range(6):
+            given = {}
+            if drafting is not None:
+                first = TABLE[sampler.next_inputs(slots)[0]]
+                draft_logits = torch.stack([first, TABLE[first.argmax(1)]], dim=1)
+                given = {"drafts": draft_logits.argmax(2), "row_starts": torch.arange(count + 1) * width}
+            logits = TABLE[sampler.next_inputs(slots.repeat_interleave(width), **given)[0]] / 2
+            given |= {"draft_logits": draft_logits} if drafting == "logits" else {}
+            sampler.step(cut(logits), slots.repeat_interleave(width), **given)
+        return [sampler.request(slot).tokens for slot in range(count)]
+
+    wanted, plain = steps(EAGER, lambda logits: logits), steps(EAGER, lambda logits: logits, [{}] * count)
+    assert on_shards(EAGER, len(TABLE), slices_between(0, 5, 30, 50), steps) == wanted
+    assert [name for name, own, other in zip(TURNS_ON, wanted, plain, strict=False) if own == other] == []
+    assert 5 not in wanted[-2][:4] and wanted[-1] == [5, 5]
 
 
 def test_ranks_whose_arithmetic_differs_still_get_the_same_results():
