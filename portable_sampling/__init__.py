@@ -5,6 +5,7 @@ The names exported here are the public interface. So are the documented ones of 
 
 from .decode.delivery.output_queue import OutputQueue
 from .decode.draft_vocabulary import DraftVocabulary
+from .decode.kept_ids import KeptIds
 from .decode.output import StepOutput
 from .decode.params import SamplingParams
 from .decode.request import Delta, Request
@@ -12,7 +13,8 @@ from .decode.request_output import TokenLogprobs
 from .decode.sampler import Sampler
 from .decode.sharded.shard import VocabShard
 from .decode.suffix_drafter import SuffixDrafter
-from .decode.training import replay_logprobs
+from .decode.training.replay import replay_logprobs
+from .decode.training.rollouts import Rollouts, pad_requests
 from .engines.logits_processor import LogitsProcessorStage
 from .ops.state import SlotState
 from .ops.step import Finish
@@ -34,11 +36,13 @@ __all__ = [
     "DraftVocabulary",
     "FallbackWarning",
     "Finish",
+    "KeptIds",
     "LogitsProcessorStage",
     "Ops",
     "OutputQueue",
     "Preparable",
     "Request",
+    "Rollouts",
     "SampleResult",
     "Sampler",
     "SamplingParams",
@@ -52,6 +56,7 @@ __all__ = [
     "VocabShard",
     "accepts",
     "derive_seed",
+    "pad_requests",
     "replay_logprobs",
     "select",
 ]

@@ -27,7 +27,7 @@ Use this page to look up a public class or function. The other pages explain how
 
 _LINE_WIDTH = 100
 #: Users get these from the library, so their constructors are internal.
-_NOT_CONSTRUCTED = ("Ops", "Request")
+_NOT_CONSTRUCTED = ("Ops", "Request", "Rollouts")
 #: Attributes that other modules of the project use, but that are not part of the interface.
 _INTERNAL = ("Ops.planner", "SlotState.check", "SlotState.tensors", "SuffixDrafter.ops")
 #: The attributes that docs/ops.md describes, by class, and the link to their description.

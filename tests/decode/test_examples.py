@@ -78,6 +78,14 @@ def test_editing_gives_one_text_with_and_without_drafts_and_overlap(run_example,
 
 
 @pytest.mark.slow
+def test_a_grpo_iteration_starts_on_policy_and_improves_its_objective(run_example):
+    printed = run_example("grpo", "--group-size", "2", "--max-tokens", "6")
+    assert float(re.search(r"differ from 1 by at most ([\d.]+)", printed)[1]) < 1e-3
+    before, after = map(float, re.search(r"went from (\S+) to (\S+)", printed).groups())
+    assert after > before + 0.001
+
+
+@pytest.mark.slow
 def test_beam_search_gives_transformers_text(monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     from beam_search import BEAMS, MAX_LEN, MESSAGE, beam_search

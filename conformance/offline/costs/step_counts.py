@@ -55,6 +55,8 @@ def _targets() -> Iterator[tuple[steps.Step, dict[str, float]]]:
     yield steps.TEMPERATURE_LAST, {"chain": 200, "loads": 2, "traffic": 1.7, "launches": _MOST_LAUNCHES}
     for step in steps.SIDE_OUTPUTS:
         yield step, {"traffic": 2.5, "torch_calls": 0}
+    for step in steps.TRAINING:
+        yield step, {"traffic": 3.5}
     yield steps.DRAFT_MODEL, {"torch_calls": 0}
 
 

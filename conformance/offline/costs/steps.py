@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+import torch
+
 import portable_sampling as ps
 
 from ...bench.results import STEP, Case, Source
@@ -50,6 +52,20 @@ class Step:
         return partial(sampler.step, workload.logits[:, :vocab], slots, **optional)
 
 
+class TrainingStep(Step):
+    """The forward and the backward pass of `replay_logprobs`, in place of a sampler's step."""
+
+    def call(self, ops: ps.Ops, workload: Workload, vocab: int = VOCAB) -> Callable[[], object]:
+        options = {"temperature": workload.row_temperature, "mask": workload.mask if "mask" in workload.uses else None}
+        tokens, gradients = workload.tokens, (workload.logprob_gradient, workload.entropy_gradient)
+
+        def both_passes() -> object:
+            logits = workload.logits[:, :vocab].detach().requires_grad_()
+            return torch.autograd.grad(ps.replay_logprobs(logits, tokens, ops=ops, **options), logits, gradients)
+
+        return both_passes
+
+
 TEMPERATURE = Step("temperature", "temperature")
 TOP_K_TOP_P = Step("top-k and top-p", "top-k-top-p")
 TOP_P = Step("top-p alone", "top-p")
@@ -78,3 +94,7 @@ SIDE_OUTPUTS = (
     Step("top-p with the sampling mask", "top-p-sampling-mask"),
 )
 DRAFT_MODEL = Step("with 3 drafts and their logits", "draft-model", drafts=3)
+TRAINING = (
+    TrainingStep("replay_logprobs, both passes", "temperature"),
+    TrainingStep("replay_logprobs with a mask, both passes", "mask-penalties"),
+)
