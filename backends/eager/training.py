@@ -36,4 +36,4 @@ def replay_backward(
 ) -> None:
     by_row = logits, tokens, row_temperature, entropies, best, log_mass, logprob_gradient, entropy_gradient, gradient
     for part in chunks(logits, logits.shape[1]):
-        training.replay_backward(*(each[part] for each in by_row), None if mask is None else mask[part])
+        training.replay_backward(*(each[part] for each in (*by_row, mask) if each is not None))

@@ -56,12 +56,13 @@ class TrainingStep(Step):
     """The forward and the backward pass of `replay_logprobs`, in place of a sampler's step."""
 
     def call(self, ops: ps.Ops, workload: Workload, vocab: int = VOCAB) -> Callable[[], object]:
-        options = {"temperature": workload.row_temperature, "mask": workload.mask if "mask" in workload.uses else None}
+        temperature, mask = workload.row_temperature, workload.mask if "mask" in workload.uses else None
         tokens, gradients = workload.tokens, (workload.logprob_gradient, workload.entropy_gradient)
 
         def both_passes() -> object:
             logits = workload.logits[:, :vocab].detach().requires_grad_()
-            return torch.autograd.grad(ps.replay_logprobs(logits, tokens, ops=ops, **options), logits, gradients)
+            results = ps.replay_logprobs(logits, tokens, temperature=temperature, mask=mask, ops=ops)
+            return torch.autograd.grad(results, logits, gradients)
 
         return both_passes
 

@@ -62,9 +62,10 @@ def replay_logprobs(
     _check_rows(logits, tokens, mask, kept_ids, ops)
     if chunk_rows is not None:
         chunk_rows = values.integer("chunk_rows", chunk_rows, 1)
-    given = {"tokens": tokens, "temperature": _by_row(temperature, logits), "mask": mask, "kept_ids": kept_ids}
+    temperature = _by_row(temperature, logits)
     if head is None:
-        return _replay(logits, None, chunk_rows, ops, **given)
+        return _replay(logits, None, chunk_rows, ops, tokens, temperature, mask, kept_ids)
+    given = {"tokens": tokens, "temperature": temperature, "mask": mask, "kept_ids": kept_ids}
     num_dims, num_rows = tokens.dim(), tokens.numel()
     hidden = logits.reshape(num_rows, logits.shape[-1])
     flat = {name: x.reshape(num_rows, *x.shape[num_dims:]) for name, x in given.items() if x is not None}

@@ -132,7 +132,7 @@ def _padded_tensors(name: str, entries: Sequence[Sequence[Tensor | None]], lengt
         return None
     if len({(entry.dtype, entry.shape) for entry in found.values()}) > 1:
         raise ValueError(f"the requests' {name} differs in shape or dtype, so they come from different models")
-    first = next(iter(found.values()))
+    first: Tensor = next(iter(found.values()))
     padded = first.new_zeros((len(entries), length, *first.shape))
     for place, entry in found.items():
         padded[place] = entry
