@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import FUSED_OPS
-from ..registry.backend import Preparable
 from ..registry.planner import OpFunction, PlanBuilder
+from ..registry.sample_plan import takes_sample_and_score
 from ..stages.base import Stages
-from ..stages.sample_and_score import PARTS, RAW, TEMPERED
+from ..stages.sample_and_score import RAW, TEMPERED
 from .config import Config
 from .step_record import Step
 from .tables import SlotTables
@@ -30,20 +29,8 @@ class ScorePlanner:
 
     def can_score_in_the_draw(self, stages: Stages) -> bool:
         """Whether the backend's `sample_and_score` takes this step, and so spares a copy or a second read."""
-        op, selection = FUSED_OPS["sample_and_score"], self.plan.planner.selection
-        if not selection.serves(op.name):
-            return False
         self.plan.example.named_ids = self._named_ids_placeholder()
-        given = self._arguments(self.plan.example)
-        self.plan.verify(op, given)
-        chains = [selection.choices[name].chain for name in (op.name, *PARTS)]
-        # A backend that has replaced one of the parts, or lost it in verification, must not be bypassed.
-        if not all(
-            chain and chain[0].backend == chains[0][0].backend and isinstance(chain[0].function, Preparable)
-            for chain in chains
-        ):
-            return False
-        return chains[0][0].takes(op, given, self.plan.ranges, stages)
+        return takes_sample_and_score(self.plan, self._arguments(self.plan.example), stages)
 
     def plan_sample_and_score(self, stages: Stages) -> None:
         config, arguments = self.config, self._arguments

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..ops import OPS
+from ..ops import FUSED_OPS, OPS
 from ..ops.catalog import Arguments
 from ..stages.base import Advance, BaseStage, Stages
 from ..stages.call import SampleCall
 from ..stages.pipeline import SampleResult, float32_copy, with_only
 from ..stages.row_subset import RowSubset
+from ..stages.sample_and_score import PARTS
 from ..stages.top_p_over import TopPOver
 from ..stages.user_run import UserRun
 from ..stages.user_stage import UserStage
+from .backend import Preparable
 from .plan import Plan
 from .planner import OpFunction, PlanBuilder
 
@@ -91,6 +93,22 @@ def plan_sample(
         plan_copy(plan)
         plan_stages(plan, before, requests)
         plan_sample(plan, rest, is_rest=True)
+
+
+def takes_sample_and_score(plan: PlanBuilder[Any], given: Arguments, stages: Stages) -> bool:
+    """Whether this call of `sample_and_score` can be made. That op has no fallback, because its parts can be called."""
+    op, selection = FUSED_OPS["sample_and_score"], plan.planner.selection
+    if not selection.serves(op.name):
+        return False
+    plan.verify(op, given)
+    chains = [selection.choices[name].chain for name in (op.name, *PARTS)]
+    # A backend that has replaced one of the parts, or lost it in verification, must not be bypassed.
+    if not all(
+        chain and chain[0].backend == chains[0][0].backend and isinstance(chain[0].function, Preparable)
+        for chain in chains
+    ):
+        return False
+    return chains[0][0].takes(op, given, plan.ranges, stages)
 
 
 def _plan_two_draws(
