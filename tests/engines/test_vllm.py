@@ -11,9 +11,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm_requests import COMPARED, COUNTING, EOS, SEEDED
+from vllm_requests import COMPARED, COUNTING, EOS, NGRAM, RULED, SEEDED, THINK_END
 
 import portable_sampling as ps
+from portable_sampling.stages.sample_and_score import from_parts, sample_and_score
+from portable_sampling.stages.table import STAGES_BY_NAME
 
 pytestmark = pytest.mark.engine("vllm")
 
@@ -35,7 +37,7 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
     from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
-    from vllm_on_cpu import generate
+    from vllm_on_cpu import generate, runner_of, worker_of
 
     from portable_sampling.engines import devices
     from portable_sampling.engines.vllm import fused, hooks, register, takeover
@@ -62,7 +64,6 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
             return logits
 
 
-NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
 SINGLE_OPS = {"apply_logit_bias", "apply_min_tokens", "apply_penalties", "apply_bad_words", "apply_temperature"}
 SINGLE_OPS |= {"apply_min_p", "apply_top_k_top_p", "gumbel_sample"}
 ON_EITHER_PATH = {"bitmask", "bincount", "post_update", "topk_logprobs", "token_logprobs"}
@@ -81,7 +82,7 @@ class Watch:
         self.ops, self.calls = ops, defaultdict(list)
         self.logits = defaultdict(dict)  # By seed, then by position. A later step overwrites a refused draft's row.
         self.steps = []
-        vars(self).update({name: self.noting(name) for name in ops.providers})
+        vars(self).update({name: self.noting(name) for name in (*ops.providers, "sample_and_score")})
 
     def __getattr__(self, name):
         return getattr(self.ops, name)
@@ -106,8 +107,9 @@ class Watch:
         return watched
 
     def assert_every_step_was_fused(self):
-        """`sample` was given the model's own tensor, so there was no float32 copy."""
-        assert [call.address for call in self.calls["sample"]] == self.steps
+        """The draw was given the model's own tensor, so vLLM made no float32 copy."""
+        draws = *self.calls.get("sample", ()), *self.calls.get("sample_and_score", ())
+        assert sorted(call.address for call in draws) == sorted(self.steps)
         assert not SINGLE_OPS & self.calls.keys()
 
 
@@ -125,7 +127,7 @@ def watch(backend, monkeypatch):
     devices.ops_for.cache_clear()
     yield watch
     devices.ops_for.cache_clear()
-    assert {watch.ops.providers[name] for name in watch.calls} <= {backend}
+    assert {watch.ops.providers[name] for name in watch.calls.keys() - {"sample_and_score"}} <= {watch.ops.backend}
 
 
 eager_only = pytest.mark.parametrize("backend", ["eager"])
@@ -210,6 +212,7 @@ def test_stock_vllm_loads_only_the_switch_and_each_compared_feature_has_an_effec
     assert "four one" not in results["bad words"]["text"]
     assert len(set(results["output only"]["tokens"][:3])) > len(set(results["allowed"]["tokens"]))
     assert results["biased"]["tokens"] == [7042] * 3 + [EOS]
+    assert results["thinking"]["tokens"][:2] == [300, 300] and THINK_END in results["thinking"]["text"]
     assert json.loads(results["schema"]["text"]) == {"city": "Paris"}
     assert len(results["plain"]["prompt_logprobs"]) == 9 and len(results["bad words"]["logprobs"]) == 6
 
@@ -219,7 +222,9 @@ def test_decoding(plain, watch, stock):
     results = generate(plain, COMPARED | SEEDED)
     assert_equals_stock(results, stock)
     assert_equals_our_sampler(results, watch)
-    assert watch.calls.keys() == {"sample"} | ON_EITHER_PATH
+    assert watch.calls.keys() - {"sample_and_score", "token_logprobs"} == {"sample"} | ON_EITHER_PATH - {
+        "token_logprobs"
+    }
     watch.assert_every_step_was_fused()
 
 
@@ -232,7 +237,7 @@ def test_without_penalties_only_the_draw_is_ours_and_a_later_penalty_still_works
 
 @eager_only
 def test_a_plain_decoding_step_is_only_the_draw_and_gives_the_same_tokens(plain, watch, monkeypatch):
-    """vLLM's own `__call__` is the only caller of `get_logprobs_dims` here, so that counts the steps that it serves."""
+    """vLLM's own `__call__` calls `get_logprobs_dims` and our shortcut does not, so that shows who serves a step."""
     sampler, served = runner_of(plain).sampler, []
     dims = sampler.get_logprobs_dims
     monkeypatch.setattr(sampler, "get_logprobs_dims", lambda slots: served.append(len(watch.steps)) or dims(slots))
@@ -241,7 +246,7 @@ def test_a_plain_decoding_step_is_only_the_draw_and_gives_the_same_tokens(plain,
         del served[:], watch.steps[:]
         results = generate(plain, seeded | {"short": ("Hi", {"max_tokens": 3, **asking})})
         assert_equals_our_sampler(results, watch, seeded)
-        assert served == vllms_steps and len(watch.steps) > 3
+        assert sorted(set(served)) == vllms_steps and len(watch.steps) > 3
         assert len(results["short"]["logprobs"]) == 3 * bool(asking)
 
 
@@ -273,7 +278,7 @@ def test_token_only_drafts(ngram, watch, stock):
     results = generate(ngram, COMPARED | SEEDED)
     assert_equals_stock(results, stock)
     assert_equals_our_sampler(results, watch)
-    assert watch.calls.keys() == {"sample", "accept_drafts"} | ON_EITHER_PATH
+    assert watch.calls.keys() - {"sample_and_score"} == {"sample", "accept_drafts"} | ON_EITHER_PATH
     watch.assert_every_step_was_fused()
     assert max(int(call.result[1].max()) for call in watch.calls["accept_drafts"]) == 4
 
@@ -296,18 +301,39 @@ def test_a_model_that_drafts_for_itself_is_never_refused(staged, watch):
     assert [call.result[1].tolist() for call in watch.calls["rejection_sample"]][:1] == [[3]]
 
 
-@eager_only
-@pytest.mark.parametrize("engine", ["plain", "ngram"])
-def test_processed_logprobs_go_stage_by_stage_to_the_same_tokens(engine, watch, request, monkeypatch):
+class Scoring(ps.Backend):
+    """`eager` with the fused op that gives a draw and its log-probabilities."""
+
+    name, fuses = "scoring", tuple(STAGES_BY_NAME)
+
+    def implementations(self, device):
+        functions = {name: getattr(selected("eager"), name) for name in selected("eager").providers}
+        functions["sample_and_score"] = functools.wraps(sample_and_score)(from_parts(functions))
+        return {name: ps.Preparable(f, lambda _, f=f: lambda given: f(**given)) for name, f in functions.items()}
+
+
+@pytest.mark.parametrize("backend", [Scoring()])
+@pytest.mark.parametrize(("engine", "mode"), [("plain", "raw"), ("plain", "processed"), ("ngram", "processed")])
+def test_logprobs_come_with_the_draw_and_equal_those_of_vllms_stages(engine, mode, watch, request, monkeypatch):
     llm = request.getfixturevalue(engine)
-    monkeypatch.setattr(runner_of(llm).sampler, "logprobs_mode", "processed_logprobs")
+    monkeypatch.setattr(runner_of(llm).sampler, "logprobs_mode", f"{mode}_logprobs")
+    del watch.steps[:]
     watch.calls.clear()
-    asking = {"top 2": ("Once upon a", {"seed": 9, "temperature": 2.0, "top_k": 2, "logprobs": 2, "max_tokens": 8})}
-    results = generate(llm, SEEDED | asking)
-    assert_equals_our_sampler(results, watch)
-    assert "sample" not in watch.calls
-    for step in results["top 2"]["logprobs"]:
+    asking = {
+        "top 2": ("Once upon a", {"seed": 9, "temperature": 2.0, "top_k": 2, "logprobs": 2}),
+        "named": (COUNTING, {"seed": 8, "temperature": 0.5, "logprob_token_ids": [5, 1296, 1876], "max_tokens": 3}),
+        "ruled": (COUNTING, RULED["repeats"][1] | {"logprobs": 1}),
+    }
+    results = generate(llm, {"everything": SEEDED["everything"]} | asking)
+    assert_equals_our_sampler(results, watch, {"everything": SEEDED["everything"]})
+    assert [call.address for call in watch.calls["sample_and_score"]] == watch.steps
+    assert watch.calls.keys() <= {"sample_and_score", "accept_drafts", "bincount", "post_update"}
+    for step in results["top 2"]["logprobs"] if mode == "processed" else ():
         assert float(torch.tensor([entry[2] for entry in step]).exp().sum()) == pytest.approx(1)
+    # A backend without the fused op computes them from vLLM's own copy of the logits.
+    monkeypatch.setattr(fused, "takes_sample_and_score", lambda *_: False)
+    assert_equals_stock(results, {"results": generate(llm, {"everything": SEEDED["everything"]} | asking)})
+    assert "topk_logprobs" in watch.calls or "token_logprobs" in watch.calls
 
 
 NOTHING_LEFT = {
@@ -345,12 +371,19 @@ def test_a_watermark_keeps_its_own_draw(watermarked, watch):
     assert own.token_ids.tolist() == marked["tokens"][1:]
 
 
-def worker_of(llm):
-    return llm.llm_engine.model_executor.driver_worker.worker
-
-
-def runner_of(llm):
-    return worker_of(llm).model_runner
+@eager_only
+@pytest.mark.parametrize("draw", ["watermark", "fp64", "block verification"])
+def test_a_request_with_no_token_left_also_ends_where_vllm_keeps_its_own_draw(draw, watch, request, monkeypatch):
+    llm = request.getfixturevalue({"watermark": "watermarked", "fp64": "plain"}.get(draw, "ngram"))
+    if draw == "fp64":
+        monkeypatch.setattr(fused, "_adopted", {})
+        monkeypatch.setattr(runner_of(llm).sampler, "use_fp64_gumbel", True)
+    if draw == "block verification":
+        monkeypatch.setattr(runner_of(llm).rejection_sampler, "use_block_verification", True)
+    zeros = "Hi", {"allowed_token_ids": [0], "max_tokens": 4, "temperature": 1.0}
+    results = generate(llm, {"empty": ("Hi", NOTHING_LEFT["by a rule"]), "zeros": zeros})
+    assert [(got["tokens"], got["finish"]) for got in results.values()] == [([7042] * 3, "error"), ([0] * 4, "length")]
+    assert "rejection_sample" not in watch.calls and "accept_drafts" not in watch.calls
 
 
 @pytest.mark.parametrize("sharded", [False, True])
@@ -425,29 +458,29 @@ def test_an_eager_engine_has_run_every_op_and_rule_before_it_is_ready(start, mon
     assert called >= SINGLE_OPS | ON_EITHER_PATH | {"sample", "apply_dry", "apply_xtc", "apply_typical_p"}
 
 
-RULES = {
-    "window": {"temperature": 0.5, "repetition_penalty": 4.0, "extra_args": {"penalty_last_n": 2}},
-    "repeats": {"temperature": 0.1, "extra_args": {"dry_multiplier": 3.0, "no_repeat_ngram_size": 5}},
-    "cuts": {"temperature": 2.0, "min_p": 1e-4, "top_k": 90, "extra_args": {"top_n_sigma": 4.0, "typical_p": 0.6}},
-    "last": {"temperature": 2.0, "top_p": 0.9, "extra_args": {"temperature_last": 1, "xtc_probability": 0.7}},
-}
+@eager_only
+@pytest.mark.parametrize("engine", ["plain", "ngram"])
+def test_built_in_rules_come_as_extra_arguments_and_leave_with_their_request(engine, watch, request, monkeypatch):
+    llm = request.getfixturevalue(engine)
+    results = generate(llm, RULED | SEEDED)
+    assert_equals_our_sampler(results, watch, RULED | SEEDED)
+    watch.assert_every_step_was_fused()
+    without = {name: (prompt, own | {"extra_args": None}) for name, (prompt, own) in RULED.items()}
+    without = generate(llm, without | SEEDED)
+    assert [name for name in results if results[name]["tokens"] != without[name]["tokens"]] == list(RULED)
+    monkeypatch.setattr(fused, "_adopted", {})  # As with a custom processor, the steps now go stage by stage.
+    assert generate(llm, RULED | SEEDED) == results and "apply_dry" in watch.calls
 
 
 @eager_only
-@pytest.mark.parametrize("engine", ["plain", "ngram"])
-def test_built_in_rules_come_as_extra_arguments_and_leave_with_their_request(engine, watch, request):
-    llm, ruled = (
-        request.getfixturevalue(engine),
-        {n: (COUNTING, RULES[n] | {"seed": 20 + i}) for i, n in enumerate(RULES)},
+def test_a_rule_may_have_another_servers_name_but_not_a_misspelt_one(plain, watch):
+    extras = {"ours": {"top_n_sigma": 0.1}, "theirs": {"nsigma": 0.1}}
+    results = generate(
+        plain, {name: (COUNTING, {"temperature": 2.0, "extra_args": own}) for name, own in extras.items()}
     )
-    results = generate(llm, ruled | SEEDED)
-    assert_equals_our_sampler(results, watch, ruled | SEEDED)
-    watch.calls.clear()
-    without = generate(
-        llm, {name: (prompt, own | {"extra_args": None}) for name, (prompt, own) in ruled.items()} | SEEDED
-    )
-    assert [name for name in results if results[name]["tokens"] != without[name]["tokens"]] == list(RULES)
-    assert not SINGLE_OPS & watch.calls.keys()
+    assert results["ours"]["text"] == results["theirs"]["text"] == " three four one two three four"
+    with pytest.raises(VLLMClientError, match="write it as top_n_sigma"):
+        generate(plain, {"bad": ("Hi", {"extra_args": {"topNSigma": 1}})})
 
 
 @eager_only
@@ -557,6 +590,25 @@ def test_a_subclass_that_samples_by_itself_is_left_whole(plain):
     assert "PortSampler, which has a draw of its own" in warning
 
 
+@eager_only
+def test_any_runner_can_ask_for_our_whole_sampler(start, watch, stock, monkeypatch):
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+    monkeypatch.setattr(GPUModelRunner, "use_portable_sampling", True, raising=False)
+    monkeypatch.setattr(devices, "select", lambda device: watch.ops)
+    assert_equals_stock(generate(llm := start(), COMPARED), stock)
+    assert "took over from Sampler" in LOG[-1][1] and not watch.steps
+    too_many = {"allowed_token_ids": list(range(2000))}
+    assert generate(llm, {"refused": ("Hi", too_many)})["refused"]["finish"] == "error"
+    assert "max_allowed_token_ids=1024" in LOG[-1][1]
+
+    runner = unadopted(llm)
+    vars(runner).update(use_portable_sampling=True, add_requests=None, sample_tokens=None, device="cpu")
+    monkeypatch.setattr(runner.vllm_config.model_config, "use_fp64_gumbel", True)
+    (warning,) = warnings_from(lambda: load(runner))
+    assert "is off" in warning and "only Sampler can serve use_fp64_gumbel" in warning
+
+
 def test_an_engine_that_we_left_alone_fails_the_requests_that_use_our_rules(start, monkeypatch):
     monkeypatch.setattr(takeover, "mismatches", lambda runner: ["it is another vLLM"])
     requests = {"rule": {"typical_p": 0.5}, "neutral": {"typical_p": 1.0}}
@@ -568,7 +620,7 @@ def test_an_engine_that_we_left_alone_fails_the_requests_that_use_our_rules(star
 def test_an_untested_version_that_fits_is_served_with_a_warning(plain, monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.99.0")
     (warning,) = warnings_from(lambda: load(unadopted(plain)))
-    assert "fits vLLM 0.99.0, but is tested only with" in warning and "took over" in LOG[-1][1]
+    assert "fits vLLM 0.99.0, but is tested only with" in warning and "took over" in LOG[-2][1]
 
 
 @eager_only

@@ -5,6 +5,7 @@ As a script it writes what vLLM makes of `COMPARED` to the file named, so that a
 """
 
 import functools
+import importlib.util
 import json
 import os
 import sys
@@ -22,7 +23,7 @@ os.environ.update(
 )
 
 import torch
-from vllm_requests import COMPARED
+from vllm_requests import COMPARED, THINK_END, THINK_START
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -88,7 +89,8 @@ def _register_llama():
 def prepare():
     _register_llama()
     _supply_missing_ops()
-    _keep_flags_boolean()
+    if importlib.util.find_spec("triton"):
+        _keep_flags_boolean()
 
 
 def start(model=MODEL, **options):
@@ -101,7 +103,16 @@ def start(model=MODEL, **options):
         "kernel_config": {"enable_jit_warmup": False},
         "compilation_config": {"custom_ops": ["none"]},
     }
-    return LLM(model, **(small | uncompiled | options))
+    thinking = {"reasoning_config": {"reasoning_start_str": THINK_START, "reasoning_end_str": THINK_END}}
+    return LLM(model, **(small | uncompiled | thinking | options))
+
+
+def worker_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.worker
+
+
+def runner_of(llm):
+    return worker_of(llm).model_runner
 
 
 def params(json=None, **settings):

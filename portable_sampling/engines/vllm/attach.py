@@ -2,7 +2,7 @@
 
 - The front end checks a request's extra arguments (`extra_args.py`).
 - The engine core ends a request that cannot be sampled, and says why (`failures.py`).
-- Each worker samples through our ops (`takeover.py`).
+- Each worker samples through our ops (`takeover.py`), or through a whole `Sampler` if it is a port's (`port.py`).
 """
 
 import functools

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from ...decode.formats.reading import letters_of
+from ...decode.formats.request_keys import KEYS, Alias
 from ...decode.params import SamplingParams
 from ...stages.table import RULES, STAGES
 from ..stage_limits import limits_for
@@ -12,8 +14,11 @@ RULES_AND_CUTS = [stage for stage in STAGES if stage in RULES or stage.phase == 
 
 #: The settings that the rules read from vLLM's own `SamplingParams`.
 _VLLM_FIELDS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
-_KEYS = {field.name for stage in RULES_AND_CUTS if stage.settings for field in dataclasses.fields(stage.settings)}
-_KEYS -= set(_VLLM_FIELDS)
+_FIELDS = {field.name for stage in RULES_AND_CUTS if stage.settings for field in dataclasses.fields(stage.settings)}
+_FIELDS -= set(_VLLM_FIELDS)
+_ALIASES = [key for key, meaning in KEYS.items() if isinstance(meaning, Alias) and meaning.field in _FIELDS]
+#: Keys are compared by their letters, so that the reader can refuse a misspelt one.
+_KEYS = set(map(letters_of, (*_FIELDS, *_ALIASES)))
 
 
 def params_of(vllm_params: Any, vocab_size: int, tokenizer: Any = None) -> SamplingParams | None:
@@ -26,11 +31,26 @@ def params_of(vllm_params: Any, vocab_size: int, tokenizer: Any = None) -> Sampl
     return params
 
 
+def _ours_among(vllm_params: Any) -> dict[str, Any]:
+    """The other extra arguments may belong to custom logits processors."""
+    return {key: value for key, value in (vllm_params.extra_args or {}).items() if letters_of(str(key)) in _KEYS}
+
+
 def _read(vllm_params: Any, tokenizer: Any) -> SamplingParams | None:
-    if not (named := {key: value for key, value in (vllm_params.extra_args or {}).items() if key in _KEYS}):
+    if not (named := _ours_among(vllm_params)):
         return None
     own = {name: getattr(vllm_params, name) for name in _VLLM_FIELDS}
-    return SamplingParams.from_openai(named, tokenizer=tokenizer, **own)
+    # The keys of llama.cpp's rules must not bring its order of cuts to vLLM.
+    return SamplingParams.from_openai(
+        {"top_p_over": "kept", "temperature_last": False} | named, tokenizer=tokenizer, **own
+    )
+
+
+def with_vllms_fields(vllm_params: Any, **others: Any) -> SamplingParams:
+    """Return the request's temperature, cuts, penalties and rules, together with these other settings."""
+    if (params := _read(vllm_params, None)) is not None:
+        return dataclasses.replace(params, **others)
+    return SamplingParams(**{name: getattr(vllm_params, name) for name in _VLLM_FIELDS}, **others)
 
 
 def uses_a_rule(params: SamplingParams) -> bool:

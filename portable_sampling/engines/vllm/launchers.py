@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...ops.tensors import MAX_ROWS, MAX_VOCAB
 from ..devices import ops_for
-from . import empty_rows, layouts
+from . import empty_rows, layouts, logprobs
 from .fallbacks import fall_back, replaced
 from .layouts import fits
 from .process import process
@@ -255,21 +255,16 @@ def compute_topk_scores(
     max_per_req_token_ids: int = 0,
     logits_mode: bool = False,
 ) -> Any:
+    if (from_the_draw := logprobs.detach(logits)) is not None:
+        return from_the_draw.for_vllm(cu_num_logits)
     if max_per_req_token_ids or not fits(logits):
         # vLLM lays out the ids that requests name, and then calls `compute_token_logprobs`. Its kernels cannot take -1.
         rest = cu_num_logits, logprob_token_ids_state, expanded_idx_mapping, max_per_req_token_ids, logits_mode
         return fall_back("compute_topk_scores", logits, num_logprobs, sampled_token_ids.clamp_min(0), *rest)
-    from vllm.v1.outputs import LogprobsTensors
-
-    ids, logprobs, ranks = ops_for(logits.device).topk_logprobs(logits, sampled_token_ids, num_logprobs)
-    on_device = isinstance(cu_num_logits, Tensor)
-    return LogprobsTensors(
-        logprob_token_ids=ids,
-        logprobs=logits.gather(1, ids.clamp_min(0)).float() if logits_mode else logprobs,
-        selected_token_ranks=ranks,
-        cu_num_generated_tokens=None if on_device else cu_num_logits,
-        cu_num_generated_tokens_tensor=cu_num_logits if on_device else None,
-    )
+    found = logprobs.Logprobs(*ops_for(logits.device).topk_logprobs(logits, sampled_token_ids, num_logprobs))
+    if logits_mode:
+        found = found._replace(logprobs=logits.gather(1, found.ids.clamp_min(0)).float())
+    return found.for_vllm(cu_num_logits)
 
 
 def post_update(

@@ -15,7 +15,9 @@ _SAMPLER_FIELDS = (
     *("sampling_states", "req_states", "logits_processors", "penalties_state", "thinking_budget_state.enabled"),
     *("logprobs_mode", "use_fp64_gumbel", "return_sampling_mask", "use_flashinfer", "trace_replay_state"),
     *("add_request", "apply_staged_writes", "apply_sampling_params", "_sample_random", "get_logprobs_dims"),
+    *("logprob_token_ids_state.num_token_ids.gpu", "logprob_token_ids_state.token_ids.gpu"),
 )
+_THINKING_FIELDS = ("use_thinking_budget", "reasoning_end_token_ids", "apply")
 _VERIFIER_FIELDS = ("num_speculative_steps", "synthetic_conditional_rates", "use_block_verification", "fly_window_size")
 _CONTEXT_FIELDS = ("idx_mapping_np", "expanded_idx_mapping", "expanded_local_pos", "input_ids", "pos")
 
@@ -44,6 +46,8 @@ def _in_sampler(sampler: Any) -> list[str]:
     if problems := missing_fields("Sampler", sampler, _SAMPLER_FIELDS):
         return problems
     problems = missing_fields("Sampler's state", tables.owners(sampler), tables.PATHS)
+    if sampler.thinking_budget_state.enabled:
+        problems += missing_fields("ThinkingBudgetState", sampler.thinking_budget_state, _THINKING_FIELDS)
     given = {field.name for field in dataclasses.fields(LogitsContext)}
     problems += [f"LogitsContext has no {name}" for name in _CONTEXT_FIELDS if name not in given]
     arguments = list(inspect.signature(sampler.add_request).parameters)

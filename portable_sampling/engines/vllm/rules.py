@@ -1,10 +1,13 @@
-"""Runs our built-in rules, such as DRY, as the last of vLLM's logits processors.
+"""Keeps the tables of our built-in rules, such as DRY, for one of vLLM's samplers.
 
+In a fused step, `sample` reads those tables. In any other step, the rules run as the last of vLLM's logits processors.
 Some rules come after top-k and top-p, and vLLM has no hook at that point. So for a request that uses a rule, all the
-cuts run here.
+cuts are kept here, and vLLM's own tables have no top-p or min-p.
 """
 
 import copy
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,13 +18,17 @@ from ...decode.params import SamplingParams
 from ...ops.state import SlotState
 from ...ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ...stages.base import BaseStage
-from ...stages.call import SampleCall, state_of
+from ...stages.call import TEMPERATURE_LAST, SampleCall, state_of
 from ...stages.pipeline import apply_stages
+from ...stages.table import STAGES_BY_NAME
 from ..devices import ops_for
 from ..stage_limits import limits_for
 from . import layouts
 from .extra_args import RULES_AND_CUTS, params_of, uses_a_rule
 from .process import process
+
+#: The stages that a request uses, each with the values that it needs for the int arguments of the stage's op.
+Use = tuple[tuple[BaseStage[Any], tuple[tuple[str, int], ...]], ...]
 
 
 def adopt(sampler: Any) -> str | None:
@@ -49,8 +56,8 @@ class Rules:
             }
             for stage in RULES_AND_CUTS
         }
-        #: Maps the slot of each request that has a rule to the stages that it uses, and those to their sizes.
-        self.used: dict[int, dict[BaseStage[Any], dict[str, int]]] = {}
+        #: By slot, for each request that has a rule.
+        self.used: dict[int, Use] = {}
         for stage in RULES_AND_CUTS:
             self._write(stage, slice(None), SamplingParams(temperature=0))
 
@@ -69,7 +76,7 @@ class Rules:
             return vllm_params
         longest = self._requests.all_token_ids.gpu.shape[1]
         stages = [stage for stage in RULES_AND_CUTS if stage.is_used(params)]
-        self.used[slot] = {stage: dict(stage.sizes(params, longest)) for stage in stages}
+        self.used[slot] = tuple((stage, tuple(stage.sizes(params, longest).items())) for stage in stages)
         for stage in RULES_AND_CUTS:
             self._write(stage, slice(slot, slot + 1), params)
         # vLLM keeps its top-k, because it sizes its sampling mask by it. Applying top-k twice cuts nothing more.
@@ -89,26 +96,48 @@ class Rules:
     def apply_staged_writes(self) -> None:
         """Do nothing, because `admit` has already queued its writes on the stream."""
 
+    def uses_in(self, slots: Iterable[int]) -> frozenset[Use]:
+        return frozenset(map(self.used.__getitem__, self.used.keys() & slots))
+
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
-        sizes: dict[BaseStage[Any], dict[str, int]] = {}
-        for slot in self.used.keys() & ctx.idx_mapping_np.tolist():
-            for stage, needed in self.used[slot].items():
-                largest = sizes.setdefault(stage, needed)
-                sizes[stage] = {name: max(size, largest[name], 1) for name, size in needed.items()}
-        if not sizes:
+        if not (tables := self._tables_for(self.uses_in(ctx.idx_mapping_np.tolist()))):
             return logits
+        shared = {"temperature": self._settings.temperature.gpu, "seeds": self._settings.seeds.gpu}
+        state = state_of(shared | self._history(), tables)
         rows, slots = logits[:, : self._limits.vocab_size], ctx.expanded_idx_mapping
         drafts, row_starts = layouts.drafts_by_offset(ctx.input_ids, ctx.expanded_local_pos, process.max_drafts)
-        call = SampleCall(rows, slots, ctx.pos + 1, self._state(sizes), drafts=drafts, row_starts=row_starts)
-        apply_stages(vars(ops_for(logits.device)), tuple(stage for stage in RULES_AND_CUTS if stage in sizes), call)
+        call = SampleCall(rows, slots, ctx.pos + 1, state, drafts=drafts, row_starts=row_starts)
+        stages = tuple(stage for stage in RULES_AND_CUTS if stage.name in tables)
+        apply_stages(vars(ops_for(logits.device)), stages, call)
         return logits
 
-    def _state(self, sizes: dict[BaseStage[Any], dict[str, int]]) -> SlotState:
-        settings, requests = self._settings, self._requests
-        buffers = {"temperature": settings.temperature, "seeds": settings.seeds, "history": requests.all_token_ids}
-        buffers |= {"prompt_lengths": requests.prompt_len, "lengths": requests.total_len}
-        by_stage = {stage.name: self._tables[stage] | sizes[stage] for stage in sizes}
-        return state_of({name: buffer.gpu for name, buffer in buffers.items()}, by_stage)
+    def added_to(self, fields: dict[str, Tensor], uses: frozenset[Use]) -> SlotState:
+        """Return the state for a fused step. `fields` are vLLM's own tables that the step's requests use."""
+        settings, tables = self._settings, self._tables_for(uses)
+        # For each slot, either vLLM's table or ours holds the value, and the other is neutral.
+        if (cuts := tables.pop("top_k_top_p", None)) is not None:
+            fields = fields | {"top_p": torch.minimum(settings.top_p.gpu, cuts["top_p"])}
+        if (cuts := tables.pop("min_p", None)) is not None:
+            fields = fields | {"min_p": torch.maximum(settings.min_p.gpu, cuts["min_p"])}
+        if (last := tables.get(TEMPERATURE_LAST)) is not None:
+            ours = last["cut_temperature"]
+            last["cut_temperature"] = torch.where(ours > 0, ours, settings.temperature.gpu)
+        reads_history = any(STAGES_BY_NAME[name].reads_history for name in tables)
+        return state_of(fields | self._history() if reads_history else fields, tables)
+
+    def _tables_for(self, uses: frozenset[Use]) -> dict[str, dict[str, Any]]:
+        """By stage: its tables, and sizes that serve all of these uses."""
+        tables: dict[str, dict[str, Any]] = {}
+        for stage, sizes in itertools.chain(*uses):
+            own = tables.setdefault(stage.name, dict(self._tables[stage]))
+            for name, size in sizes:  # Powers of two keep the number of plans small.
+                own[name] = max(own.get(name, 1), 1 << max(size - 1, 0).bit_length())
+        return {stage.name: tables[stage.name] for stage in RULES_AND_CUTS if stage.name in tables}
+
+    def _history(self) -> dict[str, Tensor]:
+        requests = self._requests
+        buffers = {"history": requests.all_token_ids, "prompt_lengths": requests.prompt_len}
+        return {name: buffer.gpu for name, buffer in (buffers | {"lengths": requests.total_len}).items()}
 
 
 def _with(vllm_params: Any, **changes: float) -> Any:

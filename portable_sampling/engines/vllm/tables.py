@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Hashable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from ...ops.state import SlotState
 
-# Each bit says that a request uses one feature. `_UNFUSED` stands for a thinking budget or one of our built-in rules.
-_NOISE, _TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS, _LOGPROBS, _UNFUSED = (1 << bit for bit in range(9))
+# Each bit says that a request uses one feature.
+_NOISE, _TOP_K, _TOP_P, _MIN_P, _BIAS, _PENALTIES, _BAD_WORDS = (1 << bit for bit in range(7))
+_LOGPROBS, _THINKING, _RULES = (1 << bit for bit in range(7, 10))
 
 #: For each feature, the fields of `SlotState` that it needs, and where each one is found in `owners(sampler)`.
 _TENSORS = {
@@ -66,6 +68,10 @@ class BatchState(NamedTuple):
     reads_positions: bool
     #: Whether a request of the batch wants log-probabilities. It is False unless `Tables.knows_call` is set.
     has_logprobs: bool
+    #: Whether a request of the batch has a thinking budget.
+    has_budget: bool
+    #: Whether the backend's `sample_and_score` takes this state, by what else differs between the calls.
+    can_score: dict[Hashable, bool]
 
 
 class Tables:
@@ -74,28 +80,21 @@ class Tables:
     def __init__(self, knows_call: bool) -> None:
         #: Whether we know all that the sampler's `__call__` reads, beyond the attributes in `PATHS`.
         self.knows_call = knows_call
-        self._states: dict[int, BatchState] = {}
+        self._states: dict[Hashable, BatchState] = {}
         self._temperature: Tensor | None = None
         #: The feature bits of each slot.
         self._features: list[int] = []
 
-    def state(self, sampler: Any, slots: Any) -> BatchState | None:
-        """Return the batch's state, or None if `sample` cannot serve the batch.
-
-        `slots` is the host's copy of the batch's slots, so nothing is read from the device.
-        """
+    def state(self, sampler: Any, slots: Any) -> BatchState:
+        """Return the batch's state. `slots` is the host's copy of its slots, so nothing is read from the device."""
         if sampler.sampling_states.temperature.gpu is not self._temperature:
             self._refresh(sampler)  # vLLM moves all settings to new buffers whenever it admits requests.
-        used = functools.reduce(operator.or_, set(map(self._features.__getitem__, slots.tolist())), 0)
-        if used & _UNFUSED:
-            return None
-        if used not in self._states:
-            paths = {name: path for bit, own in _TENSORS.items() if used & bit == bit for name, path in own.items()}
-            found = owners(sampler)
-            state = SlotState(**{name: operator.attrgetter(path)(found) for name, path in paths.items()})
-            reads_positions = bool(used & (_NOISE | _BIAS))  # vLLM keeps `min_tokens` with the bias.
-            self._states[used] = BatchState(state, reads_positions, has_logprobs=bool(used & _LOGPROBS))
-        return self._states[used]
+        slots = slots.tolist()
+        used = functools.reduce(operator.or_, set(map(self._features.__getitem__, slots)), 0)
+        key = used, sampler.logits_processors[-1].uses_in(slots) if used & _RULES else None
+        if key not in self._states:
+            self._states[key] = _batch_state(sampler, *key)
+        return self._states[key]
 
     def _refresh(self, sampler: Any) -> None:
         settings, thinking = sampler.sampling_states, sampler.thinking_budget_state
@@ -114,7 +113,20 @@ class Tables:
             | penalties.use_penalty * _PENALTIES
             | (words.num_bad_words.np != 0) * _BAD_WORDS
             | has_logprobs * _LOGPROBS
-            | (thinking.use_thinking_budget * _UNFUSED if thinking.enabled else 0)
+            | (thinking.use_thinking_budget * _THINKING if thinking.enabled else 0)
         ).tolist()
         for slot in rules[0].used if rules else ():
-            self._features[slot] |= _UNFUSED
+            self._features[slot] |= _RULES
+
+
+def _batch_state(sampler: Any, used: int, rule_uses: Any) -> BatchState:
+    found = owners(sampler)
+    paths = {name: path for bit, own in _TENSORS.items() if used & bit == bit for name, path in own.items()}
+    fields = {name: operator.attrgetter(path)(found) for name, path in paths.items()}
+    return BatchState(
+        state=sampler.logits_processors[-1].added_to(fields, rule_uses) if rule_uses else SlotState(**fields),
+        reads_positions=bool(used & (_NOISE | _BIAS)),  # vLLM keeps `min_tokens` with the bias.
+        has_logprobs=bool(used & _LOGPROBS),
+        has_budget=bool(used & _THINKING),
+        can_score={},
+    )

@@ -1,5 +1,6 @@
 """Takes over a worker's sampling, either completely or not at all."""
 
+import functools
 import logging
 from typing import Any
 
@@ -7,7 +8,7 @@ from ...ops.tensors import MAX_VOCAB
 from ..compatibility import is_of_series, missing_fields
 from ..devices import ops_for
 from ..patching import call_after, call_before
-from . import empty_rows, fused, hooks, rules
+from . import empty_rows, fused, hooks, port_takeover, rules
 from .fallbacks import replaced
 from .mismatches import mismatches, overrides
 from .process import logger, process
@@ -29,11 +30,20 @@ def watch_worker(wrapper: Any) -> None:
         runner = worker.model_runner
         if getattr(runner, "sampler", NotImplemented) is None:  # The model pools, or a later pipeline stage samples.
             return
-        if problems := mismatches(runner):
+        is_port = port_takeover.is_port(runner)
+        if problems := port_takeover.mismatches(runner) if is_port else mismatches(runner):
             _stay_off(wrapper, problems)
             return
-        wrapper.portable_sampling_problem = take_over(runner)
-        call_before(worker, "compile_or_warm_up_model", lambda *_, **__: _warm_up(runner))
+        if is_port:
+            try:
+                warm_up = port_takeover.take_over(runner).warm_up
+            except (ImportError, ValueError) as error:
+                _stay_off(wrapper, [str(error)])
+                return
+        else:
+            wrapper.portable_sampling_problem, warm_up = take_over(runner), functools.partial(_warm_up, runner)
+        _warn_if_untested()
+        call_before(worker, "compile_or_warm_up_model", lambda *_, **__: warm_up())
 
     if problems := missing_fields("the worker", worker, ["model_runner.load_model", "compile_or_warm_up_model"]):
         _stay_off(wrapper, problems)
@@ -46,13 +56,19 @@ def _stay_off(wrapper: Any, problems: list[str]) -> None:
     logger.warning(_OFF, wrapper.portable_sampling_problem)
 
 
+def _warn_if_untested() -> None:
+    import vllm
+
+    if not is_of_series(vllm.__version__, *TESTED):
+        tested = ", ".join(TESTED)
+        logger.warning("portable-sampling fits vLLM %s, but is tested only with %s", vllm.__version__, tested)
+
+
 def take_over(runner: Any) -> str | None:
     """Take over a runner that has no `mismatches`. If it cannot run the built-in rules, return the reason."""
     import vllm
 
-    if not (is_tested := is_of_series(vllm.__version__, *TESTED)):
-        tested = ", ".join(TESTED)
-        logger.warning("portable-sampling fits vLLM %s, but is tested only with %s", vllm.__version__, tested)
+    is_tested = is_of_series(vllm.__version__, *TESTED)
     config, sampler = runner.vllm_config, runner.sampler
     if (drafting := config.speculative_config) is not None:
         process.max_drafts = max(process.max_drafts, drafting.num_speculative_tokens)
