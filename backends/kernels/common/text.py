@@ -99,15 +99,15 @@ def repeats_in(
     from taking quadratic time. Go through the chunks from the text's end backwards. Start with `best` at 0, and pass
     on the last two results, which are the token with the longest repeat so far and that repeat.
     """
-    first, lane = tl.maximum(stop - LANES, begin), tl.arange(0, LANES)
+    first, lane = stop - tl.minimum(stop - begin, LANES), tl.arange(0, LANES)
     # The repeats are floats here, because Ascend's compiler crashes if a loop carries integers that lead to an address.
-    repeat, back, deepest = tl.where(first + lane < stop, 0.0, -1.0), 0, 0
-    while (deepest == back) & (back < tl.minimum(most, _TOGETHER)):
-        back += 1
-        same = tokens_in(history, length, drafts, end, first - back, LANES, SIMT)
-        same = (same == token_in(history, length, drafts, end - back)) & (first + lane - back >= begin)
-        repeat = tl.where(same & (repeat == back - 1), tl.cast(back, tl.float32), repeat)
-        deepest = tl.maximum(deepest, tl.max(repeat).to(tl.int32))
+    repeat, deepest = tl.where(first + lane < stop, 0.0, -1.0), 0
+    for back in range(1, _TOGETHER + 1):
+        if (deepest == back - 1) & (back <= most):
+            same = tokens_in(history, length, drafts, end, first - back, LANES, SIMT)
+            same = (same == token_in(history, length, drafts, end - back)) & (first + lane - back >= begin)
+            repeat = tl.where(same & (repeat == back - 1), tl.cast(back, tl.float32), repeat)
+            deepest = tl.max(repeat).to(tl.int32)
 
     if (deepest == _TOGETHER) & (most > _TOGETHER):
         # Few positions match that far. They are followed one at a time, the latest first.

@@ -82,12 +82,12 @@ def _ban_stops(
             count = stops_to_ban(row, slot, positions, position_step, min_lengths, num_stop_ids, stop_capacity)
             source, stops = row_of(logits, stride, row), row_of(stop_ids, stop_stride, slot)
             # The ban needs one other live token, which is nearly always in the first block.
-            other, first = tl.full((), BANNED, tl.float32), 0
-            while (count > 0) & (other == BANNED) & (first < vocab):
-                x = load_logits(source, vocab, first, _PROBED_TILES, 32, False)
-                is_stop = is_set(bits_of_list(stops, count, vocab, first // 32, x.shape[0])[:, None], 32, False)
-                other = tl.max(tl.max(tl.where(is_stop, BANNED, x), 1))
-                first += _PROBED_TILES * TILE
+            other = tl.full((), BANNED, tl.float32)
+            for first in range(0, tl.where(count > 0, vocab, 0), _PROBED_TILES * TILE):
+                if other == BANNED:
+                    x = load_logits(source, vocab, first, _PROBED_TILES, 32, False)
+                    is_stop = is_set(bits_of_list(stops, count, vocab, first // 32, x.shape[0])[:, None], 32, False)
+                    other = tl.max(tl.max(tl.where(is_stop, BANNED, x), 1))
             for start in range(0, tl.where(other > BANNED, count, 0), LANES):
                 entry = start + tl.arange(0, LANES)
                 ban_ids(source, vocab, tl.load(stops + entry, mask=entry < count, other=-1))

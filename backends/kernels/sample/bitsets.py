@@ -65,14 +65,15 @@ def clear_ids(bitset: tensor, ids: tensor, vocab: tensor) -> None:
 
 
 @triton.jit
-def without_ids(
-    bits: tensor, bitset: tensor, first_word: tensor, ids: tensor, vocab: tensor, SCATTER: constexpr
+def with_bans(
+    bans: tensor, bitset: tensor, first_word: tensor, ids: tensor, vocab: tensor, SCATTER: constexpr
 ) -> tensor:
+    """Clear the ids' bits. Without SCATTER they are only collected in `bans`, for the caller to clear at the end."""
     if SCATTER:
         clear_ids(bitset, ids, vocab)
     else:
-        bits &= ~bits_of(ids, vocab, first_word, WORDS)
-    return bits
+        bans |= bits_of(ids, vocab, first_word, WORDS)
+    return bans
 
 
 @triton.jit

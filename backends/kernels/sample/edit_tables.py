@@ -31,7 +31,7 @@ from ..ops.bad_words import WordTables, completed_words
 from ..ops.masks import mask_of
 from ..ops.min_tokens import LANES as WORD_LANES
 from ..ops.min_tokens import stops_to_ban
-from .bitsets import WORDS, clear, without_ids
+from .bitsets import WORDS, clear, with_bans
 from .edits import IS_MERGED, NUM_PATCHES, RECORD, EditTables
 from .patches import index_width, rank_marks, width_of
 from .patching import patch_biased, patch_tallied, planes_of, walk_lists
@@ -297,7 +297,6 @@ def _fill_tables(
                     own_words = tl.where(found >= 0, found_words, -1)
                     allowed, stops = row_of(allowed_ids, allowed_stride, slot), row_of(stop_ids, stop_stride, slot)
                     if SCATTER:
-                        bits = 0
                         scatter_permitted(
                             bitset, source, vocab, own_grammar, own_words, allowed, allowed_count, stops, stop_count,
                             ids, biases, bias_count, GROUP, SIMT,
@@ -307,13 +306,14 @@ def _fill_tables(
                             first_word, source, vocab, own_grammar, own_words, allowed, allowed_count,
                             stops, stop_count, ids, biases, bias_count, SIMT,
                         )  # fmt: skip
+                    bans = tl.zeros((WORDS,), tl.int32)
                     for first in range(0, word_count, WORD_LANES):
                         completed = completed_words(
                             first, word_count, row_of(word_ids, word_ids_stride, slot), word_ids_capacity,
                             row_of(offsets, offsets_stride, slot), past, tl.load(prompt_lengths + slot),
                             clamp(tl.load(lengths + slot), max_len), drafts, max_drafts, SCATTER,
                         )  # fmt: skip
-                        bits = without_ids(bits, bitset, first_word, completed, vocab, SCATTER)
+                        bans = with_bans(bans, bitset, first_word, completed, vocab, SCATTER)
                     if RULES:
                         best_token, best = 0, 0
                         for done in range(0, end - ngram_begin, TEXT_LANES):
@@ -322,9 +322,9 @@ def _fill_tables(
                                 0, TEXT_LANES, SIMT,
                             )  # fmt: skip
                             if any_banned:
-                                bits = without_ids(bits, bitset, first_word, banned, vocab, SCATTER)
+                                bans = with_bans(bans, bitset, first_word, banned, vocab, SCATTER)
                     if not SCATTER:
-                        tl.store(bitset + word, bits, mask=word < (vocab + 31) // 32)
+                        tl.store(bitset + word, bits & ~bans, mask=word < (vocab + 31) // 32)
 
             if patching != 0:
                 breakers = row_of(dry_breakers, breakers_stride, slot)

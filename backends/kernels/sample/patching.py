@@ -38,8 +38,11 @@ def _entries(record: tensor, vocab: tensor, token: tensor) -> tuple[tensor, tens
 
 
 @triton.jit
-def _raise_to(record: tensor, place: tensor, value: tensor, wanted: tensor) -> None:
-    tl.atomic_max(record + tl.where(wanted, place, SPARE), value, mask=wanted, sem="relaxed")
+def _raise_to(record: tensor, place: tensor, value: tensor, wanted: tensor, SIMT: constexpr) -> None:
+    if SIMT:
+        tl.atomic_max(record + place, value, mask=wanted, sem="relaxed")
+    else:  # Ascend's compiler crashes if an atomic's value and mask come out of the same loop.
+        tl.atomic_max(record + tl.where(wanted, place, SPARE), value, sem="relaxed")
 
 
 @triton.jit
@@ -79,7 +82,7 @@ def walk_lists(
         if TALLY:
             entry = first + tl.arange(0, LANES)
             bias_place, is_biased = _entries(record, vocab, biased)
-            _raise_to(record, bias_place, biased, is_biased)
+            _raise_to(record, bias_place, biased, is_biased, SIMT)
             _put(record, bias_place + bias_plane, tl.load(biases + entry, mask=entry < bias_count), is_biased)
         else:
             bits = with_ids(bits, record + RECORD, first_word, biased, vocab, SCATTER)
@@ -90,7 +93,7 @@ def walk_lists(
             token = tl.where(at < end, tokens_in(history, length, drafts, end, first, TEXT_LANES, SIMT), -1)
             if TALLY:
                 place, known = _entries(record, vocab, token)
-                _raise_to(record, place, token + _IN_WINDOW, known)
+                _raise_to(record, place, token + _IN_WINDOW, known, SIMT)
                 counted = known & (at >= output_begin)
                 count = record + tl.where(counted, place + count_plane, SPARE)
                 tl.atomic_add(count, counted.to(tl.int32), mask=counted, sem="relaxed")
@@ -106,8 +109,8 @@ def walk_lists(
             if found:
                 if TALLY:
                     place, known = _entries(record, vocab, token)
-                    _raise_to(record, place, token, known)
-                    _raise_to(record, place + exponent_plane, repeat - dry_least + 1, known)
+                    _raise_to(record, place, token, known, SIMT)
+                    _raise_to(record, place + exponent_plane, repeat - dry_least + 1, known, SIMT)
                 else:
                     bits = with_ids(bits, record + RECORD, first_word, token, vocab, SCATTER)
     return bits

@@ -13,7 +13,7 @@ from ..common.scalars import BANNED, TILE, clamp, clean
 from .bitsets import LANES, WORDS, bits_of, bits_of_list, clear_ids, is_token, listed
 from .edits import model_logits
 
-_PROBED_TILES = constexpr(8)
+_PROBED_TILES = constexpr(4)
 _PROBED_WORDS = constexpr(_PROBED_TILES.value * TILE.value // 32)
 
 
@@ -59,22 +59,23 @@ def permitted_words(
 ) -> tensor:
     """One job's words of the bitset, without SCATTER."""
     stopping = bits_of_list(stops, stop_count, vocab, first_word, WORDS)
-    first = tl.where(tl.max(tl.where(stopping != 0, 1, 0)) > 0, 0, vocab)  # A job without stop ids need not look.
-    while (first >= 0) & (first < vocab):
-        word, group = first // 32, groups_from(first, _PROBED_TILES, 32)
-        x = clean(model_logits(load_block(source, vocab, first, group, True, BANNED, 32, False), SIMT))
-        others = _granted(grammar, grammar_words, word, _PROBED_WORDS)
-        first += _PROBED_TILES * TILE
-        if _any_live(x, others):
-            if allowed_count > 0:
-                others &= bits_of_list(allowed, allowed_count, vocab, word, _PROBED_WORDS)
-            others &= ~bits_of_list(stops, stop_count, vocab, word, _PROBED_WORDS)
-            for entry in range(0, bias_count, LANES):
-                ruled_out = _ruled_out(source, vocab, bias_ids, biases, entry, bias_count, SIMT)
-                others &= ~bits_of(ruled_out, vocab, word, _PROBED_WORDS)
-            first = tl.where(_any_live(x, others), -1, first)  # -1 says that a token survives.
+    survives = tl.max(tl.where(stopping != 0, 1, 0)) == 0  # A job without stop ids need not look.
+    for word in range(0, tl.where(stop_count > 0, (vocab + 31) // 32, 0), _PROBED_WORDS):
+        if survives == 0:
+            group = groups_from(word * 32, _PROBED_TILES, 32)
+            x = clean(model_logits(load_block(source, vocab, word * 32, group, True, BANNED, 32, False), SIMT))
+            others = _granted(grammar, grammar_words, word, _PROBED_WORDS)
+            if _any_live(x, others):
+                if allowed_count > 0:
+                    others &= bits_of_list(allowed, allowed_count, vocab, word, _PROBED_WORDS)
+                others &= ~bits_of_list(stops, stop_count, vocab, word, _PROBED_WORDS)
+                dead = tl.zeros((_PROBED_WORDS,), tl.int32)
+                for entry in range(0, bias_count, LANES):
+                    ruled_out = _ruled_out(source, vocab, bias_ids, biases, entry, bias_count, SIMT)
+                    dead |= bits_of(ruled_out, vocab, word, _PROBED_WORDS)
+                survives = _any_live(x, others & ~dead)
 
-    bits = _granted(grammar, grammar_words, first_word, WORDS) & ~(stopping & tl.where(first < 0, -1, 0))
+    bits = _granted(grammar, grammar_words, first_word, WORDS) & ~(stopping & tl.where(survives, -1, 0))
     if allowed_count > 0:
         bits &= bits_of_list(allowed, allowed_count, vocab, first_word, WORDS)
     return bits
