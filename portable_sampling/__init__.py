@@ -7,6 +7,7 @@ from .decode.delivery.output_queue import OutputQueue
 from .decode.draft_vocabulary import DraftVocabulary
 from .decode.kept_ids import KeptIds
 from .decode.output import StepOutput
+from .decode.output_layer import OutputLayer
 from .decode.params import SamplingParams
 from .decode.request import Delta, Request
 from .decode.request_output import TokenLogprobs
@@ -39,6 +40,7 @@ __all__ = [
     "KeptIds",
     "LogitsProcessorStage",
     "Ops",
+    "OutputLayer",
     "OutputQueue",
     "Preparable",
     "Request",

@@ -29,7 +29,16 @@ _LINE_WIDTH = 100
 #: Users get these from the library, so their constructors are internal.
 _NOT_CONSTRUCTED = ("Ops", "Request", "Rollouts")
 #: Attributes that other modules of the project use, but that are not part of the interface.
-_INTERNAL = ("Ops.planner", "SlotState.check", "SlotState.tensors", "SuffixDrafter.ops")
+_INTERNAL = (
+    *(
+        f"OutputLayer.{name}"
+        for name in ("arguments", "call_signature", "notice_changes", "notice_staleness", "screens")
+    ),
+    "Ops.planner",
+    "SlotState.check",
+    "SlotState.tensors",
+    "SuffixDrafter.ops",
+)
 #: The attributes that docs/ops.md describes, by class, and the link to their description.
 _ON_THE_OPS_PAGE = {
     "Ops": (OPS, "[Ops](ops.md#the-ops) lists the ops, which are attributes too."),

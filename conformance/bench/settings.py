@@ -6,6 +6,7 @@ from typing import Any
 
 from portable_sampling import SamplingParams
 from portable_sampling.ops import state
+from portable_sampling.ops.coarse_copy import CoarseCopy
 from portable_sampling.ops.tensors import MAX_VOCAB
 from portable_sampling.stages.base import Stages
 from portable_sampling.stages.table import RULES as BUILT_IN_RULES
@@ -153,6 +154,7 @@ SETTINGS = {
     **{name: setting for name, (_, setting) in ONE_LARGE.items()},
     # At temperature 1, since the peers' single ops expect logits that are already divided.
     "cuts": Setting((replace(_TRUNCATED, temperature=1.0),)),
+    "screened": Setting((_TRUNCATED,), CoarseCopy._fields),
     "token-drafts": Setting((SamplingParams(),)),
     "draft-logits": Setting((SamplingParams(),), ("draft_logits",)),
     "repetition-stop": Setting((replace(_TRUNCATED, repetition_stop=(2, 64, 8)),), ("reach", "longest")),

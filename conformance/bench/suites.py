@@ -24,6 +24,7 @@ _SETTINGS = {
     "apply_min_p": ("min-p",),
     "apply_top_k_top_p": ("cuts", "top-p"),
     "sampling_mask": ("cuts",),
+    "screen_logits": ("screened",),
     "find_repetitions": ("repetition-stop",),
     **{stage.op.name: (name,) for name, setting in RULES.items() for stage in setting.stages if stage.op},
 }

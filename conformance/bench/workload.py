@@ -1,7 +1,7 @@
 """One case's inputs on the device. Every route gets these same tensors, and an op takes its arguments by name."""
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +13,7 @@ from portable_sampling import SamplingParams, SlotState
 from portable_sampling.batched.training import replay_forward
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.coarse_copy import CoarseCopy, coarse_copy
 from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.ops.tensors import words_for
 from portable_sampling.stages.base import BaseStage
@@ -27,6 +28,7 @@ LENGTH, MAX_LENGTH = 2048, 8192
 _TOKEN_IDS = 20
 _ALLOWED_SHARE, _EDITED_SHARE = 0.9, 0.03
 _MASKS = 8  # Different masks; a larger batch repeats them.
+_LAYER_WIDTH = 128
 _RENAMED = {"slots [B]": "request_slots", "tokens [B, n]": "runs", "tokens [B, S+1]": "runs", "sampled [N]": "tokens"}
 
 _FLOAT, _INT = torch.float32, torch.int32
@@ -75,7 +77,16 @@ def _padded(entries: list[Any]) -> list[Any]:
     return [[*entry, *[0] * (width - len(entry))] for entry in entries]
 
 
+@lru_cache(maxsize=1)
+def _layer(vocab: int, dtype: torch.dtype, device: torch.device) -> Arguments:
+    """A narrow random layer and its 8-bit copy. `bench/output_layer.py` times real ones against the whole product."""
+    weight = (_uniform(0, vocab, _LAYER_WIDTH) - 0.5).to(device, dtype)
+    return {"weight": weight, **coarse_copy(weight)._asdict()}
+
+
 def _source(op: str, name: str) -> str:
+    if (op, name) == ("screen_logits", "logits"):
+        return "float_logits"
     return _RENAMED.get(f"{name} {getattr(OPS[op].kinds[name], 'shape', '')}", name)
 
 
@@ -109,6 +120,8 @@ class Workload:
             stage = next(stage for stage in (*used, _STAGE_OF[name]) if name in stage.own)
             vars(self).update(self._tables_of(stage))
             return vars(self)[name]
+        if name in CoarseCopy._fields:
+            return _layer(self.vocab_size, self._pool.rows.dtype, self.device)[name]
         if name not in _TABLES:
             raise AttributeError(f"a workload has no {name!r}")
         dtype, value_of = _TABLES[name]
@@ -171,6 +184,20 @@ class Workload:
     @cached_property
     def logits(self) -> Tensor:
         return self._pool.rows[self._pool_rows]
+
+    @cached_property
+    def float_logits(self) -> Tensor:
+        return torch.zeros((self.num_rows, self.vocab_size), dtype=_FLOAT, device=self.device)
+
+    @cached_property
+    def hidden(self) -> Tensor:
+        """With `weight`, it gives logits whose standard deviation is about 3."""
+        return (_uniform(1, self.num_rows, _LAYER_WIDTH) * 3 - 1.5).to(self.device)
+
+    @property
+    def weight(self) -> Tensor:
+        weight: Tensor = _layer(self.vocab_size, self._pool.rows.dtype, self.device)["weight"]
+        return weight
 
     @cached_property
     def request_slots(self) -> Tensor:

@@ -85,7 +85,7 @@ def _aligned_or_not(context: CaseContext) -> None:
             )
 
 
-for _op in (name for name, op in OPS.items() if "logits" in op.kinds):
+for _op in (name for name, op in OPS.items() if "logits" in op.kinds and op.outcome is None):
     case(_op, "invariant", "aligned-equals-unaligned")(_aligned_or_not)
 
 

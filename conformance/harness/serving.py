@@ -11,6 +11,7 @@ import torch
 from portable_sampling import Ops, SlotState
 from portable_sampling.ops import state as fields_of
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.examples import OUTPUT_LAYER
 from portable_sampling.ops.nested import named_tensors
 
 from ..inputs.batches import Shape
@@ -157,7 +158,7 @@ def _each_feature_alone(given: Arguments) -> Iterator[Arguments]:
     yield given
     if (state := given.get("state")) is None:
         return
-    bare = {name: given[name] for name in ("logits", "slots", "positions")}
+    bare = {name: given[name] for name in ("logits", "slots", "positions", *OUTPUT_LAYER) if name in given}
     bare["state"] = SlotState(temperature=state.temperature, seeds=state.seeds)
     for fields in _FEATURES:
         yield bare | {"state": dataclasses.replace(bare["state"], **{name: getattr(state, name) for name in fields})}
@@ -204,7 +205,7 @@ def _variants(ops: Ops) -> Iterator[Variants]:
 @functools.lru_cache(maxsize=1)
 def _warm_up(ops: Ops) -> Variants:
     with _variants(ops) as found:
-        ops.warm_up(_SHAPE.vocab, _SHAPE.dtype, training=True)
+        ops.warm_up(_SHAPE.vocab, _SHAPE.dtype, training=True, head=True)
     return found
 
 

@@ -18,6 +18,7 @@ from .config import Config, declared_stages
 from .features import Features
 from .lifecycle import Lifecycle
 from .output import StepOutput
+from .output_layer import OutputLayer
 from .params import LogprobsMode
 from .prompt_logprobs import chunked_logprobs
 from .sharded.requests import ShardedFeatures
@@ -162,19 +163,20 @@ class Sampler(Lifecycle):
         """
         return self._tables.state
 
-    def warm_up(self, dtype: torch.dtype) -> None:
+    def warm_up(self, dtype: torch.dtype, head: OutputLayer | None = None) -> None:
         """Compile and verify every kernel that this sampler can launch, so that no step waits for a compiler.
 
         It covers a built-in rule only if you named the rule in `stages`, or if a request is using it. It changes no
         state. Call it before serving, and before a capture.
 
         Args:
-            dtype: the dtype of the model's logits.
+            dtype: the dtype of the model's logits, or of its hidden states if there is a `head`.
+            head: the layer that the steps will get. If some steps get logits instead, warm up for those too.
         """
         # These are the ops of `next_inputs`, `add` and `prompt_logprobs`. Those of a step come from its plans.
         config, other_ops = self._config, ["gather_inputs"]
         other_ops += ["bincount"] * config.penalties + ["topk_logprobs"] * (config.max_logprobs is not None)
-        self._runner.warm_up(dtype, other_ops)
+        self._runner.warm_up(dtype, other_ops, head)
         if self._drafter is not None:
             self._drafter._warm_up(self._config.vocab_size)
 
@@ -192,6 +194,7 @@ class Sampler(Lifecycle):
         pooled: Tensor | None = None,
         parents: Tensor | None = None,
         draft_columns: Tensor | None = None,
+        head: OutputLayer | None = None,
     ) -> StepOutput:
         """Draw each row's token, verify the drafts, apply stops and limits, and record the new tokens.
 
@@ -199,7 +202,8 @@ class Sampler(Lifecycle):
         captured or compiled, or the device's torch module cannot tell whether a graph capture is running.
 
         Args:
-            logits: [N, V]. Pass None if the model has no logits, and only serves pooling requests.
+            logits: [N, V], or the [N, D] hidden states if there is a `head`. Pass None if the model has no logits, and
+                only serves pooling requests.
             slots: each row's slot. Pass -1 for padding and for an unfinished prefill chunk. A request may be in a step
                 only once: with one row, or with the consecutive rows that `row_starts` gives it. A list is uploaded
                 without a wait, but a captured step needs a tensor.
@@ -212,9 +216,21 @@ class Sampler(Lifecycle):
             draft_columns: [V], the `columns` of the draft model's `DraftVocabulary`.
             routing: [N, ...], each row's experts, if the sampler was built with `routing=True`.
             pooled: [B, ...], each request's pooled output. It is read for pooling requests only.
+            head: the model's output layer. The step then computes only the logits that its requests need.
         """
         inputs = StepInputs(
-            logits, slots, mask, mask_rows, drafts, row_starts, parents, draft_logits, draft_columns, routing, pooled
+            logits,
+            slots,
+            mask,
+            mask_rows,
+            drafts,
+            row_starts,
+            parents,
+            draft_logits,
+            draft_columns,
+            routing,
+            pooled,
+            head,
         )
         if torch.compiler.is_compiling():
             return self._runner.run(inputs)

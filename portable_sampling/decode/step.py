@@ -24,6 +24,7 @@ from ..stages.table import REPETITION_STOP, RULES
 from .config import Config
 from .features import Features, Usage
 from .output import StepOutput
+from .output_layer import OutputLayer, check_head
 from .step_inputs import StepInputs, check_values, checked_inputs, read_on_host, slot_list, upload_slots
 from .step_log import StepLog
 from .step_plan import StepPlanner
@@ -56,12 +57,18 @@ class StepRunner:
             slots = slot_list(inputs.slots, self._ops.device)
             inputs.slots = upload_slots(slots, self._ops.device)
         usage = self._features.for_capture() if is_recorded else self.usage_for(slots)
+        if (head := inputs.head) is not None:
+            check_head(head)
+            if not torch.compiler.is_compiling():
+                head.notice_changes()
         plan, inputs = self._look_up(inputs, usage)
         check_values(inputs, slots, self._config.max_requests, self._features.slots, is_recorded)
         step = plan.run(Step(inputs, self._log, is_recorded))
         self.last_plan = plan
         if is_recorded:
             self._features.keep_captured_stages()
+        elif head is not None and self._device_type == "cpu":
+            head.notice_staleness()
         return step.output(slots)
 
     def usage_for(self, slots: Collection[int] | None) -> Usage:
@@ -103,16 +110,18 @@ class StepRunner:
         """The sharded runner overrides this."""
         StepPlanner(plan, self._config, self._tables, usage).plan_step()
 
-    def warm_up(self, dtype: torch.dtype, other_ops: Collection[str]) -> None:
+    def warm_up(self, dtype: torch.dtype, other_ops: Collection[str], head: OutputLayer | None = None) -> None:
         """Warm up the ops of every plan that this sampler's steps can have, and `other_ops` too."""
         check_dtype(dtype)
+        if head is not None:
+            check_head(head)
         config, selection = self._config, self._ops.planner.selection
         always = ["modes"] * config.reports_processed + ["sampling_mask"] * bool(config.sampling_mask)
         always += ["repeated_after"] * (REPETITION_STOP in config.declared)
         always += ["block"] * config.verifies_blocks
         warmed: dict[str, set[torch.dtype]] = {}
         # An op that fails verification changes the plans, so this goes on until they call nothing new.
-        while (calls := self._calls_of_every_plan(dtype, other_ops)) != warmed:
+        while (calls := self._calls_of_every_plan(dtype, other_ops, head)) != warmed:
             warm_up(
                 selection,
                 config.vocab_size,
@@ -125,11 +134,17 @@ class StepRunner:
             )
             warmed = calls
 
-    def _calls_of_every_plan(self, dtype: torch.dtype, other_ops: Collection[str]) -> dict[str, set[torch.dtype]]:
+    def _calls_of_every_plan(
+        self, dtype: torch.dtype, other_ops: Collection[str], head: OutputLayer | None
+    ) -> dict[str, set[torch.dtype]]:
         """Each op that a plan calls, with the dtypes of the logits that it gets there."""
-        calls = {name: {dtype} for name in other_ops}
+        calls = {name: {dtype if head is None else torch.float32} for name in other_ops}
         bounds = tuple(self._ops.planner.selection.bounds.items())
         for inputs in self._example_inputs(dtype):
+            if head is not None:
+                inputs = self.checked(
+                    replace(inputs, logits=inputs.logits.new_empty((2, head.weight.shape[1])), head=head)
+                )
             for usage in self._features.extremes():
                 for ranges in {(), bounds}:
                     with contextlib.suppress(BackendError):  # Under `strict`, such a step would be refused.

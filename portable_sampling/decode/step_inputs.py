@@ -18,9 +18,11 @@ from ..ops.bans import mask_rule
 from ..registry.devices import is_capturing
 from .config import Config
 from .delivery.transfer import upload
+from .output_layer import OutputLayer
 
 #: The layouts of the arguments that a step hands on to the ops.
 _LAYOUTS: dict[str, Any] = OPS["rejection_sample"].kinds | OPS["sample"].kinds
+_WEIGHT, _HIDDEN = t.Layout("V D", *t.LOGIT_DTYPES), t.Layout("N D", *t.LOGIT_DTYPES)
 #: A draft model's logits may be this much narrower than the target's, because models pad their vocabularies.
 _MOST_PADDING = 1024
 _GROUPS = (("drafts", "row_starts"),)
@@ -43,6 +45,8 @@ class StepInputs:
     draft_columns: Tensor | None = None
     routing: Tensor | None = None
     pooled: Tensor | None = None
+    #: With it, `logits` holds hidden states until the plan has computed the logits.
+    head: OutputLayer | None = None
 
 
 _NAMES = tuple(field.name for field in fields(StepInputs))
@@ -61,8 +65,11 @@ def checked_inputs(inputs: StepInputs, config: Config, width: int, device: torch
     sizes["N"] = inputs.slots.numel(), "slots"
     if inputs.slots.numel() > t.MAX_ROWS:
         raise ValueError(f"slots has {inputs.slots.numel()} rows; the limit is 0 to {t.MAX_ROWS}")
+    head = given.pop("head", None)
     for name, tensor in given.items():
-        if name in _LAYOUTS:
+        if name == "logits" and head is not None:
+            given[name] = _checked_hidden(tensor, head, sizes, device)
+        elif name in _LAYOUTS:
             known = sizes | {"V": (width, "the Sampler")} if name == "logits" else sizes
             checks.check_tensor(name, tensor, _LAYOUTS[name], known, device)
             given[name] = tensor if checks.has_dense_rows(name, tensor) else tensor.contiguous()
@@ -81,7 +88,13 @@ def checked_inputs(inputs: StepInputs, config: Config, width: int, device: torch
         requests = inputs.slots if inputs.drafts is None else inputs.drafts
         _check_rows("pooled", inputs.pooled, requests.shape[0], "request", device)
     given = {name: tensor.detach() if tensor.requires_grad else tensor for name, tensor in given.items()}
-    return StepInputs(**{name: given.get(name) for name in _NAMES})
+    return StepInputs(**given | {"logits": given.get("logits"), "head": head})
+
+
+def _checked_hidden(hidden: Tensor, head: OutputLayer, sizes: checks.Sizes, device: torch.device) -> Tensor:
+    checks.check_tensor("head's weight", head.weight, _WEIGHT, sizes, device)
+    checks.check_tensor("hidden", hidden, _HIDDEN, sizes, device)
+    return hidden if checks.has_dense_rows("hidden", hidden) else hidden.contiguous()
 
 
 def _check_combination(inputs: StepInputs, config: Config) -> None:

@@ -18,6 +18,7 @@ from ..stages.sample_and_score import tokens_by_row
 from ..stages.table import REPETITION_STOP
 from .config import Config
 from .features import StageUse, Usage
+from .head_plan import HeadPlanner
 from .score_plan import ScorePlanner
 from .step_record import Step
 from .tables import SlotTables
@@ -35,10 +36,20 @@ class StepPlanner:
             self.plan_no_tokens()
         else:
             self.plan_begin_step()
-            self.plan_tokens()
+            if self.inputs.head is None:
+                self.plan_tokens()
+            else:
+                self._plan_tokens_from_hidden_states()
             if self.plan.example.runs is None:
                 self.plan_accept_drafts()
         self.plan_end_step()
+
+    def _plan_tokens_from_hidden_states(self) -> None:
+        head = HeadPlanner(self.plan, self.config, self.tables, self.usage)
+        head.plan_logits()
+        self.inputs = self.plan.example.inputs
+        self.plan_tokens()
+        head.plan_unwanted_scores()
 
     def plan_no_tokens(self) -> None:
         def no_tokens(step: Step) -> None:

@@ -17,6 +17,9 @@ class Step(Draw):
     #: int64 [N]: each row's slot, or -1 if the row can give no token, and its position.
     live: Tensor | None = None
     positions: Tensor | None = None
+    #: In a step with a `head`: the hidden states in float32, and the `needs` of `screen_logits`.
+    hidden: Tensor | None = None
+    needs: Tensor | None = None
     #: float32 [N, V]: the logits before the cuts, if a request wants tempered log-probabilities.
     uncut: Tensor | None = None
     #: int64 [B, S+1]: each request's new tokens before any stop. Without drafts they are just `tokens`.

@@ -24,7 +24,7 @@ from .delivery.transfer import upload
 from .packed_tables import PackedTables, as_words
 from .params import SamplingParams
 from .request import Request
-from .request_output import DeviceOutput
+from .request_output import DeviceOutput, wants_logprobs
 from .stage_tables import StageTables
 
 _HOW_TO_SHRINK = {"history": "Lower max_len", "counts": "Pass penalties=False"}
@@ -59,6 +59,8 @@ def _step_tables(config: Config) -> dict[str, Table]:
         numbers += ["thinking_budgets", "thinking_opened", "stops_while_thinking"]
     if config.max_logprob_token_ids:
         lists["named_ids"] = config.max_logprob_token_ids
+    if config.reports_scores:
+        numbers.append("wants_scores")
     if config.logprobs_mode != "raw":
         numbers.append("logprobs_modes")
     tables = {name: Table(torch.int32, lists.get(name)) for name in (*numbers, *lists)}
@@ -311,6 +313,7 @@ def _step_entries(config: Config, prompt_length: int, params: SamplingParams) ->
         "thinking_budgets": -1 if params.thinking_budget is None else min(params.thinking_budget, config.max_len),
         "named_ids": params.logprob_token_ids,
         "stops_while_thinking": int(params.stops_while_thinking),
+        "wants_scores": int(config.entropy or wants_logprobs(params)),
         "logprobs_modes": config.mode_number(params),
     }
 

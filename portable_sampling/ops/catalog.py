@@ -28,6 +28,8 @@ class Op:
     together: tuple[tuple[str, ...], ...]
     rule: Callable[[Arguments], None] | None
     example: Callable[[int], Arguments] | None
+    outcome: Callable[[Arguments], Arguments] | None
+    takes_any_stage: bool
     optional: bool
     kinds: dict[str, Layout | type]
     defaults: Arguments
@@ -110,6 +112,8 @@ def op(
     together: tuple[tuple[str, ...], ...] = (),
     rule: Callable[[Arguments], None] | None = None,
     example: Callable[[int], Arguments] | None = None,
+    outcome: Callable[[Arguments], Arguments] | None = None,
+    takes_any_stage: bool = False,
     optional: bool = False,
     catalog: dict[str, Op] = OPS,
 ) -> Callable[[Function], Function]:
@@ -120,6 +124,9 @@ def op(
     - `rule` makes any check that the annotations cannot express. It may read shapes and plain values only.
     - `example` takes a vocabulary size, and returns the arguments that `examples.batch` lacks. Verification and warm-up
       use them, so they have that batch's 8 rows, 5 requests and 4 slots. Each argument must change the result.
+    - `outcome` is for an op whose implementations may write different values. It takes a call's arguments after the
+      call, on the CPU, and returns what verification compares in their place.
+    - `takes_any_stage` says that `Backend.fuses` does not apply to the op, although it has a `SlotState`.
     - `optional` lets `select` succeed even if no backend provides the op or passes its verification. Calling the op
       then raises an error. Every op that is added after a release must be optional, so that it cannot stop an engine
       from starting.
@@ -131,7 +138,8 @@ def op(
         kinds = {name: checks.layout_of(hints[name]) or _without_none(hints[name]) for name in signature.parameters}
         defaults = {name: p.default for name, p in signature.parameters.items() if p.default is not p.empty}
         name = reference.__name__
-        catalog[name] = Op(name, reference, signature, writes, together, rule, example, optional, kinds, defaults)
+        traits = writes, together, rule, example, outcome, takes_any_stage, optional
+        catalog[name] = Op(name, reference, signature, *traits, kinds, defaults)
         return reference
 
     return define

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .catalog import Arguments, Op
+from .coarse_copy import CoarseCopy
 from .history import bincount
 from .nested import map_tensors
 from .rows import example_ids
@@ -25,6 +26,8 @@ RARE = ("parents", "draft_columns", "top_p_over", "repeated_after", "block", *SI
 _ALSO_RARE = {"sample_and_score": ("draft_logits",), "apply_top_k_top_p": ("min_p",)}
 #: The rare arguments that come together in a call with drafts: those of a tree, a draft model and a reduced one.
 WITH_DRAFTS = tuple(map(frozenset, (["parents"], ["draft_logits"], ["draft_logits", "draft_columns"])))
+#: The arguments of `screen_logits` that say what its logits are computed from.
+OUTPUT_LAYER = ("hidden", "weight", "bias", "scale", *CoarseCopy._fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +41,12 @@ class Variant:
     optional: bool = True
     #: The op's rare arguments that are given too.
     rare: Collection[str] = ()
+
+
+def dtype_of(given: Arguments) -> torch.dtype:
+    """The `Variant.dtype` of a call that has logits. If the call computes them, it is the dtype of the weights."""
+    dtype: torch.dtype = given["weight" if "weight" in given else "logits"].dtype
+    return dtype
 
 
 def rare_arguments(op: Op) -> set[str]:
@@ -183,7 +192,7 @@ def feature_mixes(given: Arguments) -> Iterator[Arguments]:
     """
     yield given
     if isinstance(state := given.get("state"), SlotState) and state.top_k is not None:
-        wanted = ["logits", "slots", "positions", "modes", "sampling_mask"]
+        wanted = ["logits", "slots", "positions", "modes", "sampling_mask", *OUTPUT_LAYER]
         if "draft_logits" in given:
             wanted += ["drafts", "row_starts", "draft_logits", "draft_columns", "block"]
         required = {name: given[name] for name in wanted if name in given}
@@ -199,6 +208,8 @@ def _place(name: str, tensor: Tensor, layout: Layout, variant: Variant, device: 
         dtype = variant.dtype
     elif len(layout.dtypes) > 1:
         dtype = variant.index_dtype
+    else:
+        (dtype,) = layout.dtypes
     if name == "draft_logits":  # A drafter's vocabulary may be aligned when the target's is not.
         dtype, width = variant.draft_dtype, width // VECTOR * VECTOR or width
     offset = 0 if variant.aligned else 1

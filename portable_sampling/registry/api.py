@@ -29,7 +29,7 @@ from ..ops import (
     training,
 )
 from ..ops.training import TRAINING_OPS
-from ..stages import pipeline
+from ..stages import pipeline, screening
 from ..stages.table import STAGES, StageOps
 from .backend import Backend, Evidence
 from .devices import resolve_device
@@ -123,6 +123,7 @@ class Ops(StageOps):
 
     # The references stand here so that editors and type checkers know the arguments. Each instance replaces them.
     sample = staticmethod(pipeline.sample)
+    screen_logits = staticmethod(screening.screen_logits)
 
     bitmask = staticmethod(bans.bitmask)
     apply_logit_bias = staticmethod(bias.apply_logit_bias)
@@ -212,7 +213,9 @@ class Ops(StageOps):
         """
         return declare_ranges(bounds)
 
-    def warm_up(self, vocab_size: int, dtype: torch.dtype, *, drafts: bool = True, training: bool = False) -> None:
+    def warm_up(
+        self, vocab_size: int, dtype: torch.dtype, *, drafts: bool = True, training: bool = False, head: bool = False
+    ) -> None:
         """Run every op in every variant, so that no later call with this vocabulary and dtype compiles anything.
 
         That covers float32 copies of the logits too. If a backend needs verification, this call also verifies its ops
@@ -221,9 +224,12 @@ class Ops(StageOps):
         Args:
             drafts: False leaves out what only speculative decoding needs.
             training: True adds the two passes of `replay_logprobs`, which serving does not need.
+            head: True adds `screen_logits`, for an output layer whose weights have this dtype.
         """
         names = [name for name, op in (OPS | FUSED_OPS).items() if drafts or not _is_for_drafts(op)]
         calls = {name: (dtype, torch.float32) for name in names if training or name not in TRAINING_OPS}
+        if not head:
+            del calls["screen_logits"]
         rare = [*examples.rare_in_steps((), drafts), *examples.rare_in_steps(examples.SIDE_OUTPUTS, drafts)]
         warm_up(self.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=rare)
 

@@ -51,12 +51,13 @@ class Implementation:
         if isinstance(function, Limited):
             function = function.function
         fuses = function.fuses if isinstance(function, Preparable) and function.fuses is not None else candidate.fuses
+        takes_any_stage = op.takes_any_stage or "state" not in op.kinds
         return cls(
             backend=candidate.name,
             function=function,
             missing_keywords=_missing_keywords(op, function),
             limits=stated[0] if stated else None,
-            fuses=tuple(name for name in STAGES_BY_NAME if name in fuses or "state" not in op.kinds),
+            fuses=tuple(name for name in STAGES_BY_NAME if name in fuses or takes_any_stage),
             traceable=candidate.traceable,
             note=candidate.notes.get(op.name, ""),
         )

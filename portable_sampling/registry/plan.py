@@ -75,6 +75,8 @@ def signature_of(values: Iterable[Any]) -> tuple[Hashable, ...] | None:
             signature.append((kind, value))
         elif kind is SlotState and (of_state := _signature_of_state(value)) is not None:
             signature.append(of_state)
+        elif (own := getattr(value, "call_signature", None)) is not None:  # An `OutputLayer` describes itself.
+            signature.append(own)
         else:
             return None
     return tuple(signature)

@@ -10,6 +10,7 @@ import torch
 
 from ..ops import FUSED_OPS, OPS, Op
 from ..ops.catalog import Arguments
+from ..ops.examples import dtype_of
 from ..stages.base import Stages
 from .backend import Preparable
 from .implementation import Implementation
@@ -114,7 +115,7 @@ class PlanBuilder(Generic[Data]):
         def stand_in(given: Arguments) -> Any:
             implementation = self.choose(op, given, stages)
             run = functools.partial(call, self.bind(op, implementation, given))
-            dtype = given["logits"].dtype if "logits" in given else None
+            dtype = dtype_of(given) if "logits" in given else None
             self._calls.append(BoundCall(name, implementation.backend, run, tuple(s.name for s in stages), dtype))
             return result
 

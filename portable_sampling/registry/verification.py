@@ -47,7 +47,7 @@ class Form:
     @classmethod
     def of_call(cls, op: Op, given: Arguments) -> "Form":
         logits = given.get("logits")
-        form = cls() if logits is None else cls.of(op, logits.dtype, logits.shape[1])
+        form = cls() if logits is None else cls.of(op, examples.dtype_of(given), logits.shape[1])
         rare = (name for name in examples.rare_arguments(op) & given.keys() if given[name] is not op.defaults[name])
         return dataclasses.replace(form, rare=frozenset(rare))
 
@@ -112,19 +112,25 @@ def disagreement(op: Op, implementation: Implementation, device: torch.device, f
     with examples.on_cpu():
         for given in examples_for(op, implementation, form):
             written = {name: given[name].clone() for name in op.writes if name in given}
-            calls.append((given, _outputs(op.reference(**given | written), given | written)))
+            calls.append((given, _outputs(op.reference(**given | written), _outcome(op, given | written))))
     try:
         last: Arguments = {}
         unread = []
         for example, expected in calls:
             given = _on_device(example, device, last)
             result = function.prepare(given)(given) if last and isinstance(function, Preparable) else function(**given)
-            arguments = {name: tensor.to(_CPU, copy=True) for name, tensor in _outputs(None, given).items()}
+            arguments = _outputs(None, _outcome(op, map_tensors(given, lambda tensor: tensor.to(_CPU, copy=True))))
             unread.append((result, arguments, expected))
             last = given
         return next(filter(None, (_fault(*each, device) for each in unread)), None)
     except (Exception, SystemExit) as error:
         return f"it raised {describe(error)}"
+
+
+def _outcome(op: Op, given: Arguments) -> Arguments:
+    """What is compared of a call's arguments, once the call has been made."""
+    with examples.on_cpu():
+        return given if op.outcome is None else op.outcome(given)
 
 
 def _on_device(given: Arguments, device: torch.device, last: Arguments) -> Arguments:

@@ -76,7 +76,19 @@ def ways_to_ignore_an_argument(op):
         yield from ((f"the rule {rule.name} is left out", in_state(without_rule(rule.name))) for rule in RULES)
 
 
-@pytest.mark.parametrize("name", EVERY_OP)
+@pytest.mark.parametrize("fault", ["a bound is too low", "a bound wins", "the bias is lost"])
+def test_screening_is_verified_by_its_outcome(fault):
+    """Most of its arguments only say what a backend may skip, so they do not change the reference's result."""
+
+    def change(right, a):
+        right(**{"bias": None} if fault == "the bias is lost" and a.bias is not None else {})
+        a.logits[:, 600] += {"a bound is too low": -0.5, "a bound wins": 50}.get(fault, 0) * (a.slots >= 0)
+
+    with pytest.warns(ps.FallbackWarning, match="screen_logits of backend 'altered' is not used"):
+        ps.select("cpu", backend=Altered("screen_logits", change))
+
+
+@pytest.mark.parametrize("name", [name for name, op in EVERY_OP.items() if op.outcome is None])
 def test_every_argument_of_every_op_is_set_and_changes_a_result(name):
     op = EVERY_OP[name]
     calls = [(given, outputs_of(op, given)) for given in calls_of(op)]

@@ -4,16 +4,18 @@ from collections.abc import Callable
 from typing import Annotated, Any
 
 from numba import types
+from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
 from .cache import compile_entry
 from .formats import I64
-from .functions import builtin, link_callees
+from .functions import builtin, link_callees, primitive
 from .structs import StructType, load_field
 from .views import View, row_of
 
-_HEADER = ("next_job", "jobs", "next_worker", "workers")
+_HEADER = ("next_job", "jobs", "finished_jobs", "next_worker", "workers")
+_NOTHING = cgutils.voidptr_t(None)
 
 
 class _JobsType(types.SimpleIteratorType):  # type: ignore[misc]
@@ -27,7 +29,7 @@ Jobs = Annotated[Any, _JOBS]
 
 @register_model(_JobsType)
 class _Model(models.PrimitiveModel):  # type: ignore[misc]
-    """A pointer to the header's first two words."""
+    """A pointer to the header's first three words."""
 
     def __init__(self, manager: Any, kind: Any) -> None:
         super().__init__(manager, kind, I64.as_pointer())
@@ -43,6 +45,25 @@ def _next_job(context: Any, builder: Any, signature: Any, values: Any, result: A
     job = _take_number(builder, values[0])
     result.set_valid(builder.icmp_signed("<", job, builder.load(builder.gep(values[0], [I64(1)]))))
     result.yield_(job)
+
+
+@primitive(types.none, _JOBS)
+def finish_job(builder: Any, jobs: Any) -> Any:
+    """For a kernel whose jobs form phases: count one job as finished, and publish what it wrote."""
+    builder.atomic_rmw("add", builder.gep(jobs, [I64(2)]), I64(1), "release")
+    return _NOTHING
+
+
+@primitive(types.none, _JOBS, types.int64)
+def wait_for_jobs(builder: Any, jobs: Any, count: Any) -> Any:
+    """Spin until this many jobs have finished. Jobs are taken in order, so waiting for earlier ones cannot deadlock."""
+    waiting, done = builder.append_basic_block(), builder.append_basic_block()
+    builder.branch(waiting)
+    builder.position_at_end(waiting)
+    finished = builder.load_atomic(builder.gep(jobs, [I64(2)]), "acquire", align=8)
+    builder.cbranch(builder.icmp_signed("<", finished, count), waiting, done)
+    builder.position_at_end(done)
+    return _NOTHING
 
 
 def block_type(name: str, parameters: dict[str, Any]) -> StructType:

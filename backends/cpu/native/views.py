@@ -199,6 +199,11 @@ def as_logits(builder: Any, floats: Any) -> Any:
     return floats
 
 
+@primitive(View(2, *LOGIT_ROW.formats), View(2, FLOAT32))
+def as_logit_matrix(builder: Any, floats: Any) -> Any:
+    return floats
+
+
 @primitive(INDICES, INTS)
 def as_indices(builder: Any, words: Any) -> Any:
     return words

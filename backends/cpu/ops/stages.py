@@ -1,5 +1,7 @@
 """The stages of a fused draw, applied to one row. `sample` and `sample_and_score` share them."""
 
+from collections.abc import Collection
+
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.cuts import OVER_KEPT
 from portable_sampling.ops.stream import DRAW_STREAM
@@ -112,8 +114,9 @@ class Call(Struct):
 new_call = constructor(Call)
 
 
-def rules_of(given: Arguments) -> tuple[Separate, ...]:
-    return tuple(function for name in given["state"].stages or () for function in _RULES.get(name, ()))
+def rules_of(given: Arguments, among: Collection[str] = _RULES) -> tuple[Separate, ...]:
+    names = (name for name in given["state"].stages or () if name in among)
+    return tuple(function for name in names for function in _RULES.get(name, ()))
 
 
 def call_scratch(given: Arguments) -> int:

@@ -70,6 +70,8 @@ class ShardedStepRunner(StepRunner):
         return True  # The kernels read the exchanged rows, which are a new tensor.
 
     def checked(self, inputs: StepInputs) -> StepInputs:
+        if inputs.head is not None:
+            raise ValueError("a Sampler with a VocabShard takes no head: pass this rank's slice of the logits")
         inputs = super().checked(inputs)
         is_narrow = inputs.draft_columns is None and self.width < self._config.vocab_size
         if is_narrow and inputs.draft_logits is not None and inputs.draft_logits.shape[2] == self.width:

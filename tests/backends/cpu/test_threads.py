@@ -15,6 +15,7 @@ from portable_sampling_conformance.harness.standard import arguments_of
 from portable_sampling_conformance.inputs.batches import Batch, Shape
 
 SHARED = [name for name, op in Cpu().implementations("cpu").items() if "jobs" in op.function.parameters]
+SHARED.remove("screen_logits")  # Its threads may leave other bounds. tests/decode/head compares its true logits.
 CALL = draws(normal(48, 32_000), top_p=0.9)
 
 

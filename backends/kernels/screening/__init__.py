@@ -1,0 +1,1 @@
+"""The kernels of `screen_logits`. `launcher.py` lists them in order."""

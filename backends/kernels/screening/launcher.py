@@ -1,0 +1,167 @@
+"""`screen_logits` with fixed shapes and no sync, in six launches.
+
+1. `project` takes the hidden states into the copy's basis.
+2. `choose_routes` finds the rows that allow few tokens, and those that need the whole product.
+3. `bound` reads the 8-bit copy, and writes each logit's upper end. If the call has edits, their single ops then run on
+   both ends of the ranges, and `summarize_ends` follows.
+4. `find_levels` works out which upper ends can matter.
+5. `settle` computes those tokens' true logits.
+6. `multiply_whole` computes the rows that need every logit. It ends at once if there are none.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from portable_sampling import SlotState
+from portable_sampling.ops.coarse_copy import BLOCK
+from portable_sampling.stages.call import SampleCall
+from portable_sampling.stages.pipeline import turned_on
+from portable_sampling.stages.screening import SCREENED
+
+from ...collect import implements
+from ..common.launch import Runtime, as_words, index, matrix, optional_index, optional_matrix, tile_count
+from ..ops.bad_words import apply_bad_words
+from ..ops.bias import apply_logit_bias
+from ..ops.history_rules import apply_dry, apply_no_repeat_ngram, apply_penalty_window
+from ..ops.masks import bitmask
+from ..ops.min_tokens import apply_min_tokens
+from ..ops.penalties import apply_penalties
+from .candidates import Settings, choose_routes, find_levels, settle
+from .products import ROWS, TOKENS, Layer, multiply_whole, plane_length, project
+from .ranges import PLAN, bound, summarize_ends
+
+_EDITS: dict[str, Callable[..., None]] = {
+    "mask": bitmask,
+    "logit_bias": apply_logit_bias,
+    "min_tokens": apply_min_tokens,
+    "penalties": apply_penalties,
+    "penalty_window": apply_penalty_window,
+    "dry": apply_dry,
+    "bad_words": apply_bad_words,
+    "no_repeat_ngram": apply_no_repeat_ngram,
+}
+_WARPS = 4
+
+
+@implements
+def screen_logits(
+    runtime: Runtime,
+    logits: Tensor,
+    slots: Tensor,
+    positions: Tensor,
+    state: SlotState,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
+    mask_rows: Tensor | None = None,
+    drafts: Tensor | None = None,
+    row_starts: Tensor | None = None,
+    parents: Tensor | None = None,
+    needs: Tensor | None = None,
+    codes: Tensor | None = None,
+    token_terms: Tensor | None = None,
+    basis: Tensor | None = None,
+    channel_scales: Tensor | None = None,
+    stale: Tensor | None = None,
+) -> None:
+    (rows, vocab), width, tiles = logits.shape, hidden.shape[1], tile_count(logits.shape[1])
+    groups, parts = -(-rows // ROWS.value), 4 * plane_length(width) // TOKENS.value + 1
+    call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
+    biases: dict[str, Any] = {
+        "bias": weight if bias is None else bias,
+        "has_bias": int(bias is not None),
+        "scale": scale,
+    }
+    layer = Layer(matrix(logits), rows, matrix(hidden), weight, weight.stride(0), **biases)
+    coordinates = runtime.empty(torch.float32, rows, parts * TOKENS.value)
+    routes, plans = runtime.empty(torch.int32, rows), runtime.empty(torch.float32, rows, PLAN.value)
+    settings, by_row = _settings(call, routes), {"routes": routes, "plans": plans}
+    flags = {"stale": routes if stale is None else stale, "has_copy": int(stale is not None)}
+
+    if basis is not None:
+        runtime.launch(
+            project,
+            groups * parts,
+            num_rows=rows,
+            hidden=matrix(hidden),
+            basis=basis,
+            basis_stride=basis.stride(0),
+            coordinates=coordinates,
+            coordinate_stride=coordinates.stride(0),
+            warps=_WARPS,
+        )
+    runtime.launch(
+        choose_routes,
+        rows,
+        settings,
+        by_row,
+        flags,
+        vocab=vocab,
+        hidden=matrix(hidden),
+        needs=optional_index(needs, routes),
+        num_allowed=routes if state.num_allowed is None else state.num_allowed,
+        most_allowed=0 if state.allowed_ids is None else state.allowed_ids.shape[1],
+        mask=optional_matrix(mask, routes),
+        num_masks=0 if mask is None else mask.shape[0],
+        mask_rows=optional_index(mask_rows, routes),
+        channel_scales=plans if channel_scales is None else channel_scales,
+        coordinates=coordinates,
+        warps=_WARPS,
+    )
+    if codes is not None and token_terms is not None:
+        edits, jobs = [stage for stage in turned_on(SCREENED, call) if stage.phase == "edit"], groups * codes.shape[0]
+        uppers, lowers = (runtime.empty(torch.float32, rows, vocab if edits else 1) for _ in range(2))
+        summaries = runtime.empty(torch.float32, rows, 8 * tiles)
+        ends = {"num_rows": rows, "summaries": summaries, "uppers": uppers, "lowers": lowers}
+        terms = {"terms": token_terms, "term_stride": token_terms.stride(0)}
+        runtime.launch(
+            bound,
+            jobs,
+            biases,
+            terms,
+            by_row,
+            ends,
+            logits=matrix(logits),
+            width=width,
+            codes=codes,
+            code_stride=codes.stride(0),
+            coordinates=coordinates,
+            has_edits=int(bool(edits)),
+            WORDS=max(runtime.block_tiles // 4, 1),  # The sums of a job are as many as the logits of a block elsewhere.
+            warps=_WARPS,
+        )
+        for stage in edits:
+            for end in (uppers, lowers):
+                _EDITS[stage.name](runtime, **stage.arguments(call.but(logits=end)))
+        if edits:
+            runtime.launch(summarize_ends, jobs, ends, vocab=vocab, plans=plans, warps=_WARPS)
+        levels, audits = runtime.empty(torch.float32, rows, tiles), runtime.empty(torch.int32, rows)
+        chosen = {"summaries": summaries, "levels": levels, "audits": audits, **by_row}
+        keys = {"seeds": as_words(state.seeds), "positions": index(positions)}
+        runtime.launch(find_levels, rows, settings, keys, chosen, vocab=vocab, warps=_WARPS)
+        edited = uppers if edits else logits
+        runtime.launch(
+            settle, jobs, layer, terms, chosen, stale=stale, uppers=edited, upper_stride=edited.stride(0), warps=_WARPS
+        )
+    runtime.launch(multiply_whole, groups * -(-vocab // BLOCK), layer, flags, routes=routes, warps=_WARPS)
+
+
+def _settings(call: SampleCall, dummy: Tensor) -> Settings:
+    state = call.state
+    return Settings(
+        slots=index(call.slots),
+        num_slots=state.temperature.shape[0],
+        temperature=state.temperature,
+        cut_temperature=call.cut_temperature,
+        top_k=optional_index(state.top_k, dummy),
+        top_p=state.temperature if state.top_p is None else state.top_p,
+        has_top_p=int(state.top_p is not None),
+        min_p=state.temperature if state.min_p is None else state.min_p,
+        has_min_p=int(state.min_p is not None),
+        top_p_over=optional_index(call.argument("top_p_over", "top_p_over"), dummy),
+    )
