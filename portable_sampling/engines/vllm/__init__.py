@@ -6,14 +6,21 @@ Start reading at `attach.py`, which says what runs in each of vLLM's processes.
 import os
 
 SWITCH = "PORTABLE_SAMPLING_VLLM"
+HEAD_SWITCH = "PORTABLE_SAMPLING_VLLM_HEAD"
+
+
+def is_on(switch: str) -> bool:
+    """Read one of the plugin's environment variables."""
+    if (setting := os.environ.get(switch, "").strip().lower()) not in ("1", "true", "", "0", "false"):
+        raise ValueError(f"{switch} must be 1 or 0, not {os.environ[switch]!r}")
+    return setting in ("1", "true")
 
 
 def register() -> None:
     """Take over vLLM's sampling if `PORTABLE_SAMPLING_VLLM=1`. Calling it again changes nothing."""
-    setting = os.environ.get(SWITCH, "").strip().lower()
-    if setting in ("1", "true"):
+    if is_on(HEAD_SWITCH) and not is_on(SWITCH):
+        raise ValueError(f"{HEAD_SWITCH}=1 also needs {SWITCH}=1")
+    if is_on(SWITCH):
         from .attach import attach
 
-        attach()
-    elif setting not in ("", "0", "false"):
-        raise ValueError(f"{SWITCH} must be 1 or 0, not {os.environ[SWITCH]!r}")
+        attach(is_on(HEAD_SWITCH))

@@ -12,7 +12,7 @@ from . import extra_args, failures, takeover
 
 
 @functools.cache
-def attach() -> None:
+def attach(with_head: bool = False) -> None:
     """Wrap the methods through which vLLM reaches us later. A process does not yet know which part it will be."""
     from vllm.sampling_params import SamplingParams
     from vllm.v1.engine.core import EngineCore
@@ -21,4 +21,4 @@ def attach() -> None:
     call_after(SamplingParams, "verify", extra_args.verify)
     call_after(SamplingParams, "update_from_tokenizer", extra_args.tokenize)
     call_before(EngineCore, "add_request", failures.watch_request)
-    call_after(WorkerWrapperBase, "init_device", takeover.watch_worker)
+    call_after(WorkerWrapperBase, "init_device", functools.partial(takeover.watch_worker, with_head=with_head))

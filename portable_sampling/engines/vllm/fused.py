@@ -65,6 +65,16 @@ def adopt(sampler: Any, knows_call: bool) -> None:
         )
 
 
+def is_adopted(sampler: Any) -> bool:
+    return sampler in _adopted and _adopted[sampler].tables.knows_call
+
+
+def state_of_batch(sampler: Any, slots: Any) -> BatchState | None:
+    """For an adopted sampler: all that decides how it reads this batch's logits, or None if more than that does."""
+    reads_all = sampler.compute_nans or sampler.trace_replay_state is not None
+    return None if reads_all else _adopted[sampler].tables.state(sampler, slots)
+
+
 def _fused_state(sampler: Any, logits: Tensor, slots: Any) -> BatchState | None:
     """Return what `Tables.state` does, or None if this batch must go stage by stage."""
     adopted = _adopted.get(sampler)

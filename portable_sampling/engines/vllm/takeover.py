@@ -8,7 +8,7 @@ from ...ops.tensors import MAX_VOCAB
 from ..compatibility import is_of_series, missing_fields
 from ..devices import ops_for
 from ..patching import call_after, call_before
-from . import empty_rows, fused, hooks, port_takeover, rules
+from . import empty_rows, fused, hooks, output_layer, port_takeover, rules
 from .fallbacks import replaced
 from .mismatches import mismatches, overrides
 from .process import logger, process
@@ -17,11 +17,11 @@ TESTED = ("0.34", "0.35", "0.36")
 _OFF = "portable-sampling is off, so vLLM samples by itself and requests that use our rules fail: %s"
 
 
-def watch_worker(wrapper: Any) -> None:
+def watch_worker(wrapper: Any, with_head: bool = False) -> None:
     """Take over once this worker has loaded its model, and compile before it reports that it is ready.
 
     Taking over cannot happen earlier. A platform registers its kernels after the plugins have loaded, and a model may
-    replace the sampler.
+    replace the sampler. With `with_head`, the worker also draws from hidden states if it can.
     """
     worker = wrapper.worker
     wrapper.portable_sampling_problem = None  # The engine core reads here why this worker cannot run our rules.
@@ -42,6 +42,8 @@ def watch_worker(wrapper: Any) -> None:
                 return
         else:
             wrapper.portable_sampling_problem, warm_up = take_over(runner), functools.partial(_warm_up, runner)
+        if with_head:
+            output_layer.adopt(worker)
         _warn_if_untested()
         call_before(worker, "compile_or_warm_up_model", lambda *_, **__: warm_up())
 
