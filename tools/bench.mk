@@ -5,6 +5,7 @@ LIBLLAMA ?= $(CURDIR)/$(PACK)/llama/lib/libllama.so
 # Read before a recipe's first result has changed the tree.
 COMMIT = $(shell git describe --always --dirty --abbrev=10 --exclude='*' 2> /dev/null)
 GPU_RESULT ?= build/benchmarks/cuda.json
+GPU_HEAD ?= build/benchmarks/cuda-output-layer.json
 GPU_REPORT ?= build/reports/cuda-device.json
 
 .PHONY: bench bench-figures bench-pack bench-gpu store-gpu rehearse-gpu test-peers dashboard chromium test-dashboard
@@ -27,8 +28,8 @@ bench-figures: $(READY) $(PACK)/logits.pt $(LIBLLAMA)
 	$(BIN)/python tools/bench_generate.py results/benchmarks/cpu-generation.json $(COMMIT)
 	$(BIN)/python tools/bench_figures.py
 
-# Needs a network and no GPU. Take the checkout, with these two files, to the GPU machine.
-bench-pack: $(PACK)/logits.pt $(PACK)/peers.tgz
+# Needs a network and no GPU. Take the checkout, with these three files, to the GPU machine.
+bench-pack: $(PACK)/logits.pt $(PACK)/layer.pt $(PACK)/peers.tgz
 
 $(PACK)/peers.tgz: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 	rm -rf $(PACK)/peers
@@ -38,13 +39,15 @@ $(PACK)/peers.tgz: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 
 # Needs a GPU and no network: $(PYTHON) has torch and Triton, and nothing is installed.
 bench-gpu:
-	$(PYTHON) tools/bench_gpu.py --report $(GPU_REPORT) --json $(GPU_RESULT)
+	$(PYTHON) tools/bench_gpu.py --report $(GPU_REPORT) --json $(GPU_RESULT) --head-json $(GPU_HEAD)
 
 # Store the summaries of what `bench-gpu` wrote, and rewrite the tables made from them.
 store-gpu: $(READY)
 	$(BIN)/python tools/store_results.py $(GPU_REPORT) $(GPU_RESULT)
 	$(BIN)/python tools/backend_table.py
 	$(BIN)/python tools/bench_figures.py
+	if [ -f $(GPU_HEAD) ]; then cp $(GPU_HEAD) results/output-layer/cuda-steps.json; fi
+	$(BIN)/python tools/head_figures.py
 
 # `bench-gpu`'s command on the PTX emulator, with the oldest Triton. REHEARSAL= runs all of it.
 REHEARSAL ?= --case 'sample/serving/graph-replay' --op sample --setting top-k-top-p

@@ -23,6 +23,8 @@ PACK = ROOT / "build/bench"
 EMULATOR_SETUP = "portable_sampling_conformance.offline.vendors:cuda"
 #: Shares of the time limit: the conformance cases', and what is kept back for a phase to start and to end in.
 CHECKS, SLACK = 0.35, 0.08
+#: The share for steps from hidden states.
+HEAD = 0.12
 #: Prints a result that `bench` was stopped before it could.
 SHOW = """
 import sys
@@ -68,6 +70,9 @@ def main() -> int:
     add = parser.add_argument
     add("--report", default=ROOT / "build/gpu/report.json", metavar="FILE", help="default: build/gpu/report.json")
     add("--json", default=ROOT / "build/gpu/timings.json", metavar="FILE", help="default: build/gpu/timings.json")
+    add(
+        "--head-json", default=ROOT / "build/gpu/output-layer.json", metavar="FILE", help="for steps from hidden states"
+    )
     add("--seconds", type=int, default=530, metavar="N", help="the hard limit for it all (default: %(default)s)")
     add("--case", action="append", default=[], metavar="PATTERN", help="only these conformance cases")
     add("--rehearse", action="store_true", help="on the PTX emulator, with no GPU, no peers and no timings")
@@ -75,7 +80,7 @@ def main() -> int:
     if options.seconds < 10:
         parser.error(f"--seconds must be at least 10, not {options.seconds}")
     began, slack = time.monotonic(), SLACK * options.seconds
-    needed = ("logits.pt",) if options.rehearse else ("peers.tgz", "logits.pt")
+    needed = ("logits.pt",) if options.rehearse else ("peers.tgz", "logits.pt", "layer.pt")
     if absent := [name for name in needed if not (PACK / name).is_file()]:
         sys.exit(f"{PACK} lacks {' and '.join(absent)}: run `make bench-pack` where there is a network")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
@@ -104,6 +109,11 @@ def main() -> int:
         if checked == 2:  # The backend cannot be started, or no case matches.
             return checked
 
+        screened = 0
+        if not options.rehearse:  # It keeps what it has measured if its time runs out.
+            steps = [ROOT / "tools/bench_head.py", "steps", options.head_json, f"--layer={PACK / 'layer.pt'}", *place]
+            screened = run_until(time.monotonic() + HEAD * options.seconds, steps, environment) or 0
+
         deadline, earlier = began + options.seconds, written(options.json)
         bench = ["-m", "portable_sampling_conformance.cli", "bench", "--backend=cuda", *place, "--targets"]
         bench += [f"--logits={PACK / 'logits.pt'}", f"--json={options.json}"]
@@ -112,7 +122,7 @@ def main() -> int:
         if timed is None and written(options.json) != earlier:
             run_until(deadline, ["-c", SHOW, options.json], environment)
     print(f"{time.monotonic() - began:.0f} seconds in all. The files are {options.report} and {options.json}.")
-    return 0 if checked == timed == 0 else 1
+    return 0 if checked == screened == timed == 0 else 1
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Stream text from SmolLM2 for a batch of requests, each with parameters of its own."""
+"""Stream text from SmolLM2 for a batch of requests, each with parameters of its own, drawing from hidden states."""
 
 import argparse
 import dataclasses
@@ -25,13 +25,13 @@ def settings(tokenizer, max_tokens):
     return {label: dataclasses.replace(params, **common) for label, params in varied.items()}
 
 
-def stream(model, sampler, requests):
+def stream(model, layer, sampler, requests):
     """Yields deltas until every request has finished. Step n + 1 is launched before step n's tokens are read."""
     slots = torch.tensor([request.slot for request in requests], device=sampler.ops.device)
     with ps.OutputQueue(sampler) as outputs:
         while not all(request.finish for request in requests):
-            logits = model(*sampler.next_inputs(slots))
-            outputs.put(sampler.step(logits, slots), requests)
+            hidden = model.hidden(*sampler.next_inputs(slots))
+            outputs.put(sampler.step(hidden, slots, head=layer), requests)
             if len(outputs) > 1:
                 yield from outputs.get()
 
@@ -47,6 +47,7 @@ def main():
     print(f"Sampling with {ops.providers['sample']} on {ops.device}.\n{QUESTION}\n", flush=True)
     max_len = PROMPT_ROOM + options.max_tokens
     model = SmolModel(ops.device, max_requests=4, max_len=max_len)
+    layer = ps.OutputLayer(ops, model.model.lm_head.weight)  # Steps then compute only the logits that can matter.
     sampler = ps.Sampler(ops, vocab_size=model.vocab_size, max_requests=4, max_len=max_len)
 
     prompt_ids, labels = model.chat(QUESTION), {}
@@ -59,7 +60,7 @@ def main():
         return model.tokenizer.decode(request.tokens, skip_special_tokens=True)
 
     shown = dict.fromkeys(labels, 0)
-    for delta in stream(model, sampler, list(labels)):
+    for delta in stream(model, layer, sampler, list(labels)):
         request, text = delta.request, text_of(delta.request)
         end = len(text) if delta.finish else text.rfind(" ")  # A word, or a character, may take several tokens.
         if delta.finish or end - shown[request] >= 40:

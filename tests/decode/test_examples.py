@@ -43,12 +43,12 @@ def replay(path, backend):
 def test_generate_streams_text_and_every_backend_replays_its_tokens(run_example, monkeypatch, tmp_path):
     logits, requests, exported, step = [], [], [], ps.Sampler.step
 
-    def recording(sampler, given, slots):
+    def recording(sampler, hidden, slots, head):
         if not requests:
             requests.extend(map(sampler.request, range(4)))
             exported.extend(map(sampler.export_request, range(4)))
-        logits.append(given.cpu())
-        return step(sampler, given, slots)
+        logits.append(head(hidden).cpu())
+        return step(sampler, hidden, slots, head=head)
 
     with monkeypatch.context() as patch:
         patch.setattr(ps.Sampler, "step", recording)
