@@ -22,7 +22,10 @@ def apply_logit_bias(
 
     A slot uses the first `num_bias` entries of its biases and the first `num_allowed` entries of its allowed list. A
     count of 0 turns that part off. Biases are added in float32. Ids outside the vocabulary are ignored. An id must not
-    appear twice in one slot's `bias_ids`.
+    appear twice in one slot's `bias_ids`, but may in its allowed list.
+
+    No bias brings back a banned token, and a bias of NaN bans its token. An allowed list whose ids are all outside the
+    vocabulary bans every token.
     """
     vocab_size = logits.shape[1]
     if bias_ids is not None and bias_values is not None and num_bias is not None:

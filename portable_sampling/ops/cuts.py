@@ -71,6 +71,9 @@ def apply_temperature(logits: t.Logits, slots: t.RowIndex, temperature: t.SlotFl
     Greedy rows and rows at temperature 1 are left unchanged. If dividing would take a row's best logit outside the
     dtype's range, in either direction, that logit is first subtracted from the whole row. For that reason the op needs
     whole rows, and must not be given slices of a vocabulary.
+
+    The test is `abs(best) > temperature * m` in float32, where m is the dtype's largest value. For float32 logits, m is
+    16 units in the last place below that.
     """
     for row, slot in live_rows(slots, temperature):
         if not is_greedy(float(temperature[slot])) and temperature[slot] != 1:

@@ -18,7 +18,8 @@ def log_softmax(logits: Tensor, temperature: float = 1.0) -> Tensor:
 def token_logprobs(logits: t.Logits, token_ids: t.RowTokens) -> Tensor:
     """Return the log-probabilities of the given token ids.
 
-    The result is float32 [N, n]. An id outside the vocabulary gets -inf.
+    The result is float32 [N, n]. An id outside the vocabulary gets -inf, and so does a banned token, even if every
+    token of its row is banned.
     """
     logprobs = torch.full(token_ids.shape, BANNED, dtype=torch.float32)
     for row, ids in enumerate(token_ids):
@@ -41,7 +42,8 @@ def topk_logprobs(logits: t.Logits, tokens: t.RowIndex, k: int) -> tuple[Tensor,
 
     Column 0 holds the given token. The k best tokens follow from best to worst, and the lower id comes first in a tie.
     A token's rank is the number of logits that are at least as large as its own, so the best token has rank 1 unless
-    another ties with it. A token outside the vocabulary has the log-probability -inf and the rank 0.
+    another ties with it. A token outside the vocabulary has the log-probability -inf and the rank 0, and
+    column 0 still holds its id. Banned tokens tie with each other, and fill the list if fewer than k others are left.
     """
     ids = torch.empty((len(logits), 1 + k), dtype=torch.int64)
     ranks = torch.zeros(len(logits), dtype=torch.int64)

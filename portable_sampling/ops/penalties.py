@@ -29,6 +29,9 @@ def apply_penalties(
     `frequency * count` is subtracted. Last, `presence` is subtracted if the count is above 0. A banned token stays
     banned.
 
+    That last step subtracts `presence * 0` if the count is 0. So a `presence` or a `frequency` that is NaN or infinite
+    bans a token that is only in the prompt, because its result is NaN.
+
     Every backend must round alike, so that ties fall the same way. Each operation rounds to float32, the division is a
     multiplication by the float32 reciprocal, and a multiplication is never fused with an addition.
     """

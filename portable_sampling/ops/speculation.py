@@ -24,6 +24,8 @@ def accept_drafts(sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts
     A request emits its rows' draws in order, up to and including the first draw that differs from its draft. For drafts
     that come without probabilities, this is exact, and it accepts as often as rejection sampling does. A seeded request
     also gets the same output as it would without drafts.
+
+    A draw outside the range 0 to 2^20 - 1, such as -1, is not emitted and ends the run.
     """
     tokens = torch.full((len(drafts), drafts.shape[1] + 1), -1)
     for request, rows in enumerate(request_rows(row_starts, len(sampled))):
@@ -45,7 +47,8 @@ def accept_tree(
     Returns the two results of `accept_drafts`, and the row that gave each token, as int64 [B, S+1] padded with -1.
 
     A request starts at its first row, and emits that row's draw. If a child of that row has a draft equal to the draw,
-    the request moves to the first such child's row and repeats. Otherwise it stops.
+    the request moves to the first such child's row and repeats. Otherwise it stops. It also stops before a draw
+    outside the range 0 to 2^20 - 1, and before a row that it does not own.
     """
     tokens, accepted_rows = (torch.full((len(drafts), drafts.shape[1] + 1), -1) for _ in range(2))
     for request, rows in enumerate(request_rows(row_starts, len(sampled))):

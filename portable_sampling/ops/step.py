@@ -221,7 +221,12 @@ def begin_step(
     Once the block holds at least `thinking_budgets` tokens, the row is forced to the next token of `think_end`. The
     drafts before the row count towards the budget, and a budget below 0 is no limit.
 
-    `think_close` holds other sequences that close a block, separated by -1. They are never forced.
+    A block opens when the tokens end with `think_start`, unless one is open already. It closes when they end with a
+    whole `think_end` that began inside the block. Any negative `thinking_opened` means that no block is open. If the
+    block's last tokens are a beginning of `think_end`, the forced token continues the longest such beginning.
+
+    `think_close` holds other sequences that close a block, separated by negative entries. They are never forced.
+    `think_start` and `think_end` have 1 to 32 tokens, and `think_close` has up to 264 entries.
     """
     live, positions, forced = (torch.full((len(slots),), value) for value in (-1, 0, -1))
     in_use = _rows_in_use(slots, history, lengths, max_lengths, finish, vocab_size, drafts, row_starts, parents)
@@ -294,8 +299,9 @@ def end_step(
     but gets no token ends with `ERROR`. A token that stops a request is emitted. If that token also reaches the length
     limit, the reason is `STOP`.
 
-    The first `num_stop_entries` entries of a slot's `stop_sequences` hold its sequences, separated by -1. A sequence
-    matches only within the output, and only if the position of its last token is at least `min_lengths`.
+    The first `num_stop_entries` entries of a slot's `stop_sequences` hold its sequences, separated by negative
+    entries. A sequence matches only within the output, and only if the position of its last token is at least
+    `min_lengths`. A stop id has no such condition.
 
     The thinking arguments are those of `begin_step`. If a slot's `stops_while_thinking` is 0, a stop is ignored when a
     thinking block is open both before and after the stop's last token.

@@ -121,6 +121,11 @@ def suffix_drafts(
 
     The proposal with the largest sum of probabilities becomes the drafts. In a tie the longer match wins, and then
     the request's own history.
+
+    `max_spec_factor` is rounded up to a multiple of 2^-16, and `min_token_prob` is rounded down to one. An id outside
+    the range 0 to 2^20 - 1 matches nothing, not even itself, and is never drafted. The look-up reads all 16 cells of
+    each of the four keys that [`store_outputs`](#store_outputs) defines, and ignores any position that the store does
+    not hold. `max_depth` may be up to 64.
     """
     factor, least_share = in_units(max_spec_factor, min_token_prob)
     drafts = torch.full((len(slots), max_drafts), -1, dtype=torch.int64)

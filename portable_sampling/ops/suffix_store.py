@@ -104,6 +104,19 @@ def store_outputs(
 
     `store_index` is a hash table. A token's place in the store is listed under four keys: the 1, 2, 4 and 12 tokens
     that come before it in the same output. If several places hash to one entry, the newest is kept.
+
+    Every backend must fill the store alike. `store_total` counts the entries so far, and is first clamped to the range
+    0 to 2^62. Entry p is kept at `store_tokens[p % capacity]`. The entry after an output is -1, and so is any id
+    outside the range 0 to 2^20 - 1. Every token but an output's first is indexed as follows:
+
+    - `h(x)` does this twice, with the factors 0x2C1B3C6D and then 0x297A2D39: `x = (x % 2^31) * factor % 2^31`, and
+      then `x = x ^ (x >> 15)`.
+    - The key of n tokens is the sum of `h((t + 2) * 16 + i)` for i from 0 to n - 1. Here t is the token i + 1 places
+      back, or -1 before the output's start.
+    - For key number j, from 0 to 3, the way is `h((p % 2^31) * 4 + j) % 16`. The entry `h(key + way) % cells` of
+      `store_index` becomes the larger of its value and p.
+
+    The store and a history may each have up to 2^24 entries, and the index up to 2^30.
     """
     total = total_of(store_total)
     for _, slot in live_rows(slots, history):

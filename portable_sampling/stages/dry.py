@@ -84,7 +84,8 @@ def apply_dry(
     Suppose that the window's last n tokens also occur earlier in the window, and that none of them has its bit set in
     `dry_breakers`. The token that follows that earlier occurrence would extend a repeat of length n. Each token is
     judged by its longest repeat. If n is at least the allowed length, `multiplier * base^(n - allowed_length)` is
-    subtracted from the token's logit. A breaker is never penalized.
+    subtracted from the token's logit. A breaker is never penalized, and a banned token stays banned. A negative allowed
+    length counts as 0. At 0, every token of the window but its first extends a repeat of at least 0 tokens.
 
     Every backend must round alike, so each operation rounds to float32. The power is the product of `base`, `base^2`,
     `base^4` and so on, for the set bits of the exponent, starting with the lowest bit. The penalty and the logit are

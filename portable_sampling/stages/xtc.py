@@ -58,7 +58,7 @@ def apply_xtc(
     """With probability `xtc_probability`, ban all of a row's top choices except the least likely one, in place.
 
     A top choice is a token whose probability at the row's temperature is at least `xtc_threshold`. Tokens that tie with
-    the least likely top choice are kept too.
+    the least likely top choice are kept too. At a threshold of 0 or less, every unbanned token is a top choice.
 
     A row is cut if the number `u(7, 0)` of its [random stream](#the-random-stream) is below `xtc_probability`. The op
     writes only -inf. Greedy rows are left unchanged.
