@@ -12,6 +12,6 @@ def all_cases() -> dict[str, Case]:
     """Every case by id, in order."""
     for module in pkgutil.iter_modules(__path__, f"{__name__}."):
         importlib.import_module(module.name)
-    for name in ("pairs", "every_option"):
+    for name in ("pairs", "every_option", "row_shapes"):
         importlib.import_module(f"{__name__}.generated.{name}")
     return dict(sorted(CASES.items()))

@@ -16,6 +16,7 @@ from portable_sampling.stages.pipeline import SampleResult, processed
 from ..harness.axes import axis_of
 from ..harness.case import case
 from ..harness.context import CaseContext
+from ..harness.inputs_of_a_row import culprit_of, inputs_of
 from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs, rules_of
 from ..harness.outcomes import Failure
 from ..harness.placement import Placement, map_named
@@ -23,6 +24,10 @@ from ..harness.small_vocab import arguments, drawn
 from ..harness.standard import arguments_of
 from ..inputs.batches import Batch, Shape
 from ..inputs.exact import bits
+
+
+def _inputs(op: str, given: Arguments, name: str, index: tuple[int, ...]) -> str:
+    return "".join(f"\n  {line}" for line in inputs_of(op, given, culprit_of(op, given, name, index), []))
 
 
 def _rearranged(op: str, given: Arguments, batch: Batch, requests: Tensor, shift: int) -> tuple[Arguments, Tensor]:
@@ -59,7 +64,7 @@ def _alone_or_together(vocab: int, context: CaseContext) -> None:
                 at = tuple(wrong.nonzero()[0].tolist())
                 raise Failure(
                     f"a row depends on its batch or slot: {how}, {name}{list(at)} is {got[at].item()}, "
-                    f"but in the whole batch it was {wanted[at].item()}"
+                    f"but in the whole batch it was {wanted[at].item()}{_inputs(op, moved, name, at)}"
                 )
 
 
@@ -81,7 +86,7 @@ def _aligned_or_not(context: CaseContext) -> None:
             at = tuple(wrong.nonzero()[0].tolist())
             raise Failure(
                 f"the result depends on alignment: {name}{list(at)} is {got[at].item()} at odd addresses, "
-                f"but {wanted[at].item()} at aligned ones"
+                f"but {wanted[at].item()} at aligned ones{_inputs(op, given, name, at)}"
             )
 
 
@@ -105,7 +110,8 @@ def _equals_composition(dtype: torch.dtype, context: CaseContext) -> None:
     except Failure:
         row = int((drawn(fused) != drawn(stepwise)).nonzero()[0])
         tokens = f"{int(drawn(fused)[row])} for row {row}, but its single ops give {int(drawn(stepwise)[row])}"
-        raise Failure(f"sample differs from the composition on a float32 copy: it gives {tokens}") from None
+        inputs = _inputs("sample", given, "result", (row,))
+        raise Failure(f"sample differs from the composition on a float32 copy: it gives {tokens}{inputs}") from None
 
 
 for _name, _dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):

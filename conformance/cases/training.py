@@ -80,7 +80,7 @@ def _forward_arguments(batch: Batch) -> Arguments:
     turn = torch.arange(shape.rows).flip(0)
     tokens = batch.tokens.masked_fill(turn % 7 == 2, -100).masked_fill(turn % 7 == 5, shape.vocab)
     return {
-        "tokens": tokens.masked_fill(turn % shape.sparse > 0, -1),
+        "tokens": tokens,
         "row_temperature": _by_row(batch, "temperature", (1.0, 0.7, 0.0, 0.3, 1.3, 2.0), NAN, -1.0, INF, 9e-6, 1e20),
         "mask": torch.where(random.chance(0.5, shape.rows, words), random.words(shape.rows, words), plain).int(),
     }

@@ -22,7 +22,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--op", action="append", default=[], help="only this op; may be repeated")
     add("--case", action="append", default=[], metavar="PATTERN", help="only these ids, such as 'sample/hard/*'")
-    add("--quick", action="store_true", help="a few cases for each op")
+    add("--quick", action="store_true", help="only the cases that take little time")
+    add("--stop-at-first", action="store_true", help="end the run at its first failure")
     add("--list", action="store_true", help="print the ids of the chosen cases, and run nothing")
     add("--json", metavar="FILE", help="write the report")
     add("--junit", metavar="FILE", help="write the report as JUnit XML")
@@ -42,6 +43,7 @@ def run(options: argparse.Namespace) -> int:
         backend=options.backend,
         device=options.device,
         quick=options.quick,
+        stop_at_first=options.stop_at_first,
         ops=tuple(options.op),
         patterns=tuple(options.case),
         timeout=options.timeout,
@@ -81,6 +83,8 @@ def _check_results_options(options: argparse.Namespace) -> None:
     for name in ("list", "save", "replay", "full_power"):
         if getattr(options, name):
             raise UsageError(f"--{name.replace('_', '-')} needs a backend to run, so it cannot go with --results")
+    if options.stop_at_first:
+        raise UsageError("--stop-at-first cannot go with --results, which judges every result that was written")
     if options.evidence == "device" and not options.device:
         raise UsageError("--evidence device needs --device to name the chip, or `cpu`")
 

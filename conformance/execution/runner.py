@@ -130,13 +130,26 @@ def too_many_excused(cases: tuple[CaseResult, ...]) -> list[str]:
 
 
 def run_suite(settings: Settings, progress: Progress | None = None) -> Report:
-    """Run the chosen cases. After Ctrl-C the rest are reported as not run."""
+    """Run the chosen cases. After Ctrl-C the rest are reported as not run.
+
+    With `stop_at_first`, the quick level's cases run first, and the report has only the cases that were reached.
+    """
     with contextlib.closing(Run(settings)) as run:
+        later = {case.id for case in run.greeting.cases if settings.stop_at_first and not case.quick}
+        ids = sorted(run.ids, key=later.__contains__)
         try:
-            for done, case_id in enumerate(run.ids, start=1):
+            for done, case_id in enumerate(ids, start=1):
                 result = run.run(case_id)
                 if progress is not None:
-                    progress(result, done, len(run.ids))
+                    progress(result, done, len(ids))
+                if settings.stop_at_first and result.unexpected:
+                    return stopped_early(run.report(ids[:done]), len(ids) - done)
         except KeyboardInterrupt:
             run.close(patient=False)
         return run.report()
+
+
+def stopped_early(report: Report, left: int) -> Report:
+    """The report of a run that `stop_at_first` ended."""
+    remark = f"the run stopped at its first failure, before {left} more cases"
+    return dataclasses.replace(report, problems=(*report.problems, *[remark] * (left > 0)))

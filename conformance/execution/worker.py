@@ -80,6 +80,8 @@ def _start(settings: Settings) -> tuple["Ops", dict[str, "Case"], Greeting]:
     from portable_sampling.registry.tuning import TABLE_VARIABLE
 
     from ..cases import all_cases
+    from ..cases.quick_level import is_quick
+    from ..harness.context import is_slow
     from ..harness.saved_call_cases import cases_of_saved_calls
 
     covered, choices = {case.op for case in all_cases().values()}, ops._choices
@@ -94,7 +96,7 @@ def _start(settings: Settings) -> tuple["Ops", dict[str, "Case"], Greeting]:
         environment=capture(ops.device),
         providers=dict(sorted(ops.providers.items())),
         notes={op: choice.chain[0].note for op, choice in choices.items() if choice.chain[0].note},
-        cases=tuple(Listed(case.id, case.quick) for case in cases.values()),
+        cases=tuple(Listed(case.id, is_quick(case, is_slow(ops))) for case in cases.values()),
         problems=tuple(problems),
         # The report itself says what fell back, and why.
         warnings=tuple(str(each.message) for each in warned if TABLE_VARIABLE in str(each.message)),

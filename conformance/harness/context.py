@@ -1,6 +1,7 @@
 """What a case is handed: the backend under test, and the means to call it and to check the result."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -18,13 +19,17 @@ from .axes import one_request, tensors_by_path
 from .copies import Copied, Copies
 from .inputs_of_a_row import show
 from .matching import Comparison, Got, Tally, Tolerance, assert_matches
-from .outcomes import Failure, Fallback, Skip
-from .placement import DENSE, Placed, Placement, map_named
+from .outcomes import Failure, Fallback, Skip, located
+from .placement import DENSE, Memory, Placed, Placement, map_named
 from .saved_call import Call
 from .settings import Settings
 
 #: Kernels use vector loads only where addresses, strides and the vocabulary are multiples of this.
 ALIGNMENT = 16
+
+
+def is_slow(ops: Ops) -> bool:
+    return ops.evidence != "device" or ops.backend == "reference"
 
 
 class CaseContext:
@@ -43,11 +48,12 @@ class CaseContext:
         #: The call behind each wrong result, which `check --save` writes to a file.
         self.failed_calls: dict[Failure, Call] = {}
         self._last: tuple[object, Got, Arguments] | None = None
+        self._memory: Memory | None = None
 
     @property
     def is_slow(self) -> bool:
         """Whether each row costs so much that a case can afford only a few."""
-        return self.ops.evidence != "device" or self.ops.backend == "reference"
+        return is_slow(self.ops)
 
     def scaled(self, on_device: int, if_slow: int) -> int:
         return if_slow if self.is_slow else on_device
@@ -92,11 +98,8 @@ class CaseContext:
         result = getattr(self.ops, op)(**large.arguments)
         wanted = self.reference(op, arguments, large.repeats)
         for where, got in large.distinct_copies(result):
-            try:
+            with located(f"{where}: "):
                 assert_matches(Comparison(op, arguments, got, wanted, self.tally, self.settings.own_stream))
-            except Failure as failure:
-                failure.args = (f"{where}: {failure}",)
-                raise
         return got
 
     def call(self, op: str, placement: Placement = DENSE, /, **arguments: Any) -> Got:
@@ -106,7 +109,16 @@ class CaseContext:
 
     def place(self, op: str, arguments: Arguments, placement: Placement = DENSE) -> Placed:
         self._must_take(op, arguments)
-        return Placed(arguments, self.device, placement)
+        return Placed(arguments, self.device, placement, self._memory)
+
+    @contextmanager
+    def reusing_tensors(self) -> Iterator[None]:
+        """Inside this, a call gets the very tensors of an earlier call wherever their names and shapes agree."""
+        self._memory = Memory()
+        try:
+            yield
+        finally:
+            self._memory = None
 
     def _must_take(self, op: str, arguments: Arguments) -> None:
         winner = self._winner

@@ -25,6 +25,13 @@ SLOTS = ("few", "scattered", "highest")
 HISTORIES = ("24", "140000")
 LISTS = ("6", "300")
 DRAFTS = ("3", "33")
+#: By level: the shapes that a call's rows get in turn. The others stay whole, so that every setting still shows.
+ROW_SHAPES = {
+    "whole": (),
+    "banned-ends": ("banned-start", "", "banned-end"),
+    "one-left": ("", "last-left", "", "", "first-left", "", ""),
+    "lowest": ("lowest-mask", "", "one-lowest"),
+}
 
 _LIST_WIDTHS = {"biased", "allowed", "stops", "word_tokens", "sequence_entries", "n", "capacity"}
 #: By option: the one without which it means nothing.
@@ -96,6 +103,7 @@ def dimensions_of(op: str) -> dict[str, tuple[str, ...]]:
         "index type": INDEX_TYPES * any(layout.dtypes == INDEX_DTYPES for layout in layouts),
         "batch": ROWS,
         "vocabulary": VOCABS,
+        "row shape": tuple(ROW_SHAPES) * ("logits" in kinds),
         "slots used": SLOTS * ("R" in axes),
         "history size": HISTORIES * ("L" in axes),
         "list size": LISTS * bool(axes & _LIST_WIDTHS),

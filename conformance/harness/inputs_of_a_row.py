@@ -1,15 +1,18 @@
-"""For a message: the inputs that decide one wrong element of a result."""
+"""For a message: every argument that decides one wrong element of a result."""
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.rows import BANNED, clean, unpack_bits
 
 from .axes import ROW_NUMBERS, axis_of, rows_by_request, size_of, tensors_by_path
 
-_MOST_LISTED = 6
+#: A longer list is shown by its two ends.
+_FIRST_SHOWN, _LAST_SHOWN = 4, 12
 # By list: the table that says how many of its entries are in use.
 _LENGTHS = {
     "history": "lengths",
@@ -19,7 +22,9 @@ _LENGTHS = {
     "stop_ids": "num_stop_ids",
     "stop_sequences": "num_stop_entries",
 }
-_BITSETS = ("seen", "dry_breakers")
+_BITSETS = ("seen", "dry_breakers", "mask")
+#: The tensors that have an entry for each token, and what one entry is called.
+_BY_TOKEN = {"logits": "logit", "counts": "count", "draft_logits": "draft logits", "draft_columns": "draft column"}
 
 
 @dataclass(frozen=True)
@@ -39,9 +44,9 @@ def culprit_of(op: str, given: Arguments, path: str, index: tuple[int, ...]) -> 
     axis, requests = axis_of(op, path), rows_by_request(op, given)
     slots = given["slots"].tolist() if "slots" in given else []
     request = row = None
-    if axis == "B" and requests[index[0]]:
-        rows = requests[index[0]]
-        request, row = index[0], rows[min(index[1], len(rows) - 1) if len(index) > 1 else 0]
+    if axis == "B":
+        request, rows = index[0], requests[index[0]]
+        row = rows[min(index[1], len(rows) - 1) if len(index) > 1 else 0] if rows else None
     elif axis == "N" or (axis == "R" and index[0] in slots):
         row = index[0] if axis == "N" else slots.index(index[0])
         request = next((request for request, rows in enumerate(requests) if row in rows), None)
@@ -50,60 +55,106 @@ def culprit_of(op: str, given: Arguments, path: str, index: tuple[int, ...]) -> 
 
 
 def inputs_of(op: str, given: Arguments, culprit: Culprit, tokens: list[int]) -> list[str]:
-    """The entries of the row, its request and its slot; and what the tables hold for these tokens."""
-    tensors = {path: tensor for path, tensor in tensors_by_path(given).items() if path not in ("slots", "row_starts")}
-    by_axis: dict[str, dict[str, Tensor]] = {"N": {}, "B": {}, "R": {}}
+    """A line each for the row, its request, its slot and the whole call, and for what they hold for these tokens."""
     is_padding = culprit.slot is not None and not 0 <= culprit.slot < size_of(op, given, "R")
     places = {"N": culprit.row, "B": culprit.request, "R": None if is_padding else culprit.slot}
-    for path, tensor in tensors.items():
-        if (place := places.get(axis := axis_of(op, path))) is not None:
-            by_axis[axis][path.rpartition(".")[2]] = tensor[place]
-    own = by_axis["N"] | by_axis["B"] | by_axis["R"]
-    if (mask := _mask_of(given, culprit.row)) is not None:
-        own["mask"] = mask
+    parts: dict[str, dict[str, Tensor]] = {"N": {}, "B": {}, "R": {}, "": {}}
+    for path, tensor in tensors_by_path(given).items():
+        axis, name = axis_of(op, path), path.rpartition(".")[2]
+        if axis not in (*places, "M"):
+            parts[""][name] = tensor
+        elif (place := places.get(axis)) is not None:
+            parts[axis][name] = tensor[place : place + 2] if name == "row_starts" else tensor[place]
+    if culprit.request is not None and len(rows := rows_by_request(op, given)[culprit.request]) > 1:
+        by_row = (name for name, entry in parts["N"].items() if entry.ndim == 0)
+        parts["B"] |= {name: given[name][rows.start : rows.stop] for name in by_row}
+    parts["N"] |= _mask_of(given, culprit.row)
 
-    slot = [] if culprit.slot is None else [f"slot {culprit.slot}" + ", which is padding" * is_padding]
-    plain = [f"{name} {value}" for name, value in given.items() if OPS[op].kinds[name] in (bool, int, float) and value]
-    groups = [
-        slot + _entries(by_axis["R"]),
-        _entries(by_axis["N"] | by_axis["B"]) + plain,
-        *(_of_token(own, token) for token in dict.fromkeys(tokens) if token >= 0),
-    ]
-    return [", ".join(group) for group in groups if group]
+    lines = {
+        f"row {culprit.row}": _entries(parts["N"]),
+        f"request {culprit.request}": _entries(parts["B"]),
+        f"slot {culprit.slot}": ["it is padding"] if is_padding else _entries(parts["R"]),
+        "the call": _entries(parts[""]) + _plain_values(op, given),
+    }
+    own = parts[""] | parts["R"] | parts["N"]
+    lines |= {f"token {token}": _of_token(own, token) for token in tokens if token >= 0}
+    return [f"{label}: {', '.join(facts)}" for label, facts in lines.items() if facts]
 
 
-def _mask_of(given: Arguments, row: int | None) -> Tensor | None:
+def _mask_of(given: Arguments, row: int | None) -> dict[str, Tensor]:
+    """The row's mask, and the places in the list of masked rows that name the row."""
     if given.get("mask") is None or row is None:
-        return None
-    numbers = next((given[name].tolist() for name in ROW_NUMBERS if given.get(name) is not None), None)
-    place = row if numbers is None else numbers.index(row) if row in numbers else None
-    return None if place is None else given["mask"][place]
+        return {}
+    name = next((name for name in ROW_NUMBERS if given.get(name) is not None), None)
+    if name is None:
+        return {"mask": given["mask"][row]}
+    places = (given[name] == row).nonzero().flatten()
+    return {f"its places in {name}": places} | ({"mask": given["mask"][places[0]]} if len(places) else {})
+
+
+def _plain_values(op: str, given: Arguments) -> list[str]:
+    values = {name: given.get(name, OPS[op].defaults.get(name)) for name in OPS[op].kinds}
+    for stage, tables in (getattr(given.get("state"), "stages", None) or {}).items():
+        values |= {f"{name} of {stage}": value for name, value in tables.items()}
+    return [f"{name} {value}" for name, value in values.items() if isinstance(value, int | float)]
 
 
 def _entries(own: dict[str, Tensor]) -> list[str]:
-    numbers = [f"{name} {_short(entry)}" for name, entry in own.items() if entry.ndim == 0]
-    lists = {name: entry[: max(int(own[_LENGTHS[name]]), 0)] for name, entry in own.items() if name in _LENGTHS}
-    lists |= {name: own[name] for name in ("drafts", "parents", "tokens") if name in own and own[name].ndim == 1}
-    return numbers + [f"{name} {_ending(entries)}" for name, entries in lists.items() if len(entries)]
+    return [f"{name} {_described(name, entry, own)}" for name, entry in own.items()]
+
+
+def _described(name: str, entry: Tensor, own: dict[str, Tensor]) -> str:
+    if entry.ndim == 0:
+        return _short(entry)
+    if name in _BITSETS:
+        return f"with the tokens {_listed(unpack_bits(entry, 32 * len(entry)).nonzero().flatten())}"
+    if name == "counts":
+        return f"for the tokens {_listed(entry.nonzero().flatten())}"
+    if name.endswith("logits"):
+        return " and ".join(map(_summary, entry.reshape(-1, entry.shape[-1])[:_FIRST_SHOWN])) or "[]"
+    if entry.ndim > 1:
+        return f"of shape {list(entry.shape)}"
+    return _listed(entry[: max(int(own[_LENGTHS[name]]), 0)] if _LENGTHS.get(name) in own else entry)
+
+
+def _summary(row: Tensor) -> str:
+    values, size = clean(row), f"{len(row)} {str(row.dtype).removeprefix('torch.')}"
+    if not len(live := (values > BANNED).nonzero().flatten()):
+        return f"({size}, all banned)"
+    where = f"{len(live)} unbanned from id {int(live[0])} to {int(live[-1])}"
+    best = f"best {_short(row[values.argmax()])} at {int(values.argmax())}"
+    return f"({size}, {where}, least {_short(values[live].min())}, {best})"
 
 
 def _short(value: Tensor) -> str:
     return f"{value.item():.7g}" if value.is_floating_point() else show(value)
 
 
-def _ending(entries: Tensor) -> str:
-    shown = ["..."] * (len(entries) > _MOST_LISTED) + [_short(entry) for entry in entries[-_MOST_LISTED:]]
+def _listed(entries: Tensor) -> str:
+    if (hidden := len(entries) - _FIRST_SHOWN - _LAST_SHOWN) <= 1:
+        return f"[{', '.join(map(_short, entries))}]"
+    shown = [*map(_short, entries[:_FIRST_SHOWN]), f"({hidden} more)", *map(_short, entries[-_LAST_SHOWN:])]
     return f"[{', '.join(shown)}]"
 
 
 def _of_token(own: dict[str, Tensor], token: int) -> list[str]:
     facts = []
-    for name, label in (("logits", "logit"), ("counts", "count")):
-        if token < len(own.get(name, ())):
-            facts.append(f"{label} {show(own[name][token])}")
-    for name in (*_BITSETS, "mask"):
-        if token // 32 < len(own.get(name, ())):
+    for name, label in _BY_TOKEN.items():
+        column = (
+            int(own["draft_columns"][token]) if name == "draft_logits" and _has(own, "draft_columns", token) else token
+        )
+        if _has(own, name, column):
+            entry = own[name][..., column]
+            facts.append(f"{label} {_listed(entry) if entry.ndim else show(entry)}")
+    for name in _BITSETS:
+        if _has(own, name, token // 32):
             facts.append(f"{name} bit {int(own[name][token // 32]) >> token % 32 & 1}")
-    if "bias_ids" in own and token in (ids := own["bias_ids"][: max(int(own["num_bias"]), 0)].tolist()):
-        facts.append(f"bias {_short(own['bias_values'][ids.index(token)])}")
-    return [f"token {token} has {facts[0]}", *facts[1:]] if facts else []
+    for name in ("bias_ids", "allowed_ids", "stop_ids"):
+        if name in own and len(places := torch.nonzero(own[name][: max(int(own[_LENGTHS[name]]), 0)] == token)):
+            bias = f" with the bias {_short(own['bias_values'][places[0]])}" if name == "bias_ids" else ""
+            facts.append(f"entry {int(places[0])} of {name}{bias}")
+    return facts
+
+
+def _has(own: dict[str, Tensor], name: str, index: int) -> bool:
+    return name in own and 0 <= index < own[name].shape[-1]

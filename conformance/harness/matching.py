@@ -72,14 +72,16 @@ class Comparison:
             tokens = [index[1]]
         elif "logits" in self.given and got.dtype == torch.int64:
             tokens = [int(got[index]), int(wanted[index])]
+        elif "token_ids" in self.given and got.shape == self.given["token_ids"].shape:
+            tokens = [int(self.given["token_ids"][index])]
         details = [
             f"{int(wrong.sum())} of {wrong.numel()} differ",
             *([f"it was {show(self.given[name][index])}"] if is_argument else []),
-            *inputs_of(self.op, self.given, culprit, tokens),
             *([remark] if remark else []),
         ]
         difference = f"{name}{list(index)} is {show(got[index])}, but the reference has {show(wanted[index])}"
-        failure = Failure(f"{difference} ({'; '.join(details)})")
+        inputs = inputs_of(self.op, self.given, culprit, tokens)
+        failure = Failure("\n  ".join((f"{difference} ({'; '.join(details)})", *inputs)))
         failure.request = culprit.request
         raise failure
 

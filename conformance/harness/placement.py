@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from portable_sampling import SlotState
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import map_tensors, named_tensors
+from portable_sampling.ops.tensors import MAX_STRIDE
 
 from ..inputs.exact import bits
 from .outcomes import Failure, Skip
@@ -26,7 +28,8 @@ class Placement:
     padding: int = 0
     #: Elements by which each tensor misses the allocator's alignment.
     offset: int = 0
-    #: An argument whose last row starts more than 2^31 elements after its first.
+    #: An argument whose last row starts more than 2^31 elements after its first. With an `offset`, its rows
+    #: have the largest stride that the ops allow.
     far: str | None = None
 
 
@@ -57,7 +60,7 @@ class Guarded:
         self._start = band = (row // _BAND + 1) * _BAND + placement.offset
         self._far = name == placement.far
         if self._far:
-            strides[0] = (2**31 // (len(source) - 1) // _BAND + 1) * _BAND
+            strides[0] = MAX_STRIDE if placement.offset else (2**31 // (len(source) - 1) // _BAND + 1) * _BAND
             buffer = reserve((len(source) - 1) * strides[0] + row + 2 * band, source.dtype, device)
             self._window = buffer.as_strided((len(source), row + 2 * band), (strides[0], 1))
         else:
@@ -67,6 +70,11 @@ class Guarded:
         self._content(image).copy_(source)
         self._window.copy_(image)
         self.tensor = buffer.as_strided(source.shape, strides, band).expand(shape)
+
+    def refill(self, source: Tensor) -> None:
+        """Other values at the same address. As with a kernel's writes, the tensor's version counter does not change."""
+        self.tensor.data.copy_(source)
+        self.source = source
 
     def _content(self, image: Tensor) -> Tensor:
         return image.as_strided(self.source.shape, self._inner, self._start)
@@ -103,28 +111,52 @@ def reserve(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         raise Skip(f"it needs {count * dtype.itemsize / 2**30:.0f} GiB of addresses, which {device} refused") from None
 
 
+class Memory:
+    """The device tensors of earlier calls, which later calls reuse as an engine's steps do."""
+
+    def __init__(self) -> None:
+        self._tensors: dict[tuple[object, ...], Guarded] = {}
+        self._states: dict[str, SlotState] = {}
+
+    def guarded(self, name: str, source: Tensor, device: torch.device, placement: Placement) -> Guarded:
+        key = name, source.shape, source.dtype, placement
+        if key in self._tensors and 0 not in source.stride():
+            self._tensors[key].refill(source)
+            return self._tensors[key]
+        guarded = Guarded(name, source, device, placement)
+        if 0 not in source.stride():  # One repeated row cannot be refilled.
+            self._tensors[key] = guarded
+        return guarded
+
+    def state(self, state: SlotState) -> SlotState:
+        """The earlier state that has the same tensors and plain values, if there is one."""
+        return self._states.setdefault(repr(map_tensors(vars(state), id)), state)  # type: ignore[arg-type]
+
+
 class Placed:
     """All the arguments of one call, on the device."""
 
-    def __init__(self, arguments: Arguments, device: torch.device, placement: Placement = DENSE) -> None:
+    def __init__(
+        self, arguments: Arguments, device: torch.device, placement: Placement = DENSE, memory: Memory | None = None
+    ) -> None:
         self._sources = arguments
         self._guarded: dict[str, Guarded] = {}
+        guarded = Guarded if memory is None else memory.guarded
 
         def place(name: str, tensor: Tensor) -> Tensor:
-            self._guarded[name] = Guarded(name, tensor, device, placement)
+            self._guarded[name] = guarded(name, tensor, device, placement)
             return self._guarded[name].tensor
 
         self.arguments = map_named(arguments, place)
+        if memory is not None and "state" in arguments:
+            self.arguments["state"] = memory.state(self.arguments["state"])
 
     def refill(self, arguments: Arguments) -> None:
         """Other values at the same addresses."""
-
-        def copy(name: str, tensor: Tensor) -> Tensor:
-            self._guarded[name].tensor.copy_(tensor)
-            self._guarded[name].source = tensor
-            return tensor
-
-        self._sources = map_named(arguments, copy)
+        for name, value in arguments.items():
+            for path, tensor in named_tensors(value, name):
+                self._guarded[path].refill(tensor)
+        self._sources = arguments
 
     def read(self, writes: tuple[str, ...]) -> Arguments:
         """The arguments as they are now, on the CPU. Only those in `writes` may have changed."""

@@ -58,12 +58,18 @@ def _at_level(batch: Batch, name: str, level: str, kind: object, usual: Tensor |
     return values
 
 
-def call_from(op: str, values: Arguments, lacking: Collection[str] = ()) -> Arguments:
-    """The arguments as the op takes them, without the options that have a name in `lacking`."""
+def without(op: str, values: Arguments, lacking: Collection[str]) -> Arguments:
+    """The values without the options that have a name in `lacking`. A mask without its rows gets one for each row."""
     absent = {name for option in options_of(op) if {*option} & {*lacking} for name in option} | {*lacking}
     values = {name: value for name, value in values.items() if name not in absent}
     if "mask" in values and not values.keys() & {"rows", "mask_rows"}:
         values["mask"] = values["mask"][torch.arange(len(values["logits"])) % len(values["mask"])]
+    return values
+
+
+def call_from(op: str, values: Arguments, lacking: Collection[str] = ()) -> Arguments:
+    """The arguments as the op takes them, without the options that have a name in `lacking`."""
+    values = without(op, values, lacking)
     if "state" in OPS[op].kinds:
         used = {stage: tables for stage, tables in stage_tables().items() if tables.keys() <= values.keys()}
         stages = {stage: {name: values[name] for name in tables} for stage, tables in used.items()}

@@ -26,6 +26,8 @@ class Settings:
     own_stream: bool = False
     #: For a sampler that is not a backend of ours: the draws that it can afford.
     draws: int | None = None
+    #: End the run at its first unexpected result.
+    stop_at_first: bool = False
     #: A folder in which the inputs of each wrong result are saved.
     save: str | None = None
     #: Files that were saved in that way. They run in place of the suite's cases.

@@ -14,9 +14,10 @@ from portable_sampling.ops.examples import rare_arguments
 from portable_sampling.ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 
 from ..inputs.batches import Batch, Shape
-from . import serving
+from . import sequences, serving
 from .case import case
 from .context import CaseContext
+from .copies import Copies
 from .outcomes import Fallback
 from .placement import DENSE, Placement
 
@@ -47,6 +48,8 @@ def _variant(
 
 _NOT_FINITE = ("holes", "dead", "infinite", "shifted", "holes")
 _ODD = Placement(padding=3, offset=1)
+# One request has no rows at all.
+_PADDED: dict[str, Any] = {"padding_inside": True, "runs": (4, 3, 0, 4, 2, 1), "styles": ("peaked",)}
 
 VARIANTS = {
     "empty-batch": _variant(300, 0, 0, quick=True),
@@ -74,7 +77,8 @@ VARIANTS = {
     "no-drafts": _variant(300, 12, 2, drafts=0),
     "most-drafts": _variant(300, 134, 9, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
     "large-batch": _variant(260, 300, 17),
-    "most-rows": _variant(130, MAX_ROWS, 0, sparse=128, runs=(1,)),
+    "padding-inside-requests": _variant(304, 61, 8, dtype=BF16, **_PADDED),
+    "one-word": _variant(32_000, 30, 2, dtype=BF16, one_word=True, listed=16, styles=("peaked",)),
 }
 
 _TREE: dict[str, Any] = {"rare": True, "drafts": 5, "runs": (6, 3, 7, 1), "styles": ("peaked",)}
@@ -84,6 +88,7 @@ _RARE_VARIANTS = {
     "v304": _variant(304, 68, 9, quick=True, **_TREE),
     "garbage-int64": _variant(421, 170, 17, _ODD, garbage=True, **_TREE),
     "garbage-int32": _variant(421, 170, 9, garbage=True, index_dtype=I32, dtype=BF16, **_TREE),
+    "padding-inside-requests": _variant(304, 68, 0, **_TREE | {"padding_inside": True}),
     "no-drafts": _variant(300, 6, 2, rare=True, drafts=0),
     "most-drafts": _variant(300, 134, 0, rare=True, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
 }
@@ -118,6 +123,9 @@ def cover(op: str, build: Build = lambda batch: {}) -> None:
 
     for name, variant in VARIANTS.items():
         case(op, "differential", name, quick=variant.quick)(partial(_differential, make, name, variant))
+    case(op, "differential", "most-rows")(partial(_most_rows, make))
+    if "logits" in OPS[op].kinds:
+        case(op, "hard", "most-stride")(partial(_most_stride, make))
     for name in _LARGE:
         if name.partition(".")[0] in OPS[op].kinds:
             case(op, "hard", f"32-bit-offsets-{name.replace('.', '-').replace('_', '-')}")(partial(_far, make, name))
@@ -125,6 +133,8 @@ def cover(op: str, build: Build = lambda batch: {}) -> None:
     case(op, "serving", "graph-replay")(partial(_serving, serving.graph_replay, make))
     case(op, "serving", "no-late-compile")(partial(_serving, serving.no_late_compile, make))
     case(op, "serving", "results-outlive-the-next-call")(partial(_serving, serving.results_outlive, make))
+    case(op, "serving", "calls-in-a-row")(partial(_serving, sequences.calls_in_a_row, make))
+    case(op, "serving", "many-calls")(partial(_serving, sequences.many_calls, make))
     for argument in rare_arguments(OPS[op]) & _RARE_NAMES.keys():
         _cover_rare(op, _RARE_NAMES[argument], make)
 
@@ -170,3 +180,18 @@ def _far(make: serving.Make, name: str, context: CaseContext) -> None:
         slots = given["slots"]
         given["slots"] = torch.where(slots == slots[-1], last_slot, slots.masked_fill(slots == last_slot, -1))
     context.check(context.op, Placement(far=name), **given)
+
+
+def _most_rows(make: serving.Make, context: CaseContext) -> None:
+    """Every row is a live request with a slot of its own."""
+    if context.is_slow:
+        raise context.too_slow(f"{MAX_ROWS} rows")
+    shape = Shape(vocab=130, rows=64, runs=(1,), styles=("peaked",), drafts=1, history=12, padding=False, crowded=True)
+    context.check(context.op, Copies(MAX_ROWS // shape.rows), **context.nearest(make(shape, "most rows")))
+
+
+def _most_stride(make: serving.Make, context: CaseContext) -> None:
+    if context.is_slow:
+        raise context.too_slow("further calls with 4 GiB of addresses")
+    shape = Shape(vocab=300, rows=3, dtype=BF16, runs=(1,), styles=("peaked",), padding=False)
+    context.check(context.op, Placement(offset=1, far="logits"), **make(shape, "most stride"))

@@ -1,5 +1,6 @@
 """Random batches that use every feature. An op takes its arguments from one by name."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.ops.tensors import INDEX_DTYPES, Layout, words_for
 
 from .exact import Random
+from .row_shapes import ROW_SHAPES
 
 NAN, INF = float("nan"), float("inf")
 _ROWS_PER_REQUEST = (3, 1, 2, 1, 4, 1)
@@ -39,8 +41,12 @@ class Shape:
     optional: bool = True
     #: Slots, ids, counts and settings outside their ranges, which a device cannot refuse.
     garbage: bool = False
-    #: One request in this many is live, and the others are padding.
-    sparse: int = 1
+    #: The shapes that the rows get, in turn: names from `ROW_SHAPES`, or "" for none.
+    row_shapes: tuple[str, ...] = ()
+    #: Whether every sixth request is padding.
+    padding: bool = True
+    #: As `begin_step` leaves them: requests have padding rows of their own, and the last row is in no request.
+    padding_inside: bool = False
     drafts: int = 3
     history: int = 24
     #: Lists this long need more than one block of a kernel.
@@ -51,6 +57,8 @@ class Shape:
     rare: bool = False
     #: Nearly every id is one of three high ones, so that lists, histories and drafts keep meeting.
     crowded: bool = False
+    #: The favourite ids all lie in one word of a bitset, and few of them are in the history yet.
+    one_word: bool = False
 
 
 class Batch:
@@ -64,7 +72,7 @@ class Batch:
             sizes.append(min(shape.runs[len(sizes) % len(shape.runs)], left))
             left -= sizes[-1]
         self.num_requests = len(sizes)
-        self.num_slots = len(sizes) // shape.sparse + 4
+        self.num_slots = len(sizes) + 4
         self._sizes = torch.tensor(sizes, dtype=torch.int64)[self.random("sizes").permutation(len(sizes))]
         self._starts = torch.cat([torch.zeros(1, dtype=torch.int64), self._sizes.cumsum(0)])
         self._request = torch.arange(len(sizes)).repeat_interleave(self._sizes)
@@ -128,6 +136,8 @@ class Batch:
     def favourites(self) -> Tensor:
         """The ends of the vocabulary, a word's sign bit, both sides of a tile's edge, and two more."""
         vocab = self.shape.vocab
+        if self.shape.one_word:
+            return (vocab * 3 // 4 // 32 * 32 + torch.tensor([31, 0, 1, 30, 16, 17, 2, 3])) % vocab
         if self.shape.crowded:
             return torch.tensor([vocab - 1, vocab - 3, vocab * 2 // 3, vocab * 3 // 4, 0, 31, 128]) % vocab
         return torch.cat([torch.tensor([0, vocab - 1, 31, 127, 128]), self.random("favourites").words(2)]) % vocab
@@ -144,6 +154,9 @@ class Batch:
         for turn, style in enumerate(shape.styles):
             rows = slice(turn, None, len(shape.styles))
             logits[rows] = self._rows(style, logits[rows], self.best_tokens[rows, None])
+        for row, name in zip(logits, itertools.cycle(shape.row_shapes)):
+            if name:
+                ROW_SHAPES[name](row, self.favourites, torch.finfo(shape.dtype).min)
         return logits.to(shape.dtype)
 
     def _rows(self, style: str, noise: Tensor, best_tokens: Tensor) -> Tensor:
@@ -168,24 +181,30 @@ class Batch:
 
     @cached_property
     def request_slots(self) -> Tensor:
-        count, sparse, random = self.num_requests, self.shape.sparse, self.random("slots")
-        countdown = torch.arange(count).flip(0)  # The last request is always live.
-        slots = random.permutation(self.num_slots)[countdown // sparse]
-        padding = countdown % sparse > 0 if sparse > 1 else countdown % 6 == 2
-        return self.spoiled_ids("slots", slots.masked_fill(padding, -1), self.num_slots, share=0.15)
+        countdown = torch.arange(self.num_requests).flip(0)  # The last request is always live.
+        slots = self.random("slots").permutation(self.num_slots)[countdown]
+        slots = slots.masked_fill((countdown % 6 == 2) & self.shape.padding, -1)
+        return self.spoiled_ids("slots", slots, self.num_slots, share=0.15)
 
     @cached_property
     def slots(self) -> Tensor:
-        return self.request_slots[self._request]
+        return self.request_slots[self._request].masked_fill(self._is_padding_inside, -1)
+
+    @cached_property
+    def _is_padding_inside(self) -> Tensor:
+        is_padding = (self._step > 0) & self.random("padding inside").chance(0.4, self.shape.rows)
+        is_padding[-1:] = True
+        return is_padding & self.shape.padding_inside
 
     @cached_property
     def positions(self) -> Tensor:
         first = self.random("positions").deal([0, 5, 9, 10, 11, 70_000], self.num_requests)
-        return self.spoiled("positions", first, -7, 2**31 - 5, 2**32 + 3, 2**40)[self._request] + self._step
+        first = self.spoiled("positions", first, -7, 2**31 - 5, 2**32 + 3, 2**40)
+        return (first[self._request] + self._step).masked_fill(self._is_padding_inside, 0)
 
     @cached_property
     def row_starts(self) -> Tensor:
-        starts = self._starts.clone()
+        starts = self._starts.clamp(max=self.shape.rows - self.shape.padding_inside)
         if self.shape.garbage:
             starts[0], starts[-1] = -3, 2**31 - 1
         return starts
@@ -331,7 +350,10 @@ class Batch:
 
     @cached_property
     def history(self) -> Tensor:
-        return self._list("history", self.shape.history)
+        history = self._list("history", self.shape.history)
+        if self.shape.one_word:
+            history[:, 2:] = self.random("elsewhere").integers(0, self.shape.vocab, *history[:, 2:].shape)
+        return history
 
     @cached_property
     def lengths(self) -> Tensor:

@@ -23,6 +23,7 @@ def cases(*names):
     return [word for name in names for word in ("--case", f"entropy/differential/{name}")]
 
 
+@pytest.mark.slow
 def test_eager_passes_the_quick_level(capsys):
     assert main(["check", "--backend", "eager", "--device", "cpu", "--quick", "--json", "out/eager.json"]) == 0
     report = read_report("out/eager.json")
@@ -62,6 +63,17 @@ def test_a_backend_that_cannot_start_again_leaves_a_whole_report():
     setup = ["--setup", "unruly_backends:starts_only_once"]
     assert main([*UNRULY, *setup, *cases("v1", "v1000", "v4099-flat"), "--json", "r.json"]) == 1
     assert [case.outcome for case in read_report("r.json").cases] == ["crashed", "not-run", "not-run"]
+
+
+@pytest.mark.slow
+def test_a_run_can_stop_at_its_first_failure_that_is_not_known(capsys):
+    command = [*UNRULY, *cases("v1000", "v129-bfloat16", "v4099-flat"), "--stop-at-first", "--json", "r.json"]
+    assert main(command) == 1
+    assert [case.outcome for case in read_report("r.json").cases] == ["passed", "failed"]
+    assert "stopped at its first failure, before 1 more" in capsys.readouterr().out
+    Path("known.txt").write_text("*/v129-*: no bfloat16")
+    assert main([*command, "--known-failures", "known.txt"]) == 0
+    assert len(read_report("r.json").cases) == 3
 
 
 def test_an_interrupt_leaves_a_whole_report():

@@ -23,7 +23,7 @@ def test_is_caught(name):
     settings = Settings(quick=case.kind == "statistics")
     result = run_case(case, ps.select("cpu", backend=fault.backend(), verify=False), settings)
     assert result.outcome == "failed", result.message
-    assert re.search(fault.message, result.message), result.message
+    assert re.search(fault.message, result.message, re.DOTALL), result.message
 
 
 def test_the_faults_cover_every_op_and_every_kind_of_check():

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ...harness.case import case
 from ...harness.context import CaseContext
@@ -80,6 +81,12 @@ def _check(level: str, vocab: int, rows: int, change: Change | None, context: Ca
     check_what_it_takes(context, partial(call_from, op, change(context, values) if change else values))
 
 
+def _in_the_largest_vocabulary(rows: int, context: CaseContext) -> None:
+    if context.is_slow:
+        raise context.too_slow(f"further rows of {MAX_VOCAB} tokens")
+    _check("usual", MAX_VOCAB, rows, None, context)
+
+
 for _op in OPS:
     _names = layouts_of(_op).keys()
     _wide_rows = 48 if "logits" in _names else 120 if "counts" in _names else 600
@@ -90,6 +97,7 @@ for _op in OPS:
     for _level in _LEVELS:
         if any(_level in levels for levels in dimensions_of(_op).values()):
             _checks[_level] = partial(_check, _level, _SMALL_VOCAB, 120, None)
+    _checks["largest-vocabulary"] = partial(_in_the_largest_vocabulary, 5 if "logits" in _names else 12)
     if _names & {"history", "min_lengths"}:
         _checks["late"] = partial(_check, "usual", _SMALL_VOCAB, 96 if "row_starts" in _names else 24, _late)
     if _names & {*_COUNTS, "bad_word_ids"}:

@@ -17,7 +17,7 @@ from ...harness.axes import axis_of, one_request, rows_by_request, size_of, tens
 from ...harness.case import case
 from ...harness.context import CaseContext
 from ...harness.copies import Copies
-from ...harness.dimensions import OFF, Point
+from ...harness.dimensions import OFF, ROW_SHAPES, Point
 from ...harness.inputs_of_a_row import culprit_of
 from ...harness.matching import outputs
 from ...harness.points import call_from, check_what_it_takes, values_at
@@ -60,6 +60,7 @@ def _shape(op: str, point: Point, is_slow: bool) -> Shape:
         dtype=getattr(torch, point.get("dtype", "float32")),
         index_dtype=getattr(torch, point.get("index type", "int64")),
         styles=("peaked", "broad", "peaked", "tied", "flat"),
+        row_shapes=ROW_SHAPES[point.get("row shape", "whole")],
         drafts=drafts,
         history=history,
         listed=int(point.get("list size", 6)),

@@ -31,7 +31,7 @@ def penalties_round_to_16_bits_between_steps(right, a):
     right(repetition=torch.ones_like(a.repetition))
 
 
-@wrong("apply_penalties/differential/v1000", "which is padding.*must be left alone")
+@wrong("apply_penalties/differential/v1000", "must be left alone.*it is padding")
 def padding_reads_the_last_slot(right, a):
     right(slots=a.slots % len(a.repetition))
 
@@ -99,7 +99,7 @@ def forcing_does_not_lift_a_ban(right, a):
     a.logits.masked_fill_(banned, BANNED)
 
 
-@wrong("apply_temperature/hard/mixed-batch", "is inf.*temperature 0;.*must be left alone")
+@wrong("apply_temperature/hard/mixed-batch", "is inf.*must be left alone.*temperature 0")
 def greedy_rows_are_divided_by_zero(right, a):
     a.logits.div_(a.temperature[a.slots, None])
 
@@ -109,7 +109,7 @@ def row_stride_is_taken_for_the_width(right, a):
     right(logits=a.logits.as_strided(a.logits.shape, (a.logits.shape[1], 1)))
 
 
-@wrong("apply_temperature/differential/garbage-int64", r"slot -?\d{10,}, which is padding")
+@wrong("apply_temperature/differential/garbage-int64", r"slot -?\d{10,}: it is padding")
 def slots_are_read_as_32_bits(right, a):
     right(slots=a.slots.int())
 
