@@ -3,7 +3,8 @@
     .venvs/vllm/bin/python tools/bench_vllm_cpu.py --source FOLDER
 
 That runner's sampler calls C++ kernels which only vLLM's builds for Arm and other non-x86 CPUs have. On any other
-build, `--source` names vLLM's unpacked source release, and the first run compiles those kernels for this CPU.
+build, `--source` names vLLM's unpacked source release, and the first run compiles those kernels for this CPU. On Arm
+vLLM's draw uses NEON, and elsewhere portable C++, so figures from x86 do not predict those of Arm.
 Both samplers are called as the runner calls them, with the same requests and logits. No engine starts.
 """
 

@@ -14,8 +14,6 @@ import torch
 from vllm_requests import COMPARED, COUNTING, EOS, NGRAM, RULED, SEEDED, THINK_END
 
 import portable_sampling as ps
-from portable_sampling.stages.sample_and_score import from_parts, sample_and_score
-from portable_sampling.stages.table import STAGES_BY_NAME
 
 pytestmark = pytest.mark.engine("vllm")
 
@@ -301,18 +299,7 @@ def test_a_model_that_drafts_for_itself_is_never_refused(staged, watch):
     assert [call.result[1].tolist() for call in watch.calls["rejection_sample"]][:1] == [[3]]
 
 
-class Scoring(ps.Backend):
-    """`eager` with the fused op that gives a draw and its log-probabilities."""
-
-    name, fuses = "scoring", tuple(STAGES_BY_NAME)
-
-    def implementations(self, device):
-        functions = {name: getattr(selected("eager"), name) for name in selected("eager").providers}
-        functions["sample_and_score"] = functools.wraps(sample_and_score)(from_parts(functions))
-        return {name: ps.Preparable(f, lambda _, f=f: lambda given: f(**given)) for name, f in functions.items()}
-
-
-@pytest.mark.parametrize("backend", [Scoring()])
+@pytest.mark.parametrize("backend", ["cpu"])
 @pytest.mark.parametrize(("engine", "mode"), [("plain", "raw"), ("plain", "processed"), ("ngram", "processed")])
 def test_logprobs_come_with_the_draw_and_equal_those_of_vllms_stages(engine, mode, watch, request, monkeypatch):
     llm = request.getfixturevalue(engine)
@@ -458,8 +445,7 @@ def test_an_eager_engine_has_run_every_op_and_rule_before_it_is_ready(start, mon
     assert called >= SINGLE_OPS | ON_EITHER_PATH | {"sample", "apply_dry", "apply_xtc", "apply_typical_p"}
 
 
-@eager_only
-@pytest.mark.parametrize("engine", ["plain", "ngram"])
+@pytest.mark.parametrize(("engine", "backend"), [("plain", "eager"), ("plain", "cpu"), ("ngram", "cpu")])
 def test_built_in_rules_come_as_extra_arguments_and_leave_with_their_request(engine, watch, request, monkeypatch):
     llm = request.getfixturevalue(engine)
     results = generate(llm, RULED | SEEDED)

@@ -43,6 +43,7 @@ def run(folder):
         own |= {"PYTHONPATH": os.pathsep.join(map(str, paths)), "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
         command = [sys.executable, SUPPORT / "vllm_setups.py", folder, folder / "tokens", setup]
         if setup == "without Triton":
+            own["PORTABLE_SAMPLING_BACKEND"] = "cpu"
             command = [sys.executable, SUPPORT / "vllm_without_triton.py", folder, folder / "tokens"]
         done = subprocess.run(
             command, env=environment_with(own), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900
@@ -107,8 +108,9 @@ def test_we_win_over_vllm_ascend_and_its_functions_are_the_fallback(on_ascend, w
 
 @pytest.fixture(scope="module")
 def without_triton(run):
-    results, (line, _), _ = run("without Triton")
-    assert results["runner"] == "StandaloneCPUModelRunner" and "took over from CPUSampler" in line
+    results, (line, *_), _ = run("without Triton")
+    assert results["runner"] == "StandaloneCPUModelRunner"
+    assert "(backend cpu on cpu, device) took over from CPUSampler" in line
     return results
 
 

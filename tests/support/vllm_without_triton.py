@@ -109,7 +109,9 @@ def random_requests(count):
 
 def rows_that_match_vllms_own_stages(model):
     """Run random settings. In every step, compare the kept tokens and the log-probabilities with `CPUSampler`'s."""
-    llm = vllm_on_cpu.start(model, logprobs_mode="processed_logprobs", return_sampling_mask=True)
+    options = {"logprobs_mode": "processed_logprobs", "return_sampling_mask": True}
+    llm = vllm_on_cpu.start(model, kernel_config={"enable_jit_warmup": True}, **options)  # That makes up requests.
+    vllm_on_cpu.runner_of(llm)._dummy_sampler_run(torch.zeros(2, 128))
     stand_in, draw, matches = vllm_on_cpu.runner_of(llm).sampler, port_takeover._Sampler.__call__, []
     del stand_in.add_request  # vLLM's own sampler now hears of the requests too.
     cpu_sampler.apply_top_k_top_p = lambda logits, k, p, **_: apply_top_k_top_p_pytorch(logits, k, p)

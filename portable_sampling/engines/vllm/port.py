@@ -39,6 +39,8 @@ class PortSampler:
         self._vocab_size, self._ops = self._model.get_vocab_size(), ops_for(device)
         self._max_drafts = 0 if drafting is None else drafting.num_speculative_tokens
         self._reports_processed = self._model.logprobs_mode == "processed_logprobs"
+        self._thinking = _thinking_options(config.reasoning_config)
+        self._counts_nans = envs.VLLM_COMPUTE_NANS_IN_LOGITS
         self._sampler = Sampler(
             self._ops,
             self._vocab_size,
@@ -51,7 +53,7 @@ class PortSampler:
             max_bad_word_tokens=envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
             stages=[rule.name for rule in RULES],
             **self._logprob_options(),
-            **_thinking_options(config.reasoning_config),
+            **self._thinking,
         )
         # Stop ids serve only `min_tokens` here. vLLM itself decides whether they stop a request, as with `ignore_eos`.
         del self._sampler._tables.end_step["stop_ids"], self._sampler._tables.end_step["num_stop_ids"]
@@ -111,7 +113,7 @@ class PortSampler:
             logit_bias=given.logit_bias or None,
             allowed_token_ids=given.allowed_token_ids or None,
             bad_words=given.bad_words_token_ids,
-            thinking_budget=given.thinking_token_budget if self._sampler._config.think_start else None,
+            thinking_budget=given.thinking_token_budget if self._thinking else None,
             logprob_token_ids=given.logprob_token_ids if self._reports_processed else None,
         )
 
@@ -140,7 +142,7 @@ class PortSampler:
         return SamplerOutput(
             sampled_token_ids=out.tokens,
             logprobs_tensors=self._logprobs(logits, batch, out) if self._scored else None,
-            num_nans=logits.isnan().sum(1, dtype=torch.int32) if envs.VLLM_COMPUTE_NANS_IN_LOGITS else None,
+            num_nans=logits.isnan().sum(1, dtype=torch.int32) if self._counts_nans else None,
             num_sampled=num_sampled,
             num_rejected=num_rejected,
             sampling_mask_tensors=None if out.sampling_mask is None else self._sampling_masks(out),
@@ -157,9 +159,10 @@ class PortSampler:
             if named is not None and out.named_logprobs is not None:
                 found = found.with_named(named, out.named_logprobs[:, : named.shape[1]])
         else:
-            has_drafts = out.row_starts is not None
-            tokens = tokens_by_row(out.tokens, batch.cu_num_logits[: len(starts)], len(logits)) if has_drafts else None
-            found = self._raw_logprobs(logits, out.tokens[:, 0] if tokens is None else tokens, k, named)
+            tokens = (
+                out.tokens[:, 0] if out.row_starts is None else tokens_by_row(out.tokens, out.row_starts, len(logits))
+            )
+            found = self._raw_logprobs(logits, tokens, k, named)
         return found.for_vllm(None if out.row_starts is None else starts.tolist())
 
     def _raw_logprobs(self, logits: Tensor, tokens: Tensor, k: int, named: Tensor | None) -> Logprobs:
