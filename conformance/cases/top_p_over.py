@@ -1,6 +1,5 @@
 """`top_p_over`: top-p takes its share of the total that each slot names, and the other cuts still apply."""
 
-import dataclasses
 from functools import partial
 
 import torch
@@ -46,8 +45,8 @@ def _(small: SmallVocab) -> None:
 def _sample(absent: tuple[str, ...], garbage: bool, context: CaseContext) -> None:
     shape = Shape(vocab=context.vocab(901), rows=context.scaled(120, 6), dtype=torch.bfloat16, garbage=garbage)
     batch = Batch(shape, f"top_p_over {absent}")
-    stages = {"top_p_over": {"top_p_over": batch.top_p_over}}
-    state = dataclasses.replace(batch.state, **dict.fromkeys(absent), stages=stages)
+    tables = {name: table for name, table in batch.state.tensors().items() if name not in absent}
+    state = SlotState(**tables, stages={"top_p_over": {"top_p_over": batch.top_p_over}})
     context.check("sample", **batch.arguments("sample", state=state))
 
 

@@ -14,6 +14,8 @@ from tokenizers.decoders import DecodeStream
 import portable_sampling as ps
 
 SLOTS, MAX_LEN, MAX_LOGPROBS = 8, 256, 20
+# Naming the built-in rules compiles them at start-up. Otherwise the first request that uses one would delay the others.
+RULES = "penalty_window", "dry", "no_repeat_ngram", "top_n_sigma", "top_p_over", "typical_p", "xtc", "temperature_last"
 
 
 class Piece(NamedTuple):
@@ -100,7 +102,7 @@ class Engine:
         self.tokenizer = self.model.tokenizer
         self.defaults = self.model.model.generation_config.to_dict()  # It names the end-of-text token.
         self.grammar_tokenizer = llguidance.hf.from_tokenizer(self.tokenizer)
-        self.sampler = ps.Sampler(ops, self.model.vocab_size, SLOTS, MAX_LEN, max_logprobs=MAX_LOGPROBS)
+        self.sampler = ps.Sampler(ops, self.model.vocab_size, SLOTS, MAX_LEN, max_logprobs=MAX_LOGPROBS, stages=RULES)
         self.sampler.warm_up(torch.float32)
         self.outputs, self.jobs = ps.OutputQueue(self.sampler), queue.SimpleQueue()
         self.running, self.steps = {}, 0

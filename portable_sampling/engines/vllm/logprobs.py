@@ -21,8 +21,9 @@ class Logprobs(NamedTuple):
         width, is_named = max(self.ids.shape[1], 1 + ids.shape[1]), ids[:, :1] >= 0
 
         def merged(best: Tensor, named: Tensor, padding: float) -> Tensor:
-            both = torch.cat((best[:, :1], named.to(best.dtype)), dim=1), best
-            return torch.where(is_named, *(pad(each, (0, width - each.shape[1]), value=padding) for each in both))
+            named = torch.cat((best[:, :1], named.to(best.dtype)), dim=1)
+            named, best = (pad(each, (0, width - each.shape[1]), value=padding) for each in (named, best))
+            return torch.where(is_named, named, best)
 
         named_logprobs = logprobs.masked_fill(ids < 0, BANNED)
         return Logprobs(

@@ -5,6 +5,7 @@ import logging
 from typing import Any
 
 from ...ops.tensors import MAX_VOCAB
+from ...registry.warm_up import LONG_K, warm_up
 from ..compatibility import is_of_series, missing_fields
 from ..devices import ops_for
 from ..patching import call_after, call_before
@@ -36,16 +37,16 @@ def watch_worker(wrapper: Any, with_head: bool = False) -> None:
             return
         if is_port:
             try:
-                warm_up = port_takeover.take_over(runner).warm_up
+                compile_ops = port_takeover.take_over(runner).warm_up
             except (ImportError, ValueError) as error:
                 _stay_off(wrapper, [str(error)])
                 return
         else:
-            wrapper.portable_sampling_problem, warm_up = take_over(runner), functools.partial(_warm_up, runner)
+            wrapper.portable_sampling_problem, compile_ops = take_over(runner), functools.partial(_warm_up, runner)
         if with_head:
             output_layer.adopt(worker)
         _warn_if_untested()
-        call_before(worker, "compile_or_warm_up_model", lambda *_, **__: warm_up())
+        call_before(worker, "compile_or_warm_up_model", lambda *_, **__: compile_ops())
 
     if problems := missing_fields("the worker", worker, ["model_runner.load_model", "compile_or_warm_up_model"]):
         _stay_off(wrapper, problems)
@@ -92,8 +93,15 @@ def take_over(runner: Any) -> str | None:
 def _warm_up(runner: Any) -> None:
     """Compile every op. This ignores vLLM's `enable_jit_warmup`, which `--enforce-eager` turns off."""
     sampler, dtype = runner.sampler, runner.vllm_config.model_config.head_dtype
-    if (vocab_size := sampler.sampling_states.vocab_size) <= MAX_VOCAB:
-        ops_for(sampler.req_states.device).warm_up(vocab_size, dtype, drafts=process.max_drafts > 0)
+    if (vocab_size := sampler.sampling_states.vocab_size) > MAX_VOCAB:
+        return
+    ops = ops_for(sampler.req_states.device)
+    ops.warm_up(vocab_size, dtype, drafts=process.max_drafts > 0)
+    if (
+        sampler.logprobs_mode == "processed_logprobs"
+    ):  # Without a sampling mask beside them, they may take other kernels.
+        calls = {"sample_and_score": (dtype,)}
+        warm_up(ops.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=[["modes"]])
 
 
 def _after_admission(sampler: Any) -> None:
