@@ -69,7 +69,7 @@ def scalar(name: str, value: Any) -> Any:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real | Decimal) and not isinstance(value, bool)
+    return isinstance(value, (numbers.Real, Decimal)) and not isinstance(value, bool)  # torch 2.6 cannot trace `|`.
 
 
 def _as_float(number: Any) -> float:

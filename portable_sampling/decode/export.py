@@ -112,10 +112,13 @@ def _decode(data: Any, config: Config, log: StepLog) -> tuple[Request, dict[str,
             raise ValueError(f"the exported request has {len(entries)} entries of {name} for {len(tokens)} tokens")
         return (*entries, *[None] * len(tokens))[: len(tokens)] if on else None
 
+    # A sampler takes the sampling masks in its own form, whichever form they were exported in.
+    their_form = "sampling_ids" if "sampling_ids" in data else "sampling_mask"
+    our_form = "sampling_ids" if "sampling_ids" in config.token_lists else "sampling_mask"
+
     def read_kept(entry: Any) -> Tensor | KeptIds:
-        """A sampler takes the kept tokens in its own form, whichever form they were exported in."""
-        mask = _decode_kept_ids(entry, config) if "sampling_ids" in data else _decode_mask(entry, config)
-        return from_masks(mask[None])[0] if "sampling_ids" in config.token_lists else mask
+        mask = _decode_kept_ids(entry, config) if their_form == "sampling_ids" else _decode_mask(entry, config)
+        return from_masks(mask[None])[0] if our_form == "sampling_ids" else mask
 
     request = Request(prompt, params, field("seed", lambda seed: values.seed("it", seed)), config, log)
     if "num_forks" in data:  # Release 0.1 wrote version 2 without it.
@@ -133,9 +136,7 @@ def _decode(data: Any, config: Config, log: StepLog) -> tuple[Request, dict[str,
     side_outputs = {
         "logprobs": by_token("logprobs", has_logprobs, _decode_logprobs),
         "entropy": by_token("entropy", config.entropy, lambda entry: values.real("an entry", entry)),
-        "sampling_ids" if "sampling_ids" in config.token_lists else "sampling_mask": by_token(
-            "sampling_ids" if "sampling_ids" in data else "sampling_mask", config.sampling_mask, read_kept
-        ),
+        our_form: by_token(their_form, config.sampling_mask, read_kept),
     }
     kept = {name: entries for name, entries in side_outputs.items() if entries is not None}
     runs = {0: routing} if config.routing and rows else None

@@ -122,7 +122,7 @@ def _as_layer(head: Any) -> Layer | None:
     if not callable(head):
         raise TypeError(f"head must be a torch.nn.Linear, its weight or a function, not {type(head).__name__}")
     # Adapters, offloading and FSDP work through subclasses, hooks or a replaced `forward`.
-    if type(head) is not torch.nn.Linear or "forward" in vars(head) or any(getattr(head, name) for name in _HOOKS):
+    if type(head) is not torch.nn.Linear or "forward" in head.__dict__ or any(getattr(head, name) for name in _HOOKS):
         return None
     return Layer(head.weight, head.bias) if type(head.weight) in (Tensor, torch.nn.Parameter) else None
 
