@@ -55,8 +55,8 @@ def decode(model, inputs, ops, params, steps: int, layer: ps.OutputLayer | None)
     slots = torch.tensor([sampler.add(row[real.bool()].tolist(), params) for row, real in zip(ids, mask, strict=True)])
     positions = (mask.cumsum(dim=1) - 1).clamp(min=0)
     for _ in range(steps):
-        body = model.base_model(ids, attention_mask=mask, position_ids=positions, past_key_values=cache, use_cache=True)
-        hidden, cache = body.last_hidden_state[:, -1], body.past_key_values
+        body = model.base_model(ids, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True)
+        hidden, cache = body.last_hidden_state[:, -1], body.cache
         if layer is None:
             ids = sampler.step(model.lm_head(hidden), slots).tokens
         else:

@@ -344,5 +344,5 @@ def settle(
                     fits = (x <= upper) & (x >= upper - span - tl.abs(upper) * 2.0**-20)
                     is_checked = wanted & is_screened[:, None] & (tl.abs(upper) <= LARGEST)
                     if tl.max((is_checked & (fits == 0)).to(tl.int32)) != 0:
-                        tl.store(stale, 1)
+                        tl.atomic_max(stale, 1)
                     tl.store(targets, tl.where(wanted, x, upper), mask=present)

@@ -132,7 +132,9 @@ def screen_logits(
             code_stride=codes.stride(0),
             coordinates=coordinates,
             has_edits=int(bool(edits)),
-            WORDS=max(runtime.block_tiles // 4, 1),  # The sums of a job are as many as the logits of a block elsewhere.
+            WORDS=max(
+                runtime.block_tiles // 8, 1
+            ),  # The sums of a job are half as many as the logits of a block elsewhere.
             warps=_WARPS,
         )
         for stage in edits:

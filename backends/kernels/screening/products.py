@@ -61,6 +61,12 @@ def job_rows(job: tensor, num_rows: tensor) -> tuple[tensor, tensor, tensor]:
 
 
 @triton.jit
+def plus_products(sums: tensor, x: tensor, y: tensor) -> tensor:
+    """`sums + x * y` in one instruction, which our launch options would not let the compiler choose."""
+    return tl.fma(tl.broadcast_to(x, sums.shape), tl.broadcast_to(y, sums.shape), sums)
+
+
+@triton.jit
 def dots(
     matrix: tensor, stride: tensor, wanted: tensor, hidden: tensor, hidden_stride: tensor, count: tensor, width: tensor
 ) -> tensor:
@@ -71,7 +77,7 @@ def dots(
         channel = first + tl.arange(0, _CHANNELS)[None, :]
         w = tl.load(row_of(matrix, stride, token) + channel, mask=wanted[:, None] & (channel < width), other=0.0)
         x = tl.load(row_of(hidden, hidden_stride, row) + channel, mask=(row < count) & (channel < width), other=0.0)
-        sums += x[:, None, :] * w.to(tl.float32)[None, :, :]
+        sums = plus_products(sums, x[:, None, :], w.to(tl.float32)[None, :, :])
     return tl.sum(sums, axis=2)
 
 
@@ -81,6 +87,15 @@ def with_bias(x: tensor, bias: tensor, has_bias: tensor, scale: tensor, token: t
     if has_bias != 0:
         x += tl.load(bias + token, mask=token < vocab, other=0.0).to(tl.float32)[None, :]
     return x * scale
+
+
+@triton.jit
+def store_rows(targets: tensor, x: tensor, wanted: tensor, present: tensor, SIMT: constexpr) -> None:
+    """Write the `wanted` rows of a block. A vector unit can only store a rectangle, so it puts the others back."""
+    if SIMT:
+        tl.store(targets, x, mask=present & wanted[:, None])
+    else:
+        tl.store(targets, tl.where(wanted[:, None], x, tl.load(targets, mask=present, other=0.0)), mask=present)
 
 
 @kernel("hidden", "hidden_stride", "width", "basis", "basis_stride")
@@ -126,6 +141,7 @@ def multiply_whole(
     routes: tensor,
     stale: tensor,
     has_copy: tensor,
+    SIMT: constexpr,
 ) -> None:
     """Write every true logit of the rows that need them all. Once the copy is stale, every row does."""
     least, row, lane = tl.full((), WHOLE, tl.int32), tl.arange(0, ROWS), tl.arange(0, TOKENS)
@@ -141,4 +157,4 @@ def multiply_whole(
                 x = dots(weights, weight_stride, token < vocab, states, hidden_stride, count, width)
                 targets = row_of(logits, stride, first_row + row[:, None]) + token[None, :]
                 x = with_bias(x, bias, has_bias, scale, token, vocab)
-                tl.store(targets, x, mask=is_whole[:, None] & (token < vocab)[None, :])
+                store_rows(targets, x, is_whole, (row[:, None] < count) & (token[None, :] < vocab), SIMT)

@@ -13,7 +13,20 @@ from portable_sampling.ops import coarse_copy
 
 from ..common.launch import kernel
 from ..common.scalars import BANNED, LARGEST, TILE, clean, row_of, weight
-from .products import BLOCK, FEW, LEADING, PADDING, ROWS, SCREENED, TOKENS, job_rows, plane_of, with_bias
+from .products import (
+    BLOCK,
+    FEW,
+    LEADING,
+    PADDING,
+    ROWS,
+    SCREENED,
+    TOKENS,
+    job_rows,
+    plane_of,
+    plus_products,
+    store_rows,
+    with_bias,
+)
 
 #: The float32 entries of a row's plan: the two factors of the radius, and the temperature of the draw.
 NORM, SIZE, TEMPERATURE, PLAN = map(constexpr, range(4))
@@ -76,7 +89,7 @@ def _middles(
             code = (((packed >> (8 * byte)) & 0xFF) | _EXPONENT).to(tl.float32, bitcast=True) - _ZERO
             at = own + row * stride + (byte * plane + word[None, :])
             y = tl.load(at, mask=(row < count) & (word[None, :] < words), other=0.0)
-            sums = tl.fma(tl.broadcast_to(y[:, :, None], sums.shape), tl.broadcast_to(code[None], sums.shape), sums)
+            sums = plus_products(sums, y[:, :, None], code[None, :, :])
     axis = tl.arange(0, LEADING)
     leading = tl.load(own + row * stride + (4 * plane + axis[None, :]), mask=row < count, other=0.0)
     along = tl.sum(leading[:, :, None] * tl.load(terms + axis[:, None] * BLOCK + lane)[None, :, :], axis=1)
@@ -107,6 +120,7 @@ def bound(
     lowers: tensor,
     has_edits: tensor,
     WORDS: constexpr,
+    SIMT: constexpr,
 ) -> None:
     """Write the upper ends to the logits. Summarize both ends, or else store them for the edits to change first."""
     coordinate_stride = 4 * plane_of(width) + TOKENS
@@ -127,17 +141,17 @@ def bound(
                     radius = tl.where(is_screened, radius_of(own_terms, lane, plans, first_row, row, count), radius)
                 upper = with_bias(middle + radius, bias, has_bias, scale, token, vocab)
                 lower = with_bias(middle - radius, bias, has_bias, scale, token, vocab)
-                live = (route == SCREENED) | (route == FEW)
-                written = live[:, None] & (token < vocab)[None, :]
-                tl.store(row_of(logits, stride, first_row + row[:, None]) + token[None, :], upper, mask=written)
+                written = (row[:, None] < count) & (token[None, :] < vocab)
+                targets = row_of(logits, stride, first_row + row[:, None]) + token[None, :]
+                store_rows(targets, upper, (route == SCREENED) | (route == FEW), written, SIMT)
                 if has_edits != 0:
                     tl.store(row_of(uppers, vocab, first_row + row[:, None]) + token[None, :], upper, mask=written)
                     tl.store(row_of(lowers, vocab, first_row + row[:, None]) + token[None, :], lower, mask=written)
                 else:
                     entries, plane = summary_at(summaries, vocab, first_row + row, block)
                     temperature = plan_entry(plans, first_row, row, count, TEMPERATURE)
-                    _summarize(entries, plane, upper, token < vocab, temperature, live)
-                    _summarize(entries + 2 * plane, plane, lower, token < vocab, temperature, live)
+                    _summarize(entries, plane, upper, token < vocab, temperature, row < count)
+                    _summarize(entries + 2 * plane, plane, lower, token < vocab, temperature, row < count)
 
 
 @kernel("uppers", "lowers", "vocab")
