@@ -21,6 +21,8 @@ from portable_sampling_conformance.reports.files import check_writable, write_te
 
 FORMAT = "portable-sampling output layer traffic"
 BATCHES, SECTOR = (1, 8), 32
+#: The first two cost no more than top-k, and the last takes the whole product, which is slow to interpret.
+LEFT_OUT = "greedy", "min-p", "top-p alone"
 
 
 @contextlib.contextmanager
@@ -62,6 +64,8 @@ def main(layer_file: str, path: str) -> None:
     saved, ops, shares = torch.load(layer_file), ps.select("cpu", backend="cuda", verify=False), {}
     layer = ps.OutputLayer(ops, saved["weight"])
     for setting, params in output_layer.settings(len(layer.weight)).items():
+        if setting in LEFT_OUT:
+            continue
         shares[setting] = [round(traffic(ops, layer, saved["states"][:batch], params), 3) for batch in BATCHES]
         print(setting, *shares[setting], flush=True)
     about = {"format": FORMAT, "version": 1, "model": saved["model"], "shape": layer.weight.shape, "batches": BATCHES}

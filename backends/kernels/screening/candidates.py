@@ -14,6 +14,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops import coarse_copy, cuts, stream
 from portable_sampling.stages import screening
 
+from ..common.blocks import own_jobs
 from ..common.launch import Index, kernel
 from ..common.noise import exponential, read_key, uniform
 from ..common.scalars import (
@@ -313,10 +314,13 @@ def settle(
     uppers: tensor,
     upper_stride: tensor,
     SIMT: constexpr,
+    CHANNELS: constexpr,
+    LOOPS: constexpr,
 ) -> None:
     """Replace the candidates' upper ends with true logits. Most jobs find no candidate, and end at once."""
     tiles, row, lane = (vocab + (TILE - 1)) // TILE, tl.arange(0, ROWS), tl.arange(0, TOKENS)
-    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    end, step = own_jobs(jobs, LOOPS)
+    for job in range(tl.program_id(0), end, step):
         block, first_row, count = job_rows(job, num_rows)
         any_row = first_row + tl.minimum(row, count - 1)
         level = tl.where(row < count, tl.load(row_of(levels, tiles, any_row) + (block >> 1)), _NO_TOKEN)
@@ -335,7 +339,7 @@ def settle(
                 if tl.max(is_read) != 0:
                     weights, states = row_of(weight, weight_stride, first), row_of(hidden, hidden_stride, first_row)
                     read = is_read != 0 if SIMT else token < vocab
-                    x = dots(weights, weight_stride, read, states, hidden_stride, count, width)
+                    x = dots(weights, weight_stride, read, states, hidden_stride, count, width, CHANNELS)
                     x = with_bias(x, bias, has_bias, scale, token, vocab)
                     targets = row_of(logits, stride, first_row + row[:, None]) + token[None, :]
                     upper = tl.load(targets, mask=present, other=BANNED)

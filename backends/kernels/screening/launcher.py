@@ -22,7 +22,8 @@ from portable_sampling.stages.pipeline import turned_on
 from portable_sampling.stages.screening import SCREENED
 
 from ...collect import implements
-from ..common.launch import Runtime, as_words, index, matrix, optional_index, optional_matrix, tile_count
+from ..common.blocks import needs_job_loop
+from ..common.launch import Kernel, Runtime, as_words, index, matrix, optional_index, optional_matrix, tile_count
 from ..ops.bad_words import apply_bad_words
 from ..ops.bias import apply_logit_bias
 from ..ops.history_rules import apply_dry, apply_no_repeat_ngram, apply_penalty_window
@@ -43,7 +44,6 @@ _EDITS: dict[str, Callable[..., None]] = {
     "bad_words": apply_bad_words,
     "no_repeat_ngram": apply_no_repeat_ngram,
 }
-_WARPS = 4
 
 
 @implements
@@ -84,7 +84,8 @@ def screen_logits(
     flags = {"stale": routes if stale is None else stale, "has_copy": int(stale is not None)}
 
     if basis is not None:
-        runtime.launch(
+        _launch(
+            runtime,
             project,
             groups * parts,
             num_rows=rows,
@@ -93,9 +94,8 @@ def screen_logits(
             basis_stride=basis.stride(0),
             coordinates=coordinates,
             coordinate_stride=coordinates.stride(0),
-            warps=_WARPS,
         )
-    runtime.launch(
+    runtime.launch_rows(
         choose_routes,
         rows,
         settings,
@@ -111,7 +111,6 @@ def screen_logits(
         mask_rows=optional_index(mask_rows, routes),
         channel_scales=plans if channel_scales is None else channel_scales,
         coordinates=coordinates,
-        warps=_WARPS,
     )
     if codes is not None and token_terms is not None:
         edits, jobs = [stage for stage in turned_on(SCREENED, call) if stage.phase == "edit"], groups * codes.shape[0]
@@ -119,7 +118,8 @@ def screen_logits(
         summaries = runtime.empty(torch.float32, rows, 8 * tiles)
         ends = {"num_rows": rows, "summaries": summaries, "uppers": uppers, "lowers": lowers}
         terms = {"terms": token_terms, "term_stride": token_terms.stride(0)}
-        runtime.launch(
+        _launch(
+            runtime,
             bound,
             jobs,
             biases,
@@ -132,25 +132,30 @@ def screen_logits(
             code_stride=codes.stride(0),
             coordinates=coordinates,
             has_edits=int(bool(edits)),
-            WORDS=max(
-                runtime.block_tiles // 8, 1
-            ),  # The sums of a job are half as many as the logits of a block elsewhere.
-            warps=_WARPS,
         )
         for stage in edits:
             for end in (uppers, lowers):
                 _EDITS[stage.name](runtime, **stage.arguments(call.but(logits=end)))
         if edits:
-            runtime.launch(summarize_ends, jobs, ends, vocab=vocab, plans=plans, warps=_WARPS)
+            _launch(runtime, summarize_ends, jobs, ends, vocab=vocab, plans=plans)
         levels, audits = runtime.empty(torch.float32, rows, tiles), runtime.empty(torch.int32, rows)
         chosen = {"summaries": summaries, "levels": levels, "audits": audits, **by_row}
         keys = {"seeds": as_words(state.seeds), "positions": index(positions)}
-        runtime.launch(find_levels, rows, settings, keys, chosen, vocab=vocab, warps=_WARPS)
+        runtime.launch_rows(find_levels, rows, settings, keys, chosen, vocab=vocab)
         edited = uppers if edits else logits
-        runtime.launch(
-            settle, jobs, layer, terms, chosen, stale=stale, uppers=edited, upper_stride=edited.stride(0), warps=_WARPS
-        )
-    runtime.launch(multiply_whole, groups * -(-vocab // BLOCK), layer, flags, routes=routes, warps=_WARPS)
+        _launch(runtime, settle, jobs, layer, terms, chosen, stale=stale, uppers=edited, upper_stride=edited.stride(0))
+    _launch(runtime, multiply_whole, groups * -(-vocab // BLOCK), layer, flags, routes=routes)
+
+
+def _launch(runtime: Runtime, kernel: Kernel, jobs: int, /, *groups: Any, **named: Any) -> None:
+    """Launch a kernel whose jobs are parts of a matrix. A job holds about as many sums as a block has logits."""
+    sizes = {
+        "WORDS": max(runtime.block_tiles // 8, 1),
+        "CHANNELS": min(max(runtime.block_tiles, 16), 64) if runtime.simt else 32,  # The bound needs 16 to 64.
+        "LOOPS": needs_job_loop(runtime, jobs),
+    }
+    own = {name: size for name, size in sizes.items() if name in kernel.constants}
+    runtime.launch(kernel, jobs, *groups, warps=runtime.block_warps, **named, **own)
 
 
 def _settings(call: SampleCall, dummy: Tensor) -> Settings:

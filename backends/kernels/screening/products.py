@@ -12,6 +12,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops import coarse_copy
 
+from ..common.blocks import own_jobs
 from ..common.launch import Matrix, kernel
 from ..common.scalars import row_of
 
@@ -20,7 +21,6 @@ ROWS, TOKENS = constexpr(8), constexpr(16)
 BLOCK, LEADING = constexpr(coarse_copy.BLOCK), constexpr(coarse_copy.LEADING)
 #: A row's route. A padding row is left alone, and a row that allows few tokens does not read the 8-bit copy.
 PADDING, FEW, SCREENED, WHOLE = map(constexpr, range(4))
-_CHANNELS = constexpr(32)
 
 
 class Layer(NamedTuple):
@@ -68,13 +68,20 @@ def plus_products(sums: tensor, x: tensor, y: tensor) -> tensor:
 
 @triton.jit
 def dots(
-    matrix: tensor, stride: tensor, wanted: tensor, hidden: tensor, hidden_stride: tensor, count: tensor, width: tensor
+    matrix: tensor,
+    stride: tensor,
+    wanted: tensor,
+    hidden: tensor,
+    hidden_stride: tensor,
+    count: tensor,
+    width: tensor,
+    CHANNELS: constexpr,
 ) -> tensor:
     """The [ROWS, TOKENS] products of `count` states with the matrix's first rows. Only `wanted` rows are read."""
     row, token = tl.arange(0, ROWS)[:, None], tl.arange(0, TOKENS)[:, None]
-    sums = tl.zeros((ROWS, TOKENS, _CHANNELS), tl.float32)
-    for first in range(0, width, _CHANNELS):
-        channel = first + tl.arange(0, _CHANNELS)[None, :]
+    sums = tl.zeros((ROWS, TOKENS, CHANNELS), tl.float32)
+    for first in range(0, width, CHANNELS):
+        channel = first + tl.arange(0, CHANNELS)[None, :]
         w = tl.load(row_of(matrix, stride, token) + channel, mask=wanted[:, None] & (channel < width), other=0.0)
         x = tl.load(row_of(hidden, hidden_stride, row) + channel, mask=(row < count) & (channel < width), other=0.0)
         sums = plus_products(sums, x[:, None, :], w.to(tl.float32)[None, :, :])
@@ -109,15 +116,20 @@ def project(
     basis_stride: tensor,
     coordinates: tensor,
     coordinate_stride: tensor,
+    CHANNELS: constexpr,
+    LOOPS: constexpr,
 ) -> None:
     plane, lane = plane_of(width), tl.arange(0, TOKENS)
-    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    end, step = own_jobs(jobs, LOOPS)
+    for job in range(tl.program_id(0), end, step):
         part, first_row, count = job_rows(job, num_rows)
         byte = part * TOKENS // plane
         first = tl.where(byte < 4, 4 * (part * TOKENS - byte * plane) + byte, width)
         wanted = lane < tl.where(byte < 4, (width - first + 3) // 4, LEADING + 1)
         directions, states = row_of(basis, basis_stride, first), row_of(hidden, hidden_stride, first_row)
-        y = dots(directions, basis_stride * tl.where(byte < 4, 4, 1), wanted, states, hidden_stride, count, width)
+        y = dots(
+            directions, basis_stride * tl.where(byte < 4, 4, 1), wanted, states, hidden_stride, count, width, CHANNELS
+        )
         row = tl.arange(0, ROWS)[:, None]
         target = row_of(coordinates, coordinate_stride, first_row) + part * TOKENS
         tl.store(target + row * coordinate_stride + lane[None, :], y, mask=row < count)
@@ -142,19 +154,22 @@ def multiply_whole(
     stale: tensor,
     has_copy: tensor,
     SIMT: constexpr,
+    CHANNELS: constexpr,
+    LOOPS: constexpr,
 ) -> None:
     """Write every true logit of the rows that need them all. Once the copy is stale, every row does."""
     least, row, lane = tl.full((), WHOLE, tl.int32), tl.arange(0, ROWS), tl.arange(0, TOKENS)
     if has_copy != 0:
         least = tl.where(tl.load(stale) != 0, FEW, WHOLE)
-    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    end, step = own_jobs(jobs, LOOPS)
+    for job in range(tl.program_id(0), end, step):
         block, first_row, count = job_rows(job, num_rows)
         is_whole = tl.load(routes + first_row + row, mask=row < count, other=PADDING) >= least
         if tl.max(is_whole.to(tl.int32)) != 0:
             states = row_of(hidden, hidden_stride, first_row)
             for first in range(block * BLOCK, tl.minimum(block * BLOCK + BLOCK, vocab), TOKENS):
                 token, weights = first + lane, row_of(weight, weight_stride, first)
-                x = dots(weights, weight_stride, token < vocab, states, hidden_stride, count, width)
+                x = dots(weights, weight_stride, token < vocab, states, hidden_stride, count, width, CHANNELS)
                 targets = row_of(logits, stride, first_row + row[:, None]) + token[None, :]
                 x = with_bias(x, bias, has_bias, scale, token, vocab)
                 store_rows(targets, x, is_whole, (row[:, None] < count) & (token[None, :] < vocab), SIMT)

@@ -11,6 +11,7 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops import coarse_copy
 
+from ..common.blocks import own_jobs
 from ..common.launch import kernel
 from ..common.scalars import BANNED, LARGEST, TILE, clean, row_of, weight
 from .products import (
@@ -121,10 +122,12 @@ def bound(
     has_edits: tensor,
     WORDS: constexpr,
     SIMT: constexpr,
+    LOOPS: constexpr,
 ) -> None:
     """Write the upper ends to the logits. Summarize both ends, or else store them for the edits to change first."""
     coordinate_stride = 4 * plane_of(width) + TOKENS
-    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    end, step = own_jobs(jobs, LOOPS)
+    for job in range(tl.program_id(0), end, step):
         block, first_row, count = job_rows(job, num_rows)
         own_codes, own_terms = row_of(codes, code_stride, block), row_of(terms, term_stride, block)
         own = row_of(coordinates, coordinate_stride, first_row)
@@ -156,11 +159,19 @@ def bound(
 
 @kernel("uppers", "lowers", "vocab")
 def summarize_ends(
-    jobs: tensor, vocab: tensor, num_rows: tensor, plans: tensor, summaries: tensor, uppers: tensor, lowers: tensor
+    jobs: tensor,
+    vocab: tensor,
+    num_rows: tensor,
+    plans: tensor,
+    summaries: tensor,
+    uppers: tensor,
+    lowers: tensor,
+    LOOPS: constexpr,
 ) -> None:
     """Summarize both ends after their edits."""
     row = tl.arange(0, ROWS)
-    for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
+    end, step = own_jobs(jobs, LOOPS)
+    for job in range(tl.program_id(0), end, step):
         block, first_row, count = job_rows(job, num_rows)
         token = block * BLOCK + tl.arange(0, BLOCK)
         entries, plane = summary_at(summaries, vocab, first_row + row, block)
