@@ -220,5 +220,6 @@ def _summarize_all(
                 earlier, max_drafts, GROUP, SIMT, DIV_RN,
             )  # fmt: skip
         else:
-            x = clean(loaded)
-        store_summary(summary_of(summaries, vocab, row), vocab, first, _in_token_order(x), row_temperature, greedy)
+            x = loaded
+        x = _in_token_order(clean(x))
+        store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)

@@ -362,7 +362,7 @@ def _fill_tables(
                             tl.store(record + RECORD + word, marks, mask=word < width)
 
                     if SCATTER or STEP == _RANK:
-                        total = rank_marks(record + RECORD, width, SIMT)
+                        total = rank_marks(record + RECORD, width, (8 if SCATTER else 2) * WORDS, SIMT)
                         if RULES:
                             _, _, _, planes_end = planes_of(total, bias_count, end - window_start, end - dry_start)
                             clear(record + RECORD + 2 * width, planes_end)

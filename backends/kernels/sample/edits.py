@@ -20,7 +20,7 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops.tensors import MAX_DRAFTS
 
 from ..common.blocks import is_set, load_bits, load_block
-from ..common.scalars import BANNED, LARGEST, as_float32, at_most, row_of
+from ..common.scalars import BANNED, as_float32, clean, row_of
 from .patches import width_of, with_patches
 from .penalties import inverse_of, is_neutral, penalized_block
 
@@ -103,20 +103,14 @@ def model_logits(loaded: tensor, SIMT: constexpr) -> tensor:
 
 
 @triton.jit
-def _group_bits(
-    bitset: tensor, words: tensor, first: tensor, group: tensor, GROUP: constexpr, SIMT: constexpr
-) -> tensor:
-    """As `load_bits`. With SIMT a group's bits are one byte, which needs no shift."""
-    if SIMT:
-        bits = tl.load(bitset.to(tl.pointer_type(tl.uint8)) + group, mask=group < 4 * words, other=0).to(tl.int32)
-    else:
-        bits = load_bits(bitset, words, first, group, GROUP, SIMT)
-    return bits
+def _byte_of(bitset: tensor, words: tensor, group: tensor, other: tensor) -> tensor:
+    """As `load_bits` with SIMT, but with `other` past the last word. Loading single bytes saves a shift."""
+    return tl.load(bitset.to(tl.pointer_type(tl.uint8)) + group, mask=group < 4 * words, other=other).to(tl.int32)
 
 
 @triton.jit
 def with_edits(
-    loaded: tensor,
+    x: tensor,
     vocab: tensor,
     first: tensor,
     group: tensor,
@@ -137,22 +131,27 @@ def with_edits(
     SIMT: constexpr,
     CONTIGUOUS: constexpr,
 ) -> tensor:
-    """A loaded block as clean float32, after every edit. Bans commute with the other edits, so they come last.
+    """A block of `model_logits` after every edit. The caller must clean it. Bans commute, so they come last.
 
     Each pointer is to this row's part of its table. `mask_words` is -1 for no mask, and `patch_width` 0 for no patches.
     """
-    words, allowed = (vocab + 31) // 32, tl.full(group.shape, -1, tl.int32)
-    if mask_words >= 0:
-        allowed = _group_bits(mask, tl.minimum(mask_words, words), first, group, GROUP, SIMT)
-    x = model_logits(loaded, SIMT)
+    words = (vocab + 31) // 32
+    if SIMT:  # A GPU requests the mask's bits before anything waits for the logits.
+        allowed = _byte_of(mask, tl.minimum(mask_words, words), group, tl.where(mask_words < 0, 0xFF, 0))
     if penalizing:
+        bits = _byte_of(seen, words, group, 0) if SIMT else load_bits(seen, words, first, group, GROUP, SIMT)
         x = penalized_block(
-            x, vocab, first, group, _group_bits(seen, words, first, group, GROUP, SIMT), counts,
-            repetition, inverse, frequency, presence, drafts, num_drafts, GROUP, SIMT, CONTIGUOUS,
+            x, vocab, first, group, bits, counts, repetition, inverse, frequency, presence, drafts, num_drafts,
+            GROUP, SIMT, CONTIGUOUS,
         )  # fmt: skip
     if patch_width > 0:
         x = with_patches(x, vocab, first, group, patches, patch_width, GROUP, SIMT)
-    return tl.where(is_set(allowed, GROUP, False) & (x > BANNED), at_most(x, LARGEST, SIMT), BANNED)
+    if SIMT:
+        x = tl.where(is_set(allowed, GROUP, False), x, BANNED)
+    elif mask_words >= 0:
+        allowed = load_bits(mask, tl.minimum(mask_words, words), first, group, GROUP, SIMT)
+        x = tl.where(is_set(allowed, GROUP, False), x, BANNED)
+    return x
 
 
 @triton.jit
@@ -194,7 +193,7 @@ def edit_and_record(
     SIMT: constexpr,
     DIV_RN: constexpr,
 ) -> tensor:
-    """The first pass's block after every edit. The row's last block, which is its shortest, also writes the record."""
+    """The first pass's block after `with_edits`. The row's last block, which is its shortest, also writes the record."""
     record, drafts, patch_width = row_of(records, record_stride, row), earlier + row * max_drafts, 0
     if merged != 0:
         mask_words = tl.where(tl.load(record + IS_MERGED) != 0, mask_words, -1)
@@ -203,15 +202,18 @@ def edit_and_record(
     r, inverse, f, p = 1.0, 1.0, 0.0, 0.0
     if penalizing != 0:
         r, f, p = tl.load(repetition + slot), tl.load(frequency + slot), tl.load(presence + slot)
-        inverse = inverse_of(r, DIV_RN)
     penalizes = is_neutral(r, f, p) == 0
+    if penalizes:
+        inverse = inverse_of(r, DIV_RN)
 
     if (first + loaded.numel >= vocab) & (record_stride != 0):
         edited = tl.where(mask_words >= 0, _MASKED + (tl.minimum(mask_words, (vocab + 31) // 32) << _WORDS_SHIFT), 0)
         edited += tl.where(penalizes, _PENALIZED + (max_drafts << _DRAFTS_SHIFT), 0)
         tl.store(record + _EDITED, edited + tl.where(patch_width > 0, _PATCHED, 0))
-        tl.store(record + _MASK_STRIDE, mask_stride)
-        tl.store(record + _WIDTH, patch_width)
+        if mask_words >= 0:
+            tl.store(record + _MASK_STRIDE, mask_stride)
+        if patch_width > 0:
+            tl.store(record + _WIDTH, patch_width)
         if penalizes:
             tl.store(record + _SEEN_STRIDE, seen_stride)
             _store_float(record + _PENALTIES, r)
@@ -224,7 +226,7 @@ def edit_and_record(
                 tl.store(record + _DRAFTS + lane, path, mask=lane < max_drafts)
 
     return with_edits(
-        loaded, vocab, first, group, row_of(mask, mask_stride, row), mask_words,
+        model_logits(loaded, SIMT), vocab, first, group, row_of(mask, mask_stride, row), mask_words,
         penalizes, row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot), r, inverse, f, p,
         drafts, max_drafts, record + RECORD, patch_width, GROUP, SIMT, True,
     )  # fmt: skip
@@ -246,7 +248,9 @@ def row_edits(
     mask_stride, seen_stride = 0, 0
     r, inverse, f, p = 1.0, 1.0, 0.0, 0.0
     if record_stride != 0:
-        edited, mask_stride = tl.load(record + _EDITED), tl.load(record + _MASK_STRIDE)
+        edited = tl.load(record + _EDITED)
+    if (edited & _MASKED) != 0:
+        mask_stride = tl.load(record + _MASK_STRIDE)
     if (edited & _PENALIZED) != 0:
         seen_stride = tl.load(record + _SEEN_STRIDE)
         r, inverse = _load_float(record + _PENALTIES), _load_float(record + _PENALTIES + 1)
@@ -278,11 +282,14 @@ def load_edited(
     Tokens from `vocab` on are -inf. It may be any multiple of 32 below the real size, to read less. With SIMT the
     groups may lie anywhere.
     """
-    loaded, patch_width = load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT), 0
-    if (edited & _PATCHED) != 0:
-        patch_width = tl.load(record + _WIDTH)
-    return with_edits(
-        loaded, vocab, first, group, mask, tl.where((edited & _MASKED) != 0, edited >> _WORDS_SHIFT, -1),
-        (edited & _PENALIZED) != 0, seen, counts, repetition, inverse, frequency, presence,
-        record + _DRAFTS, (edited >> _DRAFTS_SHIFT) & 0xFF, record + RECORD, patch_width, GROUP, SIMT, not SIMT,
-    )  # fmt: skip
+    x = model_logits(load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT), SIMT)
+    if edited != 0:
+        patch_width = 0
+        if (edited & _PATCHED) != 0:
+            patch_width = tl.load(record + _WIDTH)
+        x = with_edits(
+            x, vocab, first, group, mask, tl.where((edited & _MASKED) != 0, edited >> _WORDS_SHIFT, -1),
+            (edited & _PENALIZED) != 0, seen, counts, repetition, inverse, frequency, presence,
+            record + _DRAFTS, (edited >> _DRAFTS_SHIFT) & 0xFF, record + RECORD, patch_width, GROUP, SIMT, not SIMT,
+        )  # fmt: skip
+    return clean(x, SIMT)

@@ -1,7 +1,8 @@
 """A row's patches: the final logits of the few tokens that a bias, the penalty window or DRY changes.
 
-The table has three parts. A bitset marks the patched tokens. Then comes, for each word of that bitset, the number of
-marks before it. Last come the logits, in the order of their tokens. A token's place among them is called its rank.
+The table has three parts. A bitset marks the patched tokens. The third part holds their logits, and a token's place
+there is its rank. The second part has the first rank of each word of the bitset, whose tokens are ranked in order.
+Without SIMT the words are ranked in order too, so that a block's patches are neighbours.
 """
 
 import triton
@@ -13,7 +14,8 @@ from portable_sampling.ops.tensors import words_for
 from ..common.blocks import bit_values, is_set
 from ..common.scalars import count_bits
 
-_WORDS = constexpr(2048)
+_COLUMNS = constexpr(1024)
+
 
 
 def index_width(vocab: int) -> int:
@@ -28,30 +30,33 @@ def width_of(vocab: tensor) -> tensor:
 
 
 @triton.jit
-def _sums_before(counts: tensor, SIMT: constexpr) -> tensor:
-    """For each entry, the sum of those before it."""
-    if SIMT:
-        sums = tl.cumsum(counts) - counts
-    else:  # A vector unit has no scan, so it adds up whole rows of 32, and then the columns one by one.
-        rows = tl.reshape(counts, (counts.numel // 32, 32))
-        row, column = tl.arange(0, counts.numel // 32), tl.arange(0, 32)[None, :]
-        above = tl.sum(tl.where(row[None, :] < row[:, None], tl.sum(rows, axis=1)[None, :], 0), axis=1)
-        before = tl.zeros(rows.shape, tl.int32)
-        for each in range(31):
-            before += tl.where(column > each, tl.sum(tl.where(column == each, rows, 0), axis=1)[:, None], 0)
-        sums = tl.reshape(before + above[:, None], counts.shape)
-    return sums
+def _sums_before(counts: tensor) -> tensor:
+    """For each entry, the sum of those before it. Without a scan, it adds up rows of 32, and then column by column."""
+    rows = tl.reshape(counts, (counts.numel // 32, 32))
+    row, column = tl.arange(0, counts.numel // 32), tl.arange(0, 32)[None, :]
+    above = tl.sum(tl.where(row[None, :] < row[:, None], tl.sum(rows, axis=1)[None, :], 0), axis=1)
+    before = tl.zeros(rows.shape, tl.int32)
+    for each in range(31):
+        before += tl.where(column > each, tl.sum(tl.where(column == each, rows, 0), axis=1)[:, None], 0)
+    return tl.reshape(before + above[:, None], counts.shape)
 
 
 @triton.jit
-def rank_marks(patches: tensor, width: tensor, SIMT: constexpr) -> tensor:
-    """Fill in the second part from the first, and return the number of marks."""
+def rank_marks(patches: tensor, width: tensor, WORDS: constexpr, SIMT: constexpr) -> tensor:
+    """Fill in the second part from the first, WORDS words at a time, and return the number of marks."""
     total = 0
-    for first in range(0, width, _WORDS):
-        word = first + tl.arange(0, _WORDS)
-        marks = count_bits(tl.load(patches + word, mask=word < width, other=0))
-        tl.store(patches + width + word, total + _sums_before(marks, SIMT), mask=word < width)
-        total += tl.sum(marks)
+    for first in range(0, width, WORDS):
+        if SIMT:  # A thread holds whole columns. Ranking column by column leaves one short scan between threads.
+            word = first + tl.arange(0, WORDS // _COLUMNS)[:, None] * _COLUMNS + tl.arange(0, _COLUMNS)[None, :]
+            marks = count_bits(tl.load(patches + word, mask=word < width, other=0))
+            sums = tl.sum(marks, axis=0)
+            before = (total + tl.cumsum(sums) - sums)[None, :] + (tl.cumsum(marks, axis=0) - marks)
+        else:
+            word = first + tl.arange(0, WORDS)
+            sums = count_bits(tl.load(patches + word, mask=word < width, other=0))
+            before = total + _sums_before(sums)
+        tl.store(patches + width + word, before, mask=word < width)
+        total += tl.sum(sums)
     return total
 
 
@@ -78,10 +83,10 @@ def with_patches(
     if SIMT:
         word, skipped = group >> 2, (group & 3) * 8
         bits = tl.load(patches + word, mask=word < words, other=0)
-        own = (bits >> skipped) & 0xFF
-        start = tl.load(starts + word, mask=own != 0, other=0) + count_bits(bits & ~(-1 << skipped))
-        rank = start + count_bits(own & (bit_values(GROUP, False) - 1))
-        x = tl.load(values.to(tl.pointer_type(tl.float32)) + rank, mask=is_set(own, GROUP, False), other=x)
+        start = tl.load(starts + word, mask=bits != 0, other=0) + count_bits(bits & ~(-1 << skipped))
+        marked = (bits >> (skipped + tl.arange(0, GROUP)[None, :])) & 1
+        rank = start + tl.cumsum(marked, axis=1) - marked
+        x = tl.load(values.to(tl.pointer_type(tl.float32)) + rank, mask=marked != 0, other=x)
     else:  # A vector unit cannot gather, so it takes a step for each patch in the block.
         begin = tl.load(starts + tl.minimum(first // 32, words))
         end = tl.load(starts + tl.minimum(first // 32 + group.shape[0], words))

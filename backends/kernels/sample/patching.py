@@ -222,6 +222,8 @@ def patch_tallied(
             exponent = tl.load(values + exponent_plane + rank, mask=rank < total, other=0) - 1
             exponent = tl.where(is_breaker(breakers, vocab, token), -1, exponent)
             x = with_dry(x, exponent, dry_size, dry_multiplier, dry_base)
+        if SIMT:
+            tl.debug_barrier()  # Every thread has read what another is about to overwrite.
         if in_place != 0:
             changed = tl.where((x != before) & (before > BANNED), rounded(x, loaded.dtype), loaded)
             tl.store(source + token, changed, mask=rank < total)

@@ -8,6 +8,8 @@ from ..common.blocks import is_set, load_block
 from ..common.scalars import BANNED, LARGEST, at_most
 
 
+
+
 @triton.jit
 def is_neutral(repetition: tensor, frequency: tensor, presence: tensor) -> tensor:
     return (repetition == 1) & (frequency == 0) & (presence == 0)
@@ -15,9 +17,11 @@ def is_neutral(repetition: tensor, frequency: tensor, presence: tensor) -> tenso
 
 @triton.jit
 def inverse_of(repetition: tensor, DIV_RN: constexpr) -> tensor:
-    inverse = 1.0 / repetition
-    if DIV_RN:
-        inverse = tl.where(repetition == 0, inverse, tl.div_rn(1.0, repetition))  # Intel's is wrong at 0.
+    if DIV_RN:  # Intel's is wrong at 0, whose inverse is the infinity with the same sign.
+        infinite = (tl.cast(repetition, tl.float32).to(tl.int32, bitcast=True) | 0x7F800000).to(tl.float32, bitcast=True)
+        inverse = tl.where(repetition == 0, infinite, tl.div_rn(1.0, repetition))
+    else:
+        inverse = 1.0 / repetition
     return inverse
 
 
@@ -33,8 +37,8 @@ def penalized(
     SIMT: constexpr,
 ) -> tensor:
     """The float32 logits, with the three penalties on the touched ones. Neither they nor the result need be clean."""
-    count = count.to(tl.float32)
-    after = at_most(x, LARGEST, SIMT) * tl.where(x > 0, inverse, repetition) - frequency * count
+    count, finite = count.to(tl.float32), at_most(x, LARGEST, SIMT)
+    after = finite * tl.where(finite > 0, inverse, repetition) - frequency * count
     if SIMT:  # This takes one instruction fewer. The factor is 0 or 1, so fusing changes nothing.
         after = tl.fma(tl.clamp(count, 0.0, 1.0), -presence, after)
     else:

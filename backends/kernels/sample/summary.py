@@ -243,6 +243,7 @@ def _summarize_edited(
                 patching, penalizing, repetition, frequency, presence, seen, seen_stride, counts, counts_stride,
                 earlier, max_drafts, GROUP, SIMT, DIV_RN,
             )  # fmt: skip
+            x = clean(x, MIN_MAX)
             store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy, MIN_MAX)
         if MOMENTS:  # Taking them before the edits would spill registers on DG2.
             tiles = tiles_in(vocab)
