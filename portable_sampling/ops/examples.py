@@ -13,7 +13,7 @@ from .coarse_copy import CoarseCopy
 from .history import bincount
 from .nested import map_tensors
 from .rows import example_ids
-from .state import STATE_FIELDS, SlotState
+from .state import BIAS_FIELDS, STATE_FIELDS, SlotState
 from .stream import gumbel
 from .tensors import LOGIT_DTYPES, Layout, words_for
 
@@ -182,13 +182,16 @@ def placed(op: Op, values: Arguments, variant: Variant, device: torch.device) ->
             given[name] = values[name]
     if "mask" in given and not {"rows", "mask_rows"} & given.keys():
         given["mask"] = given["mask"].repeat(4, 1)[: len(values["logits"])]
+    if op.name == "end_step" and "row_starts" not in given:  # A step without drafts may take its own kernel.
+        given["tokens"] = given["tokens"][:, :1]
     return given
 
 
 def feature_mixes(given: Arguments) -> Iterator[Arguments]:
     """Yield the call itself, and then variations of it that may take other kernels.
 
-    If the call's state has cuts, the variations have no feature, only the cuts, and everything except the cuts.
+    If the call's state has cuts, the variations have no feature, only the cuts, everything except the cuts, and
+    only the biases. That last one has a list but never gets a rule.
     """
     yield given
     if isinstance(state := given.get("state"), SlotState) and state.top_k is not None:
@@ -200,6 +203,8 @@ def feature_mixes(given: Arguments) -> Iterator[Arguments]:
         for features in ({}, cuts):
             yield required | {"state": SlotState(temperature=state.temperature, seeds=state.seeds, **features)}
         yield given | {"state": dataclasses.replace(state, top_k=None, top_p=None, min_p=None)}
+        biases = {name: getattr(state, name) for name in BIAS_FIELDS}
+        yield required | {"state": SlotState(temperature=state.temperature, seeds=state.seeds, **biases)}
 
 
 def _place(name: str, tensor: Tensor, layout: Layout, variant: Variant, device: torch.device) -> Tensor:

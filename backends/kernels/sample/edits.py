@@ -193,7 +193,7 @@ def edit_and_record(
     SIMT: constexpr,
     DIV_RN: constexpr,
 ) -> tensor:
-    """The first pass's block after `with_edits`. The row's last block, which is its shortest, also writes the record."""
+    """The first pass's block after `with_edits`. The row's last block also writes the record."""
     record, drafts, patch_width = row_of(records, record_stride, row), earlier + row * max_drafts, 0
     if merged != 0:
         mask_words = tl.where(tl.load(record + IS_MERGED) != 0, mask_words, -1)

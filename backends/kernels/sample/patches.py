@@ -17,7 +17,6 @@ from ..common.scalars import count_bits
 _COLUMNS = constexpr(1024)
 
 
-
 def index_width(vocab: int) -> int:
     """What `width_of` gives in a kernel."""
     return words_for(vocab) // 16 * 16 + 16

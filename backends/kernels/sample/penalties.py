@@ -8,8 +8,6 @@ from ..common.blocks import is_set, load_block
 from ..common.scalars import BANNED, LARGEST, at_most
 
 
-
-
 @triton.jit
 def is_neutral(repetition: tensor, frequency: tensor, presence: tensor) -> tensor:
     return (repetition == 1) & (frequency == 0) & (presence == 0)
@@ -18,7 +16,9 @@ def is_neutral(repetition: tensor, frequency: tensor, presence: tensor) -> tenso
 @triton.jit
 def inverse_of(repetition: tensor, DIV_RN: constexpr) -> tensor:
     if DIV_RN:  # Intel's is wrong at 0, whose inverse is the infinity with the same sign.
-        infinite = (tl.cast(repetition, tl.float32).to(tl.int32, bitcast=True) | 0x7F800000).to(tl.float32, bitcast=True)
+        infinite = (tl.cast(repetition, tl.float32).to(tl.int32, bitcast=True) | 0x7F800000).to(
+            tl.float32, bitcast=True
+        )
         inverse = tl.where(repetition == 0, infinite, tl.div_rn(1.0, repetition))
     else:
         inverse = 1.0 / repetition

@@ -89,6 +89,8 @@ def end_step(
         emitted=emitted,
         num_emitted=num_emitted,
         reasons=reasons,
+        # Ascend's compiler does not finish the form for one token.
+        ONE_TOKEN=runtime.simt and row_starts is None and tokens.shape[1] == 1,
         LOOPS=needs_job_loop(runtime, requests),
     )
     return emitted, num_emitted, reasons
@@ -198,8 +200,11 @@ def _end_runs(
     emitted: tensor,
     num_emitted: tensor,
     reasons: tensor,
+    ONE_TOKEN: constexpr,
     LOOPS: constexpr,
 ) -> None:
+    if ONE_TOKEN:  # In a step without drafts, these constants fold every loop over a run away.
+        start_step, width = 0, 1
     jobs_end, jobs_step = own_jobs(jobs, LOOPS)
     for request in range(tl.program_id(0), jobs_end, jobs_step):
         first, owned, slot, reason, count = request, num_rows - request, -1, -1, 0
@@ -256,7 +261,7 @@ def _end_runs(
             elif num_stop_ids > 0:
                 first_stop = _first_stop_id(run, run_step, count, row_of(stop_ids, stop_stride, slot), num_stop_ids)
             stopped = first_stop < count
-            count = tl.where(stopped, first_stop + 1, count)
+            count = tl.minimum(tl.where(stopped, first_stop + 1, count), width)
             reason = tl.where(stopped, _STOP, tl.where(count == room, _LENGTH, unstopped))
             reason = tl.where(max_length == _POOLING, pooling_reason, reason)
             if seen_words != 0:

@@ -91,11 +91,11 @@ def test_ops_run_with_their_own_device_current(machine):
 
 
 def test_overrides_replace_add_and_drop_ops_in_every_shape(machine):
-    backend = nova(overrides=lambda self, device, shared: {"entropy": len, "store_outputs": abs, "sample": None})
+    backend = nova(overrides=lambda self, device, shared: {"entropy": len, "an_op_of_its_own": abs, "sample": None})
     shared = Nova().implementations(NOVA)
     for functions in (backend.implementations(NOVA), backend.tuning(NOVA).implementations({"block_tiles": 8})):
-        assert functions.keys() == shared.keys() - {"sample", "sample_and_score"} | {"store_outputs"}
-        assert (functions["entropy"], functions["store_outputs"]) == (len, abs)
+        assert functions.keys() == shared.keys() - {"sample", "sample_and_score"} | {"an_op_of_its_own"}
+        assert (functions["entropy"], functions["an_op_of_its_own"]) == (len, abs)
     with pytest.raises(ValueError, match="drops 'sampel', which is not a shared op"):
         nova(overrides=lambda self, device, shared: {"sampel": None}).implementations(NOVA)
 
