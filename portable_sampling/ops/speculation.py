@@ -11,7 +11,7 @@ from . import tensors as t
 from .catalog import Arguments, op
 from .draw import draw, gumbel_sample
 from .logprobs import log_softmax
-from .rows import BANNED, clean, in_vocabulary, is_greedy, request_rows, run_of
+from .rows import BANNED, clean, example_ids, in_vocabulary, is_greedy, request_rows, run_of
 from .stream import ACCEPT_STREAM, RESIDUAL_STREAM, uniform
 
 
@@ -38,7 +38,18 @@ def accept_drafts(sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts
     return tokens, (tokens >= 0).sum(dim=1, dtype=torch.int32)
 
 
-@op(optional=True)
+def _tree_example(vocab_size: int) -> Arguments:
+    """The first request accepts the first of two equal siblings, after a wrong and a dead one, and then its child."""
+    drafts = example_ids(vocab_size, [[9, 9, 3, 3, 5], [2, 6, 6, 6, 6]]).long()
+    return {
+        "sampled": example_ids(vocab_size, [3, 1, 1, 5, 7, 8, 2, 4]).long(),
+        "drafts": drafts.index_fill(1, torch.tensor([1]), -1),
+        "parents": torch.tensor([[-1, -1, -1, -1, 2]] * 2),
+        "row_starts": torch.tensor([0, 6, 8]),
+    }
+
+
+@op(optional=True, example=_tree_example)
 def accept_tree(
     sampled: t.RowIndex, drafts: t.Drafts, row_starts: t.RowStarts, parents: t.Parents
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -16,6 +16,7 @@ from ..ops.cuts import OVER_ALL
 from ..ops.history import bincount
 from ..ops.rows import BANNED, example_ids
 from ..ops.state import STATE_LAYOUTS
+from ..ops.step import Finish
 from ..ops.tensors import Layout, words_for
 from ..stages.table import RULES
 
@@ -66,6 +67,11 @@ def _rule_tables(requests: list[Arguments], vocab_size: int) -> dict[str, Argume
     return stages
 
 
+def _fits(new: Tensor, old: Tensor | None) -> bool:
+    """An op's own example may have other shapes than the batch."""
+    return old is not None and new.shape == old.shape
+
+
 def first_step(op: Op, values: Arguments, vocab_size: int, dtype: torch.dtype) -> Arguments:
     """The example as it is."""
     return values
@@ -75,24 +81,28 @@ def later_step(op: Op, values: Arguments, vocab_size: int, dtype: torch.dtype) -
     """The same shapes with other values, as when every slot has a new request.
 
     The first request has a padding row where its second draft was. Most rows are nearly flat, so that their tokens
-    depend on the noise inside a tile. The others are dead, half banned, or hold the dtype's lowest value.
+    depend on the noise inside a tile. The others are dead, half banned, or hold the dtype's lowest value. Slot 1
+    has a placeholder in its history.
     """
     values = values | _along("R", op, values, lambda table: table.roll(1, 0))
     levels = (torch.arange(8 * vocab_size).view(8, -1) * 37 % 61 % 8).float() / 4
     logits = levels.index_copy(0, torch.tensor([1, 2]), values["logits"][1:3])
     logits[1, vocab_size // 3], logits[2, ::5] = torch.finfo(dtype).min, torch.nan
     logits[4], logits[6, : vocab_size // 2] = BANNED, BANNED
-    drafts = values["drafts"].clone()
-    drafts[0, 1] = -1
+    drafts, history = values["drafts"].clone(), values["history"].clone()
+    drafts[0, 1] = history[1, 2] = -1
     changes = {
         "logits": logits,
         "slots": torch.tensor([2, 2, -1, 0, 0, -1, 3, 1]),
         "positions": torch.tensor([70_004, 70_005, 0, 3, 4, 0, 300, 0]),
         "drafts": drafts,
+        "history": history,
+        "finish": torch.tensor([0, 0, 0, Finish.LENGTH], dtype=torch.int32),
+        "forced": torch.tensor([-1, -1, 0, -1, -1, -1, -1 if "state" in op.kinds else 1, -1]),
         "temperature": torch.tensor([0.05, 1.3, 8.0, 1.0], dtype=torch.float32),
         "mask": ~values["mask"].roll(1, 1) | 0x0F0F0F0F,
     }
-    return values | {name: changed for name, changed in changes.items() if changed.shape == values[name].shape}
+    return values | {name: changed for name, changed in changes.items() if _fits(changed, values.get(name))}
 
 
 def tail(op: Op, values: Arguments, vocab_size: int, dtype: torch.dtype) -> Arguments:
@@ -118,6 +128,7 @@ def tail(op: Op, values: Arguments, vocab_size: int, dtype: torch.dtype) -> Argu
         values["drafts"] = last[[2, 1]].expand_as(values["drafts"])
         values["draft_columns"] = torch.arange(-16, vocab_size - 16, dtype=torch.int32)
     values["row_starts"], values["positions"] = values["row_starts"][:2], values["positions"] - 1
+    values["num_stop_ids"] = torch.full_like(values["num_stop_ids"], 2)
     values["forced"] = torch.tensor([-1, -1, -1 if "state" in op.kinds else vocab_size - 1])
     values |= _along("N", op, values, lambda rows: rows[:3]) | _along("B", op, values, lambda requests: requests[:1])
     if "counts" in op.writes:  # These tables lack the new tokens, and hold some that a rebuild must clear.
@@ -183,7 +194,8 @@ _CUTS: tuple[dict[str, Any], ...] = (
     {"top_n_sigma": 12},
     {"min_p": 0.25, "temperature": 4, "cut_temperature": 1},
     {"typical_p": 0.01, "temperature": 0.3},
-    {"top_k": 2, "top_p": 0.5, "top_p_over": OVER_ALL, "seeds": 10},  # This seed draws the second token.
+    {"top_p": 0.0085, "seeds": 10},  # This seed draws the second token, which is the one that reaches p.
+    {"top_k": 2, "top_p": 0.5, "top_p_over": OVER_ALL, "seeds": 10},
 )
 #: Requests that draw from a row whose mass is nearly all in its best token, which these settings cut.
 _CUTS_OF_THE_BEST: tuple[dict[str, Any], ...] = ({"xtc_probability": 1, "xtc_threshold": 0.001},)

@@ -15,13 +15,14 @@ from ..ops import Op, examples
 from ..ops.catalog import Arguments
 from ..ops.nested import map_tensors, named_tensors
 from ..ops.rows import LARGEST, clean
+from ..ops.state import SlotState
 from . import scenes
 from .backend import Preparable
 from .errors import describe
 from .implementation import Implementation
 
 _VOCAB_SIZE = 1040  # This makes several tiles, of which the last is partial.
-_WIDE_VOCAB_SIZE = 8464  # This stands for a real vocabulary that is not known yet. Kernels take it in several blocks.
+_WIDE_VOCAB_SIZE = 8480  # This stands for a real vocabulary that is not known yet. Kernels take it in several blocks.
 _TOLERANCE = 1e-4  # This is far above float32 rounding, and far below the error of a wrong formula.
 _CPU = torch.device("cpu")
 
@@ -146,7 +147,13 @@ def _on_device(given: Arguments, device: torch.device, last: Arguments) -> Argum
         return target
 
     copies: Arguments = map_tensors(given, copy)
+    if "state" in last and _identities(last["state"]) == _identities(copies["state"]):
+        copies["state"] = last["state"]  # An engine builds its state once.
     return copies
+
+
+def _identities(state: SlotState) -> object:
+    return map_tensors(vars(state), id)  # type: ignore[arg-type]
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:
