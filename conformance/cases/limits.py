@@ -164,16 +164,24 @@ def _longest_list(name: str, context: CaseContext) -> None:
     ids, count = ids.int().index_fill(0, torch.tensor([MAX_LIST - 1]), 9)[None], [MAX_LIST]
     values = _running(torch.ones(1, 4), [1], vocab) | {"prompt_lengths": [0], "temperature": [0.0], "tokens": [[9]]}
     values["logits"] = torch.zeros(1, vocab).index_fill(1, torch.tensor([9]), 5)
-    values |= {
+    lists: dict[str, Arguments] = {
         "bias": {"bias_ids": ids, "bias_values": (ids == 9) * -9.0 + 0.5, "num_bias": count},
         "allowed-ids": {"allowed_ids": ids, "num_allowed": count},
         "stop-ids": {"stop_ids": ids, "num_stop_ids": count}
         | ({} if context.op == "end_step" else {"min_lengths": [9]}),
-        "stop-sequences": {"stop_sequences": ids.index_fill(1, torch.tensor([MAX_LIST - 2]), -1), "min_lengths": [0]},
-        "bad-words": {"bad_word_ids": ids, "bad_word_offsets": torch.arange(MAX_LIST + 1).int()[None]},
+        "stop-sequences": {
+            "num_stop_entries": count,
+            "stop_sequences": ids.index_fill(1, torch.tensor([MAX_LIST - 2]), -1),
+            "min_lengths": [0],
+        },
+        "bad-words": {
+            "num_bad_words": count,
+            "bad_word_ids": ids,
+            "bad_word_offsets": torch.arange(MAX_LIST + 1).int()[None],
+        },
         "token-ids": {"token_ids": ids},
-    }[name]
-    values |= {"stop-sequences": {"num_stop_entries": count}, "bad-words": {"num_bad_words": count}}.get(name, {})
+    }
+    values |= lists[name]
     if context.op == "end_step" and name == "stop-ids":
         del values["prompt_lengths"]
     if name != "bad-words":

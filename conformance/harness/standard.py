@@ -88,7 +88,7 @@ _RARE_VARIANTS = {
     "v304": _variant(304, 68, 9, quick=True, **_TREE),
     "garbage-int64": _variant(421, 170, 17, _ODD, garbage=True, **_TREE),
     "garbage-int32": _variant(421, 170, 9, garbage=True, index_dtype=I32, dtype=BF16, **_TREE),
-    "padding-inside-requests": _variant(304, 68, 0, **_TREE | {"padding_inside": True}),
+    "padding-inside-requests": _variant(304, 68, 0, padding_inside=True, **_TREE),
     "no-drafts": _variant(300, 6, 2, rare=True, drafts=0),
     "most-drafts": _variant(300, 134, 0, rare=True, drafts=MAX_DRAFTS, runs=(MAX_DRAFTS + 1, 2), styles=("peaked",)),
 }

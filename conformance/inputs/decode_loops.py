@@ -112,8 +112,11 @@ class _Loop:
             think_start=[_OPEN],
             think_end=_CLOSE,
             think_close=[[_WORDS[6]]],
-            **dict.fromkeys(("max_logit_bias", "max_allowed_token_ids", "max_stop_token_ids"), 4),
-            **dict.fromkeys(("max_stop_sequence_tokens", "max_bad_word_tokens"), 6),
+            max_logit_bias=4,
+            max_allowed_token_ids=4,
+            max_stop_token_ids=4,
+            max_stop_sequence_tokens=6,
+            max_bad_word_tokens=6,
             **self._side_outputs(),
         )
         self.waiting = itertools.islice(itertools.cycle(_REQUESTS), 2 * LOOPS.index(kind), None)
@@ -121,7 +124,7 @@ class _Loop:
         self.finished: set[int] = set()
 
     def _side_outputs(self) -> dict[str, Any]:
-        scores = {"max_logprobs": 3, "max_logprob_token_ids": 2, "entropy": True}
+        scores: Arguments = {"max_logprobs": 3, "max_logprob_token_ids": 2, "entropy": True}
         processed = scores | {"logprobs_mode": "processed", "sampling_mask": True}
         return {"plain": scores, "draft-model": processed}.get(self.kind, {})
 
@@ -139,7 +142,7 @@ class _Loop:
             self.running.append(sampler.add(prompt.tolist(), next(self.waiting)))
             named.append(-1 if len(prompt) > 6 else self.running[-1])
         slots = torch.tensor(named)[random.permutation(len(named))]
-        rows = {"slots": slots} if self.kind == "plain" else self._with_drafts(slots)
+        rows: Arguments = {"slots": slots} if self.kind == "plain" else self._with_drafts(slots)
         drafter = {name: rows.pop(name) for name in ("draft_logits", "draft_columns") if name in rows}
         ids, _, live = sampler.next_inputs(**rows)
         masked = ((live >= 0) & random.chance(0.35, len(live))).nonzero().flatten()

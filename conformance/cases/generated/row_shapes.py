@@ -30,7 +30,7 @@ _SETTINGS = (
     _NO_CUT | {"temperature": 0.0},
 )
 #: The rules of `sample` that weigh the whole row.
-_RULES = {
+_RULES: dict[str, dict[str, tuple[float, ...]]] = {
     "top_n_sigma": {"top_n_sigma": (0.0, 0.0, 1.5)},
     "typical_p": {"typical_p": (1.0, 0.3, 0.8)},
     "xtc": {"xtc_probability": (0.0, 1.0), "xtc_threshold": (0.02, 0.1)},
@@ -48,7 +48,7 @@ def _call(op: str, batch: Batch, rows_each: int) -> Arguments:
         given["slots"] = torch.arange(shape.rows) // rows_each
     if "state" in given:
         bare = {name: given[name] for name in ("logits", "slots", "positions")}
-        return bare | {"state": SlotState(seeds=batch.seeds, **tables)}
+        return bare | {"state": SlotState(seeds=batch.seeds, **tables, stages=None)}
     return given | {name: table for name, table in tables.items() if name in given}
 
 
