@@ -62,7 +62,9 @@ class _Recorder(ps.Backend):
         def function(**arguments: Any) -> Any:
             given = map_tensors({name: value for name, value in arguments.items() if value is not None}, torch.clone)
             self.calls[op].append(given)
-            result = self._sample(SampleCall(**arguments)) if op == "sample" else OPS[op].reference(**arguments)
+            if op == "sample":
+                return self._sample(SampleCall(**arguments))
+            result = OPS[op].reference(**arguments)
             if op == "end_step":  # An engine with stops of its own would call `post_update` here.
                 slots = given["slots"][given["row_starts"][:-1]] if "row_starts" in given else given["slots"]
                 run = {"slots": slots, "tokens": result[0].clone(), "num_tokens": result[1].clone()}
