@@ -1,5 +1,6 @@
 """Top-n-sigma."""
 
+import torch
 from torch import Tensor
 
 from portable_sampling.ops.catalog import Arguments
@@ -44,3 +45,20 @@ def _(small: SmallVocab) -> None:
     rows = [[offset + scale * x for x in (4, 2, 0, -2)] for offset, scale in ((1e6, 1), (0, 1e30), (0, 1e-30))]
     got = small.run(logits=small.rows([*rows, [7] * 4]), top_n_sigma=[1.7] * 4)
     small.expect_kept(got, [*[[0, 1]] * 3, [0, 1, 2, 3]])
+
+
+@hard("a-models-own-mask", 9, "apply_top_n_sigma", quick=True)
+def _(small: SmallVocab) -> None:
+    """The deviation is 3.04 without the last logit. A row that has only masks keeps its best ones."""
+    masks = [BANNED, *(torch.finfo(dtype).min for dtype in (torch.float32, torch.bfloat16, torch.float16))]
+    rows = [[6, 5, 2, 1, 0, -1, -2, -3, mask] for mask in masks]
+    got = small.run(logits=small.rows([*rows, [*masks, *masks, BANNED]]), top_n_sigma=[1.0] * 5)
+    small.expect_kept(got, [*[[0, 1]] * 4, [3, 7]])
+
+
+@hard("a-float16-models-own-mask", 9, "sample")
+def _(small: SmallVocab) -> None:
+    """A backend that does not fuse the rule applies it to a float32 copy."""
+    logits = small.rows([[6, 5, 2, 1, 0, -1, -2, -3, torch.finfo(torch.float16).min]] * 8).half()
+    stages = {"top_n_sigma": {"top_n_sigma": torch.full((8,), 0.1)}}
+    small.expect_kept(small.run(logits=logits, temperature=[50.0] * 8, stages=stages), [[0]] * 8)
