@@ -33,9 +33,6 @@ class Chip:
     summary_chunk: int = 2048
     #: The values that `portable-sampling tune` may try for any of the five fields above, by field name.
     choices: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    #: The search for a cut's threshold sums the probabilities of neighbouring tokens in groups of this size. One thread
-    #: must hold a whole group.
-    search_group: int = 8
     #: The largest grid. Its programs share out the jobs in a loop.
     max_programs: int = _MOST_PROGRAMS
 
@@ -60,6 +57,8 @@ class Chip:
     carried_addresses: bool = True
     #: Keywords for every launch. Penalties must round after each operation, so multiplies and adds must not fuse.
     options: Mapping[str, Any] = field(default_factory=lambda: {"enable_fp_fusion": False})
+    #: Further keywords for the kernel that searches for the cuts' thresholds, which needs the most registers.
+    search_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.architecture, str) or not self.architecture:
@@ -69,7 +68,6 @@ class Chip:
         for name, least in _LEAST.items():
             for value in (getattr(self, name), *self.choices.get(name, ())):
                 _check_power_of_two(name, value, least, _MOST_PROGRAMS)
-        _check_power_of_two("search_group", self.search_group, 1, TILE)
         if type(self.max_programs) is not int or not 1 <= self.max_programs <= _MOST_PROGRAMS:
             raise ValueError(f"max_programs must be an int from 1 to {_MOST_PROGRAMS}, not {self.max_programs!r}")
         for each in fields(Chip):

@@ -23,11 +23,13 @@ if TYPE_CHECKING:
 
 Functions = Mapping[str, Callable[..., Any]]
 
+_RULE_CUTS = ("top_n_sigma", "top_p_over", "typical_p", "xtc", "temperature_last")
+
 
 class TritonBackend(Backend):
     """The sampling ops for any chip that has a Triton compiler. Set the attributes, and describe it in `chip`."""
 
-    fuses = (*Backend.fuses, "penalty_window", "dry", "no_repeat_ngram")
+    fuses = (*Backend.fuses, "penalty_window", "dry", "no_repeat_ngram", *_RULE_CUTS)
 
     #: The `torch.device.type` of the chip, such as "xpu".
     device_type: str
@@ -126,9 +128,10 @@ class TritonBackend(Backend):
 
     def _runtime_for_chip(self, chip: Chip, device: torch.device) -> "Runtime":
         from .kernels.common.launch import Runtime
-        from .kernels.sample import direct
+        from .kernels.sample.draw import cut_and_draw
+        from .kernels.sample.summary import summarize
 
-        return Runtime(**traits_of(chip), device=device, draw=direct.draw, cut=direct.cut)
+        return Runtime(**traits_of(chip), device=device, summarize=summarize, cut_and_draw=cut_and_draw)
 
     def _torch_module(self) -> Any:
         return getattr(torch, self.device_type, None)

@@ -27,7 +27,6 @@ def chip_for(name: str, vector_cores: int, capacity: int = UNIFIED_BUFFER_BYTES)
         block_tiles=block_length(_LIVE_IN_A_PASS, capacity) // TILE,
         row_tiles=block_length(_LIVE_IN_A_ROW, capacity) // TILE,
         summary_chunk=block_length(_LIVE_IN_A_DRAW, capacity),
-        search_group=32,
         max_programs=vector_cores,
         simt=False,
         has_warps=False,

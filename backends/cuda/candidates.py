@@ -10,9 +10,10 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ..kernels.common.scalars import BANNED, TILE
-from ..kernels.sample.cutoff import search, weightless_threshold
+from ..kernels.sample.cutoff import weightless_threshold
 from ..kernels.sample.summary import tiles_in
 from .lists import SHORTLIST, append, bracket, compact, load_lanes
+from .search import search
 from .shortlist import cut_shortlist
 from .source import Source, list_tiles, open_listed
 from .summary import GROUP, SIMT
@@ -65,7 +66,7 @@ def _load_candidates(
     _GROUP: constexpr,
     _SIMT: constexpr,
 ) -> tuple[tensor, bool]:
-    """A LOAD for `cutoff.search`: from the buffer, or from the listed tiles if its size is -1."""
+    """A LOAD for `search`: from the buffer, or from the listed tiles if its size is -1."""
     if size >= 0:
         x = load_lanes(source.buffer, block * (ROW_TILES * TILE), size, BANNED, ROW_TILES * TILE // GROUP, GROUP)
     else:

@@ -1,5 +1,6 @@
 """The second phase of `sample` on a GPU: one launch that cuts and draws, reopening only the tiles that matter."""
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -10,55 +11,47 @@ from triton.language import constexpr, tensor
 
 from ..kernels.common.launch import Runtime, kernel
 from ..kernels.common.noise import read_key
-from ..kernels.common.scalars import BANNED, MAX_INT, TILE, read_below, read_temperature, row_of, weight
-from ..kernels.sample.cutoff import BY_THRESHOLD, UNCUT, Cuts, min_p_threshold, read_cuts
+from ..kernels.common.scalars import BANNED, LARGEST, MAX_INT, TILE, read_below, read_temperature, row_of, weight
+from ..kernels.sample import draw as shared
+from ..kernels.sample.cutoff import BY_THRESHOLD, UNCUT, min_p_threshold, read_cuts
+from ..kernels.sample.draw import Cuts
 from ..kernels.sample.edits import Edits, row_edits
-from ..kernels.sample.picks import Draws, needed_logit, read_forced
-from ..kernels.sample.summary import Rows, summary_length, summary_of, tiles_in
+from ..kernels.sample.picks import Drawn, Draws, needed_logit, read_forced
+from ..kernels.sample.plans import INTERVALS, ONLY_CUT_ROWS, SHARES_ROWS, TOKENS
+from ..kernels.sample.summary import Rows, best_of, summary_length, summary_of, tiles_in
 from .candidates import exact_cutoff, shortlist_ids
 from .gumbel_argmax import Key, winner_of
 from .lists import MAX_LIST, SHORTLIST
 from .nucleus import check_nucleus
 from .shortlist import draw_from_shortlist
 from .source import Source, block_shape, open_edited
-from .summary import best_of, summarize
 from .tile_selection import argmax_tile, refine_tile
 
-# A row's buffer has V / share entries. The draw's share keeps all its scratch memory under half a byte per logit.
-_DRAW_SHARE, _CUT_SHARE = 40, 16
+# A row's buffer has one entry for this many tokens. It serves any k up to half its length.
+_TOKENS_PER_ENTRY = 16
 
 
-def draw(runtime: Runtime, rows: Rows, edits: Edits | None, cuts: Cuts | None, draws: Draws) -> tuple[Tensor, Tensor]:
-    """As `direct.draw`, for the single ops. `sample` calls `summarize` and `draw_summarized` itself."""
-    summary = summarize(runtime, rows)
-    return draw_summarized(runtime, rows, summary, edits, cuts, draws), summary
-
-
-def draw_summarized(
-    runtime: Runtime, rows: Rows, summary: Tensor, edits: Edits | None, cuts: Cuts | None, draws: Draws
-) -> Tensor:
-    """Launch `_draw`, which cuts and draws each row from its summary."""
-    tokens = runtime.empty(torch.int64, rows.size)
-    # Edits without cuts are rare, so they use the variant with cuts. That leaves one variant fewer to compile.
-    variant = {"CUTS": (cuts or edits) is not None, "EDITS": edits is not None}
-    scratch = _scratch(runtime, rows, _DRAW_SHARE if variant["CUTS"] else 0)
+def cut_and_draw(
+    runtime: Runtime, rows: Rows, summary: Tensor, edits: Edits | None, cuts: Cuts, draws: Draws, wanted: int
+) -> Drawn:
+    """As the shared `cut_and_draw`, which takes the rows that use a rule. `_draw` takes the others."""
+    if cuts.has_rules:
+        # The shared search spills registers if a thread has more than four tokens of a span.
+        narrow = dataclasses.replace(runtime, summary_chunk=min(runtime.summary_chunk, 4 * 32 * runtime.row_warps))
+        if wanted & ONLY_CUT_ROWS.value and not cuts.tables.active:
+            return shared.cut_and_draw(narrow, rows, summary, edits, cuts, draws, wanted)
+        wanted |= SHARES_ROWS.value
+        drawn = shared.cut_and_draw(narrow, rows, summary, edits, cuts, draws, wanted)
+    else:
+        drawn = Drawn.empty(runtime, rows.size)
+    # Other calls without cuts are rare, so they use the variant with cuts. That leaves fewer variants to compile.
+    variant = {"CUTS": cuts.tables.active or edits is not None or wanted != TOKENS.value, "EDITS": edits is not None}
+    scratch = _scratch(runtime, rows, _TOKENS_PER_ENTRY if variant["CUTS"] else 0)
     edits = edits or Edits.none(scratch["scratch"])
     shape = block_shape(runtime, rows.logits, edits.counts, edits.counts_stride)
-    groups = rows, scratch, cuts or Cuts.of(rows), draws, edits
-    runtime.launch_rows(_draw, rows.size, *groups, summaries=summary, tokens=tokens, **variant, **shape)
-    return tokens
-
-
-def cut(runtime: Runtime, rows: Rows, cuts: Cuts, every_row: bool) -> tuple[Tensor, Tensor]:
-    """As `direct.cut`."""
-    thresholds, only = runtime.empty(torch.float32, rows.size), runtime.empty(torch.int32, rows.size)
-    given = {"summaries": summarize(runtime, rows), "every_row": int(every_row)}
-    results = {"thresholds": thresholds, "only_tokens": only}
-    scratch, shape = _scratch(runtime, rows, _CUT_SHARE), block_shape(runtime, rows.logits)
-    if shape["CHUNK"] == runtime.summary_chunk and rows.logits.element_size() == 4:
-        shape["CHUNK"] //= 2  # With whole chunks of aligned float32, the assembler chooses to spill a register.
-    runtime.launch_rows(_cut, rows.size, rows, cuts, given, scratch, results, **shape)
-    return thresholds, only
+    groups = rows, scratch, cuts.tables, draws, edits, drawn
+    runtime.launch_rows(_draw, rows.size, *groups, summaries=summary, wanted=wanted, **variant, **shape)
+    return drawn
 
 
 def _scratch(runtime: Runtime, rows: Rows, share: int) -> dict[str, Any]:
@@ -97,7 +90,10 @@ def _first_best(source: Source, best: tensor, CHUNK: constexpr) -> tensor:
         at = first + tl.arange(0, CHUNK)
         top = tl.load(source.summary + at, mask=at < tiles, other=BANNED)
         tile = tl.minimum(tile, tl.min(tl.where(top == best, at, MAX_INT)))
-    return tile * TILE + tl.min(tl.where(open_edited(source, tile) == best, tl.arange(0, TILE), TILE - 1))
+    x = open_edited(source, tile)
+    if len(source.edits) > 0:  # `best` is from another kernel, whose compiler may have rounded the edits differently.
+        best = tl.max(x)
+    return tile * TILE + tl.min(tl.where(x == best, tl.arange(0, TILE), TILE - 1))
 
 
 @triton.jit
@@ -165,47 +161,6 @@ def _draw_from_tiles(
     return token
 
 
-@kernel("logits", "stride", "vocab", "summaries", "scratch", "capacity")
-def _cut(
-    jobs: tensor,
-    logits: tensor,
-    stride: tensor,
-    vocab: tensor,
-    slots: tensor,
-    slot_step: tensor,
-    num_slots: tensor,
-    temperature: tensor,
-    scaled: tensor,
-    summaries: tensor,
-    scratch: tensor,
-    capacity: tensor,
-    top_k: tensor,
-    top_k_step: tensor,
-    top_p: tensor,
-    has_top_p: tensor,
-    min_p: tensor,
-    has_min_p: tensor,
-    every_row: tensor,
-    thresholds: tensor,
-    only_tokens: tensor,
-    ROW_TILES: constexpr,
-    CHUNK: constexpr,
-) -> None:
-    row = tl.program_id(0)
-    slot = read_below(slots, slot_step, row, num_slots)
-    threshold, only = tl.full((), BANNED, tl.float32), tl.full((), UNCUT, tl.int32)
-    if slot >= 0:
-        row_temperature, greedy = read_temperature(temperature, slot, scaled)
-        k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
-        if (every_row != 0) | ((greedy == 0) & ((k > 0) | (p < 1) | (row_min_p > 0))):
-            source = _source(logits, stride, vocab, (), summaries, scratch, capacity, row)
-            _best, threshold, only, _shortlisted = _cut_row(
-                source, row_temperature, greedy, k, p, row_min_p, True, ROW_TILES, CHUNK
-            )
-    tl.store(thresholds + row, threshold)
-    tl.store(only_tokens + row, only)
-
-
 @kernel("logits", "stride", "vocab", "summaries", "scratch", "capacity", "counts", "counts_stride")
 def _draw(
     jobs: tensor,
@@ -223,9 +178,9 @@ def _draw(
     top_k: tensor,
     top_k_step: tensor,
     top_p: tensor,
-    has_top_p: tensor,
     min_p: tensor,
-    has_min_p: tensor,
+    top_p_over: tensor,
+    cuts: tensor,
     seeds: tensor,
     positions: tensor,
     position_step: tensor,
@@ -238,37 +193,60 @@ def _draw(
     seen: tensor,
     counts: tensor,
     counts_stride: tensor,
+    wanted: tensor,
     tokens: tensor,
+    lows: tensor,
+    highs: tensor,
+    only_tokens: tensor,
     CUTS: constexpr,
     EDITS: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
 ) -> None:
     row = tl.program_id(0)
-    slot, token = read_below(slots, slot_step, row, num_slots), -1
-    if slot >= 0:
+    slot, token, is_own = read_below(slots, slot_step, row, num_slots), -1, True
+    threshold, only = tl.full((), BANNED, tl.float32), tl.full((), UNCUT, tl.int32)
+    exact = ((wanted & INTERVALS) != 0) & CUTS
+    if CUTS:  # noqa: SIM102  One condition is known at compile time.
+        if (wanted & SHARES_ROWS) != 0:
+            is_own = tl.load(only_tokens + row) == UNCUT
+            tl.debug_barrier()  # Every thread has read the mark before one of them overwrites it.
+    if (slot >= 0) & is_own:
         if EDITS:  # noqa: SIM108  The two tuples differ in length.
             edits = row_edits(records, record_stride, mask, seen, counts, counts_stride, row, slot)
         else:
             edits = ()  # type: ignore[assignment]
         source = _source(logits, stride, vocab, edits, summaries, scratch, capacity, row)
         row_temperature, greedy = read_temperature(temperature, slot, scaled)
-        key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
+        draws, is_wanted, key_low, key_high, position = ((wanted & TOKENS) != 0) | (not CUTS), True, 0, 0, 0
+        if draws:
+            key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
         key, k, p, row_min_p = Key(key_low, key_high, position, stream), 0, 1.0, 0.0
         if CUTS:
-            k, p, row_min_p = read_cuts(slot, vocab, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p)
+            k, p, row_min_p, _over = read_cuts(slot, vocab, top_k, top_k_step, top_p, min_p, top_p_over, cuts)
+            is_wanted = ((wanted & ONLY_CUT_ROWS) == 0) | ((greedy == 0) & ((k > 0) | (p < 1) | (row_min_p > 0)))
         forced_token = read_forced(forced, forced_step, row, vocab)
 
-        best, threshold, token, shortlisted = _cut_row(
-            source, row_temperature, greedy, k, tl.where(k > 0, p, 1.0), row_min_p, CUTS, ROW_TILES, CHUNK
-        )
-        token = tl.where(forced_token >= 0, forced_token, token)
-        if (token < 0) & (best > BANNED):
-            if shortlisted > 0:
-                ids = shortlist_ids(source)
-                token = draw_from_shortlist(source.buffer, ids, shortlisted, threshold, best, row_temperature, key)
-            else:
-                token = _draw_from_tiles(
-                    source, threshold, best, row_temperature, tl.where(k > 0, 1.0, p), key, CUTS, ROW_TILES, CHUNK
-                )
-    tl.store(tokens + row, tl.cast(token, tl.int64))
+        if is_wanted:
+            # Without top-k, a draw does not need top-p's threshold.
+            searches = (k > 0) | exact
+            best, threshold, only, shortlisted = _cut_row(
+                source, row_temperature, greedy, k, tl.where(searches, p, 1.0), row_min_p, CUTS, ROW_TILES, CHUNK
+            )
+            only = tl.where(forced_token >= 0, forced_token, only)
+            token = only
+            if draws & (token < 0) & (best > BANNED):
+                if shortlisted > 0:
+                    ids = shortlist_ids(source)
+                    token = draw_from_shortlist(source.buffer, ids, shortlisted, threshold, best, row_temperature, key)
+                else:
+                    later_p = tl.where(searches, 1.0, p)
+                    token = _draw_from_tiles(
+                        source, threshold, best, row_temperature, later_p, key, CUTS, ROW_TILES, CHUNK
+                    )
+    if is_own:
+        tl.store(tokens + row, tl.cast(token, tl.int64))
+        if exact:
+            tl.store(lows + row, threshold)
+            tl.store(highs + row, LARGEST)
+            tl.store(only_tokens + row, only)

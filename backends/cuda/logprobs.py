@@ -15,10 +15,10 @@ from ..kernels.common.launch import IndexMatrix, Runtime, index, index_matrix, k
 from ..kernels.common.scalars import BANNED, LARGEST, TILE, clean, read_below, row_of
 from ..kernels.ops.logprobs import SORT_ABOVE, as_given, entropy_of, logit_of, sorted_logprobs, store_named
 from ..kernels.sample.moments import PLANES
-from ..kernels.sample.summary import mass_of_tiles, summary_length, tiles_in
+from ..kernels.sample.summary import best_of, mass_of_tiles, summary_length, tiles_in
 from .lists import SHORTLIST, append, bracket, compact, from_key, list_above, load_for_all, order_key
 from .source import Source, block_shape, open_listed
-from .summary import SPAN, Moments, best_of, summarize_ranked
+from .summary import SPAN, Moments, summarize_ranked
 
 # Up to this k, whole tiles are the spans and one program does everything.
 _SHORT_K = 96

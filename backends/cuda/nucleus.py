@@ -11,8 +11,8 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ..kernels.common.scalars import BANNED, SMALLEST, TILE, weight
-from ..kernels.sample.cutoff import measure, narrowed
 from ..kernels.sample.summary import mass_of_tiles, tiles_in
+from .search import measure, narrowed
 from .source import Source, list_tiles, load_listed, open_listed
 from .summary import GROUP, SIMT
 

@@ -88,5 +88,5 @@ def load_listed(
     _GROUP: constexpr,
     _SIMT: constexpr,
 ) -> tuple[tensor, bool]:
-    """A LOAD for `cutoff.measure`, with the list's length as the summary."""
+    """A LOAD for `search.measure`, with the list's length as the summary."""
     return open_listed(source, listed, block, ROW_TILES, TILE)[0], True

@@ -18,9 +18,10 @@ from ..kernels.common.blocks import load_block, tokens_of
 from ..kernels.common.launch import Runtime, aligned, index, kernel, matrix
 from ..kernels.common.scalars import BANNED, LARGEST, MAX_VOCAB, TILE, as_float32, read_below, read_temperature, row_of
 from ..kernels.ops.logprobs import logit_of
+from ..kernels.sample.cut_rules import RuleSums, RuleTables
 from ..kernels.sample.edits import EditTables, edit_and_record
 from ..kernels.sample.moments import PLANES, store_moments
-from ..kernels.sample.summary import Rows, store_summary, summary_length, summary_of, tiles_in
+from ..kernels.sample.summary import Rows, store_rule_sums, store_summary, summary_length, summary_of, tiles_in
 from ..triton_builds import interpreting
 
 #: A group is the tokens of one vector load, and of one byte of a bitset.
@@ -44,19 +45,29 @@ class Moments(NamedTuple):
         return cls(runtime.empty(torch.float32, logits.shape[0], planes, summary_length(logits.shape[1])), planes)
 
 
-def summarize(runtime: Runtime, rows: Rows, edits: EditTables | None = None, moments: Moments | None = None) -> Tensor:
+def summarize(
+    runtime: Runtime,
+    rows: Rows,
+    edits: EditTables | None = None,
+    moments: Moments | None = None,
+    rules: RuleTables | None = None,
+) -> Tensor:
     """The summary that `sample.summary` describes. It also fills in every row's moments, all but the ranks."""
-    summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
-    if edits is None and moments is None:
+    rules = rules or RuleTables.of(rows.temperature)
+    summary = runtime.empty(torch.float32, rules.summaries * rows.size, 2, summary_length(rows.vocab))
+    has_rules = rules.summaries > 1
+    if edits is None and moments is None and not has_rules:
         runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
         return summary
     groups = rows, edits or EditTables.none(summary, summary.view(torch.int32)), moments or Moments(summary, 0)
-    variant = {"EDITS": edits is not None, "MOMENTS": moments is not None}
+    variant = {"EDITS": edits is not None, "MOMENTS": moments is not None, "RULES": has_rules}
     if edits is not None and not (
         rows.logits.element_size() == 2 and aligned(*matrix(rows.logits), edits.counts, edits.counts_stride)
     ):
         runtime = dataclasses.replace(runtime, block_tiles=runtime.block_tiles // 2)  # These take twice the registers.
-    runtime.launch_blocks(_summarize_all, rows.size, rows.vocab, *groups, summaries=summary, **variant)
+    runtime.launch_blocks(
+        _summarize_all, rows.size, rows.vocab, *groups, RuleSums.of(rules, rows.size), summaries=summary, **variant
+    )
     return summary
 
 
@@ -69,15 +80,6 @@ def summarize_ranked(runtime: Runtime, logits: Tensor, tokens: Tensor, moments: 
 def clean(x: tensor) -> tensor:
     """As `scalars.clean`. On NVIDIA's GPUs it takes two instructions and no predicate."""
     return tl.minimum(tl.maximum(as_float32(x, SIMT), BANNED), LARGEST) if _MAXIMUM_IGNORES_NAN else scalars.clean(x)
-
-
-@triton.jit
-def best_of(maxima: tensor, size: tensor, CHUNK: constexpr) -> tensor:
-    best = tl.full((), BANNED, tl.float32)
-    for first in range(0, size, CHUNK):
-        at = first + tl.arange(0, CHUNK)
-        best = tl.maximum(best, tl.max(tl.load(maxima + at, mask=at < size, other=BANNED)))
-    return best
 
 
 @triton.jit
@@ -198,8 +200,13 @@ def _summarize_all(
     counts_stride: tensor,
     earlier: tensor,
     max_drafts: tensor,
+    top_n_sigma: tensor,
+    cut_temperature: tensor,
+    rules: tensor,
+    num_rows: tensor,
     EDITS: constexpr,
     MOMENTS: constexpr,
+    RULES: constexpr,
     TILES: constexpr,
     DIV_RN: constexpr,
 ) -> None:
@@ -223,3 +230,8 @@ def _summarize_all(
             x = loaded
         x = _in_token_order(clean(x))
         store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
+        if RULES:
+            store_rule_sums(
+                summaries, vocab, row, slot, first, x, row_temperature, greedy,
+                top_n_sigma, cut_temperature, rules, num_rows,
+            )  # fmt: skip

@@ -134,9 +134,9 @@ class Runtime(Chip):
     reads_own_stores: ClassVar[bool] = False
 
     device: torch.device
-    #: The second phase of a draw or a cut, after the summary. `direct.draw` and `direct.cut` work everywhere.
-    draw: Callable[..., tuple[Tensor, Tensor]]
-    cut: Callable[..., tuple[Tensor, Tensor]]
+    #: The two phases of a draw or a cut. The functions of these names in `kernels/sample` work everywhere.
+    summarize: Callable[..., Tensor]
+    cut_and_draw: Callable[..., Any]
     #: Entered around each op, for example to make the device current.
     guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     #: If set, allocations and launches are only recorded here.

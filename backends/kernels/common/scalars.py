@@ -33,6 +33,17 @@ def read_below(words: tensor, step: tensor, at: tensor, limit: tensor) -> tensor
 
 
 @triton.jit
+def larger(a: tensor, b: tensor) -> tensor:
+    """`tl.maximum` without NaN. Ascend computes that one on its vector unit, even for scalars, in several buffers."""
+    return tl.where(a > b, a, b)
+
+
+@triton.jit
+def smaller(a: tensor, b: tensor) -> tensor:
+    return tl.where(a < b, a, b)
+
+
+@triton.jit
 def clamp(value: tensor, limit: tensor) -> tensor:
     return tl.minimum(tl.maximum(value, 0), limit)
 
@@ -89,7 +100,7 @@ def just_below(x: tensor) -> tensor:
     """The next float32 down, stepping over denormals, which some devices read as 0."""
     bits = x.to(tl.int32, bitcast=True)
     below = (bits + tl.where(bits < 0, 1, -1)).to(tl.float32, bitcast=True)
-    return tl.where(tl.abs(x) <= SMALLEST, x - SMALLEST, tl.where(x > BANNED, below, x))
+    return tl.where((x >= -SMALLEST) & (x <= SMALLEST), x - SMALLEST, tl.where(x > BANNED, below, x))
 
 
 @triton.jit

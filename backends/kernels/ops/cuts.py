@@ -1,25 +1,34 @@
 """The ops that apply or report the cuts."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
 from portable_sampling.ops.tensors import words_for
+from portable_sampling.stages.xtc import XTC_STREAM
 
 from ...collect import implements
 from ..common.blocks import groups_from, job_block, load_block, load_logits, store_bits, store_block, tokens_of
 from ..common.launch import Runtime, kernel, matrix
 from ..common.scalars import BANNED, banned_like, clean, row_of
-from ..sample.cutoff import BY_THRESHOLD, UNCUT, Cuts
+from ..sample.cutoff import UNCUT, is_kept
+from ..sample.draw import Cuts
+from ..sample.picks import Draws
+from ..sample.plans import INTERVALS, ONLY_CUT_ROWS
 from ..sample.summary import Rows
 
 
 @implements
+def apply_top_n_sigma(
+    runtime: Runtime, logits: Tensor, slots: Tensor, temperature: Tensor, top_n_sigma: Tensor
+) -> None:
+    _apply(runtime, Rows.of(logits, slots, temperature), top_n_sigma=top_n_sigma)
+
+
+@implements
 def apply_min_p(runtime: Runtime, logits: Tensor, slots: Tensor, temperature: Tensor, min_p: Tensor) -> None:
-    rows = Rows.of(logits, slots, temperature)
-    _apply(runtime, rows, Cuts.of(rows, min_p=min_p))
+    _apply(runtime, Rows.of(logits, slots, temperature), min_p=min_p)
 
 
 @implements
@@ -30,10 +39,32 @@ def apply_top_k_top_p(
     temperature: Tensor,
     top_k: Tensor | None = None,
     top_p: Tensor | None = None,
+    min_p: Tensor | None = None,
+    top_p_over: Tensor | None = None,
 ) -> None:
-    if top_k is not None or top_p is not None:
+    if top_k is not None or top_p is not None or min_p is not None:
         rows = Rows.of(logits, slots, temperature)
-        _apply(runtime, rows, Cuts.of(rows, top_k, top_p))
+        _apply(runtime, rows, top_k=top_k, top_p=top_p, min_p=min_p, top_p_over=top_p_over)
+
+
+@implements
+def apply_typical_p(runtime: Runtime, logits: Tensor, slots: Tensor, temperature: Tensor, typical_p: Tensor) -> None:
+    _apply(runtime, Rows.of(logits, slots, temperature), typical_p=typical_p)
+
+
+@implements
+def apply_xtc(
+    runtime: Runtime,
+    logits: Tensor,
+    slots: Tensor,
+    temperature: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    xtc_probability: Tensor,
+    xtc_threshold: Tensor,
+) -> None:
+    rows, coins = Rows.of(logits, slots, temperature), Draws.of(seeds, positions, XTC_STREAM)
+    _apply(runtime, rows, coins, xtc_probability=xtc_probability, xtc_threshold=xtc_threshold)
 
 
 @implements
@@ -45,26 +76,25 @@ def sampling_mask(
     top_k: Tensor | None = None,
     top_p: Tensor | None = None,
     min_p: Tensor | None = None,
+    top_p_over: Tensor | None = None,
 ) -> Tensor:
     rows = Rows.of(logits, slots, temperature)
-    thresholds, only = runtime.cut(runtime, rows, Cuts.of(rows, top_k, top_p, min_p), every_row=True)
+    cuts = Cuts.of(rows, top_k=top_k, top_p=top_p, min_p=min_p, top_p_over=top_p_over)
+    kept = _intervals(runtime, rows, cuts, None, INTERVALS.value)
     mask = runtime.empty(torch.int32, rows.size, words_for(rows.vocab))
-    runtime.launch_blocks(
-        _pack_kept, rows.size, rows.vocab, logits=matrix(logits), thresholds=thresholds, only_tokens=only, mask=mask
-    )
+    runtime.launch_blocks(_pack_kept, rows.size, rows.vocab, kept, logits=matrix(logits), mask=mask)
     return mask
 
 
-def _apply(runtime: Runtime, rows: Rows, cuts: Cuts) -> None:
-    thresholds, only = runtime.cut(runtime, rows, cuts, every_row=False)
-    runtime.launch_blocks(
-        _ban_dropped, rows.size, rows.vocab, logits=matrix(rows.logits), thresholds=thresholds, only_tokens=only
-    )
+def _apply(runtime: Runtime, rows: Rows, coins: Draws | None = None, **tables: Tensor | None) -> None:
+    kept = _intervals(runtime, rows, Cuts.of(rows, **tables), coins, INTERVALS.value | ONLY_CUT_ROWS.value)
+    runtime.launch_blocks(_ban_dropped, rows.size, rows.vocab, kept, logits=matrix(rows.logits))
 
 
-@triton.jit
-def _is_kept(x: tensor, token: tensor, threshold: tensor, only: tensor) -> tensor:
-    return ((only == BY_THRESHOLD) & (x > threshold)) | (token == only)
+def _intervals(runtime: Runtime, rows: Rows, cuts: Cuts, coins: Draws | None, wanted: int) -> dict[str, Tensor]:
+    summary = runtime.summarize(runtime, rows, rules=cuts.rules)
+    drawn = runtime.cut_and_draw(runtime, rows, summary, None, cuts, coins or Draws.none(rows.slots), wanted)
+    return {"lows": drawn.lows, "highs": drawn.highs, "only_tokens": drawn.only_tokens}
 
 
 @kernel("logits", "stride", "vocab")
@@ -73,7 +103,8 @@ def _ban_dropped(
     logits: tensor,
     stride: tensor,
     vocab: tensor,
-    thresholds: tensor,
+    lows: tensor,
+    highs: tensor,
     only_tokens: tensor,
     TILES: constexpr,
     GROUP: constexpr,
@@ -81,11 +112,11 @@ def _ban_dropped(
 ) -> None:
     for job in range(tl.program_id(0), jobs, tl.num_programs(0)):
         row, first = job_block(job, vocab, TILES)
-        threshold, only = tl.load(thresholds + row), tl.load(only_tokens + row)
+        low, high, only = tl.load(lows + row), tl.load(highs + row), tl.load(only_tokens + row)
         if only != UNCUT:
             source, group = row_of(logits, stride, row), groups_from(first, TILES, GROUP)
             x = load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT)
-            kept = _is_kept(clean(x), tokens_of(group, GROUP), threshold, only)
+            kept = is_kept(clean(x), tokens_of(group, GROUP), low, high, only)
             store_block(source, vocab, first, group, True, tl.where(kept, x, banned_like(x)), GROUP, SIMT)
 
 
@@ -95,7 +126,8 @@ def _pack_kept(
     logits: tensor,
     stride: tensor,
     vocab: tensor,
-    thresholds: tensor,
+    lows: tensor,
+    highs: tensor,
     only_tokens: tensor,
     mask: tensor,
     TILES: constexpr,
@@ -106,5 +138,5 @@ def _pack_kept(
         row, first = job_block(job, vocab, TILES)
         x = load_logits(row_of(logits, stride, row), vocab, first, TILES, GROUP, SIMT)
         token = tokens_of(groups_from(first, TILES, GROUP), GROUP)
-        kept = _is_kept(x, token, tl.load(thresholds + row), tl.load(only_tokens + row))
+        kept = is_kept(x, token, tl.load(lows + row), tl.load(highs + row), tl.load(only_tokens + row))
         store_bits(row_of(mask, (vocab + 31) // 32, row), vocab, first, kept)

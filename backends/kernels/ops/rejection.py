@@ -20,6 +20,7 @@ from ..common.drafts import RUN, load_run, request_rows
 from ..common.launch import Runtime, as_words, index, kernel, matrix
 from ..common.noise import read_key, uniform
 from ..common.scalars import BANNED, LARGEST, TILE, clamp, clean, read_below, read_temperature, row_of, weight
+from ..sample.draw import draw_summarized
 from ..sample.picks import Draws, leading_tile, pick_in_tile
 from ..sample.summary import Rows, best_tile, mass_of_tiles, store_summary, summary_length, summary_of, tiles_in
 from .acceptance import accept_drafts, empty_runs, store_run
@@ -50,7 +51,8 @@ def rejection_sample(
     scaled: bool = False,
 ) -> tuple[Tensor, Tensor]:
     rows, draws = Rows.of(logits, slots, temperature, scaled), Draws.of(seeds, positions, stream.DRAW_STREAM)
-    sampled, summary = runtime.draw(runtime, rows, None, None, draws)
+    summary = runtime.summarize(runtime, rows)
+    sampled = draw_summarized(runtime, rows, summary, None, None, draws).tokens
     if draft_logits is None or drafts.numel() == 0:
         return accept_drafts(runtime, sampled, drafts, row_starts)
 

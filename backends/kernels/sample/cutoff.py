@@ -1,5 +1,9 @@
-"""Cuts as one number per row, the threshold: a token stays if its logit is above it. Ties cannot straddle it."""
+"""The cuts' settings, and the interval of logits that they come down to.
 
+A row keeps the tokens whose logit x has `low < x <= high`, so ties are never split. Only typical-p and XTC set `high`.
+"""
+
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import triton
@@ -7,38 +11,74 @@ import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
 
+from portable_sampling.ops import cuts
+
 from ..common.launch import optional_index
-from ..common.scalars import BANNED, LARGEST, SMALLEST, TILE, just_below, read_index, weight
-from .summary import Rows
+from ..common.scalars import LARGEST, just_below, larger, read_index, smaller
 
 # A row that keeps only one token is described by that token's id. Other rows have one of these two marks: the row's
-# threshold decides what it keeps, or the row is left alone.
+# interval decides what it keeps, or the row is left alone.
 BY_THRESHOLD = constexpr(-1)
 UNCUT = constexpr(-2)
 
-# Even 2^20 tokens this many nats below the best hold less than the smallest 1 - p that float32 can express.
-_WEIGHTLESS_DEPTH = constexpr(32.0)
-# Five-way splits get from the whole float32 range to one value in 120 rounds. Real rows take three to eight.
-_MAX_ROUNDS = constexpr(128)
+OVER_KEPT = constexpr(cuts.OVER_KEPT)
+OVER_TOP_K = constexpr(cuts.OVER_TOP_K)
+OVER_ALL = constexpr(cuts.OVER_ALL)
+
+#: Even 2^20 tokens this many nats below the best hold less than the smallest 1 - p that float32 can express.
+WEIGHTLESS_DEPTH = constexpr(32.0)
+
+# The bits of `CutTables.cuts`.
+_HAS_TOP_P = constexpr(1)
+_HAS_MIN_P = constexpr(2)
+_HAS_TOP_P_OVER = constexpr(4)
 
 
-class Cuts(NamedTuple):
-    """The cuts' settings as kernel arguments."""
+class CutTables(NamedTuple):
+    """The settings of top-k, top-p and min-p as kernel arguments. An absent table is a dummy, which is never read."""
 
     top_k: Tensor
     top_k_step: int
     top_p: Tensor
-    has_top_p: int
     min_p: Tensor
-    has_min_p: int
+    top_p_over: Tensor
+    cuts: int  # Which of the last three tables the call has.
 
     @classmethod
     def of(
-        cls, rows: Rows, top_k: Tensor | None = None, top_p: Tensor | None = None, min_p: Tensor | None = None
-    ) -> "Cuts":
-        top_p_args = (rows.temperature, 0) if top_p is None else (top_p, 1)
-        min_p_args = (rows.temperature, 0) if min_p is None else (min_p, 1)
-        return cls(*optional_index(top_k, rows.slots), *top_p_args, *min_p_args)
+        cls,
+        floats: Tensor,
+        words: Tensor,
+        top_k: Tensor | None = None,
+        top_p: Tensor | None = None,
+        min_p: Tensor | None = None,
+        top_p_over: Tensor | None = None,
+    ) -> "CutTables":
+        """`floats` and `words` are any float32 and int32 tensors."""
+        return cls(
+            *optional_index(top_k, words),
+            floats if top_p is None else top_p,
+            floats if min_p is None else min_p,
+            words if top_p_over is None else top_p_over,
+            bits_of({_HAS_TOP_P.value: top_p, _HAS_MIN_P.value: min_p, _HAS_TOP_P_OVER.value: top_p_over}),
+        )
+
+    @property
+    def active(self) -> bool:
+        return bool(self.top_k_step or self.cuts)
+
+    @property
+    def has_top_p(self) -> bool:
+        return bool(self.cuts & _HAS_TOP_P.value)
+
+    @property
+    def has_top_p_over(self) -> bool:
+        return bool(self.cuts & _HAS_TOP_P_OVER.value)
+
+
+def bits_of(tables: Mapping[int, Tensor | None]) -> int:
+    """The sum of the bits whose tables are present."""
+    return sum(bit for bit, table in tables.items() if table is not None)
 
 
 @triton.jit
@@ -48,17 +88,32 @@ def read_cuts(
     top_k: tensor,
     top_k_step: tensor,
     top_p: tensor,
-    has_top_p: tensor,
     min_p: tensor,
-    has_min_p: tensor,
-) -> tuple[tensor, tensor, tensor]:
-    """k, p and min-p, which are 0, 1 and 0 when off."""
-    p, row_min_p, k = tl.load(top_p + slot), tl.load(min_p + slot), 0
+    top_p_over: tensor,
+    cuts: tensor,
+) -> tuple[tensor, tensor, tensor, tensor]:
+    """k, p and min-p, which are 0, 1 and 0 when off, and what p is a share of."""
+    k, p, row_min_p, over = 0, 1.0, 0.0, tl.full((), OVER_KEPT, tl.int32)
     if top_k_step > 0:
         k = read_index(top_k, top_k_step, slot)
-    k = tl.where((k > 0) & (k < vocab), k, 0)
-    p = tl.where((has_top_p != 0) & (p < 1), p, 1.0)
-    return k, p, tl.where((has_min_p != 0) & (row_min_p > 0), tl.minimum(row_min_p, 1.0), 0.0)
+    if (cuts & _HAS_TOP_P) != 0:
+        p = tl.load(top_p + slot)
+    if (cuts & _HAS_MIN_P) != 0:
+        row_min_p = tl.load(min_p + slot)
+    if (cuts & _HAS_TOP_P_OVER) != 0:
+        over = tl.load(top_p_over + slot)
+    return (
+        tl.where((k > 0) & (k < vocab), k, 0),
+        tl.where(p < 1, p, 1.0),
+        tl.where(row_min_p > 0, smaller(row_min_p, 1.0), 0.0),
+        tl.where((p < 1) & ((over == OVER_TOP_K) | (over == OVER_ALL)), over, OVER_KEPT),
+    )
+
+
+@triton.jit
+def is_kept(x: tensor, token: tensor, low: tensor, high: tensor, only: tensor) -> tensor:
+    """Which tokens a row keeps, given their clean logits, and the row's interval and only token."""
+    return ((only == BY_THRESHOLD) & (x > low) & (x <= high)) | (token == only)
 
 
 @triton.jit
@@ -75,120 +130,11 @@ def min_p_threshold(best: tensor, temperature: tensor, min_p: tensor) -> tensor:
 
 @triton.jit
 def weightless_threshold(best: tensor, temperature: tensor) -> tensor:
-    return threshold_at_depth(best, _WEIGHTLESS_DEPTH * temperature)
+    return threshold_at_depth(best, WEIGHTLESS_DEPTH * temperature)
 
 
 @triton.jit
 def between(low: tensor, high: tensor, fraction: tensor) -> tensor:
     """A point of [low, high], with no overflow on the way."""
-    low = tl.maximum(low, -LARGEST)
-    return tl.minimum(low + (high * 0.5 - low * 0.5) * (2.0 * fraction), high)
-
-
-@triton.jit
-def measure(
-    LOAD: constexpr,
-    source: tensor,
-    vocab: tensor,
-    summary: tensor,
-    blocks: tensor,
-    low: tensor,
-    high: tensor,
-    best: tensor,
-    temperature: tensor,
-    counting: tensor,
-    ROW_TILES: constexpr,
-    GROUP: constexpr,
-    SIMT: constexpr,
-) -> tuple[tensor, tensor, tensor, tensor]:
-    """One pass that splits (low, high] five ways. Returns eight pivots (`low`, four more, then `high` repeated), the
-    mass or the count above the first five, and the least and the greatest value in the range.
-
-    `LOAD(source, vocab, summary, block, low, ROW_TILES, GROUP, SIMT)` gives a block, and whether any may exceed `low`.
-    """
-    p1, p2 = between(low, high, 0.2), between(low, high, 0.4)
-    p3, p4 = between(low, high, 0.6), between(low, high, 0.8)
-    # Each thread keeps sums of its own, so that threads meet once per pass and not once per block.
-    m0 = tl.zeros((ROW_TILES * TILE // GROUP,), tl.float32)
-    m1, m2, m3, m4, least, most = m0, m0, m0, m0, m0 + LARGEST, m0 + BANNED
-    for block in range(blocks):
-        x, relevant = LOAD(source, vocab, summary, block, low, ROW_TILES, GROUP, SIMT)
-        if relevant:
-            w = tl.where(counting, 1.0, weight(x, best, temperature))
-            m0 += tl.sum(tl.where(x > low, w, 0.0), axis=1)
-            m1 += tl.sum(tl.where(x > p1, w, 0.0), axis=1)
-            m2 += tl.sum(tl.where(x > p2, w, 0.0), axis=1)
-            m3 += tl.sum(tl.where(x > p3, w, 0.0), axis=1)
-            m4 += tl.sum(tl.where(x > p4, w, 0.0), axis=1)
-            least = tl.minimum(least, tl.min(tl.where(x > low, x, LARGEST), axis=1))
-            most = tl.maximum(most, tl.max(tl.where(x <= high, x, BANNED), axis=1))
-    pivots = _eight(low, p1, p2, p3, p4, high)
-    return pivots, _eight(tl.sum(m0), tl.sum(m1), tl.sum(m2), tl.sum(m3), tl.sum(m4), 0.0), tl.min(least), tl.max(most)
-
-
-@triton.jit
-def _eight(a: tensor, b: tensor, c: tensor, d: tensor, e: tensor, rest: tensor) -> tensor:
-    i = tl.arange(0, 8)
-    return tl.where(i == 0, a, tl.where(i == 1, b, tl.where(i == 2, c, tl.where(i == 3, d, tl.where(i == 4, e, rest)))))
-
-
-@triton.jit
-def narrowed(
-    low: tensor, pivots: tensor, masses: tensor, least: tensor, most: tensor, target: tensor
-) -> tuple[tensor, tensor]:
-    """The part of a measured range that holds the last kept value: the mass above `low` reaches the target, and the
-    mass above `high` does not."""
-    enough = masses >= target
-    low = tl.maximum(tl.max(tl.where(enough, pivots, low)), just_below(least))
-    return low, tl.minimum(tl.min(tl.where(enough, LARGEST, pivots)), most)
-
-
-@triton.jit
-def search(
-    LOAD: constexpr,
-    source: tensor,
-    vocab: tensor,
-    summary: tensor,
-    blocks: tensor,
-    threshold: tensor,
-    best: tensor,
-    temperature: tensor,
-    k: tensor,
-    p: tensor,
-    ROW_TILES: constexpr,
-    GROUP: constexpr,
-    SIMT: constexpr,
-    total: tensor = 0.0,
-) -> tensor:
-    """Raise a threshold to the exact top-k cut, then to the top-p cut of what is left. It needs only registers.
-
-    `LOAD` is as in `measure`. It alone gives a meaning to `source`, `vocab` and `summary`.
-    p is a share of `total` if that is positive, and otherwise of the mass above the threshold.
-    """
-    for stage in range(tl.where(k > 0, 0, 1), tl.where(p < 1, 2, 1)):
-        counting = stage == 0
-        threshold = tl.where(counting, threshold, tl.maximum(threshold, weightless_threshold(best, temperature)))
-        high, target, rounds = best, tl.cast(k, tl.float32), 0
-        while rounds < _MAX_ROUNDS:
-            pivots, masses, least, most = measure(
-                LOAD,
-                source,
-                vocab,
-                summary,
-                blocks,
-                threshold,
-                high,
-                best,
-                temperature,
-                counting,
-                ROW_TILES,
-                GROUP,
-                SIMT,
-            )
-            if (rounds == 0) & (stage == 1):
-                target = tl.maximum(p * tl.where(total > 0, total, tl.max(masses)), SMALLEST)
-            # The search ends once a single value is left in the range, or a pivot leaves no more than the target.
-            settled = (least >= most) | (tl.min(tl.where(masses >= target, masses, tl.max(masses))) <= target)
-            threshold, high = narrowed(threshold, pivots, masses, least, most, target)
-            rounds = tl.where(settled, _MAX_ROUNDS, rounds + 1)
-    return threshold
+    low = larger(low, -LARGEST)
+    return smaller(low + (high * 0.5 - low * 0.5) * (2.0 * fraction), high)

@@ -1,6 +1,6 @@
-"""A row's plan: what the triage found out, for the kernels that follow it.
+"""What the kernels of the second phase pass to each other.
 
-A plan is a short row of float32 values. Its integers are below 2^24, so they are exact.
+A row's *plan* is the state of its search, as a short row of float32 values. Its integers are small, so they are exact.
 """
 
 import triton
@@ -9,33 +9,36 @@ from triton.language import constexpr, tensor
 
 from ..common.scalars import row_of
 
-# A row's route says where the later kernels read its logits.
-SETTLED = constexpr(0)  # Nowhere: the row needs no more work.
-GATHERED = constexpr(1)  # In the row's buffer, which holds only the tiles that reach above the floor.
-IN_PLACE = constexpr(2)  # In the logits themselves, because too many tiles reach above the floor.
-COPIED = constexpr(3)  # In the row's buffer, which holds every tile. This replaces IN_PLACE for a row with edits.
+# The bits of a kernel's `wanted`.
+TOKENS = constexpr(1)
+INTERVALS = constexpr(2)
+#: Greedy rows and rows without cuts are marked UNCUT.
+ONLY_CUT_ROWS = constexpr(4)
+#: The shared kernels take only the rows that use a rule, and a vendor's own kernel takes the others.
+SHARES_ROWS = constexpr(8)
+#: The launch takes only the rows whose first token is in doubt.
+SECOND_TRY = constexpr(16)
 
-#: A row is gathered if at most one tile in this many reaches above its floor.
-GATHERED_SHARE = constexpr(4)
-#: The jobs that share the gathering of one row. Job i takes every PARTS-th tile from tile i on, so that the likely
-#: tokens, which crowd the low ids, are spread over all jobs.
-PARTS = constexpr(16)
+# A plan's first field is the search's `todo`, or one of these.
+NO_DRAW = constexpr(-1)
+TAKES_BEST = constexpr(-2)
 
-# The fields of a plan. A settled row has only the first two.
-ROUTE = constexpr(0)
-FLOOR = constexpr(1)
-BEST = constexpr(2)  # The row's largest logit.
-TEMPERATURE = constexpr(3)
-TOP_K = constexpr(4)
-TOP_P = constexpr(5)
-NUM_TILES = constexpr(6)  # How many tiles reach above the floor.
-# A row with top-p alone already has a token, which stands if the logit NEEDED is inside the nucleus. That is so if the
-# gathering finds more than EXCESS of mass at or below that logit. TOTAL is the row's whole mass, and 0 in other rows.
+# The fields of a plan. `search.narrow` describes most of them.
+TODO = constexpr(0)
+BEST = constexpr(1)
+LOW = constexpr(2)
+HIGH = constexpr(3)
+CROWD = constexpr(4)
+# Only a row with tasks left has the others.
+LO = constexpr(5)
+HI = constexpr(6)
 TOTAL = constexpr(7)
-NEEDED = constexpr(8)
-EXCESS = constexpr(9)  # The mass that the gathering will read, minus top-p times TOTAL.
-PLACES = constexpr(16)  # For each part, the place in the buffer of its first tile.
-PLAN_LENGTH = constexpr(PLACES.value + PARTS.value)
+CENTER = constexpr(8)
+MIN_P_FLOOR = constexpr(9)
+SHARE = constexpr(10)  # The p of the last task.
+CUT_TEMPERATURE = constexpr(11)
+CUT_SUMMARY = constexpr(12)  # Which of the row's summaries is at that temperature.
+PLAN_LENGTH = constexpr(16)
 
 
 @triton.jit

@@ -9,12 +9,10 @@ from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 from ...collect import implements
 from ..common.launch import Runtime
 from ..ops.logprobs import empty_moments, scores
-from .cutoff import Cuts
-from .direct import draw_summarized
+from .draw import Cuts, draw_summarized
 from .edit_tables import edit_tables
-from .edits import Edits, EditTables
 from .picks import Draws
-from .summary import Rows, summarize, summarize_edited
+from .summary import Rows
 
 
 @implements
@@ -29,7 +27,8 @@ def gumbel_sample(
     drafting: bool = False,
 ) -> Tensor:
     draws = Draws.of(seeds, positions, DRAFT_STREAM if drafting else DRAW_STREAM)
-    return runtime.draw(runtime, Rows.of(logits, slots, temperature, scaled), None, None, draws)[0]
+    rows = Rows.of(logits, slots, temperature, scaled)
+    return draw_summarized(runtime, rows, runtime.summarize(runtime, rows), None, None, draws).tokens
 
 
 @implements
@@ -46,12 +45,11 @@ def sample(
     parents: Tensor | None = None,
     forced: Tensor | None = None,
 ) -> SampleResult:
-    """`backends/cuda/sampling.py` replaces this on NVIDIA and AMD GPUs."""
     tables = edit_tables(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
-    summary = summarize(runtime, rows) if tables is None else summarize_edited(runtime, rows, tables)
-    edits = Edits.none(rows.slots) if tables is None else tables.edits
-    return SampleResult(draw_summarized(runtime, rows, summary, edits, slot_cuts(rows, state), draws))
+    cuts = Cuts.of_state(rows, state)
+    summary = runtime.summarize(runtime, rows, tables, rules=cuts.rules)
+    return SampleResult(draw_summarized(runtime, rows, summary, tables and tables.edits, cuts, draws).tokens)
 
 
 @implements
@@ -73,13 +71,8 @@ def sample_and_score(
 ) -> tuple[Tensor, ...]:
     tables = edit_tables(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
-    moments = empty_moments(runtime, logits)
-    tables = tables or EditTables.none(moments, runtime.empty(torch.int32, 1))
-    summary = summarize_edited(runtime, rows, tables, moments)
-    tokens = draw_summarized(runtime, rows, summary, tables.edits, slot_cuts(rows, state), draws)
+    cuts, moments = Cuts.of_state(rows, state), empty_moments(runtime, logits)
+    summary = runtime.summarize(runtime, rows, tables, moments, cuts.rules)
+    tokens = draw_summarized(runtime, rows, summary, tables and tables.edits, cuts, draws).tokens
     no_mask = runtime.empty(torch.int32, logits.shape[0], 0)
     return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy, drawn=True), no_mask
-
-
-def slot_cuts(rows: Rows, s: SlotState) -> Cuts | None:
-    return None if s.top_k is None and s.top_p is None and s.min_p is None else Cuts.of(rows, s.top_k, s.top_p, s.min_p)

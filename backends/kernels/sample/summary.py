@@ -20,11 +20,13 @@ from ..common.scalars import (
     MAX_INT,
     TILE,
     clean,
+    larger,
     read_below,
     read_temperature,
     row_of,
     weight,
 )
+from .cut_rules import RuleSums, RuleTables, read_cut_temperature, read_top_n_sigma, store_deviations
 from .edits import EditTables, edit_and_record
 from .moments import PLANES, store_moments
 
@@ -62,31 +64,34 @@ class Rows(NamedTuple):
     def size(self) -> int:
         return self.logits.shape[0]
 
-    @property
-    def logits_and_slots(self) -> dict[str, Matrix | Index]:
-        """The arguments of a kernel that takes the temperatures from the rows' plans."""
-        return {"logits": Matrix(self.logits, self.stride, self.vocab), "slots": Index(self.slots, self.slot_step)}
 
+def summarize(
+    runtime: Runtime,
+    rows: Rows,
+    tables: EditTables | None = None,
+    moments: Tensor | None = None,
+    rules: RuleTables | None = None,
+) -> Tensor:
+    """The summary of the edited logits. The same pass fills in every row's `moments`, and the sums that `rules` need.
 
-def summarize(runtime: Runtime, rows: Rows) -> Tensor:
-    """Padding rows are not written, nor the sums of greedy rows."""
-    summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
-    runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary, MIN_MAX=runtime.min_max)
-    return summary
-
-
-def summarize_edited(runtime: Runtime, rows: Rows, tables: EditTables, moments: Tensor | None = None) -> Tensor:
-    """As `summarize`, of the logits after their edits. The same pass fills in the `moments` of every row."""
-    summary = runtime.empty(torch.float32, rows.size, 2, summary_length(rows.vocab))
+    Padding rows are not written, nor the sums of greedy rows.
+    """
+    rules = rules or RuleTables.of(rows.temperature)
+    summary = runtime.empty(torch.float32, rules.summaries * rows.size, 2, summary_length(rows.vocab))
+    if tables is None and moments is None and rules.summaries == 1:
+        runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary, MIN_MAX=runtime.min_max)
+        return summary
     runtime.launch_blocks(
         _summarize_edited,
         rows.size,
         rows.vocab,
         rows,
-        tables,
+        tables or EditTables.none(summary, summary.view(torch.int32)),
+        RuleSums.of(rules, rows.size),
         summaries=summary,
         moments=summary if moments is None else moments,
         MOMENTS=moments is not None,
+        RULES=rules.summaries > 1,
         MIN_MAX=runtime.min_max,
         LOOPS=needs_job_loop(runtime, rows.size * -(-tile_count(rows.vocab) // runtime.block_tiles)),
     )
@@ -126,6 +131,40 @@ def store_summary(
         finite_top = tl.maximum(top, -LARGEST) if MIN_MAX else tl.where(top > BANNED, top, -LARGEST)
         total = tl.sum(weight(x, finite_top[:, None], temperature), axis=1)
         tl.store(summary + tiles + tile, total, mask=tile < tiles)
+
+
+@triton.jit
+def store_rule_sums(
+    summaries: tensor,
+    vocab: tensor,
+    row: tensor,
+    slot: tensor,
+    first: tensor,
+    x: tensor,
+    temperature: tensor,
+    greedy: tensor,
+    top_n_sigma: tensor,
+    cut_temperature: tensor,
+    rules: tensor,
+    num_rows: tensor,
+    MIN_MAX: constexpr = True,
+) -> None:
+    """Store a block's part of the further summaries that its row needs. `cut_rules.py` describes them."""
+    cut_t, is_uncut, has_cut_summary = read_cut_temperature(cut_temperature, rules, slot, temperature, greedy)
+    if has_cut_summary:
+        store_summary(summary_of(summaries, vocab, num_rows + row), vocab, first, x, cut_t, is_uncut, MIN_MAX)
+    if (read_top_n_sigma(top_n_sigma, rules, slot) > 0) & (is_uncut == 0):
+        means = summary_of(summaries, vocab, 2 * num_rows + row)
+        store_deviations(means, summary_of(summaries, vocab, 3 * num_rows + row), tiles_in(vocab), first, x)
+
+
+@triton.jit
+def best_of(maxima: tensor, size: tensor, CHUNK: constexpr) -> tensor:
+    best = tl.full((), BANNED, tl.float32)
+    for first in range(0, size, CHUNK):
+        at = first + tl.arange(0, CHUNK)
+        best = larger(best, tl.max(tl.load(maxima + at, mask=at < size, other=BANNED)))
+    return best
 
 
 @triton.jit
@@ -222,7 +261,12 @@ def _summarize_edited(
     counts_stride: tensor,
     earlier: tensor,
     max_drafts: tensor,
+    top_n_sigma: tensor,
+    cut_temperature: tensor,
+    rules: tensor,
+    num_rows: tensor,
     MOMENTS: constexpr,
+    RULES: constexpr,
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
@@ -245,6 +289,11 @@ def _summarize_edited(
             )  # fmt: skip
             x = clean(x, MIN_MAX)
             store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy, MIN_MAX)
+            if RULES:
+                store_rule_sums(
+                    summaries, vocab, row, slot, first, x, row_temperature, greedy,
+                    top_n_sigma, cut_temperature, rules, num_rows, MIN_MAX,
+                )  # fmt: skip
         if MOMENTS:  # Taking them before the edits would spill registers on DG2.
             tiles = tiles_in(vocab)
             store_moments(row_of(moments, PLANES * tiles, row), tiles, first, clean(loaded, MIN_MAX), None)

@@ -75,7 +75,7 @@ RAMP = torch.linspace(-9, 9, VOCAB)[None]
         pytest.param(normal(1, 1e-4) + 100, {"min_p": 0.1, "top_k": 9, "temperature": 1e-4}, "shortlist", id="cold"),
         pytest.param(normal(1, 1), {"top_k": 200, "top_p": 0.8}, "buffer", id="k-above-the-tiles"),
         pytest.param(normal(1, 1).clamp(max=2.4), {"top_k": 3}, "buffer", id="some-ties"),
-        pytest.param(normal(1, 1), {"top_k": 900, "top_p": 0.8}, "in place", id="k-above-the-buffer"),
+        pytest.param(normal(1, 1), {"top_k": 1900, "top_p": 0.8}, "in place", id="k-above-the-buffer"),
         pytest.param(normal(1, 0.6).round().clamp(max=1), {"top_k": 3}, "in place", id="many-ties"),
     ],
 )

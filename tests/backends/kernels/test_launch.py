@@ -14,10 +14,11 @@ import portable_sampling as ps
 from portable_sampling.ops import FUSED_OPS, OPS, examples
 from portable_sampling_backends.collect import functions_in
 from portable_sampling_backends.cuda import fused
+from portable_sampling_backends.cuda import summary as cuda_summary
 from portable_sampling_backends.kernels.common import cached_launch, compiled
 from portable_sampling_backends.kernels.common.launch import Runtime, index, kernel, matrix
 from portable_sampling_backends.kernels.common.recording import NotCacheable, Placeholder, Recording
-from portable_sampling_backends.kernels.sample import direct
+from portable_sampling_backends.kernels.sample import draw, summary
 
 CPU = torch.device("cpu")
 TABLE, SLOTS = torch.zeros(2, 3), torch.zeros(2, dtype=torch.int64)
@@ -35,9 +36,14 @@ def _toy(
     pass
 
 
-def recorded(launcher, second_step=direct, **given):
+def phases(second_step):
+    first = cuda_summary if second_step is fused else summary
+    return {"summarize": first.summarize, "cut_and_draw": second_step.cut_and_draw}
+
+
+def recorded(launcher, second_step=draw, **given):
     recording = Recording()
-    runtime = Runtime(architecture="any", device=CPU, draw=second_step.draw, cut=second_step.cut, recording=recording)
+    runtime = Runtime(architecture="any", device=CPU, recording=recording, **phases(second_step))
     launcher(runtime, **recording.placeholders(given))
     return recording
 
@@ -108,7 +114,7 @@ def test_a_launcher_that_does_work_of_its_own_runs_once_for_each_call(work):
         work(table)
         done.append(table)
 
-    runtime = Runtime(architecture="any", device=CPU, draw=direct.draw, cut=direct.cut)
+    runtime = Runtime(architecture="any", device=CPU, **phases(draw))
     table = torch.ones(2, 3)
     with mock.patch("portable_sampling_backends.kernels.common.launch.driver"):
         run = runtime.bind(launcher).prepare({"table": table})
@@ -147,7 +153,7 @@ def test_a_variant_depends_on_dtypes_and_the_width_of_integers_but_not_on_sizes(
     assert key("hip") == key("hip", table=large[: 2**13]) != key("hip", table=large)
 
 
-@pytest.mark.parametrize("second_step", [direct, fused])
+@pytest.mark.parametrize("second_step", [draw, fused])
 def test_every_launcher_can_be_recorded(second_step):
     launchers = functions_in("portable_sampling_backends.kernels")
     if second_step is fused:

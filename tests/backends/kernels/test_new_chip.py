@@ -127,7 +127,6 @@ def test_an_incomplete_backend_is_refused(machine):
         ({"block_tiles": 2}, "at least 4, not 2"),
         ({"row_warps": -4}, "row_warps must be"),
         ({"summary_chunk": 1024.0}, "summary_chunk must be an int"),
-        ({"search_group": 256}, "at most 128"),
         ({"max_programs": 0}, "max_programs must be"),
         ({"choices": {"row_tiles": (8, 12)}}, "row_tiles must be .* not 12"),
         ({"choices": {"simt": (0, 1)}}, "'simt' cannot be tuned"),
