@@ -29,11 +29,12 @@ from ..rows.cutoff import finish_top_p, set_kept_bits
 from ..rows.history_window import new_window
 from ..rows.mass import summarize_and_weigh
 from ..rows.penalties import new_penalties
-from ..rows.rejection import verify
+from ..rows.rejection import Block, begin_block, new_block, verify
 from ..rows.requests import NONE, rows_of, run_of, slot_of
 from ..rows.row import Row, begin, is_edited, new_row, scratch_words, set_temperature, set_up
 from ..rows.scores import entropy_of, list_best, log_mass_of, logprob_of, rank_of
 from ..rows.values import BANNED, LARGEST, LOWEST, is_greedy
+from .blocks import judge_block
 from .launch_specs import by_row
 from .stages import (
     SEVERAL,
@@ -151,7 +152,7 @@ def _score_draw(out: Outputs, row: Row, at: int, token: int, mode: int, temperat
 
 @native
 def _draw_and_describe(
-    call: Call, out: Outputs, at: int, slot: int, position: int, drafter: Row, columns: Ints, draft: int
+    call: Call, out: Outputs, at: int, slot: int, position: int, drafter: Row, block: Block, step: int, draft: int
 ) -> tuple[int, bool]:
     """Returns the row's token, and False if it replaces a rejected draft. With a draft, `drafter` has been begun."""
     row, state, mode = call.row, call.state, _mode_of(out, slot)
@@ -174,7 +175,7 @@ def _draw_and_describe(
         if is_tested:
             set_temperature(row, temperature)
             summarize_and_weigh(drafter, temperature)
-            token = verify(row, drafter, columns, draft, seed, position)
+            token = verify(block, step, row, drafter, draft, seed, position)
         else:
             token = draw(row, temperature, seed, position)
     token, is_accepted = max(token, ~token), token >= 0
@@ -188,10 +189,11 @@ def _draw_and_describe(
 def _spec(given: Arguments) -> LaunchSpec:
     (rows, vocab_size), scores, draft_logits = given["logits"].shape, given["scores"], given["draft_logits"]
     listed = rows, (1 + given["k"]) * scores
+    verifying = () if draft_logits is None else (verify,) + (judge_block,) * given["block"]
     return by_row(
         given,
         call_scratch(given) + (0 if draft_logits is None else scratch_words(draft_logits.shape[2])),
-        (*rules_of(given), summarize_and_weigh) + (_score,) * scores + (verify,) * (draft_logits is not None),
+        (*rules_of(given), summarize_and_weigh) + (_score,) * scores + verifying,
         tokens=(torch.int64, (rows,)),
         ids=(torch.int64, listed),
         logprobs=(torch.float32, listed),
@@ -223,6 +225,7 @@ def sample_and_score(
     sampling_mask: bool,
     draft_logits: DraftLogits,
     draft_columns: Ints,
+    block: bool,
     tokens: Longs,
     ids: LongMatrix,
     logprobs: FloatMatrix,
@@ -234,6 +237,8 @@ def sample_and_score(
 ) -> None:
     call, row, drafter, out = new_call(), new_row(), new_row(), new_outputs()
     call.row, call.window, row.penalties = row, new_window(), new_penalties()
+    judged = new_block()
+    judged.is_on, judged.columns = block and draft_logits.given, draft_columns
     if draft_logits.given:
         scratch = set_up(drafter, scratch, draft_logits.width)
     set_up_call(call, logits, state, mask, mask_rows, drafts, row_starts, parents, scratch)
@@ -251,17 +256,24 @@ def sample_and_score(
                 end += 1
             start, num_rows = rows_of(row_starts, request, len(logits))
             run, goes_on = run_of(drafts[request], logits.width)[: num_rows - 1], start == first
+        begin_block(judged)
+        if judged.is_on and goes_on:
+            judge_block(judged, call, drafter, slots, positions, forced, draft_logits, start, run)
 
         for at in range(first, end):
             slot = slot_of(slots, at, len(state.temperature)) if goes_on else NONE
             draft, is_accepted = run[at - start] if at - start < len(run) else NONE, True
-            if slot == NONE or (forced.given and 0 <= forced[at] < logits.width):
+            if at - start < judged.accepted and not (scores or sampling_mask):
+                token = draft
+            elif slot == NONE or (forced.given and 0 <= forced[at] < logits.width):
                 token = NONE if slot == NONE else forced[at]
                 _describe_fixed_token(out, row, logits, at, slot, token)
             else:
                 if draft != NONE:
                     begin(drafter, draft_logits[slot][at - start], state.temperature[slot])
                 token, is_accepted = _draw_and_describe(
-                    call, out, at, slot, positions[at], drafter, draft_columns, draft
+                    call, out, at, slot, positions[at], drafter, judged, at - start, draft
                 )
+            if at - start < judged.size:
+                is_accepted = at - start < judged.accepted
             tokens[at], goes_on = token, is_accepted and token == draft != NONE

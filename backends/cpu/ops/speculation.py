@@ -8,12 +8,14 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 
 from ..native.entry import Jobs
 from ..native.kernels import LaunchSpec, kernel
+from ..native.separate import Separate
 from ..native.views import DraftLogits, Floats, IndexMatrix, Indices, Ints, Logits, LongMatrix, Longs
 from ..rows.mass import summarize_and_weigh
-from ..rows.rejection import verify
+from ..rows.rejection import begin_block, new_block, verify
 from ..rows.requests import NONE, pad_run, rows_of, run_of, slot_of
 from ..rows.row import begin, new_row, scratch_words, set_up
 from ..rows.values import BANNED, is_greedy
+from .blocks import judge_processed_block
 from .sampling import draw_uncut
 
 
@@ -69,8 +71,11 @@ def accept_tree(
 def _rejection_spec(given: Arguments) -> LaunchSpec:
     vocab_size, draft_logits = given["logits"].shape[1], given["draft_logits"]
     scratch = scratch_words(vocab_size) + (0 if draft_logits is None else scratch_words(draft_logits.shape[2]))
-    jobs, needs = given["drafts"].shape[0], () if draft_logits is None else (summarize_and_weigh, verify)
-    return LaunchSpec(results=_runs(given), scratch=scratch, jobs=jobs, work=vocab_size, needs=needs)
+    needs: tuple[Separate, ...] = () if draft_logits is None else (summarize_and_weigh, verify)
+    needs += (judge_processed_block,) * (draft_logits is not None and given["block"])
+    return LaunchSpec(
+        results=_runs(given), scratch=scratch, jobs=given["drafts"].shape[0], work=vocab_size, needs=needs
+    )
 
 
 @kernel(_rejection_spec)
@@ -86,31 +91,40 @@ def rejection_sample(
     draft_logits: DraftLogits,
     draft_columns: Ints,
     scaled: bool,
+    block: bool,
     tokens: LongMatrix,
     counts: Ints,
     scratch: Ints,
 ) -> None:
-    target, drafter = new_row(), new_row()
+    target, drafter, judged = new_row(), new_row(), new_block()
+    judged.is_on, judged.columns = block and draft_logits.given, draft_columns
     scratch = set_up(target, scratch, logits.width)
     if draft_logits.given:
         set_up(drafter, scratch, draft_logits.width)
     for request in jobs:
         start, num_rows = rows_of(row_starts, request, len(logits))
         run, count = run_of(drafts[request], logits.width)[: num_rows - 1], 0
+        begin_block(judged)
+        if judged.is_on:
+            judge_processed_block(
+                judged, target, drafter, logits, slots, temperature, seeds, positions, draft_logits, start, run, scaled
+            )
         for step in range(min(num_rows, len(run) + 1)):
             at = start + step
             slot = slot_of(slots, at, len(temperature))
             if slot == NONE:
                 break
             draft, seed = run[step] if step < len(run) else NONE, seeds[slot]
-            if draft != NONE and draft_logits.given and not is_greedy(temperature[slot]):
+            if step < judged.accepted:
+                token, accepted = draft, True
+            elif draft != NONE and draft_logits.given and not is_greedy(temperature[slot]):
                 begin(target, logits[at], 1.0 if scaled else temperature[slot])
                 begin(drafter, draft_logits[slot][step], temperature[slot])
                 summarize_and_weigh(target, target.temperature)
                 if not target.best > BANNED:
                     break
                 summarize_and_weigh(drafter, drafter.temperature)
-                token = verify(target, drafter, draft_columns, draft, seed, positions[at])
+                token = verify(judged, step, target, drafter, draft, seed, positions[at])
                 token, accepted = max(token, ~token), token >= 0
             else:
                 token = draw_uncut(target, logits[at], temperature[slot], scaled, seed, positions[at], DRAW_STREAM)

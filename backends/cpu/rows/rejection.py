@@ -1,4 +1,4 @@
-"""Rejection sampling for one draft. The target's row counts from its cutoff up."""
+"""Rejection sampling, for one draft and for a block of them. The target's row counts from its cutoff up."""
 
 import math
 
@@ -6,16 +6,46 @@ from portable_sampling.ops.stream import ACCEPT_STREAM, RESIDUAL_STREAM, TILE
 
 from ..native.functions import Float32, native
 from ..native.separate import Separate
+from ..native.structs import Struct, constructor
 from ..native.vectors import LANES, LOWEST_POWER, exp2, load, store, total, vector, where
 from ..native.views import Ints
 from .draw import bound_tiles, draw_bounded, pick_token
-from .mass import mass_from
-from .noise import exponential, first_uniform
+from .mass import mass_from, summarize_and_weigh
+from .noise import exponential, random_words, uniform
 from .requests import NONE
 from .row import Row, logit_of, score_of, weigh_tile
 from .values import BANNED, LOWEST, clean
 
 _LEAST_WEIGHT = 2.0**LOWEST_POWER  # `exp2` gives no less, so this stands for 0 too.
+
+
+class Block(Struct):
+    """The verification of one request's drafts. Under token verification its size stays 0."""
+
+    is_on: bool
+    columns: Ints
+    #: How many drafts are judged together, and how many of those are accepted.
+    size: int
+    accepted: int
+    #: The weight of the accepted drafts.
+    weight: float
+    #: The logarithm of the weight of all its drafts, and the random number that tests the last of them.
+    log_weight: float
+    last_uniform: float
+
+
+new_block = constructor(Block)
+
+
+@native
+def begin_block(block: Block) -> None:
+    block.size, block.accepted, block.weight, block.log_weight, block.last_uniform = 0, 0, 1.0, 0.0, 1.0
+
+
+@native
+def _accepting_uniform(row: Row, seed: int, position: int, index: int) -> float:
+    random_words(row.token_noise, 0, seed, position, ACCEPT_STREAM, index // 4 * 4)
+    return uniform(row.token_noise[index % 4])
 
 
 @native
@@ -68,16 +98,69 @@ def _draw_residual(target: Row, drafter: Row, columns: Ints, ratio: Float32, see
     return pick_token(target, winner, seed, position, RESIDUAL_STREAM)
 
 
+@native
+def _draft_mass(drafter: Row) -> float:
+    return mass_from(drafter, LOWEST) if drafter.best > BANNED else 1.0
+
+
+@native
+def _column_of(block: Block, token: int) -> int:
+    return int(block.columns[token] if block.columns.given else token)
+
+
 @Separate
-def verify(target: Row, drafter: Row, columns: Ints, draft: int, seed: int, position: int) -> int:
+def verify(block: Block, step: int, target: Row, drafter: Row, draft: int, seed: int, position: int) -> int:
     """Returns the draft if it is accepted, and else `~token` for the token that replaces it.
 
-    Both rows have been summarized, and the target's has a token.
+    Both rows have been summarized, and the target's has a token. A draft in the block has been judged already.
     """
-    target_mass = mass_from(target, target.cutoff)
-    draft_mass = mass_from(drafter, LOWEST) if drafter.best > BANNED else 1.0
-    needed = _probability(drafter, draft_mass, columns[draft] if columns.given else draft)
-    needed *= first_uniform(target.token_noise, seed, position, ACCEPT_STREAM)
-    if needed < _probability(target, target_mass, draft):
+    if step < block.accepted:
         return draft
-    return ~_draw_residual(target, drafter, columns, target_mass / draft_mass, seed, position)
+    target_mass, draft_mass = mass_from(target, target.cutoff), _draft_mass(drafter)
+    if step < block.size:
+        draft_mass *= block.weight
+    else:
+        needed = _probability(drafter, draft_mass, _column_of(block, draft))
+        needed *= _accepting_uniform(target, seed, position, step if block.is_on else 0)
+        if needed < _probability(target, target_mass, draft):
+            return draft
+    return ~_draw_residual(target, drafter, block.columns, target_mass / draft_mass, seed, position)
+
+
+@native
+def _residual_mass(target: Row, drafter: Row, columns: Ints, ratio: Float32) -> float:
+    mass = 0.0
+    for tile in range(target.tiles):
+        if target.maxima[tile] >= target.cutoff:
+            mass += _weigh_residual(target, drafter, columns, ratio, tile)
+    return mass
+
+
+@native
+def add_draft(block: Block, target: Row, only: int, drafter: Row, draft: int, seed: int, position: int) -> None:
+    """Test the block so far against the row after it, and then add that row's draft. `drafter` has been begun.
+
+    The target's row has been summarized, unless it keeps just the token `only`. Otherwise `only` is negative.
+    """
+    summarize_and_weigh(drafter, drafter.temperature)
+    weight, draft_mass = math.exp(block.log_weight), _draft_mass(drafter)
+    target_mass = mass_from(target, target.cutoff) if only < 0 else 1.0
+    if block.last_uniform < weight:  # The chance that the block passes is at most its weight.
+        if only < 0:
+            ratio = target_mass / (draft_mass * weight)
+            residual = _residual_mass(target, drafter, block.columns, ratio) * weight / target_mass
+        else:
+            residual = max(weight - _probability(drafter, draft_mass, _column_of(block, only)), 0.0)
+        if block.last_uniform * (residual + 1 - weight) < residual:
+            block.accepted, block.weight = block.size, weight
+    p = _probability(target, target_mass, draft) if only < 0 else 1.0 if draft == only else 0.0
+    q = _probability(drafter, draft_mass, _column_of(block, draft))
+    block.log_weight = BANNED if p == 0 else 0.0 if q == 0 else min(block.log_weight + math.log(p) - math.log(q), 0.0)
+    block.last_uniform = _accepting_uniform(drafter, seed, position, block.size)
+    block.size += 1
+
+
+@native
+def end_block(block: Block) -> None:
+    if block.last_uniform < math.exp(block.log_weight):
+        block.accepted = block.size
