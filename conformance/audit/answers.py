@@ -1,0 +1,102 @@
+"""A server's answer as choices and tokens, whichever endpoint it came from."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..reports.records import RecordError, decode
+from .connection import ServerError
+
+#: Servers write a probability of 0 as null, as -inf, or as a number such as -9999.
+_LOWEST_LOGPROB = -1000
+
+
+class Token(NamedTuple):
+    text: str
+    logprob: float
+    #: The most likely tokens at this position, best first, with their log-probabilities.
+    top: tuple[tuple[str, float], ...]
+
+
+class Choice(NamedTuple):
+    text: str
+    finish: str | None
+    #: Empty if the answer has no log-probabilities.
+    tokens: tuple[Token, ...]
+    #: The number of tokens in the whole answer, if the server counts them.
+    length: int | None
+
+
+@dataclass
+class _Entry:
+    token: str
+    logprob: float | None = None
+    top_logprobs: "list[_Entry] | None" = None
+
+
+@dataclass
+class _Logprobs:
+    """Chat uses `content`, and so does llama.cpp for completions. Other servers' completions use the three lists."""
+
+    content: list[_Entry] | None = None
+    tokens: list[str] | None = None
+    token_logprobs: list[float | None] | None = None
+    top_logprobs: list[dict[str, float | None] | None] | None = None
+
+    def entries(self) -> list[_Entry]:
+        if self.content is not None:
+            return self.content
+        rows = zip(self.tokens or (), self.token_logprobs or (), self.top_logprobs or (), strict=False)
+        return [_Entry(text, value, [_Entry(*pair) for pair in (top or {}).items()]) for text, value, top in rows]
+
+
+@dataclass
+class _Message:
+    content: str | None = None
+
+
+@dataclass
+class _Choice:
+    text: str | None = None
+    message: _Message | None = None
+    finish_reason: str | None = None
+    logprobs: _Logprobs | None = None
+
+
+@dataclass
+class _Usage:
+    completion_tokens: int | None = None
+
+
+@dataclass
+class _Answer:
+    choices: list[_Choice]
+    usage: _Usage | None = None
+
+
+def choices_of(document: object) -> list[Choice]:
+    try:
+        answer = decode(_Answer, document)
+    except RecordError as error:
+        raise ServerError(f"the answer is not a completion: {error}") from None
+    if not answer.choices:
+        raise ServerError("the answer has no choices")
+    return [
+        Choice(
+            text=(choice.message.content if choice.message else choice.text) or "",
+            finish=choice.finish_reason,
+            tokens=tuple(map(_token, choice.logprobs.entries())) if choice.logprobs else (),
+            length=answer.usage.completion_tokens if answer.usage else None,
+        )
+        for choice in answer.choices
+    ]
+
+
+def _token(entry: _Entry) -> Token:
+    top = [(each.token, value) for each in entry.top_logprobs or () if (value := _logprob(each)) > _LOWEST_LOGPROB]
+    logprob = dict(top).get(entry.token, _LOWEST_LOGPROB) if entry.logprob is None else _logprob(entry)
+    return Token(entry.token, logprob, tuple(sorted(top, key=lambda pair: -pair[1])))
+
+
+def _logprob(entry: _Entry) -> float:
+    """A NaN, or a value that is well above 0, is no log-probability."""
+    return entry.logprob if entry.logprob is not None and _LOWEST_LOGPROB < entry.logprob < 0.01 else _LOWEST_LOGPROB

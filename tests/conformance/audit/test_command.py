@@ -1,0 +1,167 @@
+"""What the `audit` command sends, and where. Every server here is a mock on loopback that the test starts."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from simulated_server import Simulated
+
+from portable_sampling_conformance.audit.connection import KEY_VARIABLE, Refused, base_url
+from portable_sampling_conformance.audit.report import read_audit, write_audit
+from portable_sampling_conformance.cli import main
+
+KEY = "sk-secret/KEY+123"
+SAMPLE = Path(__file__).parents[1] / "samples/audit-1.json"
+
+
+@pytest.fixture
+def serve():
+    """Starts a server. `answer` gets the path and the body, and returns a status, a body and headers."""
+    servers = []
+
+    def start(answer):
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                server.seen.append((self.path, {name.lower(): value for name, value in self.headers.items()}))
+                status, body, headers = answer(
+                    self.path, json.loads(self.rfile.read(int(self.headers["content-length"])))
+                )
+                self.send_response(status)
+                for name, value in {"content-type": "application/json", **headers}.items():
+                    self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+
+            def log_message(self, *_):
+                pass
+
+        servers.append(server := ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+        server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        return server
+
+    yield start
+    for server in servers:
+        server.shutdown()
+        server.server_close()
+
+
+def correct(path, body):
+    try:
+        return 200, Simulated().post(path, body), {}
+    except Refused as refusal:
+        return 400, {"error": {"message": str(refusal)}}, {}
+
+
+def audit(server, *options):
+    return main(["audit", "--url", server.url, "--model", "mock", *(options or ("--check", "max-tokens"))])
+
+
+def test_the_environment_sends_nothing_elsewhere_and_adds_no_secret(serve, monkeypatch):
+    server, other = serve(correct), serve(correct)
+    for name in ("OPENAI_BASE_URL", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"):
+        monkeypatch.setenv(name, other.url)
+    for name in ("NO_PROXY", "no_proxy", KEY_VARIABLE):
+        monkeypatch.delenv(name, raising=False)
+    for name in ("OPENAI_API_KEY", "OPENAI_ADMIN_KEY", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+        monkeypatch.setenv(name, "ambient")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Token: ambient")
+    assert audit(server) == 0
+    assert not other.seen and "ambient" not in str(server.seen) and os.environ["OPENAI_API_KEY"] == "ambient"
+    assert {path for path, _ in server.seen} == {"/v1/completions"}
+
+
+@pytest.mark.parametrize("status", [301, 307, 308])
+def test_a_redirect_is_not_followed(serve, status, capsys):
+    other = serve(correct)
+    assert audit(serve(lambda path, _: (status, {}, {"location": other.url + path}))) == 2
+    assert not other.seen and "redirects" in capsys.readouterr().err
+
+
+def test_the_key_is_sent_and_reaches_no_output(serve, tmp_path):
+    """The server quotes the key in its errors, its headers and its text, and the package is told to log everything."""
+
+    def echo(path, body):
+        if "min_tokens" in body or "n" in body:
+            return 400 if "n" in body else 500, {"error": {"message": f"{'x' * 290} {KEY}"}}, {"x-echo": KEY}
+        return 200, {"choices": [{"text": KEY[:1] * 40, "finish_reason": KEY}]}, {"x-echo": KEY}
+
+    server, path = serve(echo), tmp_path / "audit.json"
+    command = [sys.executable, "-m", "portable_sampling_conformance.cli", "audit", "--url", f"{server.url}/{KEY}"]
+    command += ["--model", KEY, "--json", path, "--check=n", "--check=stop", "--check=min-tokens"]
+    environment = os.environ | {KEY_VARIABLE: f" {KEY}\r\n", "OPENAI_LOG": "debug"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert [finding.outcome for finding in read_audit(path).findings] == ["refused", "failed", "error"], done.stderr
+    assert KEY[:6] not in done.stdout + done.stderr + path.read_text()
+    assert {headers["authorization"] for _, headers in server.seen} == {f"Bearer {KEY}"}
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        ((401, {"error": {"message": f"wrong key {KEY[:9]}..."}}, {}), KEY_VARIABLE),
+        ((404, {"error": {"message": "no such model"}}, {}), "HTTP 404: no such model"),
+        ((429, {}, {}), "lower --concurrency"),
+        ((200, b"<html>", {}), "not JSON"),
+        ((200, b"<html>", {"content-type": "text/html"}), "not a completion"),
+        ((200, {"choices": []}, {}), "no choices"),
+    ],
+)
+def test_a_server_that_gives_no_completion_is_explained(serve, answer, cause, monkeypatch, capsys):
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    assert audit(serve(lambda *_: answer)) == 2
+    error = capsys.readouterr().err
+    assert cause in error and KEY[:6] not in error
+
+
+def test_chat_is_used_if_there_are_no_completions(serve, tmp_path):
+    def only_chat(path, body):
+        if "chat" not in path:
+            return 404, {}, {}
+        choice = {"message": {"content": "a"}, "finish_reason": "length"}
+        return 200, {"choices": [choice], "usage": {"completion_tokens": body["max_tokens"]}}, {}
+
+    assert audit(serve(only_chat), "--check", "Max_Tokens", "--json", str(tmp_path / "audit.json")) == 0
+    assert read_audit(tmp_path / "audit.json").endpoint == "chat"
+
+
+def test_a_server_that_keeps_failing_is_left_alone(serve, tmp_path, capsys):
+    server = serve(lambda path, body: correct(path, body) if len(server.seen) < 12 else (500, {}, {}))
+    assert audit(server, "--json", str(tmp_path / "audit.json")) == 1
+    report = read_audit(tmp_path / "audit.json")
+    assert report.counts == {"error": 3, "not-run": 16} and report.requests == len(server.seen) < 100
+    assert "Sending at most" in capsys.readouterr().err
+
+
+def test_bad_options_send_nothing(serve, monkeypatch, capsys):
+    server = serve(correct)
+    for url, options, cause in (
+        ("", (), "must be an http or https address"),
+        (server.url.removeprefix("http://"), (), "must be an http or https address"),
+        (server.url.replace("//", f"//user:{KEY.replace('/', '')}@"), (), "must not have a password"),
+        (f"{server.url}/v1?key={KEY}", (), "must not have a password"),
+        (server.url, ("--check", "top-q"), "there is no check 'top-q'"),
+    ):
+        assert main(["audit", "--url", url, "--model", "mock", *options]) == 2
+        error = capsys.readouterr().err
+        assert cause in error and KEY[:6] not in error
+    monkeypatch.setenv(KEY_VARIABLE, f"{KEY}\nmore")
+    assert audit(server) == 2 and KEY[:6] not in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main(["audit", "--model", "mock"])
+    assert not server.seen
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/ ", "/v1/completions", "/v1/chat/completions"])
+def test_the_url_may_be_typed_in_any_usual_way(path):
+    assert base_url(f"http://localhost:8000{path}") == "http://localhost:8000/v1"
+
+
+def test_the_stored_sample_opens_whole(tmp_path):
+    write_audit(tmp_path / "again.json", read_audit(SAMPLE))
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(SAMPLE.read_text())
