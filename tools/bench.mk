@@ -24,7 +24,9 @@ $(CURDIR)/$(PACK)/llama/lib/libllama.so:
 bench-figures: $(READY) $(PACK)/logits.pt $(LIBLLAMA)
 	OMP_NUM_THREADS=1 LIBLLAMA=$(LIBLLAMA) $(BIN)/portable-sampling bench --backend cpu --device cpu --targets \
 		--logits $(PACK)/logits.pt --json build/benchmarks/cpu.json
-	$(BIN)/python tools/store_results.py build/benchmarks/cpu.json
+	OMP_NUM_THREADS=1 LIBLLAMA=$(LIBLLAMA) $(BIN)/portable-sampling bench --backend eager --device cpu --targets \
+		--op sample --op Sampler.step --commit $(COMMIT) --logits $(PACK)/logits.pt --json build/benchmarks/eager-cpu.json
+	$(BIN)/python tools/store_results.py build/benchmarks/cpu.json build/benchmarks/eager-cpu.json
 	$(BIN)/python tools/bench_generate.py results/benchmarks/cpu-generation.json $(COMMIT)
 	$(BIN)/python tools/bench_figures.py
 
@@ -57,7 +59,7 @@ rehearse-gpu: .venvs/cuda-oldest/.ready $(PACK)/logits.pt
 # The peers' real code without a GPU: vLLM's kernels in Triton's interpreter, FlashInfer's signatures, and llama.cpp.
 test-peers: $(READY) $(PACK)/peers-cpu/vllm/__init__.py $(LIBLLAMA)
 	OMP_NUM_THREADS=1 TRITON_INTERPRET=1 PYTHONPATH=$(PACK)/peers-cpu LIBLLAMA=$(LIBLLAMA) $(BIN)/python -m pytest \
-		-m peers tests/conformance/bench
+		-m peers tests/conformance/bench tests/conformance/audit
 
 $(PACK)/peers-cpu/vllm/__init__.py: tools/pack_peers.py tools/vllm_kernels_only.py | $(READY)
 	rm -rf $(PACK)/peers-cpu

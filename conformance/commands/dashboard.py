@@ -1,4 +1,4 @@
-"""Build a static site from conformance reports, benchmark results and costs."""
+"""Build a static site from conformance reports, benchmark results, costs and audits."""
 
 import argparse
 import sys
@@ -19,12 +19,14 @@ def run(options: argparse.Namespace) -> int:
     from ..dashboard.site import write_site
 
     check_writable(Path(options.out, "index.html"))
-    backends, others = collect(options.files)
+    backends, audits, others = collect(options.files)
     for path in others:
         print(f"Left out {path}: it {NOT_OURS}.", file=sys.stderr)
     reports, results = sum(len(b.reports) for b in backends), sum(len(b.benchmarks) for b in backends)
     counts = f"backends: {len(backends)}, reports: {reports}, results: {results}"
     if costs := sum(len(b.costs) for b in backends):
         counts += f", costs: {costs}"
-    print(f"Wrote {write_site(backends, options.out)} ({counts})")
+    if audits:
+        counts += f", audits: {len(audits)}"
+    print(f"Wrote {write_site(backends, audits, options.out)} ({counts})")
     return 0

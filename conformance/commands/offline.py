@@ -69,6 +69,7 @@ def run(options: argparse.Namespace) -> int:
         chosen = {"ops": tuple(options.op), "quick": options.quick, "full_power": options.full_power}
         setup = f"{vendors.__name__}:{options.vendor}"
         report = run_suite(Settings(backend=options.vendor, device="cpu", setup=setup, **chosen), Progress())
+        report = dataclasses.replace(report, simulated_chips=vendors.toolchains_of(options.vendor)[0].chips)
     environment = vendors.with_toolchain(report.environment, options.vendor)
     report = dataclasses.replace(report, compiled=tuple(compiled), environment=environment)
     if options.json:

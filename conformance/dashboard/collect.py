@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 
+from ..audit import report as audit_file
 from ..bench import results
 from ..bench import summary as benchmark_summary
 from ..errors import UsageError
@@ -13,15 +14,16 @@ from ..reports import report
 from ..reports import summary as report_summary
 from ..reports.files import FileError, format_of, json_files
 
-_Record = report.Report | results.Benchmark | costs_file.Costs
+_Record = report.Report | results.Benchmark | costs_file.Costs | audit_file.Audit
 _READERS: dict[str, Callable[[Path], _Record]] = {
     report.FORMAT: report.read_report,
     report.SUMMARY_FORMAT: report.read_report,
     results.FORMAT: results.read_benchmark,
     benchmark_summary.FORMAT: benchmark_summary.read_result_or_summary,
     costs_file.FORMAT: costs_file.read_costs,
+    audit_file.FORMAT: audit_file.read_audit,
 }
-NOT_OURS = "is neither a conformance report, a benchmark result nor a costs file"
+NOT_OURS = "is neither a conformance report, a benchmark result, a costs file nor an audit"
 
 
 @dataclass
@@ -62,8 +64,9 @@ def _without_copies(records: list[_Record]) -> list[_Record]:
     return [record for text, record in distinct.items() if text not in summaries]
 
 
-def collect(paths: Iterable[str]) -> tuple[list[Records], list[Path]]:
-    """The records by backend, and the JSON files in the given folders that the site has no use for."""
+def collect(paths: Iterable[str]) -> tuple[list[Records], list[audit_file.Audit], list[Path]]:
+    """The records by backend, the audits from the newest, and the JSON files in the folders that are none of ours."""
+    audits = []
     backends: dict[str, Records] = {}
     found, others = [], []
     for path, named in _files(paths):
@@ -81,6 +84,9 @@ def collect(paths: Iterable[str]) -> tuple[list[Records], list[Path]]:
             raise FileError(path, problem) from None
         found.append(record)
     for record in _without_copies(found):
+        if isinstance(record, audit_file.Audit):
+            audits.append(record)
+            continue
         if isinstance(record, costs_file.Costs):
             for name, share in record.by_backend().items():
                 backends.setdefault(name, Records(name)).costs.append(share)
@@ -90,11 +96,12 @@ def collect(paths: Iterable[str]) -> tuple[list[Records], list[Path]]:
             records.reports.append(record)
         else:
             records.benchmarks.append(record)
-    if not backends:
+    if not backends and not audits:
         raise UsageError(
             "no conformance report or benchmark result was found: `check --json` and `bench --json` write them"
         )
     for records in backends.values():
         for runs in (records.reports, records.benchmarks, records.costs):
             runs.sort(key=lambda record: moment(record.created))
-    return sorted(backends.values(), key=lambda records: records.name.casefold()), others
+    audits.sort(key=lambda audit: moment(audit.created), reverse=True)
+    return sorted(backends.values(), key=lambda records: records.name.casefold()), audits, others

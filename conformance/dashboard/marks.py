@@ -29,7 +29,9 @@ def of(standing: Standing | None, run_failed: bool = False) -> Mark:
     if standing.evidence == "compiled":
         passed = standing.verdict == "passed"
         return Mark("stand-in", "○ compiled", "never run") if passed else Mark("bad", "✗ failed", "to compile")
-    tally = f"{standing.passed:,} of {standing.total:,} passed"
+    skipped = f"{standing.skipped:,} skipped" * bool(standing.skipped)
+    failed = standing.total - standing.passed - standing.skipped
+    tally = _joined(f"{standing.passed:,} passed", f"{failed:,} did not" * bool(failed), skipped)
     if standing.verdict == "failed":
         return Mark("bad", "✗ failed", tally)
     if standing.verdict == "known failures":
@@ -37,7 +39,6 @@ def of(standing: Standing | None, run_failed: bool = False) -> Mark:
     doubts = _joined(_SCOPES[standing.scope], "the run failed" * run_failed)
     if standing.evidence != "device":
         return Mark("stand-in", f"○ {standing.evidence}", _joined(tally, doubts))
-    skipped = f"{standing.skipped:,} skipped" * bool(standing.skipped)
     if gaps := _joined(skipped, doubts) or "a single case" * (standing.passed == 1):
         return Mark("partial", f"◐ {standing.passed:,} passed", gaps)
     return Mark("good", "✓ passed", f"all {standing.total:,} cases")

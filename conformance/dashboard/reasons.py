@@ -15,6 +15,11 @@ class Reason:
     #: The ids of those cases. A summary does not have them.
     ids: list[str] = field(default_factory=list)
 
+    @property
+    def unnamed(self) -> Counter[str]:
+        """By op, how many of the cases have no id here."""
+        return self.counts - Counter(case_id.partition("/")[0] for case_id in self.ids)
+
 
 def of(run: Run) -> list[Reason]:
     """Skips come before fallbacks, and the commonest reason comes first."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jinja2
 
+from ..audit.report import Audit
 from ..bench.results import Benchmark
 from ..bench.text import figure
 from ..reports.files import PathLike, write_text
@@ -17,6 +18,7 @@ from .collect import Records, moment
 
 _HERE = Path(__file__).parent
 _MARK = '<meta name="generator" content="portable-sampling dashboard">'
+_AUDITS_PAGE = "servers.html"
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,8 @@ def _in_order(ops: Iterable[str]) -> list[str]:
     return sorted(ops, key=lambda op: (op != "sample", op))
 
 
-def write_site(backends: list[Records], folder: PathLike) -> Path:
-    """Returns the front page. Pages of backends that an earlier build had and this one lacks are removed."""
+def write_site(backends: list[Records], audits: list[Audit], folder: PathLike) -> Path:
+    """Returns the front page. Pages that an earlier build had and this one lacks are removed."""
     pages = [Page(records, standings.columns(records), timings.machines(records)) for records in backends]
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "templates"),
@@ -80,18 +82,24 @@ def write_site(backends: list[Records], folder: PathLike) -> Path:
     templates.filters |= {"when": lambda text: f"{moment(text):%Y-%m-%d %H:%M} UTC"}
     templates.filters |= {"label": timings.label, "chart_data": timings.chart_data}
     templates.globals |= {"chips": chips, "costs": costs, "marks": marks, "reasons": reasons, "timings": timings}
+    templates.globals |= {"pages": pages, "audits": audits, "audits_page": _AUDITS_PAGE}
+    templates.globals["known_peers"] = timings.peers_by_hardware(m for page in pages for m in page.machines)
+
+    def render(template: str, file: str, page: Page | None = None, **values: object) -> dict[str, str]:
+        return {file: templates.get_template(template).render(file=file, page=page, **values)}
+
     columns = [(page, column) for page in pages for column in page.columns]
     columns.sort(key=lambda pair: pair[1].evidence != "device")
     ops = _in_order({op for _, column in columns for op in column.standings})
-    texts = {page.file: templates.get_template("backend.html").render(pages=pages, page=page) for page in pages}
-    texts |= {f"static/{path.name}": path.read_text(encoding="utf-8") for path in (_HERE / "static").iterdir()}
-    texts |= {
-        ".nojekyll": "",
-        "index.html": templates.get_template("index.html").render(pages=pages, page=None, ops=ops, columns=columns),
-    }
+    texts = {f"static/{path.name}": path.read_text(encoding="utf-8") for path in (_HERE / "static").iterdir()}
+    for page in pages:
+        texts |= render("backend.html", page.file, page)
+    if audits:
+        texts |= render("audits.html", _AUDITS_PAGE)
+    texts |= {".nojekyll": ""} | render("index.html", "index.html", ops=ops, columns=columns)
     for name, text in texts.items():
         write_text(Path(folder, name), text)
-    for old in Path(folder).glob("backend-*.html"):
+    for old in (*Path(folder).glob("backend-*.html"), Path(folder, _AUDITS_PAGE)):
         if old.name not in texts and old.is_file() and _MARK.encode() in old.read_bytes():
             old.unlink()
     return Path(folder, "index.html")

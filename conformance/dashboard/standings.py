@@ -45,7 +45,25 @@ class Column:
     @property
     def place(self) -> str:
         """Where it ran. A simulator's CPU is not the backend's device, so it is not named as one."""
-        return self.device or ("Triton's interpreter" if self.evidence == "interpreted" else "CPU simulator")
+        if self.evidence in ("simulated", "interpreted"):
+            return ", ".join(self._simulated) or (
+                "Triton's interpreter" if self.evidence == "interpreted" else "CPU simulator"
+            )
+        return self.device or "no chip"
+
+    @property
+    def only_compiled(self) -> list[str]:
+        """The chips whose code was compiled, and is not known to have run."""
+        if self.evidence in ("device", "compiled"):
+            return []
+        return sorted({result.chip for result in self.newest.compiled} - set(self._simulated))
+
+    @property
+    def _simulated(self) -> list[str]:
+        """If a report does not say which of several chips was simulated, none gets the credit."""
+        chips = {result.chip for result in self.newest.compiled}
+        is_plain = self.evidence == "simulated" and len(chips) == 1
+        return sorted(self.newest.simulated_chips or (chips if is_plain else ()))
 
     @property
     def cpu(self) -> bool:

@@ -2,12 +2,16 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import Any
 from urllib.parse import urlencode
 
-from ..bench.results import Benchmark, Case, Measurement, Timing
+from ..bench.results import STEP, Benchmark, Case, Measurement, Timing
 from ..offline.costs.results import Costs
 from .collect import Records, moment
+
+#: What the front page shows. The step is what an engine calls.
+HEADLINE_OPS = (STEP, "sample")
 
 
 @dataclass
@@ -17,8 +21,8 @@ class Scenario:
     #: The newest run that has it. Curves and ratios come from that one run.
     run: Benchmark
     measurements: dict[int, Measurement]
-    #: By batch size: the number of each run that timed it, with our mean and the best peer's.
-    trend: dict[int, list[tuple[int, float, float | None]]] = field(default_factory=dict)
+    #: By batch size: the number of each run that timed it, our mean, and each peer's best mean.
+    trend: dict[int, list[tuple[int, float, dict[str, float | None]]]] = field(default_factory=dict)
 
     @property
     def case(self) -> Case:
@@ -27,6 +31,10 @@ class Scenario:
     @property
     def faults(self) -> int:
         return sum(m.ours.outcome != "passed" for m in self.measurements.values())
+
+    @property
+    def loses(self) -> bool:
+        return any((m.speedup() or 1) < 1 for m in self.measurements.values())
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,18 @@ def by_op(scenarios: Iterable[Scenario]) -> dict[str, list[Scenario]]:
     return {op: [scenario for alike in own.values() for scenario in alike] for op, own in groups.items()}
 
 
+def peers_of(run: Benchmark) -> set[str]:
+    return {peer.who for m in run.measurements for peer in m.peers if peer.time}
+
+
+def peers_by_hardware(machines: Iterable["Machine"]) -> dict[str, set[str]]:
+    """The peers that any backend's run was timed beside. A run that lacks one may look better than it is."""
+    found: dict[str, set[str]] = {}
+    for machine in machines:
+        found.setdefault(machine.hardware, set()).update(*map(peers_of, machine.runs))
+    return found
+
+
 def batches(scenarios: Iterable[Scenario]) -> list[int]:
     return sorted({batch for scenario in scenarios for batch in scenario.measurements})
 
@@ -85,25 +105,29 @@ class Machine:
                 scenario.run, scenario.measurements = run, {}
             scenario.measurements[m.case.batch] = m
             if m.ours.time:
-                peer = m.best_peer()
-                scenario.trend.setdefault(m.case.batch, []).append(
-                    (len(self.runs), m.ours.time.mean, peer.mean if peer else None)
-                )
+                peers = {peer.who: best.mean for peer in m.peers if (best := m.best_peer([peer.who]))}
+                scenario.trend.setdefault(m.case.batch, []).append((len(self.runs), m.ours.time.mean, peers))
         self.runs.append(run)
 
     def ratios(self, op: str, backend: str) -> Ratios | None:
         return ratios([scenario for scenario in self.scenarios.values() if scenario.case.op == op], backend)
 
-    def headline(self) -> list[Scenario]:
-        """`sample` on the newest run's first inputs, or its first op if it did not time `sample`.
+    def headlines(self) -> list[list[Scenario]]:
+        """The front page's tables, each of one op and one kind of inputs.
 
-        Cases that no peer was timed in are left to the backend's page, unless all are such.
+        They cover `HEADLINE_OPS`, or else the newest run's first op. Each op has its first inputs, and every scenario
+        on other inputs that loses to a peer. Cases without a peer are left out, unless the op has no others.
         """
-        cases = [m.case for m in self.runs[-1].measurements]
-        first = next((case for case in cases if case.op == "sample"), cases[0])
-        alike = [s for s in self.scenarios.values() if (s.case.op, s.case.inputs) == (first.op, first.inputs)]
-        compared = [replace(s, measurements=_with_peers_or_faults(s.measurements)) for s in alike]
-        return [s for s in compared if s.measurements] or alike
+        ops, tables = by_op(self.scenarios.values()), []
+        newest = [m.case for run in reversed(self.runs) for m in run.measurements]
+        for op in [op for op in HEADLINE_OPS if op in ops] or [newest[0].op]:
+            first = next(case.inputs for case in newest if case.op == op)
+            alike = [s for s in ops[op] if s.case.inputs == first]
+            compared = [replace(s, measurements=_with_peers_or_faults(s.measurements)) for s in alike]
+            tables.append([s for s in compared if s.measurements] or alike)
+            losses = [s for s in ops[op] if s.case.inputs != first and s.loses]
+            tables += [list(group) for _, group in groupby(losses, key=lambda s: s.case.inputs)]
+        return tables
 
 
 def _with_peers_or_faults(measurements: dict[int, Measurement]) -> dict[int, Measurement]:

@@ -144,6 +144,8 @@ class Report:
     #: The backend's remarks by op, such as what its `sample` is composed of.
     notes: dict[str, str] = field(default_factory=dict)
     compiled: tuple[CompileResult, ...] = ()
+    #: Of the chips in `compiled`, those whose code the simulator ran. Reports of release 0.1 do not say.
+    simulated_chips: tuple[str, ...] = ()
     #: What fails the run without being one case's fault, such as a stale known failure.
     problems: tuple[str, ...] = ()
     false_alarm: float | None = None

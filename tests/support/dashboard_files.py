@@ -2,9 +2,11 @@
 
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
+from pathlib import Path
 
 from bench_helpers import case, environment, measurement, report, result, timing
 
+from portable_sampling_conformance.audit.report import read_audit, write_audit
 from portable_sampling_conformance.bench.results import write_benchmark
 from portable_sampling_conformance.offline.costs.results import Costs, HostCost, HostTime, write_costs
 from portable_sampling_conformance.reports.report import CaseResult, CompileResult, write_report
@@ -99,4 +101,9 @@ def write_mixed(folder):
     loss = measurement(run.measurements[0].case, 100, who="acme")
     loss = replace(loss, peers=(timing("numpy", 18, route="argmax"), timing("torch", 50, route="sort")))
     write_benchmark(folder / "timed-new.json", replace(run, measurements=(loss,)))
+    audit = read_audit(Path(__file__).parents[1] / "conformance/samples/audit-1.json")
+    write_audit(folder / "audit.json", audit)
+    finding = replace(audit.findings[0], check=MARKUP, claim=MARKUP, message=MARKUP, settings={MARKUP: [MARKUP]})
+    findings = tuple(replace(finding, outcome=outcome, detectable=None) for outcome in ("refused", "unsupported"))
+    write_audit(folder / "markup.json", replace(audit, url=MARKUP, model=MARKUP, only=(MARKUP,), findings=findings))
     write_costs(folder / "costs.json", host_costs(MARKUP, "2026-01-01T00:00:00Z", "ccccccc"))

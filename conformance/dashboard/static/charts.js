@@ -9,7 +9,12 @@ const unique = (values) => [...new Set(values)];
 
 // Told apart by marker as well as by colour. A peer keeps its look in every chart.
 const LOOKS = [["#e08a00", "rect"], ["#009e73", "triangle"], ["#cc66a8", "rectRot"], ["#d5500f", "rectRounded"]];
-const PEERS = unique(machines.flatMap((m) => m.scenarios).flatMap((s) => s.points).flatMap((p) => p.peers.map((q) => q.who)));
+const SCENARIOS = machines.flatMap((m) => m.scenarios);
+const PEERS = unique([
+  ...SCENARIOS.flatMap((s) => s.points).flatMap((p) => p.peers.map((q) => q.who)),
+  ...SCENARIOS.flatMap((s) => Object.values(s.trend).flat()).flatMap(([, , peers]) => Object.keys(peers)),
+]);
+const lookOf = (who) => LOOKS[PEERS.indexOf(who) % LOOKS.length];
 const CHOICES = ["hardware", "title", "inputs", "batch"];
 
 function line(label, data, look, more = {}) {
@@ -24,12 +29,12 @@ function byBatch(points, key) {
   const provider = points[0].ours.who;
   return [
     line(provider === backend ? backend : `${backend} (by ${provider})`, along((p) => p.ours), [colour("--ours"), "circle"], { borderWidth: 3 }),
-    ...PEERS.map((who, index) => line(who, along((p) => p.peers.find((q) => q.who === who)), LOOKS[index % LOOKS.length])),
+    ...PEERS.map((who) => line(who, along((p) => p.peers.find((q) => q.who === who)), lookOf(who))),
     line("floor", along((p) => p.floor), [colour("--quiet"), "crossRot"], { borderDash: [5, 4] }),
   ];
 }
 
-function draw(id, lines, x, y, unit, heading) {
+function draw(id, lines, scales, unit, heading) {
   const datasets = lines.filter((dataset) => dataset.data.length);
   Chart.getChart(id)?.destroy();
   element(id).hidden = !datasets.length;
@@ -44,7 +49,7 @@ function draw(id, lines, x, y, unit, heading) {
       animation: false,
       maintainAspectRatio: false,
       interaction: { mode: "nearest", axis: "x", intersect: false },
-      scales: { x, y },
+      scales,
       plugins: {
         legend: { position: "bottom", labels: { usePointStyle: true, boxHeight: 8, generateLabels } },
         tooltip: {
@@ -88,15 +93,23 @@ function timeAxis(lines) {
 
 function drawTrend(machine, trend) {
   const runs = trend.map(([run]) => machine.runs[run]);
-  const along = (column) => trend.map((entry, x) => ({ x, y: entry[column] }));
+  const along = (pick) => trend.map((entry, x) => ({ x, y: pick(entry) }));
   const x = { type: "linear", min: -0.5, max: runs.length - 0.5, grid: { display: false } };
   const stride = Math.ceil(runs.length / 12);
   x.afterBuildTicks = (axis) => (axis.ticks = runs.map((_, value) => ({ value })).filter(({ value }) => value % stride === 0));
   x.ticks = { maxRotation: 0, autoSkipPadding: 16, callback: (value) => runs[value]?.tick };
-  const lines = [line(backend, along(1), [colour("--ours"), "circle"]), line("best peer", along(2), LOOKS[0])];
-  draw("trend", lines, x, { beginAtZero: true, title: titled("µs") }, " µs", (value) => runs[value].label);
+  const ours = line(backend, along(([, mean]) => mean), [colour("--ours"), "circle"], { borderWidth: 3 });
+  const best = trend.map(([, , peers]) => Object.keys(peers).sort((a, b) => peers[a] - peers[b])[0]);
+  // A peer can be many times slower, so it has a scale of its own. On a shared one, our line would be flat.
+  const peers = unique(best.filter((who) => who != null)).map((who) =>
+    line(`${who} (right scale)`, along(([, , means]) => means[who]), lookOf(who), { yAxisID: "peer", borderDash: [5, 4], borderWidth: 1 }),
+  );
+  const y = { beginAtZero: true, grace: "10%", title: { ...titled("Ours, µs"), color: colour("--ours") } };
+  const peer = { display: "auto", position: "right", beginAtZero: true, grace: "60%", grid: { display: false }, title: titled("Best peer, µs") };
+  draw("trend", [ours, ...peers], { x, y, peer }, " µs", (value) => runs[value].label);
   element("trend-note").textContent =
-    `${runs.length.toLocaleString("en")} run${runs.length === 1 ? "" : "s"} on ${machine.hardware}, oldest first.`;
+    `${runs.length.toLocaleString("en")} run${runs.length === 1 ? "" : "s"} on ${machine.hardware}, oldest first.` +
+    (peers.length ? " The two scales differ, so the Latency chart is the one that shows who is faster." : "");
 }
 
 function fillTable(points) {
@@ -126,13 +139,15 @@ function fillTable(points) {
 
 // Fills a menu, keeps the wanted entry if it is still there, and returns the choice.
 function offer(id, values, wanted, fallback = values[0]) {
-  const chosen = values.includes(wanted.get(id)) ? wanted.get(id) : fallback;
-  element(id).replaceChildren(...values.map((value) => new Option(value, value, false, value === chosen)));
-  return chosen;
+  const choice = values.includes(wanted.get(id)) ? wanted.get(id) : fallback;
+  element(id).replaceChildren(...values.map((value) => new Option(value, value, false, value === choice)));
+  return choice;
 }
 
-function show() {
-  const wanted = new URLSearchParams(location.hash.slice(1));
+const address = () => new URLSearchParams(location.hash.slice(1));
+const chosen = () => new URLSearchParams(CHOICES.map((id) => [id, element(id).value]).filter(([, value]) => value));
+
+function show(wanted) {
   Chart.defaults.color = colour("--quiet");
   Chart.defaults.borderColor = colour("--line");
   Chart.defaults.font.family = "system-ui, sans-serif";
@@ -148,11 +163,16 @@ function show() {
   const batch = offer("batch", batches, wanted, batches.includes("32") ? "32" : batches.at(-1));
 
   const [times, heading] = [byBatch(points, "mean"), (value) => `Batch ${value}`];
-  draw("latency", times, batchAxis(points), timeAxis(times), " µs", heading);
+  draw("latency", times, { x: batchAxis(points), y: timeAxis(times) }, " µs", heading);
   const shareAxis = { beginAtZero: true, suggestedMax: 100, ticks: { callback: (value) => `${value}%` } };
-  element("no-bandwidth").hidden = draw("bandwidth", byBatch(points, "share"), batchAxis(points), shareAxis, "%", heading);
+  element("no-bandwidth").hidden = draw("bandwidth", byBatch(points, "share"), { x: batchAxis(points), y: shareAxis }, "%", heading);
   drawTrend(machine, trend[batch] ?? []);
   fillTable(points);
+  const absent = CHOICES.filter((id) => wanted.has(id) && wanted.get(id) !== element(id).value);
+  element("no-such-case").hidden = !absent.length;
+  element("no-such-case").textContent =
+    `These results have nothing for ${absent.map((id) => `“${wanted.get(id)}”`).join(" with ")}, which the address asks for. ` +
+    `The charts show ${absent.map((id) => `“${element(id).value || "no timed batch"}”`).join(" with ")} instead.`;
   element("run").textContent = `${title} · ${inputs} · ${hardware} · ${older ? "Older run" : "Run"} of ${run}`;
   element("run").classList.toggle("caveat", older);
 }
@@ -160,7 +180,8 @@ function show() {
 // The choices live in the address, so that a view can be linked to and Back undoes a change.
 for (const id of CHOICES) {
   element(id).addEventListener("change", () => {
-    location.hash = new URLSearchParams(CHOICES.map((name) => [name, element(name).value]));
+    show(chosen()); // The other menus may have to follow, and the address must name a case that exists.
+    location.hash = chosen();
   });
 }
 // A cell's link changes only the address. Scroll once it has, so that Back returns to the cell.
@@ -169,6 +190,20 @@ addEventListener("click", (event) => {
     setTimeout(() => element("controls").scrollIntoView());
   }
 });
-addEventListener("hashchange", show);
-matchMedia("(prefers-color-scheme: dark)").addEventListener("change", show);
-show();
+// A link to a section keeps the choices in the address, so that the chart survives it, and a reload too.
+for (const link of document.querySelectorAll(".sections a")) {
+  const section = link.hash.slice(1);
+  link.addEventListener("click", () => {
+    link.hash = `${chosen()}&section=${section}`;
+    if (link.hash === location.hash) element(section).scrollIntoView(); // No change of address will do it.
+  });
+}
+
+function follow() {
+  show(address());
+  element(address().get("section"))?.scrollIntoView();
+}
+
+addEventListener("hashchange", follow);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", () => show(address()));
+follow();

@@ -121,7 +121,7 @@ def test_every_page_draws_and_fits(browser, sites, site, width):
         browser.get(page.as_uri())
         assert browser.get_log("browser") == []  # A script's error, or a request that failed.
         assert browser.execute_script("return [window.injected, document.images.length]") == [None, 0]
-        timed = page.name != "index.html" and not text(browser, "#no-timings")
+        timed = page.name.startswith("backend-") and not text(browser, "#no-timings")
         assert browser.execute_script(PAINTED) == [True] * 3 * timed
         if folder := os.environ.get("SCREENSHOTS"):
             resize(browser, width, min(browser.execute_script("return document.documentElement.scrollHeight"), 2200))
@@ -163,7 +163,7 @@ def test_the_menus_change_the_charts_and_survive_a_reload(browser, sites):
     choose(browser, "hardware", "Chip B", lambda: len(lines("trend")["cuda"]) == 199)
     choose(browser, "title", "sample: greedy", lambda: lines("latency")["vllm"][0] == pytest.approx(252))
     browser.refresh()
-    assert lines("trend")["best peer"] == pytest.approx([624] * 199)
+    assert lines("trend")["vllm (right scale)"] == pytest.approx([624] * 199)
 
 
 def test_skips_and_fallbacks_are_grouped_by_reason(browser, visit):
@@ -218,6 +218,7 @@ def test_older_figures_stand_under_their_own_run(browser, visit, width):
     cells = op_cells(browser, width, "acme")
     assert "older run, 2026-01-01" in cells["entropy"] and "older" not in cells["apply_min_p"]
     card = seen(browser, ".card")[0]
+    assert "Peers: numpy, torch. This run lacks flashinfer, vllm, which other runs on this hardware had." in card
     assert "0.18\u00d7 the best peer's speed" in card and "bbbbbbb" in card
     for page in ("index", "backend-acme"):
         visit("mixed", page)
@@ -251,8 +252,8 @@ def test_the_front_page_says_first_whether_an_accelerator_ran(browser, visit):
 def test_a_simulated_pass_does_not_look_real(browser, visit, width):
     visit("mixed")
     cells = op_cells(browser, width, "cuda")
-    assert (cells["sample"], cells["entropy"]) == ("○ simulated 3 of 3 passed", "○ compiled never run")
-    assert "not run on its hardware simulated 1 of 3 ops pass in simulation" in seen(browser, ".card")[-1]
+    assert (cells["sample"], cells["entropy"]) == ("○ simulated 3 passed", "○ compiled never run")
+    assert "not run on its hardware simulated 1 of 3 ops pass in simulation" in seen(browser, ".card.unproven")[-1]
     real, simulated = (browser.find_element(By.CSS_SELECTOR, f"td.{look} b") for look in ("good", "stand-in"))
     assert real.value_of_css_property("color") != simulated.value_of_css_property("color")
 
@@ -310,6 +311,50 @@ def test_back_undoes_a_change_of_menu(browser, visit):
     browser.forward()
     wait(browser, lambda: shows("sample: greedy", "32"))
     assert browser.execute_script(LINES, "latency") != first
+
+
+def test_a_link_to_a_section_keeps_the_chart(browser, visit):
+    visit("one", "backend-cuda")
+    choose(browser, "title", "sample: greedy", lambda: "greedy" in browser.current_url)
+    for name, section in (("Every op's speed", "peers"), ("Charts", "controls"), ("Charts", "controls")):
+        browser.execute_script("scrollTo(0, 0)")
+        browser.find_element(By.LINK_TEXT, name).click()
+        wait(
+            browser, lambda section=section: section in browser.current_url and browser.execute_script("return scrollY")
+        )
+        assert browser.execute_script(IN_VIEW, browser.find_element(By.ID, section))
+        assert menus(browser) == ["sample: greedy", "32"]
+    browser.refresh()
+    assert menus(browser) == ["sample: greedy", "32"] and not seen(browser, "#no-such-case")
+
+
+def test_an_address_of_a_case_that_does_not_exist_says_so(browser, sites):
+    browser.get((sites["one"] / "backend-cuda.html").as_uri() + "#title=sample:+<b>mirostat&batch=32")
+    (notice,) = seen(browser, "#no-such-case")
+    assert "nothing for “sample: <b>mirostat”," in notice and "show “sample: top-k-top-p” instead" in notice
+    choose(browser, "title", "sample: greedy", lambda: not seen(browser, "#no-such-case"))
+
+    # A menu that takes away another menu's choice is no mistake of the reader's.
+    browser.get((sites["mixed"] / "backend-acme.html").as_uri())
+    choose(browser, "title", "sample: greedy", lambda: "greedy" in browser.current_url)
+    assert menus(browser) == ["sample: greedy", "32"] and not seen(browser, "#no-such-case")
+
+
+def test_our_trend_fills_its_own_scale(browser, sites):
+    browser.get((sites["thousand"] / "backend-cuda.html").as_uri())
+    lines = browser.execute_script(LINES, "trend")
+    top = browser.execute_script("return Chart.getChart('trend').scales.y.max")
+    assert lines.keys() == {"cuda", "flashinfer (right scale)"} and max(lines["cuda"]) > 0.7 * top
+
+
+def test_an_audit_shows_each_outcome_as_text(browser, visit):
+    visit("mixed")
+    assert seen(browser, ".servers h2") == ["tiny", MARKUP]
+    browser.find_element(By.CSS_SELECTOR, ".servers .card").click()
+    rows = seen(browser, "#audit-1 tbody tr")
+    assert rows[0].startswith("later-tokens") and "✓ passed" in rows[0] and "✗ failed" in rows[-1]
+    assert seen(browser, "#audit-2 td b") == ["! refused", "! unsupported"]
+    assert "only some checks were run" in seen(browser, "#audit-2")[0]
 
 
 def test_columns_that_differ_only_by_triton_say_so(browser, visit):

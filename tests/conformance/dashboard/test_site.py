@@ -7,7 +7,7 @@ import pytest
 from bench_helpers import case, environment, measurement, report, result
 from dashboard_files import MARKUP, cases, host_costs, kernel, timed_run, with_triton
 
-from portable_sampling_conformance.bench.results import write_benchmark
+from portable_sampling_conformance.bench.results import STEP, write_benchmark
 from portable_sampling_conformance.cli import main
 from portable_sampling_conformance.dashboard import costs, marks, standings, timings
 from portable_sampling_conformance.dashboard.collect import Records, collect
@@ -31,14 +31,53 @@ def test_hardware_never_shares_a_trend_or_a_ratio():
     first, second = map(timings.chart_data, timings.machines(Records("cuda", benchmarks=runs)))
     assert (first["hardware"], [run["tick"] for run in first["runs"]]) == ("Chip A", ["0000000", "0000002"])
     assert [mean for _, mean, _ in first["scenarios"][0]["trend"][1]] == pytest.approx([3.15, 3.14895])
-    assert [peer for _, _, peer in second["scenarios"][0]["trend"][1]] == pytest.approx([252])
+    assert [peers["vllm"] for _, _, peers in second["scenarios"][0]["trend"][1]] == pytest.approx([252])
 
 
 def test_the_front_page_keeps_to_the_cases_with_a_peer():
     compared, solo = measurement(case(), 1, {"numpy": 2}), measurement(case(batch=320), 1)
     for run, batches in ((result(compared, solo, measurement(case(setting="biases"), 1)), [8]), (result(solo), [320])):
         (machine,) = timings.machines(Records("cuda", benchmarks=[run]))
-        assert [list(scenario.measurements) for scenario in machine.headline()] == [batches]
+        assert [list(scenario.measurements) for scenario in machine.headlines()[0]] == [batches]
+
+
+def test_the_front_page_has_the_step_and_every_loss():
+    def timed(op, dtype, peer):
+        return measurement(case(op=op, dtype=dtype), 2, {"numpy": peer})
+
+    found = [timed(op, "float32", 4) for op in ("sample", "entropy", STEP)]
+    found += [timed(STEP, "float16", 4), timed(STEP, "bfloat16", 1)]
+    (machine,) = timings.machines(Records("cuda", benchmarks=[result(*found)]))
+    shown = [(table[0].case.op, table[0].case.dtype) for table in machine.headlines()]
+    assert shown == [(STEP, "float32"), (STEP, "bfloat16"), ("sample", "float32")]
+
+
+@pytest.mark.parametrize(
+    ("chips", "simulated", "place", "only_compiled"),
+    [
+        (("gfx942", "sm_80", "sm_90"), ("sm_90",), "sm_90", ["gfx942", "sm_80"]),
+        (("gfx942", "sm_90"), (), "CPU simulator", ["gfx942", "sm_90"]),
+        (("sm_90",), (), "sm_90", []),
+    ],
+)
+def test_a_chip_that_was_only_compiled_has_not_passed(chips, simulated, place, only_compiled):
+    made = report({"sample": "passed"}, evidence="simulated", compiled=tuple(map(kernel, chips)))
+    (column,) = standings.columns(Records("cuda", [replace(made, simulated_chips=simulated)]))
+    assert (column.place, column.only_compiled) == (place, only_compiled)
+
+
+def test_every_skipped_case_is_listed_and_counted(tmp_path):
+    write_report(tmp_path / "r.json", report({}, evidence="simulated", cases=cases("sample", 7, 248)))
+    assert build(tmp_path) == 0
+    assert "7 passed, 248 skipped" in (tmp_path / "site/index.html").read_text()
+    assert (tmp_path / "site/backend-cuda.html").read_text().count("sample/hard/too large-") == 248
+
+
+def test_audits_alone_make_a_site_and_leave_with_their_page(tmp_path):
+    assert build(tmp_path, SAMPLES / "audit-1.json") == 0
+    front, page = ((tmp_path / f"site/{name}.html").read_text() for name in ("index", "servers"))
+    assert "18 passed, 1 failed" in front and "No GPU" not in front and "the output ended after 1" in page
+    assert build(tmp_path, SAMPLES / "report-1.json") == 0 and not (tmp_path / "site/servers.html").exists()
 
 
 def test_the_share_of_bandwidth():
@@ -177,7 +216,7 @@ def test_runs_are_ordered_by_time_and_copies_count_once(tmp_path):
     times = {"a": "2026-01-01T09:00:00Z", "b": "2026-01-01T10:00:00+02:00", "c": "2026-01-01T09:00:00Z"}
     for name, created in times.items():
         write_benchmark(tmp_path / f"{name}.json", result(created=created))
-    ((records,), _) = collect([str(tmp_path)])
+    (records,), _, _ = collect([str(tmp_path)])
     assert [run.created for run in records.benchmarks] == [times["b"], times["a"]]
 
 

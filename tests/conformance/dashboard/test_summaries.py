@@ -66,7 +66,7 @@ def test_a_summary_has_the_same_verdicts_and_serves_as_a_baseline(name):
 def test_a_summary_beside_its_full_file_counts_once(tmp_path):
     results.write_benchmark(tmp_path / "full.json", timed_run(0))
     benchmark_summary.write_summary(tmp_path / "a-summary.json", timed_run(0))
-    (records,), _ = collect([str(tmp_path)])
+    (records,), _, _ = collect([str(tmp_path)])
     assert records.benchmarks == [timed_run(0)]
 
 
