@@ -25,7 +25,7 @@ bench-figures: $(READY) $(PACK)/logits.pt $(LIBLLAMA)
 	OMP_NUM_THREADS=1 LIBLLAMA=$(LIBLLAMA) $(BIN)/portable-sampling bench --backend cpu --device cpu --targets \
 		--logits $(PACK)/logits.pt --json build/benchmarks/cpu.json
 	OMP_NUM_THREADS=1 LIBLLAMA=$(LIBLLAMA) $(BIN)/portable-sampling bench --backend eager --device cpu --targets \
-		--op sample --op Sampler.step --commit $(COMMIT) --logits $(PACK)/logits.pt --json build/benchmarks/eager-cpu.json
+		--commit $(COMMIT) --logits $(PACK)/logits.pt --json build/benchmarks/eager-cpu.json
 	$(BIN)/python tools/store_results.py build/benchmarks/cpu.json build/benchmarks/eager-cpu.json
 	$(BIN)/python tools/bench_generate.py results/benchmarks/cpu-generation.json $(COMMIT)
 	$(BIN)/python tools/bench_figures.py

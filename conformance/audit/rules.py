@@ -58,7 +58,7 @@ class Rule:
     def scores(self, texts: list[str], logprobs: Array, earlier: Counter[str]) -> Array:
         """The logarithms of the tokens' weights in the draw."""
         counts = np.array([earlier[text] for text in texts])
-        scores = logprobs - self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
+        scores: Array = logprobs - self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
         if self.bias:
             scores += [self.bias[2] * (text == self.bias[1]) for text in texts]
         return scores / (self.temperature or 1)

@@ -68,12 +68,10 @@ def _assert_repeated(session: Session, notes: Notes, first: Sequence[Choice], se
 
 
 def _seed_alone(session: Session, notes: Notes) -> None:
-    notes.settings = {"seed": _SEEDS[0]}
     _assert_repeated(session, notes, _alone(session), _alone(session))
 
 
 def _seed_in_a_crowd(session: Session, notes: Notes) -> None:
-    notes.settings = {"seed": _SEEDS[0]}
     if session.server.concurrency < 2:
         raise Unsupported("a crowd needs a --concurrency of at least 2")
     alone, neighbours = _alone(session), list(zip(PROMPTS[1:], _NEIGHBOURS, strict=True))
@@ -91,8 +89,9 @@ def _n_differs(session: Session, notes: Notes) -> None:
     notes.settings = {"n": n}
     for number in range(_N_REQUESTS):
         is_seeded = number >= len(PROMPTS)
+        body: Body = {"n": n, "seed": number} if is_seeded else {"n": n}
         try:
-            choices = server.choices(PROMPTS[number % len(PROMPTS)], n=n, **({"seed": number} if is_seeded else {}))
+            choices = server.choices(PROMPTS[number % len(PROMPTS)], **body)
         except Refused:
             if not is_seeded:
                 raise

@@ -36,6 +36,8 @@ def _stop_strings(session: Session, notes: Notes) -> None:
     for prompt in PROMPTS:
         greedy = partial(server.complete, prompt, scored=False, temperature=0)
         whole = greedy().text
+        if server.transport.redacted(whole) != whole:  # A stop string cut from it would put the key in the report.
+            continue
         for place, length in _STOPS:
             stop = whole[int(place * len(whole)) :][:length]
             if not stop.strip() or "\ufffd" in stop:

@@ -110,8 +110,14 @@ def _judge_case(folder: Path, case: StoredCase, context: CaseContext) -> CaseRes
         outcome, message = "failed", str(failure)
     except Skip as skip:
         outcome, message = "skipped", str(skip)
-    counts = {"tokens_compared": context.tally.compared, "tokens_excused": context.tally.excused}
-    return CaseResult(id=case.id, outcome=outcome, message=message, **counts, **context.findings)
+    return CaseResult(
+        id=case.id,
+        outcome=outcome,
+        message=message,
+        tokens_compared=context.tally.compared,
+        tokens_excused=context.tally.excused,
+        **context.findings,
+    )
 
 
 def _judge_call(folder: Path, case: StoredCase, call: StoredCall, context: CaseContext) -> None:

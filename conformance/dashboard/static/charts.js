@@ -100,16 +100,17 @@ function drawTrend(machine, trend) {
   x.ticks = { maxRotation: 0, autoSkipPadding: 16, callback: (value) => runs[value]?.tick };
   const ours = line(backend, along(([, mean]) => mean), [colour("--ours"), "circle"], { borderWidth: 3 });
   const best = trend.map(([, , peers]) => Object.keys(peers).sort((a, b) => peers[a] - peers[b])[0]);
-  // A peer can be many times slower, so it has a scale of its own. On a shared one, our line would be flat.
+  // A peer can be many times slower, so the peers get a band of their own. On a shared scale, our line would be flat.
   const peers = unique(best.filter((who) => who != null)).map((who) =>
-    line(`${who} (right scale)`, along(([, , means]) => means[who]), lookOf(who), { yAxisID: "peer", borderDash: [5, 4], borderWidth: 1 }),
+    line(who, along(([, , means]) => means[who]), lookOf(who), { yAxisID: "peer" }),
   );
-  const y = { beginAtZero: true, grace: "10%", title: { ...titled("Ours, µs"), color: colour("--ours") } };
-  const peer = { display: "auto", position: "right", beginAtZero: true, grace: "60%", grid: { display: false }, title: titled("Best peer, µs") };
-  draw("trend", [ours, ...peers], { x, y, peer }, " µs", (value) => runs[value].label);
+  const band = { type: "linear", position: "left", stack: "bands", beginAtZero: true, grace: "10%", offset: true };
+  const y = { ...band, stackWeight: 2, weight: 1, title: titled("Ours, µs"), border: { color: colour("--ours"), width: 2 } };
+  const peer = { ...band, title: titled("Best peer, µs"), ticks: { maxTicksLimit: 3 } };
+  draw("trend", [ours, ...peers], peers.length ? { x, y, peer } : { x, y }, " µs", (value) => runs[value].label);
   element("trend-note").textContent =
     `${runs.length.toLocaleString("en")} run${runs.length === 1 ? "" : "s"} on ${machine.hardware}, oldest first.` +
-    (peers.length ? " The two scales differ, so the Latency chart is the one that shows who is faster." : "");
+    (peers.length ? " Our times and the best peer's each have their own scale." : "");
 }
 
 function fillTable(points) {

@@ -163,7 +163,7 @@ def test_the_menus_change_the_charts_and_survive_a_reload(browser, sites):
     choose(browser, "hardware", "Chip B", lambda: len(lines("trend")["cuda"]) == 199)
     choose(browser, "title", "sample: greedy", lambda: lines("latency")["vllm"][0] == pytest.approx(252))
     browser.refresh()
-    assert lines("trend")["vllm (right scale)"] == pytest.approx([624] * 199)
+    assert lines("trend")["vllm"] == pytest.approx([624] * 199)
 
 
 def test_skips_and_fallbacks_are_grouped_by_reason(browser, visit):
@@ -344,7 +344,7 @@ def test_our_trend_fills_its_own_scale(browser, sites):
     browser.get((sites["thousand"] / "backend-cuda.html").as_uri())
     lines = browser.execute_script(LINES, "trend")
     top = browser.execute_script("return Chart.getChart('trend').scales.y.max")
-    assert lines.keys() == {"cuda", "flashinfer (right scale)"} and max(lines["cuda"]) > 0.7 * top
+    assert lines.keys() == {"cuda", "flashinfer"} and max(lines["cuda"]) > 0.7 * top
 
 
 def test_an_audit_shows_each_outcome_as_text(browser, visit):
