@@ -75,7 +75,8 @@ _operator(operator.sub, FLOATS, FLOATS, ir.IRBuilder.fsub)
 _operator(operator.mul, FLOATS, FLOATS, ir.IRBuilder.fmul)
 _operator(operator.truediv, FLOATS, FLOATS, ir.IRBuilder.fdiv)
 _operator(operator.and_, FLAGS, FLAGS, ir.IRBuilder.and_)
-for _function, _symbol in {operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">="}.items():
+_COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "!=": operator.ne}
+for _symbol, _function in _COMPARISONS.items():
     _operator(_function, FLAGS, FLOATS, lambda builder, x, y, symbol=_symbol: builder.fcmp_ordered(symbol, x, y))
 
 

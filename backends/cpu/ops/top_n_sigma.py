@@ -3,6 +3,7 @@
 import math
 
 from portable_sampling.ops.stream import TILE
+from portable_sampling.stages.top_n_sigma import BFLOAT16_MASK, FLOAT16_MASK
 
 from ..native.entry import Jobs
 from ..native.functions import Float32, float32, native
@@ -17,6 +18,7 @@ from ..rows.summary import find_best
 from ..rows.values import BANNED, LARGEST, LOWEST, is_greedy
 from .launch_specs import by_row
 
+_BFLOAT16_MASK, _FLOAT16_MASK = float32(BFLOAT16_MASK), float32(FLOAT16_MASK)
 _TILES_PER_SUM = 4  # A float32 lane adds up this many tiles, before its sum is added to a float64.
 _PILOT_STRIDE = 16
 _SMALLEST_SQUARE = 1e-30  # If the mean square is below this, float32 may have lost some.
@@ -27,7 +29,7 @@ _MOST_CANCELLATION = 4
 def _scan(row: Row, center: Float32, stride: int) -> tuple[float, float, float]:
     """Returns the number of tokens, and the sums of `logit - center` and of its square. It also fills in `maxima`.
 
-    With a stride above 1, it reads only a sample of the tiles.
+    Banned tokens and a model's own masks do not count. With a stride above 1, it reads only a sample of the tiles.
     """
     unedited, maxima, counts, gaps, squares = unedited_tiles(row), row.maxima, vector(0.0), 0.0, 0.0
     for first in range(0, row.tiles, _TILES_PER_SUM * stride):
@@ -35,8 +37,9 @@ def _scan(row: Row, center: Float32, stride: int) -> tuple[float, float, float]:
         for tile in range(first, min(first + _TILES_PER_SUM, row.tiles)):
             best, tile_gaps, tile_squares = vector(BANNED), vector(0.0), vector(0.0)
             for x in load_tile(stream_tile(row, tile, unedited), 0):
-                gap = where(x > BANNED, x - center, 0.0)
-                best, counts = maximum(x, best), counts + where(x > BANNED, 1.0, 0.0)
+                is_counted = (x > _BFLOAT16_MASK) & (x != _FLOAT16_MASK)
+                gap = where(is_counted, x - center, 0.0)
+                best, counts = maximum(x, best), counts + where(is_counted, 1.0, 0.0)
                 tile_gaps, tile_squares = tile_gaps + gap, multiply_add(gap, gap, tile_squares)
             maxima[tile] = min(largest(best), LARGEST)
             own_gaps, own_squares = own_gaps + tile_gaps, own_squares + tile_squares
@@ -51,7 +54,7 @@ def _exact_sums(row: Row) -> tuple[float, float]:
     for tile in range(row.tiles):
         values = open_tile(row, tile, LOWEST)
         for at in range(TILE):
-            gap = values[at] - best if values[at] > BANNED else 0.0
+            gap = values[at] - best if values[at] > _BFLOAT16_MASK and values[at] != _FLOAT16_MASK else 0.0
             gaps, squares = gaps + gap, squares + gap * gap
     return gaps, squares
 
@@ -77,6 +80,7 @@ def summarize_within_sigmas(row: Row, n: Float32) -> None:
         if abs(gaps) < LARGEST and count > 0:
             center = float32(center + gaps / count)
     find_best(row)
+    row.cutoff = max(row.best, LOWEST)
     if count > 0:
         if not _are_accurate(count, gaps, squares):
             gaps, squares = _exact_sums(row)
