@@ -160,10 +160,8 @@ def _draw_and_describe(
     is_tested = draft != NONE and not is_greedy(temperature)
     begin_row(call, at, slot, position)
     scores_whole_row = mode == TEMPERED or (mode == RAW and not is_edited(row))
-    weigh_at, weighs_kept = (
-        _score_temperature(mode, temperature) if scores_whole_row else 0.0,
-        is_tested or mode == PROCESSED,
-    )
+    weigh_at = _score_temperature(mode, temperature) if scores_whole_row else 0.0
+    weighs_kept = is_tested or mode == PROCESSED
     weighs_kept |= out.kept.width > 0 and state.top_p.given and state.top_p[slot] < 1
     token = left = summarize_and_cut(row, state, slot, position, weigh_at, weighs_kept)
     if left == NONE:

@@ -127,7 +127,7 @@ def call_scratch(given: Arguments) -> int:
     # The window's list follows DRY's. The n-gram ban is done with the room before they begin.
     listed = max(widths["dry"] + widths["penalty_window"], widths["no_repeat_ngram"])
     biases = 0 if state.bias_ids is None else state.bias_ids.shape[1]
-    return PENDING + PATH + 2 * given["logits"].shape[0] + biases + WORDS_PER_TOKEN * listed
+    return PENDING + PATH + 2 * int(given["logits"].shape[0]) + biases + WORDS_PER_TOKEN * listed
 
 
 @native
@@ -150,7 +150,7 @@ def set_up_call(
     row.next_bias, scratch = scratch[:num_biases], scratch[num_biases:]
     call.path, scratch = scratch[:PATH], scratch[PATH:]
     call.masks, call.owners = scratch[:num_rows], scratch[num_rows : 2 * num_rows]
-    call.window.vocab_size = logits.width
+    call.window.vocab_size, call.window.buckets = logits.width, row.spare_bits
     give_room(call.window, scratch[2 * num_rows :])
     find_masks(call.masks, mask, mask_rows)
     find_owners(call.owners, row_starts)
@@ -189,9 +189,8 @@ def _add_history_rules(row: Row, window: Window, state: State, slot: int) -> Non
     ids, amounts, num_dry, num_counted = window.ids, window.amounts, 0, 0
     if state.ngram_size.given:
         reach, longest = state.no_repeat_ngram_reach, state.no_repeat_ngram_longest
-        for entry in range(
-            list_repeated_ngrams(window, state.ngram_size[slot], state.ngram_window[slot], reach, longest)
-        ):
+        count = list_repeated_ngrams(window, state.ngram_size[slot], state.ngram_window[slot], reach, longest)
+        for entry in range(count):
             ban(row, ids[entry])
     if state.dry_multiplier.given:
         num_dry = list_dry_penalties(

@@ -27,7 +27,7 @@ def _lowest_logit(row: Row, offset: Float32) -> int:
             high = middle
         else:
             low = middle + 1
-    return low
+    return int(low)
 
 
 @Separate

@@ -6,15 +6,7 @@ from portable_sampling.ops.cuts import OVER_ALL, OVER_TOP_K
 from portable_sampling.ops.stream import TILE
 
 from ..native.functions import Float32, native
-from ..native.vectors import (
-    LANES,
-    bits_of,
-    keep_only,
-    load,
-    maximum,
-    store,
-    vector,
-)
+from ..native.vectors import LANES, bits_of, keep_only, load, maximum, store, vector
 from ..native.views import Floats, Ints
 from .bitsets import TILE_WORDS, WORD
 from .mass import WEIGHTLESS_SCORE, mass_from
@@ -25,8 +17,8 @@ from .values import BANNED, LARGEST, LOWEST, ban_all
 #: A logistic distribution's log-odds change by 1 over this many of its standard deviations.
 DEVIATIONS_PER_LOG_ODDS = math.sqrt(3) / math.pi
 _GROUPS_PER_TOKEN = 4
-_SURPLUS = 1.15
-_MOST_TILES = 0.97
+_SURPLUS = 1.15  # A first guess for a large top-k aims at this many times k tokens,
+_MOST_TILES = 0.97  # but at no more than this share of the tiles.
 
 
 @native

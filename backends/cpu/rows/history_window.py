@@ -1,6 +1,7 @@
 """The last tokens of a row's text, and the repeats in them. A row costs what its own window holds."""
 
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.tensors import words_for
 
 from ..native.functions import float32, native
 from ..native.kernels import LaunchSpec
@@ -8,12 +9,11 @@ from ..native.separate import Separate
 from ..native.structs import Struct, constructor
 from ..native.vectors import LANES, bits_of, load
 from ..native.views import IndexMatrix, Indices, Ints, Logits
-from .bitsets import fill
+from .bitsets import WORD, fill
 from .requests import NONE, PATH, earlier_drafts, find_owners
 
 #: The scratch words that `give_room` needs for each token of the longest window.
 WORDS_PER_TOKEN = 4
-_GOLDEN_RATIO = 0x9E3779B1  # As a 32-bit fraction. Multiplying by it spreads neighbouring ids evenly.
 
 
 class Window(Struct):
@@ -28,6 +28,8 @@ class Window(Struct):
     amounts: Ints
     #: Twice as many words as `ids` has.
     work: Ints
+    #: A word for every 32 tokens of the vocabulary.
+    buckets: Ints
 
 
 new_window = constructor(Window)
@@ -52,15 +54,17 @@ def give_room(window: Window, scratch: Ints) -> None:
 def window_spec(given: Arguments, rule: Separate) -> LaunchSpec:
     """For a rule's single op. Scratch that no row needs is never touched."""
     rows, width = given["logits"].shape[0], longest_window(given, given["history"].shape[1], given["reach"])
-    return LaunchSpec(scratch=PATH + rows + WORDS_PER_TOKEN * width, jobs=rows, work=width, needs=(rule,))
+    scratch = PATH + rows + words_for(given["logits"].shape[1]) + WORDS_PER_TOKEN * width
+    return LaunchSpec(scratch=scratch, jobs=rows, work=width, needs=(rule,))
 
 
 @native
 def set_up_window(window: Window, logits: Logits, row_starts: Indices, scratch: Ints) -> None:
     """Lay out the scratch of `window_spec`."""
-    window.vocab_size = logits.width
     find_owners(scratch[PATH : PATH + len(logits)], row_starts)
-    give_room(window, scratch[PATH + len(logits) :])
+    scratch, words = scratch[PATH + len(logits) :], -(-logits.width // WORD)
+    window.vocab_size, window.buckets = logits.width, scratch[:words]
+    give_room(window, scratch[words:])
 
 
 @native
@@ -129,17 +133,22 @@ def list_repeats(window: Window, tokens: Ints, least: int, longest: int) -> int:
 
 @native
 def merge_entries(window: Window, count: int, adds: bool) -> int:
-    """Leave one entry for each id, with the sum or else the largest of its amounts. Returns how many are left."""
-    ids, amounts, table, size = window.ids, window.amounts, window.work[: 2 * count], 0
-    fill(table, NONE)
+    """Leave one entry for each id, with the sum or else the largest of its amounts. Returns how many are left.
+
+    Each bucket has a linked list of entries. At most 32 ids share a bucket, so no text can make this slow.
+    """
+    ids, amounts, buckets, following, size = window.ids, window.amounts, window.buckets, window.work, 0
+    if count:
+        fill(buckets, NONE)
     for entry in range(count):
         token, amount = ids[entry], amounts[entry]
-        at = (token * _GOLDEN_RATIO & 0xFFFFFFFF) * len(table) >> 32
-        while table[at] != NONE and ids[table[at]] != token:
-            at = at + 1 if at + 1 < len(table) else 0
-        kept = table[at]
+        bucket = token % len(buckets)
+        kept = buckets[bucket]
+        while kept != NONE and ids[kept] != token:
+            kept = following[kept]
         if kept == NONE:
-            table[at], ids[size], amounts[size], size = size, token, amount, size + 1
+            ids[size], amounts[size], following[size] = token, amount, buckets[bucket]
+            buckets[bucket], size = size, size + 1
         else:
             amounts[kept] = amounts[kept] + amount if adds else max(amounts[kept], amount)
     return size

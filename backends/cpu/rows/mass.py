@@ -21,7 +21,7 @@ _TILES_PER_SUM = 8  # A float32 lane adds up this many tiles, before its sum is 
 def _sums(
     values: LogitRow, best: Float32, scale: Float32, cutoff: Float32, cuts: bool
 ) -> tuple[Vector, Vector, Vector]:
-    """A tile's weights times the 0th, 1st and 2nd power of their powers. Without `cuts`, a banned token has 2^-100."""
+    """A tile's sums of weight, weight * power and weight * power^2. Without `cuts`, a banned token weighs 2^-100."""
     weights = moments = squares = vector(0.0)
     for x in load_tile(values, 0):
         power = maximum((x - best) * scale, LOWEST_POWER)

@@ -44,7 +44,7 @@ def rank_of(row: Row, token: int) -> int:
 @native
 def _key(logit: Float32, token: int) -> int:
     """Better tokens have lower keys."""
-    return -sort_key(logit) * MAX_VOCAB + token
+    return int(-sort_key(logit) * MAX_VOCAB + token)
 
 
 @native
