@@ -7,12 +7,16 @@ import types
 import llvmlite.binding as llvm
 import numba
 import pytest
+import torch
 from cpu_calls import run_python
 from planting import copy_backends, swap
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
 from portable_sampling_backends.cpu import Cpu
+from portable_sampling_backends.cpu.native.separate import Separate
+from portable_sampling_backends.cpu.ops.dry import list_dry_penalties
+from portable_sampling_backends.cpu.ops.xtc import xtc_ceiling
 from portable_sampling_backends.eager import Eager
 
 FORCE = """
@@ -152,6 +156,16 @@ def test_a_save_that_fails_halfway_never_revives_the_older_code(installed):
     # Python would cut its own bytecode short too.
     assert "cannot be kept" in run_python(full_disk + FORCE, **variables, PYTHONDONTWRITEBYTECODE=1)
     assert FORCED.replace("0.0", "7.0") in run_python(FORCE, **variables)
+
+
+def test_a_rule_is_compiled_only_once_it_is_named_or_used(monkeypatch):
+    loaded, load = set(), Separate.load
+    monkeypatch.setattr(Separate, "load", lambda function: (loaded.add(function), load(function)))
+    sampler = ps.Sampler(ps.select("cpu", backend="cpu"), 300, 2, 16, stages=["xtc"])
+    sampler.warm_up(torch.float32)
+    assert loaded == {xtc_ceiling}
+    sampler.step(torch.zeros(1, 300), [sampler.add([1], ps.SamplingParams(dry_multiplier=1.0))])
+    assert loaded == {xtc_ceiling, list_dry_penalties}
 
 
 def test_an_untested_numba_is_verified(monkeypatch):

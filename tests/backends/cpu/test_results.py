@@ -24,9 +24,9 @@ ROWS = {
     "sorted": lambda: normal(12, VOCAB).sort().values,
     "over many magnitudes": lambda: -(normal(12, VOCAB, 3.0).exp()),
 }
-# The candidates' buffer holds 384 of these tokens, and there are 157 tiles.
+# The candidates' buffer holds 640 of these tokens, and there are 157 tiles.
 CUTS = [
-    *({"top_k": k} for k in (2, 40, 157, 158, 384, 385, VOCAB - 1)),
+    *({"top_k": k} for k in (2, 39, 40, 157, 158, 640, 641, VOCAB - 1)),
     *({"top_p": p} for p in (1e-4, 0.05, 0.5, 0.95, 0.9999)),
     {"top_k": 40, "top_p": 0.8},
     {"top_k": 5000, "top_p": 0.8},
@@ -56,6 +56,55 @@ def test_every_search_for_a_cutoff(kind, dtype):
         assert_matches_reference("sample", **given)
         tables = {name: table for name, table in given["state"].tensors().items() if name != "seeds"}
         assert_matches_reference("sampling_mask", logits=logits[:1], slots=given["slots"][:1], **tables)
+
+
+def with_stages(given, tables=None, **stages):
+    """`draws` with built-in rules, each given as a dict of its one request's settings."""
+    dtypes = {int: torch.int32, float: torch.float32}
+    stages = {
+        stage: {name: x if torch.is_tensor(x) else torch.tensor([x], dtype=dtypes[type(x)]) for name, x in own.items()}
+        for stage, own in stages.items()
+    }
+    return given | {"state": dataclasses.replace(given["state"], stages=stages, **tables or {})}
+
+
+@pytest.mark.parametrize("kind", ROWS)
+def test_the_rules_cuts_after_one_another_on_rows_that_overflow_the_candidates(kind):
+    logits = ROWS[kind]()[:3]
+    sigma, typical = {"top_n_sigma": {"top_n_sigma": 4.5}}, {"typical_p": {"typical_p": 0.7}}
+    xtc = {"xtc": {"xtc_probability": 1.0, "xtc_threshold": 2e-4}}
+    for cuts, stages in (
+        ({}, typical),
+        ({}, xtc),
+        ({"top_p": 0.9}, sigma | typical | xtc),
+        ({"top_k": 3000, "top_p": 0.5}, sigma | {"top_p_over": {"top_p_over": 2}}),
+        ({"top_k": 50, "top_p": 0.9}, typical | {"top_p_over": {"top_p_over": 2}}),
+        ({"min_p": 0.01, "top_p": 0.6}, xtc | {"top_p_over": {"top_p_over": 1}}),
+    ):
+        assert_matches_reference("sample", **with_stages(draws(logits, **cuts), **stages))
+
+
+@pytest.mark.parametrize("window", [(1.7, 0.01, 0.5), (0.4, -0.02, -1.0)], ids=["lowering", "raising"])
+@pytest.mark.parametrize("distinct", [3, 40, 2000])
+def test_the_penalties_the_window_dry_and_the_ngram_ban_on_the_same_tokens(window, distinct):
+    """The history ends by repeating its start. Its tokens are the likely ones, so each rule decides some draws."""
+    generator = torch.Generator().manual_seed(distinct)
+    history = (torch.randint(distinct, (1, 3000), generator=generator) * 7 % 3000).int()
+    history[0, -4:] = history[0, :4]
+    counts = history[0, 1000:].bincount(minlength=3000).int()[None]
+    tables = {"history": history, "prompt_lengths": torch.tensor([1000]).int(), "lengths": torch.tensor([3000]).int()}
+    tables |= {"seen": pack_bits(counts > 0), "counts": counts, "repetition": torch.tensor([1.2])}
+    tables |= {"frequency": torch.zeros(1), "presence": torch.tensor([0.3])}
+    penalties = dict(zip(("window_repetition", "window_frequency", "window_presence"), window, strict=True))
+    dry = {"dry_multiplier": 0.8, "dry_base": 1.0005, "dry_allowed_length": 0, "dry_last_n": -1}
+    stages = {
+        "penalty_window": penalties | {"penalty_last_n": 200},
+        "dry": dry | {"dry_breakers": torch.zeros(1, 94, dtype=torch.int32)},
+        "no_repeat_ngram": {"ngram_size": 5, "ngram_window": -1},
+    }
+    logits = normal(4, 3000) + 5 * (counts > 0)
+    for cuts in ({"temperature": 0.0}, {"top_k": 10}):
+        assert_matches_reference("sample", **with_stages(draws(logits, **cuts), tables, **stages))
 
 
 @pytest.mark.parametrize(("temperature", "for_the_cuts"), [(0.4, 1.0), (3.0, 1.0), (1.0, 1.0), (0.0, 1.0), (2.0, 0.0)])
