@@ -30,21 +30,22 @@ _HEADER = constexpr(16)
 
 @implements
 def topk_logprobs(runtime: Runtime, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    moments = moments_for(runtime, logits, k)
-    summarize_ranked(runtime, logits, tokens, moments)
+    moments = empty_moments(runtime, logits, k)
+    summarize_ranked(runtime, logits, tokens, Moments.of(moments))
     ids, logprobs, ranks, _, _ = scores(runtime, logits, tokens, moments, k, ranked=True)
     return ids, logprobs, ranks
 
 
-def moments_for(runtime: Runtime, logits: Tensor, k: int) -> Moments:
-    return Moments.empty(runtime, logits, with_spans=_SHORT_K < k <= SORT_ABOVE)
+def empty_moments(runtime: Runtime, logits: Tensor, k: int) -> Tensor:
+    planes = PLANES.value + (_SHORT_K < k <= SORT_ABOVE) * TILE.value // SPAN.value
+    return runtime.empty(torch.float32, logits.shape[0], planes, summary_length(logits.shape[1]))
 
 
 def scores(
     runtime: Runtime,
     logits: Tensor,
     tokens: Tensor,
-    moments: Moments,
+    moments: Tensor,
     k: int,
     token_ids: Tensor | None = None,
     entropy: bool = False,
@@ -80,7 +81,7 @@ def scores(
     runtime.launch_rows(
         _score,
         rows,
-        moments,
+        Moments.of(moments),
         lists,
         best,
         logits=matrix(logits),
@@ -249,7 +250,7 @@ def _score(
     else:
         store_named(source.logits, vocab, own_named_ids, named_step, num_named, best, total, own_named)
     if has_entropy != 0:
-        tl.store(entropies + row, tl.where(blank, 0.0, entropy_of(summary, tiles, best, total, CHUNK)))
+        tl.store(entropies + row, tl.where(blank, 0.0, entropy_of(summary, tiles, best, total, 1.0, CHUNK)))
 
     if k > 0:
         size = _collect_best(source, best, k, limit, SPAN, ROW_TILES, CHUNK)

@@ -10,7 +10,7 @@ from ..chip import Chip, traits_of
 from ..collect import functions_in
 from ..kernels.common.launch import Kernel, Runtime
 from ..triton_builds import at_least, interpreting
-from . import fused, summary
+from . import fused, logprobs, summary
 
 _CHOICES = {
     "block_tiles": (8, 16, 32, 64, 128),
@@ -43,7 +43,8 @@ def chip_of(device: torch.device) -> Chip:
 
 
 def runtime_for(chip: Chip, device: torch.device) -> Runtime:
-    return GpuRuntime(**traits_of(chip), device=device, summarize=summary.summarize, cut_and_draw=fused.cut_and_draw)
+    own = {"summarize": summary.summarize, "cut_and_draw": fused.cut_and_draw}
+    return GpuRuntime(**traits_of(chip), **own, device=device, raw_scorer=logprobs)
 
 
 def _architecture(device: torch.device) -> str:

@@ -20,7 +20,7 @@ from ..kernels.common.scalars import BANNED, LARGEST, MAX_VOCAB, TILE, as_float3
 from ..kernels.ops.logprobs import logit_of
 from ..kernels.sample.cut_rules import RuleSums, RuleTables
 from ..kernels.sample.edits import EditTables, edit_and_record
-from ..kernels.sample.moments import PLANES, store_moments
+from ..kernels.sample.moments import PLANES, Modes, read_mode, store_moments, store_moments_by_mode
 from ..kernels.sample.summary import Rows, store_rule_sums, store_summary, summary_length, summary_of, tiles_in
 from ..triton_builds import interpreting
 
@@ -40,17 +40,17 @@ class Moments(NamedTuple):
     planes: int
 
     @classmethod
-    def empty(cls, runtime: Runtime, logits: Tensor, with_spans: bool) -> "Moments":
-        planes = PLANES.value + with_spans * TILE.value // SPAN.value
-        return cls(runtime.empty(torch.float32, logits.shape[0], planes, summary_length(logits.shape[1])), planes)
+    def of(cls, moments: Tensor) -> "Moments":
+        return cls(moments, moments.shape[1])
 
 
 def summarize(
     runtime: Runtime,
     rows: Rows,
     edits: EditTables | None = None,
-    moments: Moments | None = None,
+    moments: Tensor | None = None,
     rules: RuleTables | None = None,
+    modes: Modes | None = None,
 ) -> Tensor:
     """The summary that `sample.summary` describes. It also fills in every row's moments, all but the ranks."""
     rules = rules or RuleTables.of(rows.temperature)
@@ -59,8 +59,13 @@ def summarize(
     if edits is None and moments is None and not has_rules:
         runtime.launch_blocks(_summarize, rows.size, rows.vocab, rows, summaries=summary)
         return summary
-    groups = rows, edits or EditTables.none(summary, summary.view(torch.int32)), moments or Moments(summary, 0)
-    variant = {"EDITS": edits is not None, "MOMENTS": moments is not None, "RULES": has_rules}
+    tables, planes = (
+        edits or EditTables.none(summary, summary.view(torch.int32)),
+        Moments.of(summary if moments is None else moments),
+    )
+    groups = rows, tables, planes, modes or Modes.none(rows.slots)
+    variant = {"EDITS": edits is not None, "RULES": has_rules}
+    variant |= {"MOMENTS": moments is not None and modes is None, "MODES": modes is not None}
     if edits is not None and not (
         rows.logits.element_size() == 2 and aligned(*matrix(rows.logits), edits.counts, edits.counts_stride)
     ):
@@ -204,8 +209,11 @@ def _summarize_all(
     cut_temperature: tensor,
     rules: tensor,
     num_rows: tensor,
+    modes: tensor,
+    has_cuts: tensor,
     EDITS: constexpr,
     MOMENTS: constexpr,
+    MODES: constexpr,
     RULES: constexpr,
     TILES: constexpr,
     DIV_RN: constexpr,
@@ -230,6 +238,12 @@ def _summarize_all(
             x = loaded
         x = _in_token_order(clean(x))
         store_summary(summary_of(summaries, vocab, row), vocab, first, x, row_temperature, greedy)
+        if MODES:
+            raw = _in_token_order(scalars.clean(loaded)) if EDITS else x
+            store_moments_by_mode(
+                row_of(moments, planes * tiles_in(vocab), row), tiles_in(vocab), first, raw, x,
+                read_mode(modes, slot), row_temperature, greedy, has_cuts,
+            )  # fmt: skip
         if RULES:
             store_rule_sums(
                 summaries, vocab, row, slot, first, x, row_temperature, greedy,

@@ -13,6 +13,7 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.logprobs import log_softmax
 from portable_sampling.ops.nested import to_device
 from portable_sampling.ops.rows import GREEDY_BELOW, LARGEST, clean, in_vocabulary, is_greedy, unpack_bits
+from portable_sampling.registry.warm_up import LONG_K
 from portable_sampling.stages.call import SampleCall
 from portable_sampling.stages.pipeline import PIPELINE
 from portable_sampling.stages.sample_and_score import (
@@ -67,7 +68,7 @@ def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], cont
         draw["state"] = dataclasses.replace(draw["state"], stages=rules(batch))
     modes = batch.by_slot("modes", (PROCESSED, TEMPERED, PROCESSED, TEMPERED, RAW), -1, 3, 2**31 - 1).int()
     token_ids = batch.arguments("token_logprobs")["token_ids"]
-    wanted = {"token_ids": token_ids, "k": min(max(batch.k, 1), vocab), "entropy": True, "modes": modes}
+    wanted = {"token_ids": token_ids, "k": min(max(batch.k, 1), vocab, LONG_K), "entropy": True, "modes": modes}
     draft_model = {name: name == "block" or getattr(batch, name) for name in drafter}
 
     tokens, *scores, kept = _call(context, variant, draw | draft_model | wanted | {"sampling_mask": True})

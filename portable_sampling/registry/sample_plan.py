@@ -20,6 +20,7 @@ from ..stages.user_stage import UserStage
 from .backend import Preparable
 from .plan import Plan
 from .planner import OpFunction, PlanBuilder
+from .warm_up import LONG_K
 
 
 class Draw:
@@ -98,7 +99,9 @@ def plan_sample(
 def takes_sample_and_score(plan: PlanBuilder[Any], given: Arguments, stages: Stages) -> bool:
     """Whether this call of `sample_and_score` can be made. That op has no fallback, because its parts can be called."""
     op, selection = FUSED_OPS["sample_and_score"], plan.planner.selection
-    if not selection.serves(op.name):
+    # Kernels list the best of the processed logits one by one, so a long list is quicker from a copy.
+    is_long = given.get("modes") is not None and given["k"] > LONG_K
+    if is_long or not selection.serves(op.name):
         return False
     plan.verify(op, given)
     chains = [selection.choices[name].chain for name in (op.name, *PARTS)]

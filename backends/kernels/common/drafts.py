@@ -90,7 +90,7 @@ def read_parent(parents: tensor, step: tensor, at: tensor) -> tensor:
 
 
 @triton.jit
-def _request_of(starts: tensor, start_step: tensor, requests: tensor, row: tensor) -> tensor:
+def request_of(starts: tensor, start_step: tensor, requests: tensor, row: tensor) -> tensor:
     """The last request that starts at this row or before it, or else the first."""
     begun = 0
     for first in range(0, requests, _SEARCH):
@@ -114,7 +114,7 @@ def _list_earlier(
     earlier: tensor,
 ) -> None:
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        request = _request_of(starts, start_step, requests, row)
+        request = request_of(starts, start_step, requests, row)
         start, owned = request_rows(starts, start_step, request, jobs)
         run, lane = load_run(drafts, draft_step, draft_stride, max_drafts, request, vocab), tl.arange(0, RUN)
         before = tl.where(row < start + owned, row - start, 0)
@@ -139,7 +139,7 @@ def _list_ancestors(
 ) -> None:
     """A row walks up to its root twice: to learn its depth, and to put each draft in its place."""
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        request = _request_of(starts, start_step, requests, row)
+        request = request_of(starts, start_step, requests, row)
         start, owned = request_rows(starts, start_step, request, jobs)
         ids = row_of(drafts, draft_stride * draft_step, request)
         above = row_of(parents, parent_stride * parent_step, request)

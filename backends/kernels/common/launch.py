@@ -6,6 +6,7 @@ import functools
 import inspect
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -137,6 +138,8 @@ class Runtime(Chip):
     #: The two phases of a draw or a cut. The functions of these names in `kernels/sample` work everywhere.
     summarize: Callable[..., Tensor]
     cut_and_draw: Callable[..., Any]
+    #: A module whose `empty_moments` and `scores` replace those of `ops.logprobs` for raw log-probabilities.
+    raw_scorer: ModuleType | None = None
     #: Entered around each op, for example to make the device current.
     guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     #: If set, allocations and launches are only recorded here.

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language import tensor
 
 from ...collect import implements
-from ..common.drafts import RUN, links, load_run, read_parent, request_rows
+from ..common.drafts import RUN, links, load_run, read_parent, request_of, request_rows
 from ..common.launch import Runtime, index, index_matrix, kernel
 from ..common.scalars import MAX_VOCAB, read_below, row_of
 
@@ -134,3 +134,25 @@ def _follow_draws(
         tl.store(tokens + first + place, tl.full((RUN,), -1, tl.int64), mask=unused)
         tl.store(rows + first + place, tl.full((RUN,), -1, tl.int64), mask=unused)
         tl.store(num_tokens + request, count)
+
+
+def tokens_by_row(runtime: Runtime, runs: Tensor, row_starts: Tensor, num_rows: int) -> Tensor:
+    """Turn each request's run of tokens into the token that each row gave, or -1."""
+    tokens, (requests, width) = runtime.empty(torch.int64, num_rows), runs.shape
+    starts = {"starts": index(row_starts), "requests": requests}
+    runtime.launch(_spread_runs, num_rows, starts, runs=runs, width=width, tokens=tokens)
+    return tokens
+
+
+@kernel()
+def _spread_runs(
+    jobs: tensor, starts: tensor, start_step: tensor, requests: tensor, runs: tensor, width: tensor, tokens: tensor
+) -> None:
+    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
+        token = tl.full((), -1, tl.int64)
+        if requests > 0:
+            request = request_of(starts, start_step, requests, row)
+            start, owned = request_rows(starts, start_step, request, jobs)
+            if (row >= start) & (row - start < tl.minimum(owned, width)):
+                token = tl.load(runs + request * width + (row - start))
+        tl.store(tokens + row, token)

@@ -1,5 +1,7 @@
 """Log-probabilities, ranks and entropy, from the moments that one pass over the logits gives."""
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -9,16 +11,29 @@ from triton.language import constexpr, tensor
 from portable_sampling.ops import rows as row_rules
 
 from ...collect import implements
-from ..common.blocks import job_block, load_logits, open_tile
-from ..common.launch import IndexMatrix, Runtime, index, index_matrix, kernel, matrix, optional_index
-from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, row_of
-from ..sample.moments import DEEPEST, PLANES, store_moments
-from ..sample.summary import best_tile, load_summary, mass_of_tiles, summary_length, tiles_in
+from ..common.blocks import groups_from, job_block, load_logits, needs_job_loop, own_jobs
+from ..common.launch import Index, IndexMatrix, Runtime, index, index_matrix, kernel, matrix, optional_index
+from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, read_temperature, row_of
+from ..sample.moments import DEEPEST, PLANES, RAW, Modes, is_scored_after_cuts, read_mode, store_moments
+from ..sample.picks import Draws, read_forced
+from ..sample.processed import Processed, load_processed, logit_in_tile, open_processed, read_interval
+from ..sample.summary import Rows, best_tile, load_summary, mass_of_tiles, summary_length, tiles_in
 
 _LANES = constexpr(256)
 #: The largest k that the kernels select, which takes them longer as it grows.
 SORT_ABOVE = 2048
 _SORTED_AT_ONCE = 2**23  # Logits. Each takes about 32 bytes while it is sorted.
+
+_RANKED_TILES = 4  # With edits, more tiles at once would not fit a vector unit's buffer.
+
+
+class ByMode(NamedTuple):
+    """What the scores need if a slot's mode may be other than raw."""
+
+    rows: Rows
+    processed: Processed
+    modes: Modes
+    draws: Draws
 
 
 @implements
@@ -60,13 +75,14 @@ def scores(
     token_ids: Tensor | None = None,
     entropy: bool = False,
     drawn: bool = False,
+    by_mode: ByMode | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """What `topk_logprobs`, `token_logprobs` and `entropy` return.
 
     `drawn` says that the tokens were drawn after the moments were taken. The moments then hold no ranks, and the scores
-    of a row without a token are 0.
+    of a row without a token are 0. With `by_mode`, the moments are those of `sample.side_outputs`.
     """
-    if k > SORT_ABOVE:
+    if k > SORT_ABOVE and by_mode is None:
         ids, logprobs, ranks, named, entropies = scores(runtime, logits, tokens, moments, 0, token_ids, entropy, drawn)
         ids, logprobs, ranks = sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k)
         if drawn:
@@ -82,6 +98,7 @@ def scores(
     runtime.launch_rows(
         _score,
         rows,
+        *_mode_arguments(by_mode, moments, index(tokens).pointer),
         logits=matrix(logits),
         summaries=moments,
         tokens=index(tokens),
@@ -94,8 +111,24 @@ def scores(
         named=named if has_named else logprobs,
         has_entropy=int(entropy),
         entropies=entropies if entropy else logprobs,
+        PROCESSED=by_mode is not None,
+        ROW_TILES=runtime.row_tiles if by_mode is None or runtime.simt else _RANKED_TILES,
+        LOOPS=needs_job_loop(runtime, rows),
     )
     return ids, logprobs, ranks, named, entropies
+
+
+def _mode_arguments(by_mode: ByMode | None, floats: Tensor, words: Tensor) -> tuple[Any, ...]:
+    """Without modes they are dummies, which are never read."""
+    rows = Rows(floats, 0, 0, words, 0, 0, floats, 0)
+    rows, processed, modes, draws = by_mode or (
+        rows,
+        Processed.none(floats, words),
+        Modes.none(words),
+        Draws.none(words),
+    )
+    by_slot = {"slots": Index(rows.slots, rows.slot_step), "temperature": rows.temperature}
+    return processed, modes, by_slot, {"forced": Index(draws.forced, draws.forced_step)}
 
 
 def sorted_logprobs(
@@ -112,7 +145,7 @@ def sorted_logprobs(
     return ids, token_logprobs(runtime, logits, ids), ranks
 
 
-def empty_moments(runtime: Runtime, logits: Tensor) -> Tensor:
+def empty_moments(runtime: Runtime, logits: Tensor, k: int = 0) -> Tensor:
     return runtime.empty(torch.float32, logits.shape[0], PLANES.value, summary_length(logits.shape[1]))
 
 
@@ -147,12 +180,14 @@ def store_named(
 
 
 @triton.jit
-def entropy_of(summary: tensor, tiles: tensor, best: tensor, total: tensor, CHUNK: constexpr) -> tensor:
+def entropy_of(
+    summary: tensor, tiles: tensor, best: tensor, total: tensor, temperature: tensor, CHUNK: constexpr
+) -> tensor:
     moment = 0.0
     for first in range(0, tiles, CHUNK):
         tile = first + tl.arange(0, CHUNK)
-        top, mass = load_summary(summary, tiles, tile, best, 1.0)
-        depth = tl.maximum(top - best, DEEPEST)
+        top, mass = load_summary(summary, tiles, tile, best, temperature)
+        depth = tl.maximum((top - best) / temperature, DEEPEST)
         within = tl.load(summary + 2 * tiles + tile, mask=tile < tiles, other=0.0)
         moment += tl.sum(mass * depth + tl.exp2(depth * LOG2E) * within)
     return tl.log(total) - moment / total
@@ -167,11 +202,11 @@ def as_given(tokens: tensor, token_step: tensor, row: tensor) -> tensor:
 
 
 @triton.jit
-def _normalizer(summary: tensor, tiles: tensor, CHUNK: constexpr) -> tuple[tensor, tensor]:
+def _normalizer(summary: tensor, tiles: tensor, temperature: tensor, CHUNK: constexpr) -> tuple[tensor, tensor]:
     """The best logit and the total mass relative to it, finite and at least 1 even in a row with nothing left."""
     best, _ = best_tile(summary, tiles, CHUNK)
     best = tl.maximum(best, -LARGEST)
-    return best, tl.maximum(mass_of_tiles(summary, tiles, BANNED, best, 1.0, CHUNK), 1.0)
+    return best, tl.maximum(mass_of_tiles(summary, tiles, BANNED, best, temperature, CHUNK), 1.0)
 
 
 @kernel("logits", "stride", "vocab")
@@ -214,7 +249,7 @@ def _look_up(
 ) -> None:
     tiles = tiles_in(vocab)
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        best, total = _normalizer(row_of(summaries, PLANES * tiles, row), tiles, CHUNK)
+        best, total = _normalizer(row_of(summaries, PLANES * tiles, row), tiles, 1.0, CHUNK)
         own_ids, own_logprobs = row_of(ids, id_stride * id_step, row), row_of(logprobs, count, row)
         store_named(row_of(logits, stride, row), vocab, own_ids, id_step, count, best, total, own_logprobs)
 
@@ -224,8 +259,8 @@ def _entropy(jobs: tensor, vocab: tensor, summaries: tensor, result: tensor, CHU
     tiles = tiles_in(vocab)
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         summary = row_of(summaries, PLANES * tiles, row)
-        best, total = _normalizer(summary, tiles, CHUNK)
-        tl.store(result + row, entropy_of(summary, tiles, best, total, CHUNK))
+        best, total = _normalizer(summary, tiles, 1.0, CHUNK)
+        tl.store(result + row, entropy_of(summary, tiles, best, total, 1.0, CHUNK))
 
 
 @triton.jit
@@ -243,10 +278,24 @@ def _store_best(
     summary: tensor,
     best: tensor,
     total: tensor,
-    blank: tensor,
+    temperature: tensor,
     k: tensor,
     ids: tensor,
     logprobs: tensor,
+    records: tensor,
+    record_stride: tensor,
+    mask: tensor,
+    seen: tensor,
+    counts: tensor,
+    counts_stride: tensor,
+    row: tensor,
+    slot: tensor,
+    low: tensor,
+    high: tensor,
+    only: tensor,
+    PROCESSED: constexpr,
+    GROUP: constexpr,
+    SIMT: constexpr,
     CHUNK: constexpr,
 ) -> None:
     """Write the k best tokens to columns 1 to k, by merging the tiles. A tile's head is its best value not yet taken.
@@ -262,22 +311,32 @@ def _store_best(
         top = tl.load(summary + tile, mask=tile < tiles, other=BANNED)
         heads, owners = tl.maximum(heads, top), tl.where(top > heads, tile.to(tl.float32), owners)
 
-    previous, taken = best, -1
+    previous, taken = LARGEST, -1
     for column in range(1, 1 + k):
         value = tl.max(heads)
         opened = tl.min(tl.where(heads == value, owners, LARGEST)).to(tl.int32)
-        x, candidate = open_tile(source, vocab, opened), opened * TILE + tl.arange(0, TILE)
+        x = open_processed(
+            source, vocab, opened, records, record_stride, mask, seen, counts, counts_stride,
+            row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+        )  # fmt: skip
+        if PROCESSED:  # The head comes from another kernel, whose compiler may have rounded the edits differently.
+            value, _ = _head_after(x, opened, vocab, previous, taken)
+        candidate = opened * TILE + tl.arange(0, TILE)
         waiting = (x == value) & (candidate > tl.where(value < previous, -1, taken))
         previous, taken = value, tl.min(tl.where(waiting, candidate, MAX_INT))
         head, owner = _head_after(x, opened, vocab, value, taken)
         for other in range(opened % CHUNK, tiles, CHUNK):
             if other != opened:
-                rival, where = _head_after(open_tile(source, vocab, other), other, vocab, value, taken)
+                rivals = open_processed(
+                    source, vocab, other, records, record_stride, mask, seen, counts, counts_stride,
+                    row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                )  # fmt: skip
+                rival, where = _head_after(rivals, other, vocab, value, taken)
                 owner = tl.where((rival > head) | ((rival == head) & (where < owner)), where, owner)
                 head = tl.maximum(head, rival)
         heads, owners = tl.where(owners == opened, head, heads), tl.where(owners == opened, owner, owners)
-        tl.store(ids + column, tl.where(blank, 0, taken).to(tl.int64))
-        tl.store(logprobs + column, tl.where(blank, 0.0, value - best - tl.log(total)))
+        tl.store(ids + column, taken.to(tl.int64))
+        tl.store(logprobs + column, (value - best) / temperature - tl.log(total))
 
 
 @triton.jit
@@ -295,6 +354,20 @@ def _rank_from_tiles(
     vocab: tensor,
     summary: tensor,
     logit: tensor,
+    records: tensor,
+    record_stride: tensor,
+    mask: tensor,
+    seen: tensor,
+    counts: tensor,
+    counts_stride: tensor,
+    row: tensor,
+    slot: tensor,
+    low: tensor,
+    high: tensor,
+    only: tensor,
+    PROCESSED: constexpr,
+    GROUP: constexpr,
+    SIMT: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
 ) -> tensor:
@@ -306,11 +379,21 @@ def _rank_from_tiles(
         first = tl.min(waiting)
         while first < MAX_INT:
             last = tl.max(tl.where(waiting < first + ROW_TILES, waiting, first))
-            token = first * TILE + tl.arange(0, ROW_TILES * TILE)
-            x = clean(tl.load(source + token, mask=token < tl.minimum((last + 1) * TILE, vocab), other=BANNED))
-            rank += tl.sum(tl.where(x >= logit, 1.0, 0.0))
+            x = load_processed(
+                source, tl.minimum((last + 1) * TILE, vocab), first * TILE, groups_from(first * TILE, ROW_TILES, GROUP),
+                records, record_stride, mask, seen, counts, counts_stride,
+                row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+            )  # fmt: skip
+            rank += tl.sum(tl.sum(tl.where(x >= logit, 1.0, 0.0), axis=1))
             first = tl.min(tl.where(waiting > last, waiting, MAX_INT))
     return rank
+
+
+@triton.jit
+def _store_zeros(pointer: tensor, count: tensor) -> None:
+    for first in range(0, count, _LANES):
+        column = first + tl.arange(0, _LANES)
+        tl.store(pointer + column, tl.zeros((_LANES,), pointer.dtype.element_ty), mask=column < count)
 
 
 @kernel()
@@ -334,34 +417,90 @@ def _score(
     named: tensor,
     has_entropy: tensor,
     entropies: tensor,
+    records: tensor,
+    record_stride: tensor,
+    mask: tensor,
+    seen: tensor,
+    counts: tensor,
+    counts_stride: tensor,
+    lows: tensor,
+    highs: tensor,
+    only_tokens: tensor,
+    modes: tensor,
+    has_cuts: tensor,
+    slots: tensor,
+    slot_step: tensor,
+    temperature: tensor,
+    forced: tensor,
+    forced_step: tensor,
+    PROCESSED: constexpr,
+    GROUP: constexpr,
+    SIMT: constexpr,
+    LOOPS: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
 ) -> None:
     tiles = tiles_in(vocab)
-    for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
-        source, summary = row_of(logits, stride, row), row_of(summaries, PLANES * tiles, row)
+    jobs_end, jobs_step = own_jobs(jobs, LOOPS)
+    for row in range(tl.program_id(0), jobs_end, jobs_step):
         own_ids, own_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
-        best, total = _normalizer(summary, tiles, CHUNK)
-        token = read_below(tokens, token_step, row, vocab)
-        logit, blank = logit_of(source, token), (drawn != 0) & (token < 0)
-        tl.store(own_ids, as_given(tokens, token_step, row))
-        tl.store(own_logprobs, tl.where(blank, 0.0, logit - best - tl.log(total)))
-
-        rank = tl.where(token < 0, 0, vocab)
-        if logit > BANNED:
-            if drawn != 0:
-                rank = _rank_from_tiles(source, vocab, summary, logit, ROW_TILES, CHUNK).to(tl.int32)
-            else:
-                rank = _rank_from_moments(summary, tiles, CHUNK).to(tl.int32)
-        tl.store(ranks + row, rank.to(tl.int64))
-
         own_named_ids, own_named = row_of(named_ids, named_stride * named_step, row), row_of(named, num_named, row)
-        if blank:
-            for first in range(0, num_named, _LANES):
-                column = first + tl.arange(0, _LANES)
-                tl.store(own_named + column, tl.zeros((_LANES,), tl.float32), mask=column < num_named)
+        token, rank, entropy = read_below(tokens, token_step, row, vocab), 0, 0.0
+        if (drawn != 0) & (token < 0):
+            _store_zeros(own_ids + 1, k)
+            _store_zeros(own_logprobs, 1 + k)
+            _store_zeros(own_named, num_named)
         else:
-            store_named(source, vocab, own_named_ids, named_step, num_named, best, total, own_named)
+            source, summary_row, slot, own_stride, row_temperature = row_of(logits, stride, row), row, 0, 0, 1.0
+            low, high, only = BANNED, LARGEST, -1
+            if PROCESSED:
+                slot = tl.load(slots + row * slot_step)
+                mode = read_mode(modes, slot)
+                row_temperature, greedy = read_temperature(temperature, slot, mode == RAW)
+                own_stride = tl.where(mode == RAW, 0, record_stride)
+                if is_scored_after_cuts(mode, greedy, read_forced(forced, forced_step, row, vocab) >= 0, has_cuts):
+                    low, high, only = read_interval(lows, highs, only_tokens, row, True)
+                    summary_row += jobs
+            summary = row_of(summaries, PLANES * tiles, summary_row)
+            best, total = _normalizer(summary, tiles, row_temperature, CHUNK)
+
+            logit = BANNED
+            if PROCESSED:
+                for column in range(-1, num_named):  # The row's own token comes first.
+                    listed = token
+                    if column >= 0:
+                        listed = read_below(own_named_ids, named_step, column, vocab)
+                    x = open_processed(
+                        source, vocab, tl.maximum(listed, 0) // TILE, records, own_stride, mask, seen, counts,
+                        counts_stride, row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                    )  # fmt: skip
+                    value = tl.where(listed >= 0, logit_in_tile(x, tl.maximum(listed, 0)), BANNED)
+                    logit = tl.where(column < 0, value, logit)
+                    if column >= 0:
+                        tl.store(own_named + column, (value - best) / row_temperature - tl.log(total))
+            else:
+                logit = logit_of(source, token)
+                store_named(source, vocab, own_named_ids, named_step, num_named, best, total, own_named)
+            tl.store(own_logprobs, (logit - best) / row_temperature - tl.log(total))
+
+            rank = tl.where(token < 0, 0, vocab)
+            if logit > BANNED:
+                if drawn != 0:
+                    rank = _rank_from_tiles(
+                        source, vocab, summary, logit, records, own_stride, mask, seen, counts, counts_stride,
+                        row, slot, low, high, only, PROCESSED, GROUP, SIMT, ROW_TILES, CHUNK,
+                    ).to(tl.int32)  # fmt: skip
+                else:
+                    rank = _rank_from_moments(summary, tiles, CHUNK).to(tl.int32)
+            if has_entropy != 0:
+                entropy = entropy_of(summary, tiles, best, total, row_temperature, CHUNK)
+            if k > 0:
+                _store_best(
+                    source, vocab, summary, best, total, row_temperature, k, own_ids, own_logprobs, records,
+                    own_stride, mask, seen, counts, counts_stride, row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                    CHUNK,
+                )  # fmt: skip
+        tl.store(own_ids, as_given(tokens, token_step, row))
+        tl.store(ranks + row, tl.cast(rank, tl.int64))
         if has_entropy != 0:
-            tl.store(entropies + row, tl.where(blank, 0.0, entropy_of(summary, tiles, best, total, CHUNK)))
-        _store_best(source, vocab, summary, best, total, blank, k, own_ids, own_logprobs, CHUNK)
+            tl.store(entropies + row, entropy)

@@ -66,6 +66,10 @@ class Cuts(NamedTuple):
         return cls.of(rows, top_k=state.top_k, top_p=state.top_p, min_p=state.min_p, **tables)
 
     @property
+    def active(self) -> bool:
+        return self.tables.active or bool(self.rules.rules)
+
+    @property
     def has_rules(self) -> bool:
         return bool(self.rules.rules) or self.tables.has_top_p_over
 
@@ -91,7 +95,7 @@ def cut_and_draw(
             _draw, rows.size, *groups, own, tokens=drawn.tokens, only_tokens=drawn.only_tokens, LOOPS=loops
         )
 
-    plans = cut(wanted, doubts) if cuts.tables.active or cuts.rules.rules or wanted != TOKENS.value else None
+    plans = cut(wanted, doubts) if cuts.active or wanted != TOKENS.value else None
     if cuts.tables.top_k_step or not wanted & ONLY_CUT_ROWS.value:  # Otherwise no row needs a token.
         draw(wanted, plans)
     if plans is not None and not wanted & INTERVALS.value and (cuts.tables.has_top_p or cuts.rules.has_typical_p):

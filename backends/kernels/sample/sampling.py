@@ -1,6 +1,5 @@
-"""`gumbel_sample` and `sample`, and `sample` with the scores that the same read of the logits gives."""
+"""`gumbel_sample` and `sample`."""
 
-import torch
 from torch import Tensor
 
 from portable_sampling import SampleResult, SlotState
@@ -8,7 +7,6 @@ from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 
 from ...collect import implements
 from ..common.launch import Runtime
-from ..ops.logprobs import empty_moments, scores
 from .draw import Cuts, draw_summarized
 from .edit_tables import edit_tables
 from .picks import Draws
@@ -50,29 +48,3 @@ def sample(
     cuts = Cuts.of_state(rows, state)
     summary = runtime.summarize(runtime, rows, tables, rules=cuts.rules)
     return SampleResult(draw_summarized(runtime, rows, summary, tables and tables.edits, cuts, draws).tokens)
-
-
-@implements
-def sample_and_score(
-    runtime: Runtime,
-    logits: Tensor,
-    slots: Tensor,
-    positions: Tensor,
-    state: SlotState,
-    mask: Tensor | None = None,
-    mask_rows: Tensor | None = None,
-    drafts: Tensor | None = None,
-    row_starts: Tensor | None = None,
-    parents: Tensor | None = None,
-    forced: Tensor | None = None,
-    token_ids: Tensor | None = None,
-    k: int = 0,
-    entropy: bool = False,
-) -> tuple[Tensor, ...]:
-    tables = edit_tables(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
-    rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
-    cuts, moments = Cuts.of_state(rows, state), empty_moments(runtime, logits)
-    summary = runtime.summarize(runtime, rows, tables, moments, cuts.rules)
-    tokens = draw_summarized(runtime, rows, summary, tables and tables.edits, cuts, draws).tokens
-    no_mask = runtime.empty(torch.int32, logits.shape[0], 0)
-    return tokens, *scores(runtime, logits, tokens, moments, k, token_ids, entropy, drawn=True), no_mask

@@ -28,7 +28,7 @@ from ..common.scalars import (
 )
 from .cut_rules import RuleSums, RuleTables, read_cut_temperature, read_top_n_sigma, store_deviations
 from .edits import EditTables, edit_and_record
-from .moments import PLANES, store_moments
+from .moments import PLANES, Modes, read_mode, store_moments, store_moments_by_mode
 
 
 class SlotRows(NamedTuple):
@@ -71,6 +71,7 @@ def summarize(
     tables: EditTables | None = None,
     moments: Tensor | None = None,
     rules: RuleTables | None = None,
+    modes: Modes | None = None,
 ) -> Tensor:
     """The summary of the edited logits. The same pass fills in every row's `moments`, and the sums that `rules` need.
 
@@ -88,9 +89,11 @@ def summarize(
         rows,
         tables or EditTables.none(summary, summary.view(torch.int32)),
         RuleSums.of(rules, rows.size),
+        modes or Modes.none(rows.slots),
         summaries=summary,
         moments=summary if moments is None else moments,
-        MOMENTS=moments is not None,
+        MOMENTS=moments is not None and modes is None,
+        MODES=modes is not None,
         RULES=rules.summaries > 1,
         MIN_MAX=runtime.min_max,
         LOOPS=needs_job_loop(runtime, rows.size * -(-tile_count(rows.vocab) // runtime.block_tiles)),
@@ -265,7 +268,10 @@ def _summarize_edited(
     cut_temperature: tensor,
     rules: tensor,
     num_rows: tensor,
+    modes: tensor,
+    has_cuts: tensor,
     MOMENTS: constexpr,
+    MODES: constexpr,
     RULES: constexpr,
     TILES: constexpr,
     GROUP: constexpr,
@@ -293,6 +299,11 @@ def _summarize_edited(
                 store_rule_sums(
                     summaries, vocab, row, slot, first, x, row_temperature, greedy,
                     top_n_sigma, cut_temperature, rules, num_rows, MIN_MAX,
+                )  # fmt: skip
+            if MODES:
+                store_moments_by_mode(
+                    row_of(moments, PLANES * tiles_in(vocab), row), tiles_in(vocab), first, clean(loaded, MIN_MAX), x,
+                    read_mode(modes, slot), row_temperature, greedy, has_cuts,
                 )  # fmt: skip
         if MOMENTS:  # Taking them before the edits would spill registers on DG2.
             tiles = tiles_in(vocab)
