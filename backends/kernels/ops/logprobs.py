@@ -24,7 +24,7 @@ _LANES = constexpr(256)
 SORT_ABOVE = 2048
 _SORTED_AT_ONCE = 2**23  # Logits. Each takes about 32 bytes while it is sorted.
 
-_RANKED_TILES = 4  # With edits, more tiles at once would not fit a vector unit's buffer.
+_RANKED_TILES = 4  # With edits, Intel's CPU runtime cannot build the kernel for more tiles at once.
 
 
 class ByMode(NamedTuple):
@@ -112,7 +112,7 @@ def scores(
         has_entropy=int(entropy),
         entropies=entropies if entropy else logprobs,
         PROCESSED=by_mode is not None,
-        ROW_TILES=runtime.row_tiles if by_mode is None or runtime.simt else _RANKED_TILES,
+        ROW_TILES=runtime.row_tiles if by_mode is None else _RANKED_TILES,
         LOOPS=needs_job_loop(runtime, rows),
     )
     return ids, logprobs, ranks, named, entropies
@@ -325,8 +325,9 @@ def _store_best(
         waiting = (x == value) & (candidate > tl.where(value < previous, -1, taken))
         previous, taken = value, tl.min(tl.where(waiting, candidate, MAX_INT))
         head, owner = _head_after(x, opened, vocab, value, taken)
-        for other in range(opened % CHUNK, tiles, CHUNK):
-            if other != opened:
+        for first in range(0, tiles, CHUNK):
+            other = first + opened % CHUNK
+            if (other != opened) & (other < tiles):
                 rivals = open_processed(
                     source, vocab, other, records, record_stride, mask, seen, counts, counts_stride,
                     row, slot, low, high, only, PROCESSED, GROUP, SIMT,
