@@ -23,13 +23,9 @@ if TYPE_CHECKING:
 
 Functions = Mapping[str, Callable[..., Any]]
 
-_RULE_CUTS = ("top_n_sigma", "top_p_over", "typical_p", "xtc", "temperature_last")
-
 
 class TritonBackend(Backend):
     """The sampling ops for any chip that has a Triton compiler. Set the attributes, and describe it in `chip`."""
-
-    fuses = (*Backend.fuses, "penalty_window", "dry", "no_repeat_ngram", *_RULE_CUTS)
 
     #: The `torch.device.type` of the chip, such as "xpu".
     device_type: str

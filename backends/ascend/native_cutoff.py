@@ -25,9 +25,9 @@ _LARGEST_K = 1024  # The operator documents no larger one.
 def with_native_cutoff(kernels: Functions, fuses: Collection[str]) -> Functions:
     """The Triton ops, changed so that every draw with top-k or top-p gets its cutoff from the native operator."""
     functions = dict(kernels)
-    rest = [stage for stage in fuses if stage not in ("top_p_over", "top_k_top_p")]
     for name in ("sample", "sample_and_score"):
         if isinstance(fused := kernels.get(name), Preparable):
+            rest = [stage for stage in fused.fuses or fuses if stage not in ("top_p_over", "top_k_top_p")]
             functions[name] = Preparable(fused.function, fused.prepare, fused.compilations, fused.alignment, rest)
     search = kernels["apply_top_k_top_p"]
     assert isinstance(search, Preparable)

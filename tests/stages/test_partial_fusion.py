@@ -139,13 +139,14 @@ def test_the_default_and_our_backends_name_their_stages_literally():
     from portable_sampling_backends import ascend, cpu, cuda, eager, xpu
 
     standard = ["mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p"]
-    assert list(ps.Backend.fuses) == standard
+    # A Triton backend can serve `sample` from torch or from an override. Its own kernels name their further stages.
+    for backend in (ps.Backend, cuda.Cuda, ascend.Ascend, xpu.Xpu):
+        assert list(backend.fuses) == standard
     on_the_history, cuts = (
         ["penalty_window", "dry", "no_repeat_ngram"],
         ["top_n_sigma", "top_p_over", "typical_p", "xtc"],
     )
-    for backend in (cpu.Cpu, cuda.Cuda, ascend.Ascend, xpu.Xpu):
-        assert list(backend.fuses) == [*standard, *on_the_history, *cuts, "temperature_last"]
+    assert list(cpu.Cpu.fuses) == [*standard, *on_the_history, *cuts, "temperature_last"]
     assert list(eager.Eager.fuses) == [*standard, "top_p_over"]
 
 

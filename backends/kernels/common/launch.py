@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.language import constexpr
 from triton.runtime import driver
 
-from portable_sampling import Preparable
+from portable_sampling import Backend, Preparable
 from portable_sampling.ops.stream import TILE
 
 from ...chip import Chip
@@ -24,6 +24,13 @@ from ...triton_builds import interpreting
 from . import compiled
 from .cached_launch import MISS, CachedLaunch
 from .recording import ALIGNMENT, Launch, NotCacheable, Recording, copy_with
+
+#: The stages that the kernels' `sample` applies. A function that replaces it has only its backend's `fuses`.
+FUSES = (
+    *Backend.fuses,
+    *("penalty_window", "dry", "no_repeat_ngram"),
+    *("top_n_sigma", "top_p_over", "typical_p", "xtc", "temperature_last"),
+)
 
 _SHARED_KERNELS = __name__.rsplit(".", 2)[0]
 _kernels: dict[tuple[str, str], "Kernel"] = {}
@@ -217,7 +224,7 @@ class Runtime(Chip):
                 return function(self, *args, **kwargs)
 
         bound.__signature__ = launcher.signature  # type: ignore[attr-defined]
-        return Preparable(bound, launcher.prepare, launcher.compilations, ALIGNMENT if self.vectorize else 1)
+        return Preparable(bound, launcher.prepare, launcher.compilations, ALIGNMENT if self.vectorize else 1, FUSES)
 
 
 class _Launcher:

@@ -89,6 +89,10 @@ def test_cuts_are_exact_in_few_sweeps(ops, sweeps, logits, cuts, most_sweeps):
     assert_draws_as_the_reference(ops, arguments)
 
 
+def test_the_kernels_fuse_every_built_in_rule_before_the_draw(ops):
+    assert {"dry", "top_n_sigma", "top_p_over", "typical_p", "xtc", "temperature_last"} <= set(ops["sample"].fuses)
+
+
 def test_a_peaked_row_needs_no_sweep(ops, sweeps):
     logits = normal(1, rows=2).index_fill(1, torch.tensor([777]), 30.0)
     for cuts in ({"top_p": 0.9}, {"min_p": 0.1}):
