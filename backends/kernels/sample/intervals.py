@@ -19,7 +19,7 @@ from .cutoff import BY_THRESHOLD, OVER_KEPT, UNCUT, min_p_threshold, read_cuts
 from .edits import row_edits
 from .picks import read_forced
 from .plans import INTERVALS, NO_DRAW, ONLY_CUT_ROWS, SECOND_TRY, SHARES_ROWS, TAKES_BEST, plan_of, read_int
-from .search import TYPICAL_P, first_bracket, is_last_cut, narrow, plan_tasks
+from .search import TYPICAL_P, first_bracket, is_last_cut, most_in_a_tile, narrow, plan_tasks
 from .summary import best_of, mass_of_tiles, summary_of, tiles_in
 from .sweep import BY_LOGIT
 
@@ -143,15 +143,17 @@ def _cut(
             edited, record, row_mask, row_seen, row_counts, r, r_inverse, f, presence = row_edits(
                 records, record_stride, mask, seen, counts, counts_stride, row, slot
             )
-            near, is_last = False, is_last_cut(todo)
+            near, count, is_last = False, 0.0, is_last_cut(todo)
             while (todo > 0) & (to_the_end | (is_last == 0)):
-                inside, todo, low, high, lo, hi, near, total, center, crowd = narrow(
+                inside, todo, low, high, lo, hi, near, total, center, count = narrow(
                     row_of(logits, stride, row), vocab, edited, record, row_mask, row_seen, row_counts,
                     r, r_inverse, f, presence, summary, best, cut_t, k, p, min_p_floor, typical, xtc, needed, excess,
-                    todo, low, high, lo, hi, near, total, center, crowd, CHUNK, GROUP, SIMT,
+                    todo, low, high, lo, hi, near, total, center, count, CHUNK, GROUP, SIMT,
                 )  # fmt: skip
                 todo, excess = tl.where(inside, NO_DRAW, todo), tl.full((), LARGEST, tl.float32)
                 is_last = is_last_cut(todo)
+            if count > 0:
+                crowd = most_in_a_tile(summary, tiles, low, count, CHUNK)
 
         plan = plan_of(plans, row)
         tl.store(plan + fields.TODO, todo.to(tl.float32))

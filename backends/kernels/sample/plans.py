@@ -28,7 +28,7 @@ TODO = constexpr(0)
 BEST = constexpr(1)
 LOW = constexpr(2)
 HIGH = constexpr(3)
-CROWD = constexpr(4)
+CROWD = constexpr(4)  # No tile keeps more tokens than this.
 # Only a row with tasks left has the others.
 LO = constexpr(5)
 HI = constexpr(6)

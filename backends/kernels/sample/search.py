@@ -15,8 +15,7 @@ from triton.language import constexpr, tensor
 from ..common.scalars import BANNED, LARGEST, SMALLEST, TILE, just_below, larger, smaller
 from .cut_rules import NO_XTC
 from .cutoff import OVER_ALL, OVER_KEPT, WEIGHTLESS_DEPTH, between, threshold_at_depth, weightless_threshold
-from .summary import tiles_in
-from .sweep import BY_LOGIT, blocks_in_use, measure, pivots_of, sweep
+from .sweep import BY_LOGIT, measure, pivots_of, sweep
 
 # The tasks, in their order.
 SUM_ALL = constexpr(1)  # The mass that top-p is a share of, if top-k does not count.
@@ -96,12 +95,12 @@ def interval_above(key: tensor, low: tensor, high: tensor, best: tensor, center:
 
 
 @triton.jit
-def _count_above(maxima: tensor, tiles: tensor, threshold: tensor, CHUNK: constexpr) -> tensor:
-    count = 0.0
+def most_in_a_tile(maxima: tensor, tiles: tensor, low: tensor, count: tensor, CHUNK: constexpr) -> tensor:
+    """A bound on the tokens that one tile has above `low`, if the row has at most `count`. Each such tile takes one."""
     for first in range(0, tiles, CHUNK):
         tile = first + tl.arange(0, CHUNK)
-        count += tl.sum(tl.where(tl.load(maxima + tile, mask=tile < tiles, other=BANNED) > threshold, 1.0, 0.0))
-    return count
+        count -= tl.sum(tl.where(tl.load(maxima + tile, mask=tile < tiles, other=BANNED) > low, 1.0, 0.0))
+    return smaller(larger(count, 0.0) + 2, TILE)  # One is spare, since another kernel rounded the maxima.
 
 
 @triton.jit
@@ -158,7 +157,7 @@ def narrow(
     near: tensor,
     total: tensor,
     center: tensor,
-    crowd: tensor,
+    count: tensor,
     CHUNK: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
@@ -169,7 +168,7 @@ def narrow(
     at or below the key, and if the key is kept, the other results mean nothing.
 
     `near` says that the last kept key is just above `lo`. `total` is the last sum of mass, and `center` is BY_LOGIT
-    except during typical-p. No tile has more than `crowd` kept tokens.
+    except during typical-p. `count` becomes the number of tokens that top-k keeps.
     """
     swept = todo & -todo
     checks_selection = (excess < LARGEST) & ((swept & _SELECTIONS) != 0)
@@ -177,7 +176,7 @@ def narrow(
     top = tl.where(near, between(lo, hi, _NEAR), hi)
     top = tl.where(top > lo, top, hi)
     floor, _ = interval_above(lo, low, high, best, center)
-    s0, s1, s2, s3, s4, s_extra, s_least, s_most, inside, a, b, c, d, e, f, dropped = sweep(
+    s0, s1, s2, s3, s4, s_extra, s_least, s_most, inside, a, b, c, d, e, f, blocks, dropped = sweep(
         logits, vocab, edited, record, mask, seen, counts, repetition, inverse, frequency, presence,
         summary, swept == MAXIMA, floor, low, high,
         best, temperature, center, (swept & _COUNTS) != 0, swept == SUM_FOR_TYPICAL_P, lo, top, hi, needed, excess,
@@ -186,7 +185,7 @@ def narrow(
     count_above, mass_above = 0.0, 0.0  # The measures of the keys above `top`, which are not held.
     serves_later_tasks = (swept & (MAXIMA + TYPICAL_P)) == 0
 
-    blocks, guess, near = blocks_in_use(b, c, d, e, f, SIMT), hi, False
+    guess, near = hi, False
     source = tl.where(inside, _NO_ROUND, _SWEPT)
     while source != _NO_ROUND:
         task = todo & -todo
@@ -233,12 +232,11 @@ def narrow(
                 high = smaller(high, least)
             else:
                 total, low = m0, larger(low, min_p_floor)
-            if task == TOP_K:  # Every tile that reaches above the threshold takes one of the tokens.
-                crowd = smaller(larger(above - _count_above(summary, tiles_in(vocab), low, CHUNK), 0.0) + 2, TILE)
+            count = tl.where(task == TOP_K, above, count)
             center = tl.where(task == SUM_FOR_TYPICAL_P, smaller(extra / m0, 0.0) * temperature, BY_LOGIT)
             todo -= task
             lo, hi = first_bracket(todo, low, best, temperature, total, xtc)
             task = todo & -todo
             is_held = serves_later_tasks & ((top >= best) | (task == SUM_FOR_TOP_P)) & (task > MAXIMA)
             source = tl.where(is_held & (((task & _SELECTIONS) != 0) | (dropped <= lo)), _HELD, _NO_ROUND)
-    return inside, todo, low, high, lo, hi, near, total, center, crowd
+    return inside, todo, low, high, lo, hi, near, total, center, count

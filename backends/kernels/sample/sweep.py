@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from ..common.blocks import groups_from, load_block
+from ..common.blocks import groups_from, load_block, tokens_of
 from ..common.scalars import BANNED, LARGEST, TILE, larger, smaller, weight
 from .cutoff import between
 from .edits import load_edited
@@ -93,15 +93,18 @@ def _sorted(a: tensor, b: tensor) -> tuple[tensor, tensor]:
 
 @triton.jit
 def _spans(
-    summary: tensor, tiles: tensor, first: tensor, floor: tensor, every_tile: tensor, CHUNK: constexpr
+    summary: tensor, tiles: tensor, first: tensor, floor: tensor, every_tile: tensor, CHUNK: constexpr, SIMT: constexpr
 ) -> tensor:
     """For each run of CHUNK tokens in one chunk of tiles, the span from the first to the last tile above the floor.
 
     A span is given as its first token plus its number of further tiles, and is LARGEST if it is empty.
     """
-    tile = first + tl.arange(0, CHUNK)
-    above = (tl.load(summary + tile, mask=tile < tiles, other=BANNED) > floor) | (every_tile & (tile < tiles))
-    runs = tl.reshape(tl.where(above, tile.to(tl.float32), -1.0), (TILE, CHUNK // TILE))
+    run = groups_from(first, CHUNK // TILE, CHUNK // TILE)
+    maxima, tile = (
+        load_block(summary, tiles, first, run, True, BANNED, CHUNK // TILE, SIMT),
+        tokens_of(run, CHUNK // TILE),
+    )
+    runs = tl.where((maxima > floor) | (every_tile & (tile < tiles)), tile.to(tl.float32), -1.0)
     start, last = tl.min(tl.where(runs < 0, LARGEST, runs), axis=1), tl.max(runs, axis=1)
     return tl.where(last < 0, LARGEST, start * TILE + (last - start))
 
@@ -146,7 +149,8 @@ def sweep(
     - the mass above `top`, or `with_moment` the sum of weight times score;
     - the least key above `lo`, and the greatest that is not above `hi`;
     - whether it stopped early, because it had found more than `excess` of mass at keys up to `needed`;
-    - six blocks that hold the logits whose keys are in (lo, top], and the largest such logit that did not fit.
+    - six blocks that hold the logits whose keys are in (lo, top], and how many of them may hold any;
+    - the largest such logit that did not fit.
     """
     tiles = tiles_in(vocab)
     pieces = tl.where(of_maxima, tl.cdiv(tiles, TILE), tiles)
@@ -154,13 +158,16 @@ def sweep(
     m1, m2, m3, m4, extra, least, most, dropped = m0, m0, m0, m0, m0, m0 + LARGEST, m0 + BANNED, m0 + BANNED
     a = tl.full((CHUNK // GROUP, GROUP), BANNED, tl.float32)
     b, c, d, e, f = a, a, a, a, a
-    found = 0.0
+    found, blocks = 0.0, 0
     for first_tile in range(0, pieces, CHUNK):
-        spans = _spans(summary, pieces, first_tile, floor, of_maxima, CHUNK)
+        spans = _spans(summary, pieces, first_tile, floor, of_maxima, CHUNK, SIMT)
         span = -1.0
-        for _ in range(tl.sum(tl.where(spans < LARGEST, 1.0, 0.0)).to(tl.int32)):
-            if found <= excess:
-                span = tl.min(tl.where(spans > span, spans, LARGEST))
+        # Ascend's compiler cannot carry these vectors in a `while` loop.
+        for _ in range(smaller(tl.cdiv(pieces - first_tile, CHUNK // TILE), TILE)):
+            if span < LARGEST:
+                span = tl.where(found <= excess, tl.min(tl.where(spans > span, spans, LARGEST)), LARGEST)
+            if span < LARGEST:
+                blocks += 1
                 first, length = span.to(tl.int32) // TILE * TILE, (span.to(tl.int32) % TILE + 1) * TILE
                 group = groups_from(first, CHUNK // TILE, GROUP)
                 if of_maxima:
@@ -202,14 +209,7 @@ def sweep(
                 e, x = _sorted(e, x)
                 f, x = _sorted(f, x)
                 dropped = larger(dropped, _partial_maxima(x, SIMT))
-    return m0, m1, m2, m3, m4, extra, least, most, found > excess, a, b, c, d, e, f, tl.max(dropped)
-
-
-@triton.jit
-def blocks_in_use(b: tensor, c: tensor, d: tensor, e: tensor, f: tensor, SIMT: constexpr) -> tensor:
-    """How many of a sweep's six blocks must be measured, given the last five."""
-    depth = tl.where(d > BANNED, 4.0, tl.where(c > BANNED, 3.0, tl.where(b > BANNED, 2.0, 1.0)))
-    return tl.max(_partial_maxima(tl.where(f > BANNED, 6.0, tl.where(e > BANNED, 5.0, depth)), SIMT)).to(tl.int32)
+    return m0, m1, m2, m3, m4, extra, least, most, found > excess, a, b, c, d, e, f, smaller(blocks, 6), tl.max(dropped)
 
 
 @triton.jit
