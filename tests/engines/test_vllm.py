@@ -38,7 +38,7 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
     from vllm_on_cpu import generate, runner_of, worker_of
 
     from portable_sampling.engines import devices
-    from portable_sampling.engines.vllm import fused, hooks, register, takeover
+    from portable_sampling.engines.vllm import fused, hooks, launchers, register, takeover
     from portable_sampling.engines.vllm.fallbacks import replaced
     from portable_sampling.engines.vllm.process import logger, process
 
@@ -359,18 +359,33 @@ def test_a_watermark_keeps_its_own_draw(watermarked, watch):
 
 
 @eager_only
-@pytest.mark.parametrize("draw", ["watermark", "fp64", "block verification"])
+@pytest.mark.parametrize("draw", ["watermark", "fp64", "fly"])
 def test_a_request_with_no_token_left_also_ends_where_vllm_keeps_its_own_draw(draw, watch, request, monkeypatch):
     llm = request.getfixturevalue({"watermark": "watermarked", "fp64": "plain"}.get(draw, "ngram"))
     if draw == "fp64":
         monkeypatch.setattr(fused, "_adopted", {})
         monkeypatch.setattr(runner_of(llm).sampler, "use_fp64_gumbel", True)
-    if draw == "block verification":
-        monkeypatch.setattr(runner_of(llm).rejection_sampler, "use_block_verification", True)
+    if draw == "fly":
+        monkeypatch.setattr(runner_of(llm).rejection_sampler, "fly_window_size", 2)
     zeros = "Hi", {"allowed_token_ids": [0], "max_tokens": 4, "temperature": 1.0}
     results = generate(llm, {"empty": ("Hi", NOTHING_LEFT["by a rule"]), "zeros": zeros})
     assert [(got["tokens"], got["finish"]) for got in results.values()] == [([7042] * 3, "error"), ([0] * 4, "length")]
     assert "rejection_sample" not in watch.calls and "accept_drafts" not in watch.calls
+
+
+@eager_only
+@pytest.mark.parametrize(("block", "wanted"), [(False, 10 / 9), (True, 11 / 9)])
+def test_block_verification_runs_through_us_and_accepts_more(plain, block, wanted):
+    """The example of Sun et al.: the target is (1/3, 2/3), the drafter (2/3, 1/3), and there are two drafts."""
+    count, target = 4000, torch.tensor([1 / 3, 2 / 3]).log()
+    inputs = (torch.rand(3 * count, generator=torch.Generator().manual_seed(0)) < 1 / 3).int()
+    slots, steps = torch.arange(count), torch.arange(3).repeat(count)
+    cache = SimpleNamespace(values=target.flip(0).repeat(count, 2, 1), row_mapping=None)
+    rows = 3 * torch.arange(count + 1).int(), steps, slots, slots.repeat_interleave(3), steps
+    _, num_tokens = launchers.rejection_sample(
+        target.repeat(3 * count, 1), cache, inputs, *rows, torch.ones(count), slots, 2, use_block_verification=block
+    )
+    assert num_tokens.float().mean() - 1 == pytest.approx(wanted, abs=0.05)
 
 
 @pytest.mark.parametrize("sharded", [False, True])

@@ -176,7 +176,7 @@ def _verify(
         draft_logits is None
         and self.synthetic_conditional_rates is None
         and sampler.trace_replay_state is None
-        and not (self.use_block_verification or self.fly_window_size)
+        and not self.fly_window_size
         and layouts.fits(logits, self.num_speculative_steps)
     ):
         found = _fused_state(sampler, logits, idx_mapping_np)

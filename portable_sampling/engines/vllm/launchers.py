@@ -213,7 +213,6 @@ def rejection_sample(
     if (
         synthetic_conditional_rates is not None
         or use_fp64
-        or use_block_verification
         or contexts is not None
         or fly_window_size > 0
         or (draft_logits_cache is not None and draft_logits_cache.row_mapping is not None)
@@ -235,6 +234,7 @@ def rejection_sample(
         cu_num_logits,
         draft_logits,
         scaled=True,
+        block=use_block_verification and draft_logits is not None,
     )
     return empty_rows.runs_for_vllm(tokens, num_tokens)
 

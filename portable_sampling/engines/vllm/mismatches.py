@@ -18,7 +18,7 @@ _SAMPLER_FIELDS = (
     *("logprob_token_ids_state.num_token_ids.gpu", "logprob_token_ids_state.token_ids.gpu"),
 )
 _THINKING_FIELDS = ("use_thinking_budget", "reasoning_end_token_ids", "apply")
-_VERIFIER_FIELDS = ("num_speculative_steps", "synthetic_conditional_rates", "use_block_verification", "fly_window_size")
+_VERIFIER_FIELDS = ("num_speculative_steps", "synthetic_conditional_rates", "fly_window_size")
 _CONTEXT_FIELDS = ("idx_mapping_np", "expanded_idx_mapping", "expanded_local_pos", "input_ids", "pos")
 
 
