@@ -43,7 +43,7 @@ def chip_of(device: torch.device) -> Chip:
 
 
 def runtime_for(chip: Chip, device: torch.device) -> Runtime:
-    own = {"summarize": summary.summarize, "cut_and_draw": fused.cut_and_draw}
+    own: dict[str, Any] = {"summarize": summary.summarize, "cut_and_draw": fused.cut_and_draw}
     return GpuRuntime(**traits_of(chip), **own, device=device, raw_scorer=logprobs)
 
 
