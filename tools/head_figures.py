@@ -26,7 +26,9 @@ def timings() -> list[str]:
 
 
 def traffic() -> list[str]:
-    counted = json.loads((RESULTS / "traffic.json").read_text())
+    if not (path := RESULTS / "traffic.json").exists():
+        return ["No counts are stored yet."]
+    counted = json.loads(path.read_text())
     rows = [[setting, *(f"{share:.2f}" for share in shares)] for setting, shares in counted["shares"].items()]
     tokens, channels = counted["shape"]
     caption = f"The layer is that of {counted['model']}, with {tokens:,} tokens and {channels:,} channels."

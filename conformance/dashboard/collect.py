@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from ..audit import report as audit_file
-from ..bench import results
+from ..bench import output_layer, results
 from ..bench import summary as benchmark_summary
 from ..errors import UsageError
 from ..offline.costs import results as costs_file
@@ -14,11 +14,12 @@ from ..reports import report
 from ..reports import summary as report_summary
 from ..reports.files import FileError, format_of, json_files
 
-_Record = report.Report | results.Benchmark | costs_file.Costs | audit_file.Audit
+_Record = report.Report | results.Benchmark | costs_file.Costs | audit_file.Audit | output_layer.LayerSpeed
 _READERS: dict[str, Callable[[Path], _Record]] = {
     report.FORMAT: report.read_report,
     report.SUMMARY_FORMAT: report.read_report,
     results.FORMAT: results.read_benchmark,
+    output_layer.FORMAT: output_layer.read_layer_speed,
     benchmark_summary.FORMAT: benchmark_summary.read_result_or_summary,
     costs_file.FORMAT: costs_file.read_costs,
     audit_file.FORMAT: audit_file.read_audit,
@@ -34,6 +35,12 @@ class Records:
     reports: list[report.Report] = field(default_factory=list)
     benchmarks: list[results.Benchmark] = field(default_factory=list)
     costs: list[costs_file.Costs] = field(default_factory=list)
+    layer_speeds: list[output_layer.LayerSpeed] = field(default_factory=list)
+
+    def layer_tables(self) -> list[tuple[output_layer.LayerSpeed, list[output_layer.Table]]]:
+        """The newest run of each scope on each machine, with its figures."""
+        newest = {(run.scope, run.hardware): run for run in self.layer_speeds}
+        return [(run, output_layer.tables(run)) for _, run in sorted(newest.items())]
 
 
 def moment(created: str) -> datetime:
@@ -94,6 +101,8 @@ def collect(paths: Iterable[str]) -> tuple[list[Records], list[audit_file.Audit]
         records = backends.setdefault(record.backend, Records(record.backend))
         if isinstance(record, report.Report):
             records.reports.append(record)
+        elif isinstance(record, output_layer.LayerSpeed):
+            records.layer_speeds.append(record)
         else:
             records.benchmarks.append(record)
     if not backends and not audits:
@@ -101,7 +110,7 @@ def collect(paths: Iterable[str]) -> tuple[list[Records], list[audit_file.Audit]
             "no conformance report or benchmark result was found: `check --json` and `bench --json` write them"
         )
     for records in backends.values():
-        for runs in (records.reports, records.benchmarks, records.costs):
+        for runs in (records.reports, records.benchmarks, records.costs, records.layer_speeds):
             runs.sort(key=lambda record: moment(record.created))
     audits.sort(key=lambda audit: moment(audit.created), reverse=True)
     return sorted(backends.values(), key=lambda records: records.name.casefold()), audits, others

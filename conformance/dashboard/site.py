@@ -48,7 +48,8 @@ class Page:
     @property
     def only_stand_ins(self) -> bool:
         """Whether all that is known of it comes from compilers, simulators and interpreters."""
-        return not self.machines and all(column.evidence != "device" for column in self.columns)
+        is_timed = self.machines or self.records.layer_speeds
+        return not is_timed and all(column.evidence != "device" for column in self.columns)
 
     def is_newest(self, run: Benchmark) -> bool:
         """On its hardware."""
