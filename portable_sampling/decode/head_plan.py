@@ -61,16 +61,15 @@ class HeadPlanner:
         switches = [(tables[stage.switch][:-1], self._need_of(stage)) for stage in stages]
         if least == TOKEN and not switches and not config.reports_scores:
             return
-        base = torch.full_like(tables["lengths"], least, memory_format=torch.contiguous_format)
 
         def find(step: Step) -> None:
-            needs = [base, *(switch.int() * need for switch, need in switches)]
-            step.needs = functools.reduce(
-                torch.maximum, [*needs, self._scores_need()] if config.reports_scores else needs
-            )
+            needs = [switch.int() * need for switch, need in switches]
+            needs += [self._scores_need()] if config.reports_scores else []
+            needs += [tables["lengths"].new_full((config.max_requests,), least)] if least != TOKEN else []
+            step.needs = functools.reduce(torch.maximum, needs)
 
         self.plan.add("find what each slot needs", find)
-        self.plan.example.needs = base
+        self.plan.example.needs = tables["lengths"].new_empty(config.max_requests)
 
     def _need_of(self, stage: BaseStage[object]) -> int:
         """A cut that follows top-k and top-p sees only what they kept."""
