@@ -24,7 +24,7 @@ from ..inputs.batches import Batch, Shape
 from .history_rules import TABLES
 
 _REFERENCES = {name: OPS[name].reference for name in PIPELINE}
-_OFF = dict.fromkeys(("top_k", "top_p", "min_p", "allowed_ids", "num_allowed"))
+_OFF: Arguments = dict.fromkeys(("top_k", "top_p", "min_p", "allowed_ids", "num_allowed"))
 _GAP = 2**-12
 
 

@@ -10,7 +10,7 @@ from ..common.launch import Runtime, index, kernel, matrix
 from ..common.scalars import clamp, read_below, row_of
 from .suffix_index import LEVELS, WAYS, context_hash, read_total, scramble, token_at
 
-_LANES = 256
+_LANES, _MOST_BLOCKS = 64, 128
 _REQUESTS = constexpr(256)
 
 
@@ -34,8 +34,8 @@ def store_outputs(
     ring = {"store_tokens": store_tokens, "capacity": store_tokens.shape[0]}
     cells = {"store_index": store_index, "cells": store_index.shape[0]}
     # A vector unit has no int64 atomics. One job then takes the blocks in order, so that the newest position stays.
-    lanes = _LANES if runtime.simt else _LANES // 16
-    blocks = max_len // lanes + 1 if runtime.simt else 1
+    lanes = _LANES if runtime.simt else _LANES // 4
+    blocks = min(max_len // lanes + 1, _MOST_BLOCKS) if runtime.simt else 1
     jobs = requests * blocks if runtime.simt else min(requests, 1)
     shape = {"requests": requests, "blocks": blocks, "warps": runtime.block_warps, "LANES": lanes}
     runtime.launch(_write, jobs, outputs, places, ring, cells, history=matrix(history), **shape)

@@ -69,7 +69,7 @@ def edit_tables(
 ) -> EditTables | None:
     """The edits of a call of `sample`, or None if it has none. A mask and penalties alone take no launch."""
     rules = {name: own for name, own in (state.stages or {}).items() if name in _RULES}
-    given = {**state.tensors(), **rules, "positions": positions, "mask": mask, "mask_rows": mask_rows}
+    given: Given = {**state.tensors(), **rules, "positions": positions, "mask": mask, "mask_rows": mask_rows}
     merging = mask_rows is not None or not given.keys().isdisjoint(("allowed_ids", "stop_ids", "bad_word_ids", _NGRAM))
     if mask is None and not merging and given.keys().isdisjoint(("seen", "bias_ids", *rules)):
         return None
@@ -80,7 +80,7 @@ def edit_tables(
         tables = tables._replace(**earlier._asdict())
     if state.seen is not None and state.counts is not None:
         penalties = {name: given[name] for name in ("repetition", "frequency", "presence", "seen", "counts")}
-        strides = {"seen_stride": state.seen.stride(0), "counts_stride": state.counts.stride(0)}
+        strides: Given = {"seen_stride": state.seen.stride(0), "counts_stride": state.counts.stride(0)}
         tables = tables._replace(**penalties, **strides, penalizing=1)
     if merging:
         mask = runtime.empty(torch.int32, logits.shape[0], words_for(logits.shape[1]))
@@ -101,8 +101,8 @@ def limit(size: int | None) -> int:
 
 
 def text_lanes(runtime: Runtime) -> int:
-    """How many positions of a text are read at once. A vector unit pays for every lane of a gather."""
-    return 1024 if runtime.simt else 256
+    """How many positions of a text are read at once. More would spill on DG2, and slow Ascend's gathers."""
+    return 1024 if runtime.reads_own_stores else 256
 
 
 def _filled(runtime: Runtime, rows: SlotRows, given: Given, tables: EditTables, in_place: bool) -> EditTables:
@@ -134,7 +134,7 @@ def _filled(runtime: Runtime, rows: SlotRows, given: Given, tables: EditTables, 
             rows,
             arguments,
             parts=parts,
-            warps=runtime.row_warps if runtime.reads_own_stores else runtime.block_warps,
+            warps=runtime.row_warps,
             STEP=step.value,
             RULES=has_rules,
             TEXT_LANES=text_lanes(runtime),

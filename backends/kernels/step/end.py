@@ -89,7 +89,7 @@ def end_step(
         emitted=emitted,
         num_emitted=num_emitted,
         reasons=reasons,
-        # Ascend's compiler does not finish the form for one token.
+        # The second variant is worth its compilation only on a GPU, where the draw itself is as short as this kernel.
         ONE_TOKEN=runtime.simt and row_starts is None and tokens.shape[1] == 1,
         LOOPS=needs_job_loop(runtime, requests),
     )
