@@ -215,7 +215,7 @@ def _draw(
         if EDITS:  # noqa: SIM108  The two tuples differ in length.
             edits = row_edits(records, record_stride, mask, seen, counts, counts_stride, row, slot)
         else:
-            edits = ()  # type: ignore[assignment]
+            edits = ()
         source = _source(logits, stride, vocab, edits, summaries, scratch, capacity, row)
         row_temperature, greedy = read_temperature(temperature, slot, scaled)
         draws, is_wanted, key_low, key_high, position = ((wanted & TOKENS) != 0) | (not CUTS), True, 0, 0, 0
