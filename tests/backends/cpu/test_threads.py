@@ -42,6 +42,12 @@ def repetitive_histories():
     return {"slots": torch.arange(12), "history": history, "lengths": torch.full((12,), 60_000).int(), **settings}
 
 
+def with_side_outputs(values):
+    """Every side output, in every mode, of a draw that verifies a draft model's drafts."""
+    side = {"k": 3, "entropy": True, "sampling_mask": True, "modes": torch.arange(12).int() % 3}
+    return arguments("sample", values) | side | {"draft_logits": normal(12, 70_000)[:, None]}
+
+
 @pytest.mark.parametrize("name", SHARED)
 def test_any_number_of_threads_gives_the_same_bits(name, shared_calls):
     sizes = {"rows": 24, "num_slots": 12, "requests": 12, "most_drafts": 1}
@@ -50,7 +56,7 @@ def test_any_number_of_threads_gives_the_same_bits(name, shared_calls):
         values = arguments_of(name, Batch(Shape(vocab=70_000, rows=24, history=70_000), "threads"))
     for count in (1, 2, 5):
         torch.set_num_threads(count)
-        given = arguments(name, values)
+        given = with_side_outputs(values) if name == "sample_and_score" else arguments(name, values)
         results.append(outputs(getattr(OPS_ON_CPU, name)(**given), given))
     assert len(shared_calls) == 2
     for other in results[1:]:
