@@ -9,12 +9,13 @@ from pathlib import Path
 
 from portable_sampling_conformance.bench import generation, peers, targets
 from portable_sampling_conformance.bench.results import STEP, Benchmark, Measurement
-from portable_sampling_conformance.bench.settings import DRAWS, RULES
+from portable_sampling_conformance.bench.settings import DEEP_CUTS, DRAWS, RULES, SIDE_OUTPUTS
 from portable_sampling_conformance.bench.summary import read_result_or_summary
 from portable_sampling_conformance.bench.text import figure, untimed_routes
 from portable_sampling_conformance.bench.verdict import PEAK_MEMORY, Verdict, subject
 from portable_sampling_conformance.reports.files import format_of
 
+_SHOWN = DRAWS | RULES | DEEP_CUTS | SIDE_OUTPUTS
 ROOT = Path(__file__).resolve().parents[1]
 PAGE, CHART = ROOT / "docs/benchmarks.md", ROOT / "docs/headline.svg"
 START, END = "<!-- figures: written by tools/bench_figures.py -->", "<!-- end of figures -->"
@@ -63,7 +64,7 @@ def cell(m: Measurement, missed: list[Verdict]) -> str:
 
 def draws(result: Benchmark) -> list[Measurement]:
     """`sample` and the whole step, where a peer was timed too."""
-    found = (m for m in result.measurements if m.case.op in ("sample", STEP) and m.case.setting in DRAWS | RULES)
+    found = (m for m in result.measurements if m.case.op in ("sample", STEP) and m.case.setting in _SHOWN)
     return [m for m in found if m.peers and not m.case.drafts]
 
 

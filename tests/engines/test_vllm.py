@@ -373,7 +373,6 @@ def test_a_request_with_no_token_left_also_ends_where_vllm_keeps_its_own_draw(dr
     assert "rejection_sample" not in watch.calls and "accept_drafts" not in watch.calls
 
 
-@eager_only
 @pytest.mark.parametrize(("block", "wanted"), [(False, 10 / 9), (True, 11 / 9)])
 def test_block_verification_runs_through_us_and_accepts_more(plain, block, wanted):
     """The example of Sun et al.: the target is (1/3, 2/3), the drafter (2/3, 1/3), and there are two drafts."""
