@@ -115,7 +115,8 @@ def draw_summarized(
 ) -> Drawn:
     """Each row's token, from the runtime's own second phase. With `exact` the rows' intervals are valid too."""
     wanted = TOKENS.value | INTERVALS.value * exact
-    return runtime.cut_and_draw(runtime, rows, summary, edits, cuts or Cuts.of(rows), draws, wanted)
+    drawn: Drawn = runtime.cut_and_draw(runtime, rows, summary, edits, cuts or Cuts.of(rows), draws, wanted)
+    return drawn
 
 
 @triton.jit

@@ -161,7 +161,7 @@ def sweep(
     found, blocks = 0.0, 0
     for first_tile in range(0, pieces, CHUNK):
         spans = _spans(summary, pieces, first_tile, floor, of_maxima, CHUNK, SIMT)
-        span = -1.0
+        span = tl.full((), -1.0, tl.float32)
         # Ascend's compiler cannot carry these vectors in a `while` loop.
         for _ in range(smaller(tl.cdiv(pieces - first_tile, CHUNK // TILE), TILE)):
             if span < LARGEST:
