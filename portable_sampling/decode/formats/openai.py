@@ -61,11 +61,8 @@ def settings_of(
     end_of_text = _take_stop_ids(reading, defaults)
     _take_bans(reading, defaults, end_of_text, tokenizer)
     _adjust_defaults(reading, defaults)
-    lists = [key for key in ("samplers", "sampler_priority") if reading.get(key)]
-    for key in lists:
+    for key in ("samplers", "sampler_priority"):
         order.follow_list(reading, key, defaults)
-    if not lists:
-        order.follow_server(reading, defaults)
     return {**defaults, **reading.settings}
 
 

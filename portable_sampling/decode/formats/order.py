@@ -12,9 +12,7 @@ from typing import Any
 
 from ... import values
 from ...ops.rows import GREEDY_BELOW
-from ...stages.top_p_over import changes_the_total
 from .reading import Reading, letters_of, refusal
-from .request_keys import SERVERS
 
 _PENALTIES = ("repetition_penalty", "frequency_penalty", "presence_penalty")
 _EDITS = (*_PENALTIES, "dry_multiplier", "no_repeat_ngram_size")
@@ -60,7 +58,8 @@ _LETTERS |= {"x": "xtc", "t": "temperature", "a": "adaptive_p"}
 
 def follow_list(reading: Reading, key: str, defaults: Mapping[str, Any]) -> None:
     """Make the settings follow llama.cpp's `samplers` or text-generation-webui's `sampler_priority`, or refuse it."""
-    given = reading.get(key)
+    if not (given := reading.get(key)):
+        return
     steps = _listed_steps(key, given, reading.value("extra", defaults) or {})
     is_greedy = reading.value("temperature", defaults) < GREEDY_BELOW
     if reading.value("temperature_last", defaults) or (is_greedy and "temperature" not in steps):
@@ -82,19 +81,6 @@ def follow_list(reading: Reading, key: str, defaults: Mapping[str, Any]) -> None
             return
         problems.append(problem)
     raise refusal(key, given, problems[0])
-
-
-def follow_server(reading: Reading, defaults: Mapping[str, Any]) -> None:
-    """For a body without a list of steps: follow the default order of the server that its other keys belong to."""
-    servers = {server for key, server in SERVERS.items() if reading.entries(key)}
-    totals = {server.top_p_over for server in servers}
-    cuts = (reading.value(name, defaults) for name in ("top_k", "top_p", "min_p"))
-    if len(totals) == 1 and changes_the_total(total := totals.pop(), *cuts):
-        reading.settings.setdefault("top_p_over", total)
-    is_last = {server.temperature_last for server in servers} - {None} == {True}
-    is_tempered = GREEDY_BELOW <= reading.value("temperature", defaults) != 1
-    if is_last and is_tempered and any(_is_on(reading, step, defaults) for step in ("top_p", "min_p", *_LAST_CUTS)):
-        reading.settings.setdefault("temperature_last", True)
 
 
 def _conflict(reading: Reading, steps: Sequence[str], defaults: Mapping[str, Any]) -> str | None:

@@ -156,26 +156,3 @@ KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
     **_each("include_stop_str_in_output no_stop_trim skip_special_tokens spaces_between_special_tokens", Role.CALLER),
     **_each("detokenize flat_logprobs routed_experts_prompt_start skip_reading_prefix_cache", Role.CALLER),
 }
-
-
-class Server(NamedTuple):
-    """How some servers order their cuts by default."""
-
-    top_p_over: str
-    #: None if these servers differ in it.
-    temperature_last: bool | None
-
-
-#: The keys that show which server a body was written for.
-SERVERS: dict[str, Server] = {
-    # vLLM
-    **_each("vllm_xargs extra_args structured_outputs thinking_token_budget", Server("kept", False)),
-    # SGLang
-    **_each("sampling_seed sampling_params.max_new_tokens custom_params return_logprob", Server("all", False)),
-    # llama.cpp
-    **_each("n_predict n_probs n_keep cache_prompt dry_penalty_last_n post_sampling_probs", Server("top_k", True)),
-    # llama.cpp or Ollama
-    **_each("repeat_penalty repeat_last_n", Server("top_k", None)),
-    # Ollama, TabbyAPI and text-generation-webui
-    **_each("options num_predict penalty_range dry_range repetition_penalty_range nsigma", Server("top_k", False)),
-}

@@ -40,10 +40,7 @@ def _read(vllm_params: Any, tokenizer: Any) -> SamplingParams | None:
     if not (named := _ours_among(vllm_params)):
         return None
     own = {name: getattr(vllm_params, name) for name in _VLLM_FIELDS}
-    # The keys of llama.cpp's rules must not bring its order of cuts to vLLM.
-    return SamplingParams.from_openai(
-        {"top_p_over": "kept", "temperature_last": False} | named, tokenizer=tokenizer, **own
-    )
+    return SamplingParams.from_openai(named, tokenizer=tokenizer, **own)
 
 
 def with_vllms_fields(vllm_params: Any, **others: Any) -> SamplingParams:

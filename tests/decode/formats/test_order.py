@@ -29,24 +29,16 @@ def test_llama_cpps_default_order(samplers, body, added):
 
 
 @pytest.mark.parametrize(
-    ("keys", "total", "is_last"),
-    [
-        ({}, "kept", False),
-        ({"n_predict": -1, "repeat_penalty": 1}, "top_k", True),
-        ({"cache_prompt": True, "temperature_last": False}, "top_k", False),
-        ({"repeat_penalty": 1}, "top_k", False),
-        ({"options": {"num_ctx": 512}}, "top_k", False),
-        ({"n_predict": -1, "repetition_penalty_range": 0}, "top_k", False),
-        ({"sampling_params": {"max_new_tokens": -1}}, "all", False),
-        ({"return_logprob": False, "top_p_over": "kept"}, "kept", False),
-        ({"return_logprob": False, "n_predict": -1}, "kept", False),
-    ],
+    "keys",
+    [{"n_predict": -1}, {"cache_prompt": True}, {"repeat_penalty": 1}, {"return_logprob": False}, {"options": {}}],
+    ids=str,
 )
-def test_without_a_list_the_order_is_that_of_the_server_whose_keys_the_body_has(keys, total, is_last):
+def test_a_key_that_only_one_server_has_does_not_change_the_order(keys):
     cuts = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
-    assert P.from_openai(cuts | keys) == P(**cuts, top_p_over=total, temperature_last=is_last)
-    assert P.from_openai(cuts | keys, top_p_over="kept", temperature_last=False) == P(**cuts)
-    assert P.from_openai({"temperature": 0.8, "top_k": 40} | keys) == P(temperature=0.8, top_k=40)
+    assert P.from_openai(cuts | keys) == P(**cuts)
+    order = {"top_p_over": "top_k", "temperature_last": True}
+    assert P.from_openai(cuts | keys, defaults=P(**order)) == P(**cuts, **order)
+    assert P.from_openai(cuts | keys | {"samplers": "mkpt"}, defaults=P(**order)) == P(**cuts, temperature_last=True)
 
 
 def test_a_step_that_the_list_leaves_out():
