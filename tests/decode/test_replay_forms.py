@@ -136,6 +136,19 @@ def test_only_one_of_the_inputs_may_be_trained(trained):
     assert_same(ps.replay_logprobs(hidden, tokens, head=layer), plain(layer(hidden), tokens), leaf)
 
 
+@pytest.mark.parametrize("form", ["logits", "weight", "function"])
+def test_a_second_derivative_raises_instead_of_being_wrong(form):
+    root, hidden, tokens = torch.randn(9, WIDTH, requires_grad=True), torch.randn(3, WIDTH), torch.tensor([1, 2, 3])
+    weight = root * root  # This product has a second derivative of its own, which must not pass for the whole.
+    head = {"logits": None, "weight": weight, "function": lambda states: states @ weight.T}[form]
+    logprobs, _ = ps.replay_logprobs(hidden @ weight.T if head is None else hidden, tokens, head=head)
+    [gradient] = torch.autograd.grad(logprobs.sum(), root, create_graph=True)
+    [wanted] = torch.autograd.grad(plain(hidden @ (root * root).T, tokens)[0].sum(), root)
+    torch.testing.assert_close(gradient, wanted, rtol=1e-4, atol=1e-4)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(gradient.sum(), root)
+
+
 def test_a_head_with_a_hook_is_called():
     hidden, layer, tokens = torch.randn(2, WIDTH), torch.nn.Linear(WIDTH, VOCAB), torch.tensor([5, 6])
     layer.register_forward_hook(lambda module, inputs, logits: logits * 5)

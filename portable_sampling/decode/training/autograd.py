@@ -37,17 +37,35 @@ class Replay(torch.autograd.Function):
         return results[0].clone(), results[1].clone()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, of_logprobs: Tensor, of_entropy: Tensor) -> tuple[Tensor | None, ...]:
         results, *tensors = context.saved_tensors
-        by_row = torch.cat([results[1:], torch.stack([of_logprobs.masked_fill(results[0] == BANNED, 0), of_entropy])])
-        arguments = tensors, context.chunk_rows, by_row, context.wanted
-        if _is_opaque(tensors):
-            gradients = list(torch.ops.portable_sampling.replay_logprobs_backward(*arguments))
-        else:
-            gradients = _backward(*arguments, context.ops)
+        with torch.no_grad():
+            incoming = torch.stack([of_logprobs.masked_fill(results[0] == BANNED, 0), of_entropy])
+            arguments = tensors, context.chunk_rows, torch.cat([results[1:], incoming]), context.wanted
+            if _is_opaque(tensors):
+                gradients = list(torch.ops.portable_sampling.replay_logprobs_backward(*arguments))
+            else:
+                gradients = _backward(*arguments, context.ops)
+        if not torch.compiler.is_compiling() and torch.is_grad_enabled():  # The caller passed `create_graph=True`.
+            sources = of_logprobs, of_entropy, *tensors[:3]
+            gradients = [_NotDifferentiable.apply(each, *sources) for each in gradients]  # type: ignore[no-untyped-call]
         own = [gradients.pop(0) if is_wanted else None for is_wanted in context.wanted]
         return None, None, *own, *[None] * (len(tensors) - len(own))
+
+
+class _NotDifferentiable(torch.autograd.Function):
+    """Links a gradient to the tensors that it depends on, and raises an error if autograd follows that link.
+
+    torch's `once_differentiable` makes no such link. A second derivative would then silently lack this function's part.
+    """
+
+    @staticmethod
+    def forward(context: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> None:
+        raise RuntimeError("replay_logprobs has no second derivative: use torch's log_softmax for that")
 
 
 def _is_opaque(tensors: Tensors) -> bool:
