@@ -144,7 +144,13 @@ def test_a_pipeline_numbers_its_prompts_across_its_batches(model):
         assert outputs(seed, prompts) == outputs(seed, prompts, batch_size=2) == wanted
         assert outputs(seed, (prompt for prompt in prompts)) == wanted
     with pytest.raises(ValueError, match="2 seeds, but the pipeline has at least 3 prompts"):
-        outputs([7, 8], prompts)
+        outputs([7, 8], (prompt for prompt in prompts))
+
+    by_sequence = [7, 8, 9, 10, 11, 12]
+    wanted = run(model, by_sequence, [[5, 6]] * 3, num_return_sequences=2, **SAMPLED).tokens
+    assert outputs(by_sequence, prompts, batch_size=2) == wanted
+    with pytest.raises(ValueError, match="4 seeds for 3 prompts"):
+        outputs([7, 8, 9, 10], prompts)
 
 
 def test_a_row_gets_the_same_tokens_alone(model):

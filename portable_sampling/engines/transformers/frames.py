@@ -34,15 +34,23 @@ def loop_of(processor: object, function: str) -> Locals | None:
     return loop if loop is not None and processor in loop["logits_processor"] else None
 
 
-def prompts_before_this_call() -> int | None:
-    """Return how many prompts a `pipeline` has given to earlier calls of `generate`, or None outside a pipeline's loop.
+class PipelinePlace(NamedTuple):
+    """A `pipeline` that gets several prompts calls `generate` once for each batch of them."""
 
-    A pipeline that gets several prompts makes one call for each batch of them.
-    """
+    #: How many prompts went to the earlier calls.
+    earlier: int
+    #: How many prompts there are in all. It is None if they come from a generator, or are split into chunks.
+    total: int | None
+
+
+def place_in_pipeline() -> PipelinePlace | None:
+    """Return where this call of `generate` stands among a pipeline's prompts, or None outside a pipeline's loop."""
     step = locals_of("__next__", "self")
     if step is None or not type(batches := step["self"]).__module__.startswith("transformers.pipelines"):
         return None
-    return int((batches.iterator._num_yielded - 1) * batches.loader.batch_size)
+    prompts = batches.loader.dataset
+    total = None if isinstance(prompts, torch.utils.data.IterableDataset) else len(prompts)
+    return PipelinePlace((batches.iterator._num_yielded - 1) * batches.loader.batch_size, total)
 
 
 class Batch(NamedTuple):

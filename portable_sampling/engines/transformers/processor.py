@@ -74,7 +74,7 @@ class PortableSampling(transformers.LogitsProcessor):  # type: ignore[misc]
 
         # Under classifier-free guidance, the scores may still have two rows for each row of `input_ids`.
         batch = frames.batch_of(loop, len(input_ids))
-        seeds = self._seeds.by_row(batch, frames.prompts_before_this_call(), samples)
+        seeds = self._seeds.by_row(batch, frames.place_in_pipeline(), samples)
         is_padding, offsets = frames.padding_of(loop, input_ids, before_forward)
         tables, earlier = Tables(params, seeds, is_padding), transformers.LogitsProcessorList(later)
         return Draw(self._ops, tables, offsets + input_ids.new_tensor(batch.offsets), earlier, normalizes)

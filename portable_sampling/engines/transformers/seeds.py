@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...decode.params import SamplingParams
 from ...seeds import derive_seed
-from .frames import Batch
+from .frames import Batch, PipelinePlace
 
 
 class Seeds:
@@ -20,22 +20,22 @@ class Seeds:
         listed: Any = given if self._is_list else [given]
         self._seeds = [SamplingParams(seed=one).seed for one in listed]
 
-    def by_row(self, batch: Batch, earlier_prompts: int | None, samples: bool) -> list[int]:
+    def by_row(self, batch: Batch, place: PipelinePlace | None, samples: bool) -> list[int]:
         """Return each row's seed as a signed 64-bit int.
 
         Each given seed serves a run of consecutive rows. Row i of that run gets `derive_seed(seed, i)`.
 
         Args:
-            earlier_prompts: in a pipeline, how many prompts came before this batch. They count as part of this call.
+            place: None outside a pipeline. A pipeline's other batches count as part of this call.
             samples: False for greedy decoding, which takes nothing from torch's generator.
         """
         given, rows_per_prompt, first_row = self._seeds, batch.copies * batch.codebooks, 0
         if self._is_list:
-            given = _checked(given, batch) if earlier_prompts is None else _part_for(given, batch, earlier_prompts)
+            given = _checked(given, batch) if place is None else _part_for(given, batch, place)
         elif given == [None]:
             given = given * batch.prompts
-        else:
-            first_row = (earlier_prompts or 0) * rows_per_prompt
+        elif place is not None:
+            first_row = place.earlier * rows_per_prompt
         if not samples:
             return [0] * len(batch.numbers)
         seeds = [int(torch.randint(2**62, (), device="cpu")) if seed is None else seed for seed in given]
@@ -57,8 +57,9 @@ def _checked(seeds: list[int | None], batch: Batch) -> list[int | None]:
     return seeds
 
 
-def _part_for(seeds: list[int | None], batch: Batch, earlier_prompts: int) -> list[int | None]:
-    """A pipeline may read its prompts from a generator, so there the list must have one seed for each prompt."""
-    if len(seeds) < (end := earlier_prompts + batch.prompts):
+def _part_for(seeds: list[int | None], batch: Batch, place: PipelinePlace) -> list[int | None]:
+    """Return this batch's part of the seeds. If the prompts cannot be counted, each of them has one seed."""
+    each = 1 if place.total is None else len(_checked(seeds, batch._replace(prompts=place.total))) // place.total
+    if len(seeds) < (end := place.earlier + batch.prompts):
         raise ValueError(f"seed lists {len(seeds)} seeds, but the pipeline has at least {end} prompts")
-    return seeds[earlier_prompts:end]
+    return seeds[each * place.earlier : each * end]
