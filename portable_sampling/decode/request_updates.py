@@ -61,6 +61,7 @@ class RequestUpdates:
         first = length.long() if stages else length
         for run in tokens.split(MAX_DRAFTS + 1):
             self._ops.end_step(slots, run[None], **self._end_tables)
+        self._tables.renew_draft_seeds()
         if not stages:
             return
         positions, only_row = first + torch.arange(len(tokens), device=slots.device), torch.zeros_like(slots)

@@ -159,6 +159,8 @@ class Sampler(Lifecycle):
     def state(self) -> SlotState:
         """The slot tables. Only read them. A draft model, for example, draws with these temperatures and seeds.
 
+        With `verification="block"`, `seeds` is only for the draft model, and changes whenever a request grows.
+
         A built-in rule's tables are allocated when a request first uses it, so a `state` from before that lacks them.
         """
         return self._tables.state

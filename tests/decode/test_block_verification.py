@@ -52,6 +52,16 @@ def test_a_drafter_that_kept_its_noise_would_bias_the_output():
     assert p_value(texts) < 1e-6
 
 
+def test_after_append_the_drafters_seed_depends_on_no_other_call():
+    sampler = ps.Sampler(ps.select("cpu"), 9, 2, 16, max_drafts=DRAFTS, verification="block")
+    slot = sampler.add([0], ps.SamplingParams(seed=3))
+    sampler.append(slot, [4, 5])
+    seed = int(sampler.state.seeds[slot])
+    sampler.add([0], ps.SamplingParams())
+    assert sampler.state.seeds[slot] == seed
+    assert sampler.state.seeds[sampler.resume(sampler.preempt(slot))] == seed
+
+
 def test_without_draft_logits_a_seed_keeps_its_tokens():
     def tokens(verification):
         sampler = ps.Sampler(ps.select("cpu"), 999, 1, 16, verification=verification)
