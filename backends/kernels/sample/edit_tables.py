@@ -317,12 +317,11 @@ def _fill_tables(
                     if RULES:
                         best_token, best = 0, 0
                         for done in range(0, end - ngram_begin, TEXT_LANES):
-                            banned, _, any_banned, best_token, best = repeated_tokens(
+                            banned, _repeats, _found, best_token, best = repeated_tokens(
                                 past, length, drafts, ngram_begin, end, end - done, needed, needed, best_token, best,
                                 0, TEXT_LANES, SIMT,
                             )  # fmt: skip
-                            if any_banned:
-                                bans = with_bans(bans, bitset, first_word, banned, vocab, SCATTER)
+                            bans = with_bans(bans, bitset, first_word, banned, vocab, SCATTER)
                     if not SCATTER:
                         tl.store(bitset + word, bits & ~bans, mask=word < (vocab + 31) // 32)
 

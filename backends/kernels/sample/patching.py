@@ -106,13 +106,12 @@ def walk_lists(
                 history, length, drafts, dry_begin, end, end - done, dry_least, dry_most, best_token, best,
                 1, TEXT_LANES, SIMT,
             )  # fmt: skip
-            if found:
-                if TALLY:
-                    place, known = _entries(record, vocab, token)
-                    _raise_to(record, place, token, known, SIMT)
-                    _raise_to(record, place + exponent_plane, repeat - dry_least + 1, known, SIMT)
-                else:
-                    bits = with_ids(bits, record + RECORD, first_word, token, vocab, SCATTER)
+            if not TALLY:  # Intel's CPU runtime crashes if this depends on `found`.
+                bits = with_ids(bits, record + RECORD, first_word, token, vocab, SCATTER)
+            elif found:
+                place, known = _entries(record, vocab, token)
+                _raise_to(record, place, token, known, SIMT)
+                _raise_to(record, place + exponent_plane, repeat - dry_least + 1, known, SIMT)
     return bits
 
 
