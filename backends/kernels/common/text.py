@@ -118,6 +118,13 @@ def repeats_in(
                 further = tl.minimum(known + 1, most)
                 beats = tokens_in(history, length, drafts, end, first - further, LANES, SIMT)
                 beats = (beats == token_in(history, length, drafts, end - further)) & (first + lane - further >= begin)
+                # It must also match the token that ended the last repeat, if that lies within its reach.
+                ending = first + latest - further
+                facing = end - (first + lane - ending)
+                comparable = ((first + lane > ending) & (facing < length)) & ((latest < LANES) & (ending >= begin))
+                last = tl.maximum(length - 1, 0)
+                differs = tl.load(history + clamp(facing, last)) != tl.load(history + clamp(ending, last))
+                beats = tl.where(comparable & differs & (ending < length), 0, beats.to(tl.int32)) != 0
                 waiting = tl.where((tokens == token) & (tl.where(beats, known, most) == most), -1, waiting)
             latest = tl.max(tl.where(waiting < latest, waiting, -1))
             if latest >= 0:
