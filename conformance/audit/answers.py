@@ -1,5 +1,6 @@
 """A server's answer as choices and tokens, whichever endpoint it came from."""
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +25,21 @@ class Choice(NamedTuple):
     tokens: tuple[Token, ...]
     #: The number of tokens in the whole answer, if the server counts them.
     length: int | None
+
+    @property
+    def output(self) -> tuple[str, ...]:
+        """What makes two choices the same. The text alone does not, because a server may hide a model's reasoning."""
+        return self.text, *(token.text for token in self.tokens)
+
+    @property
+    def unscored_letters(self) -> int:
+        """How many more letters the text has than the tokens have. It is negative if some text is hidden."""
+        return count_letters(self.text) - sum(count_letters(token.text) for token in self.tokens)
+
+
+def count_letters(text: str) -> int:
+    """Only ASCII letters and digits count, because servers write the other characters of a token in several ways."""
+    return len(re.findall("[A-Za-z0-9]", text))
 
 
 @dataclass

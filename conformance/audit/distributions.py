@@ -29,7 +29,8 @@ def _softmax(scores: Array) -> Array:
 def _add_trials(counts: Mapping[str, Count], rule: Rule, order: Order, draw: Draw) -> None:
     """Only listed tokens have known weights, so most events are judged given that the draw is one of those.
 
-    The fault that is looked for is to ignore the rule. For plain sampling, it is to take the most likely token.
+    The fault that is looked for is to ignore the rule. For plain sampling, it is to take the most likely token at
+    every position but the first.
     """
     logprobs, drawn, size = draw.logprobs, draw.index, len(draw.texts)
     among, plain = draw.comparable(beside_prompt=rule.penalizes), np.append(np.exp(logprobs), unlisted_mass(logprobs))
@@ -53,7 +54,7 @@ def _add_trials(counts: Mapping[str, Count], rule: Rule, order: Order, draw: Dra
     if drawn not in among or len(among) < 2:
         return
     right, places = _softmax(scores[among]), np.array(among)
-    faulty = (places == among[0]) * 1.0 if rule == PLAIN else plain[among] / plain[among].sum()
+    faulty = (places == among[0]) * 1.0 if rule == PLAIN and draw.earlier else plain[among] / plain[among].sum()
     events = {f"the most likely token {'later on' if draw.earlier else 'at the start'}": places == among[0]}
     if rule == PLAIN:
         events[f"a token outside the {size} most likely"] = places == size
@@ -140,11 +141,12 @@ def _unscored(session: Session, notes: Notes) -> None:
     chances = {}
     for prompt in PROMPTS:
         greedy = server.complete(prompt, temperature=0, max_tokens=_SHORT)
-        if len(greedy.tokens) == _SHORT and all(token.top and is_plain(token.text) for token in greedy.tokens):
+        is_scored = all(token.top and is_plain(token.text) for token in greedy.tokens)
+        if len(greedy.tokens) == _SHORT and is_scored and greedy.text.strip() and not greedy.unscored_letters:
             whole = math.exp(sum(token.logprob + _UNSCORED_MARGIN for token in greedy.tokens)) + 3 * SLACK
             chances[prompt, greedy.text] = whole, math.exp(greedy.tokens[0].logprob)
     if not chances:
-        raise Unsupported(f"no greedy completion had {_SHORT} tokens with log-probabilities")
+        raise Unsupported(f"no greedy completion had {_SHORT} tokens with log-probabilities and visible text")
     (prompt, text), (whole, first) = max(chances.items(), key=lambda item: item[1][1] - item[1][0])
     notes.trials = _UNSCORED_FACTOR * session.completions
     for choice in server.complete_all([(prompt, {"scored": False, "max_tokens": _SHORT})] * notes.trials):

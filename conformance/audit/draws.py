@@ -7,8 +7,8 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from .answers import Choice, Token
-from .check import Session, Unsupported, is_plain
+from .answers import Choice, Token, count_letters
+from .check import FORCE, Session, Unsupported, is_plain
 from .server import PROMPTS, Body
 from .statistics import Array
 
@@ -88,6 +88,8 @@ def collect(session: Session, body: Body, reads_output: bool = False) -> tuple[l
 def _logprobs_stay_raw(session: Session, body: Body, reads_output: bool) -> bool:
     """Compare answers with and without the setting. The first request may differ more, since it fills caches."""
     common = {"temperature": 0} if reads_output else {"max_tokens": 1}
+    if "logit_bias" in body:  # A small bias on an unlikely token would change the list too little to be seen.
+        body = {**body, "logit_bias": dict.fromkeys(body["logit_bias"], FORCE)}
     bodies = common, common, common, {**common, **body}
     _, plain, again, changed = (session.server.complete(PROMPTS[0], **each) for each in bodies)
     noise, change = (
@@ -99,8 +101,9 @@ def _logprobs_stay_raw(session: Session, body: Body, reads_output: bool) -> bool
 def _assert_usable(choices: Sequence[Choice]) -> None:
     """Judging only the tokens that have a list would be unfair if, say, accepted drafts have none."""
     tokens = [token for choice in choices for token in choice.tokens if is_plain(token.text)]
-    bare = sum(not token.top for token in tokens) + sum(bool(choice.text) and not choice.tokens for choice in choices)
-    if bare or not tokens:
+    is_bare = any(not token.top for token in tokens) or any(choice.text and not choice.tokens for choice in choices)
+    unscored = sum(max(choice.unscored_letters, 0) for choice in choices)
+    if is_bare or not tokens or unscored > _MOST_INCONSISTENT * sum(count_letters(choice.text) for choice in choices):
         raise Unsupported("some of the server's tokens come without log-probabilities")
     differing = sum(abs(dict(token.top).get(token.text, token.logprob) - token.logprob) > 1e-3 for token in tokens)
     if differing > _MOST_INCONSISTENT * len(tokens):

@@ -28,10 +28,9 @@ def _add_copies(copies: Count, choices: Sequence[Choice]) -> None:
     """A sample equals an earlier one with at most the total probability of those. Unscored text may be certain."""
     earlier: dict[object, float] = {}
     for choice in choices:
-        key = choice.text, *(token.text for token in choice.tokens)
         if earlier:
-            copies.add(key in earlier, 0, sum(earlier.values()), 1)
-        earlier[key] = math.exp(sum(token.logprob + _TEXT_MARGIN for token in choice.tokens if token.top))
+            copies.add(choice.output in earlier, 0, sum(earlier.values()), 1)
+        earlier[choice.output] = math.exp(sum(token.logprob + _TEXT_MARGIN for token in choice.tokens if token.top))
 
 
 def _assert_varied(copies: Count, what: str) -> None:
@@ -54,7 +53,7 @@ def _assert_repeated(session: Session, notes: Notes, first: Sequence[Choice], se
             noisy.add(differs, 0, _SENSITIVITY * apart, 0)
             exact.add(differs, 0, 0, 1 - math.exp(one.logprob))
             noise = max(noise, apart)
-    changed = sum(one.text != other.text for one, other in zip(first, second, strict=True))
+    changed = sum(one.output != other.output for one, other in zip(first, second, strict=True))
     problem = f"{changed} of {len(first)} seeds gave another text the second time"
     if noisy.fails:
         raise Wrong(f"{problem}, though the log-probabilities agreed within {noise:.2g}")

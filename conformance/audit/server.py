@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.pool import ThreadPool
 from typing import Any, Protocol
 
-from .answers import Choice, choices_of
+from .answers import Choice, Token, choices_of
 from .connection import NotFound, Refused, ServerError
 
 Body = Mapping[str, Any]
@@ -35,6 +35,11 @@ _NEUTRAL = {
     "repeat_penalty": (1,),
 }
 _NUM_LOGPROBS = (20, 5)
+
+
+def _num_likeliest(token: Token) -> int:
+    """A server may append the drawn token to its list of the most likely ones."""
+    return len(token.top) - (bool(token.top) and token.top[-1][0] == token.text)
 
 
 class Transport(Protocol):
@@ -74,7 +79,7 @@ class Server:
         for asked in _NUM_LOGPROBS:
             self.num_logprobs = asked
             if choice := self._takes({"max_tokens": 8}):
-                self.num_logprobs = min(asked, max((len(token.top) for token in choice.tokens), default=0))
+                self.num_logprobs = min(asked, max(map(_num_likeliest, choice.tokens), default=0))
                 return
         self.num_logprobs = 0
 
@@ -101,9 +106,17 @@ class Server:
         return choices_of(self.transport.post("chat/completions" if self.chat else "completions", body))
 
     def complete_all(self, requests: Iterable[tuple[str, Body]]) -> list[Choice]:
-        """Send the requests side by side. The first error cancels those that are still waiting."""
-        with ThreadPoolExecutor(self.concurrency) as pool:
-            return list(pool.map(lambda request: self.complete(request[0], **request[1]), requests))
+        """Send the requests side by side. The first error cancels those that are still waiting.
+
+        Unlike an executor, this pool lets Ctrl-C end the program while a server keeps a request open.
+        """
+        with ThreadPool(self.concurrency) as pool:
+            try:
+                return list(pool.imap(lambda request: self.complete(request[0], **request[1]), requests))
+            except (Refused, ServerError):
+                pool.terminate()
+                pool.join()  # The next check must not add its requests to those that are still open.
+                raise
 
     def quoted(self, text: str) -> str:
         """The server's text, for a message."""

@@ -69,8 +69,8 @@ def _max_tokens(session: Session, notes: Notes) -> None:
 
 
 def _early_ends(session: Session) -> Iterator[tuple[str, Body]]:
-    """Requests that may end after a few tokens."""
-    yield from ((prompt, {"temperature": 0}) for prompt in _CLOSING_PROMPTS)
+    """Requests that may end after a few tokens. They are sent as greedy, so that none ends early by chance."""
+    yield from ((prompt, {}) for prompt in _CLOSING_PROMPTS)
     yield from ((prompt, {"logit_bias": {token: FORCE}}) for token in _LOW_IDS for prompt in PROMPTS)
     with contextlib.suppress(Refused):
         token = session.known_token
@@ -82,11 +82,12 @@ def _min_tokens(session: Session, notes: Notes) -> None:
     notes.settings = {"min_tokens": least}
     server.complete(PROMPTS[0], **notes.settings)  # A refusal of this setting is the finding.
     for prompt, body in _early_ends(session):
+        greedy = partial(server.complete, prompt, scored=False, temperature=0, **body)
         with contextlib.suppress(Refused):
-            free = server.complete(prompt, scored=False, max_tokens=least, **body)
+            free = greedy(max_tokens=least)
             if free.finish != "stop" or free.length is None or free.length >= least:
                 continue
-            got = server.complete(prompt, scored=False, **body, **notes.settings)
+            got = greedy(**notes.settings)
             if (got.length or 0) < least:
                 raise Wrong(f"min_tokens is {least}, but the output ended after {got.length}")
             notes.trials += 1

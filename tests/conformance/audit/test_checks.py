@@ -2,10 +2,11 @@
 
 import numpy as np
 import pytest
-from simulated_server import FAULTS, ORDERS, Simulated, finding
+from simulated_server import END, FAULTS, ORDERS, VOCAB, Simulated, finding
 
 from portable_sampling_conformance.audit.connection import Refused
 from portable_sampling_conformance.audit.runner import CHECKS
+from portable_sampling_conformance.audit.server import PROMPTS
 from portable_sampling_conformance.audit.statistics import Count, Trial
 
 
@@ -82,6 +83,83 @@ def test_first_tokens_are_checked_if_the_logprobs_are_not_raw():
     assert found.outcome == "passed" and "only first tokens" in found.message
     doubled = Simulated(processed=True, rewrite=changing("min_p", lambda p: p / 4))
     assert finding("min-p", doubled).outcome == "failed"
+
+
+class Editing(Simulated):
+    """A server whose choices pass through `edit` on their way out."""
+
+    def __init__(self, edit, **options):
+        super().__init__(**options)
+        self.edit = edit
+
+    def choice(self, *arguments):
+        return self.edit(super().choice(*arguments))
+
+
+def scoring(positions):
+    return lambda choice: choice | {"logprobs": {k: v[positions] for k, v in (choice["logprobs"] or {}).items()}}
+
+
+def hiding_text(choice):
+    """As a reasoning model's chat endpoint does while the model thinks."""
+    return choice | {"text": None}
+
+
+class VerifyingDrafts(Simulated):
+    """Its drafter is the model with noise. A draft is wrongly accepted whenever it is the most likely token."""
+
+    def processed(self, raw, tokens, *rest):
+        logits = super().processed(raw, tokens, *rest)
+        draft = np.argmax(raw + 2 * self.random.standard_normal(len(raw)))
+        is_accepted = len(tokens) % 4 and draft == np.argmax(logits)
+        return np.where(np.arange(len(raw)) == draft, logits, -np.inf) if is_accepted else logits
+
+
+def test_greedy_verification_fails_even_if_most_tokens_are_sampled():
+    found = finding("later-tokens", VerifyingDrafts(), 4096)
+    assert found.outcome == "failed" and "the most likely token later on" in found.message, found
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"edit": scoring(slice(1))}, "without log-probabilities"),
+        ({"edit": scoring(slice(None, None, 2))}, "without log-probabilities"),
+        ({"edit": dict, "rewrite": changing("max_tokens", lambda _: 1)}, "would not show the fault"),
+    ],
+)
+def test_later_tokens_do_not_pass_unseen(options, cause):
+    found = finding("later-tokens", Editing(**options, fault={"later sampling"}), 2048)
+    assert found.outcome == "unsupported" and cause in found.message, found
+
+
+def test_hidden_text_is_not_taken_for_equal_text():
+    assert finding("later-tokens-unscored", Editing(hiding_text), 256).outcome == "unsupported"
+    assert finding("seed", Editing(hiding_text, fault={"seed"}, noise=0.1)).outcome == "unsupported"
+
+
+def test_a_bias_that_shows_in_the_logprobs_is_not_added_twice():
+    """The token that gets the bias is likely everywhere, except where the audit first looks for raw values."""
+    server, start = Simulated(processed=True), len(PROMPTS[0]) % VOCAB
+    server.table = server.table.copy()
+    server.table[:, 4] = server.table.max(axis=1) - 1
+    server.table[start, 4:32] = -10
+    server.table[start, 4] = 0
+    found = finding("logit-bias", server)
+    assert found.outcome == "passed" and "only first tokens" in found.message, found
+
+
+def test_a_silent_cap_on_the_logprobs_costs_no_check():
+    """Such a list has one entry more whenever the drawn token is outside it."""
+    assert finding("top-k", Simulated(rewrite=changing("logprobs", lambda _: 5), scale=0.5), 256).outcome == "passed"
+
+
+def test_an_output_that_ends_by_chance_shows_nothing_about_the_minimum():
+    for seed in range(12):
+        server = Simulated(seed, fault={"min_tokens"}, rewrite=changing("logit_bias", lambda _: {}))
+        server.table = server.table.copy()
+        server.table[:, END] = server.table.max(axis=1) - 4
+        assert finding("min-tokens", server).outcome == "unsupported"
 
 
 @pytest.mark.parametrize("low", [0.01, 0.4])
