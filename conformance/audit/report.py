@@ -67,6 +67,15 @@ class Audit:
         return "passed" in self.counts and self.counts.keys() <= {"passed", "refused", "unsupported"}
 
     @property
+    def verdict(self) -> str:
+        """Only a failed check blames the sampler, and only a pass of every check clears it."""
+        if "failed" in self.counts:
+            return "FAILED"
+        if not self.ok:
+            return "INCOMPLETE"
+        return "PASSED" if len(self.counts) == 1 else "PASSED IN PART"
+
+    @property
     def score(self) -> str:
         return ", ".join(f"{count} {outcome}" for outcome, count in self.counts.most_common()) or "no checks"
 
@@ -92,5 +101,4 @@ def render(audit: Audit) -> str:
         f"A correct server fails with a probability of at most {audit.false_alarm:g}. A fault of the size shown is "
         f"noticed with a probability of {audit.power:g}."
     )
-    nothing = "" if audit.counts["passed"] else " (nothing passed)"
-    return printable("\n".join([*lines, f"{'PASSED' if audit.ok else 'FAILED'}: {audit.score}{nothing}"]))
+    return printable("\n".join([*lines, f"{audit.verdict}: {audit.score}"]))

@@ -1,7 +1,9 @@
 """What the `audit` command sends, and where. Every server here is a mock on loopback that the test starts."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -34,8 +36,9 @@ def serve():
                 self.send_response(status)
                 for name, value in {"content-type": "application/json", **headers}.items():
                     self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+                with contextlib.suppress(ConnectionError):  # The client may have been interrupted.
+                    self.end_headers()
+                    self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
             def log_message(self, *_):
                 pass
@@ -135,7 +138,38 @@ def test_a_server_that_keeps_failing_is_left_alone(serve, tmp_path, capsys):
     assert audit(server, "--json", str(tmp_path / "audit.json")) == 1
     report = read_audit(tmp_path / "audit.json")
     assert report.counts == {"error": 3, "not-run": 16} and report.requests == len(server.seen) < 100
-    assert "Sending at most" in capsys.readouterr().err
+    output = capsys.readouterr()
+    assert "Sending at most" in output.err and "INCOMPLETE: 16 not-run, 3 error" in output.out
+
+
+def test_an_audit_with_undecided_checks_passes_only_in_part(serve, capsys):
+    server = serve(lambda path, body: (400, {}, {}) if "logprobs" in body else correct(path, body))
+    assert audit(server, "--check=max-tokens", "--check=top-k") == 0
+    assert "PASSED IN PART: 1 unsupported, 1 passed" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_ctrl_c_writes_the_report_without_waiting_for_open_requests(serve, tmp_path):
+    stuck, released = threading.Event(), threading.Event()
+
+    def hanging(path, body):
+        if body["max_tokens"] > 8:
+            stuck.set()
+            released.wait()
+        return correct(path, body)
+
+    command = [sys.executable, "-m", "portable_sampling_conformance.cli", "audit", "--url", serve(hanging).url]
+    command += ["--model=mock", "--timeout=3600", "--json", tmp_path / "audit.json"]
+    # A test run that a shell started in the background would pass on that it ignores Ctrl-C.
+    with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as client:
+        try:
+            assert stuck.wait(300)
+            client.send_signal(signal.SIGINT)
+            assert client.wait(300) == 1
+        finally:
+            client.kill()
+            released.set()
+    assert read_audit(tmp_path / "audit.json").counts == {"not-run": 19}
 
 
 def test_bad_options_send_nothing(serve, monkeypatch, capsys):
