@@ -80,8 +80,8 @@ def _padded(entries: list[Any]) -> list[Any]:
 @lru_cache(maxsize=1)
 def _layer(vocab: int, dtype: torch.dtype, device: torch.device) -> Arguments:
     """A narrow random layer and its 8-bit copy. `bench/output_layer.py` times real ones against the whole product."""
-    weight = (_uniform(0, vocab, _LAYER_WIDTH) - 0.5).to(device, dtype)
-    return {"weight": weight, **coarse_copy(weight)._asdict()}
+    weight = (_uniform(0, vocab, _LAYER_WIDTH) - 0.5).to(dtype)
+    return {name: tensor.to(device) for name, tensor in {"weight": weight, **coarse_copy(weight)._asdict()}.items()}
 
 
 def _source(op: str, name: str) -> str:
