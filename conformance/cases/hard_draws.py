@@ -1,5 +1,6 @@
 """Hard cases of the draw, and of what is read from a row."""
 
+import math
 from functools import partial
 
 import torch
@@ -125,3 +126,16 @@ def _(small: SmallVocab) -> None:
     small.expect_close("entropy", got.result, [0, 0, *logs([2])])
     if (got.result < 0).any():
         raise Failure(f"entropy is {got.result.tolist()}, but cannot be negative")
+
+
+@case("sample", "hard", "a-heavy-tail-between-the-best-tokens")
+def _(context: CaseContext) -> None:
+    """Most uncut draws fall outside the nucleus. The mass of the tail must not count as proof that they are inside."""
+    rows, vocab = context.scaled(24, 3), context.vocab(8 * TILE)
+    best, second = [0, vocab - 24], [1, vocab - 23]
+    logits = torch.full((rows, vocab), BANNED)
+    logits[:, TILE : 7 * TILE] = math.log(0.42 / (6 * TILE))
+    logits[:, best], logits[:, second] = math.log(0.15), math.log(0.14)
+    values = {"logits": logits, "slots": [0] * rows, "seeds": [5], "positions": list(range(rows)), "top_p": [0.25]}
+    got = context.check("sample", **arguments(context, "sample", values))
+    context.expect("whether the token is in the nucleus", torch.isin(drawn(got), torch.tensor(best)), [True] * rows)

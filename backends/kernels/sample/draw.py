@@ -45,7 +45,7 @@ from .picks import Drawn, Draws, needed_logit, open_between, pick_in_tile, read_
 from .plans import INTERVALS, NO_DRAW, ONLY_CUT_ROWS, PLAN_LENGTH, SECOND_TRY, TAKES_BEST, TOKENS, plan_of, read_int
 from .search import SUM_FOR_TOP_P, interval_above
 from .summary import Rows, best_of, mass_of_tiles, summary_of, tiles_in
-from .sweep import keys_of
+from .sweep import keys_of, mass_of_spans
 
 
 class Cuts(NamedTuple):
@@ -133,15 +133,21 @@ def _doubt(
     best: tensor,
     center: tensor,
     CHUNK: constexpr,
+    SIMT: constexpr,
 ) -> tensor:
     """The key `needed` is kept if a sweep finds more than this mass at or below it. It is negative if that is sure."""
     is_summing, total = (todo & SUM_FOR_TOP_P) != 0, tl.load(plan + fields.TOTAL)
     floor, _ = interval_above(tl.where(is_summing, lo, needed), low, best, best, center)
     summary = summary_of(summaries, vocab, read_int(plan, fields.CUT_SUMMARY) * num_rows + row)
-    swept = mass_of_tiles(summary, tiles_in(vocab), floor, best, tl.load(plan + fields.CUT_TEMPERATURE), CHUNK)
-    at_most = tl.where(is_summing, swept, total)
-    excess = smaller(swept, at_most) - larger(tl.load(plan + fields.SHARE) * at_most, SMALLEST)
-    return tl.where(needed >= tl.load(plan + fields.HI), -1.0, excess)
+    tiles, temperature = tiles_in(vocab), tl.load(plan + fields.CUT_TEMPERATURE)
+    reaching = mass_of_tiles(summary, tiles, floor, best, temperature, CHUNK)
+    at_most = tl.where(is_summing, reaching, total)
+    target = larger(tl.load(plan + fields.SHARE) * at_most, SMALLEST)
+    excess = tl.where(needed >= tl.load(plan + fields.HI), -1.0, smaller(reaching, at_most) - target)
+    if excess >= 0:  # A sweep also finds the mass of some tiles that do not reach the floor, which proves nothing.
+        swept = mass_of_spans(summary, tiles, floor, best, temperature, CHUNK, SIMT)
+        excess = larger(excess, smaller(swept, at_most) - target)
+    return excess
 
 
 @kernel()
@@ -239,7 +245,7 @@ def _draw(
                     token = pick_in_tile(weights, tile, key_low, key_high, position, stream, UNSIGNED, JOIN)
                 if todo > 0:
                     needed = needed_logit(keys_of(x, best, center), weights, token - tile * TILE, share_to_win)
-                    excess = _doubt(plan, todo, summaries, vocab, jobs, row, needed, lo, low, best, center, CHUNK)
+                    excess = _doubt(plan, todo, summaries, vocab, jobs, row, needed, lo, low, best, center, CHUNK, SIMT)
         if is_drawn | (planned == 0):
             tl.store(tokens + row, tl.cast(token, tl.int64))
         tl.store(doubts + 2 * row, needed)

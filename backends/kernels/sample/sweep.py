@@ -110,6 +110,30 @@ def _spans(
 
 
 @triton.jit
+def mass_of_spans(
+    summary: tensor,
+    tiles: tensor,
+    floor: tensor,
+    best: tensor,
+    temperature: tensor,
+    CHUNK: constexpr,
+    SIMT: constexpr,
+) -> tensor:
+    """The whole mass of the tiles in the `_spans` above a floor."""
+    total = 0.0
+    for first in range(0, tiles, CHUNK):
+        run = groups_from(first, CHUNK // TILE, CHUNK // TILE)
+        maxima = load_block(summary, tiles, first, run, True, BANNED, CHUNK // TILE, SIMT)
+        sums = load_block(summary + tiles, tiles, first, run, True, 0.0, CHUNK // TILE, SIMT)
+        tile = tokens_of(run, CHUNK // TILE).to(tl.float32)
+        start = tl.min(tl.where(maxima > floor, tile, LARGEST), axis=1)[:, None]
+        last = tl.max(tl.where(maxima > floor, tile, -1.0), axis=1)[:, None]
+        masses = tl.where((tile >= start) & (tile <= last), sums * weight(maxima, best, temperature), 0.0)
+        total += tl.sum(tl.sum(masses, axis=1))
+    return total
+
+
+@triton.jit
 def sweep(
     logits: tensor,
     vocab: tensor,
