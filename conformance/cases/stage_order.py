@@ -66,3 +66,15 @@ def _(small: SmallVocab) -> None:
     stages = {"typical_p": {"typical_p": torch.tensor([0.1])}}
     given = _of_one_request(small, logs([0.4, 0.15, *[0.075] * 6]), top_k=[2], stages=stages)
     small.expect_kept(small.run(**given), [[0]] * _DRAWS)
+
+
+@hard("greedy-ties-after-typical-p", 7, "sample")
+def _(small: SmallVocab) -> None:
+    """Typical-p cuts the best token. Of the six that tie below it, the first wins."""
+    stages = {
+        "typical_p": {"typical_p": torch.tensor([0.3])},
+        "temperature_last": {"cut_temperature": torch.ones(1)},
+    }
+    logits = small.rows([[1.5] * 6 + [3]])
+    logits[0, small.at(6) - 1] = 1.5  # When the tokens are spread, this one shares the best token's tile.
+    small.expect(small.run(logits=logits, temperature=[0.0], stages=stages), tokens=[0])

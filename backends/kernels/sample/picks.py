@@ -184,6 +184,8 @@ def winning_tile(
     tiles of each chunk are opened in the order of their bounds, until one beats the next bound.
     """
     tiles, highest, winner = tiles_in(vocab), smaller(best, high), -1
+    # If the best logits are cut, a later tile may be opened first. An earlier tile that ties with it must still win.
+    may_tie = takes_best & (high < best)
     # Bounds and `lead` are relative to `highest`. A cut may leave only logits whose weights then underflow, so scores
     # are compared relative to the winner's own maximum.
     lead, score, maximum, runner_up = tl.full((), BANNED, tl.float32), 0.0, tl.full((), -LARGEST, tl.float32), 0.0
@@ -198,7 +200,8 @@ def winning_tile(
             bounds = tl.where(mass < crowd, mass, crowd) / noise + _LEAST_BOUND
         bounds = tl.where(top > low, bounds, BANNED)
         bound, tile = tl.max(bounds), -1
-        while bound > lead:  # It carries no vector, which Ascend's compiler could not place.
+        # The loop carries no vector, which Ascend's compiler could not place.
+        while (bound > lead) | (may_tie & (bound == lead) & (winner >= 0)):
             tile = tl.min(tl.where((bounds == bound) & (lane > tile), lane.to(tl.float32), LARGEST)).to(tl.int32)
             x = open_between(
                 logits,
@@ -220,6 +223,7 @@ def winning_tile(
             )
             own_maximum = tl.max(x)
             own_lead, own_score, wins = own_maximum, 0.0, own_maximum > lead
+            wins |= (own_maximum == lead) & (tile < winner)
             if (takes_best == 0) & (own_maximum > BANNED):
                 own_noise = exponential(uniform_at(key_low, key_high, position, stream, tile, UNSIGNED))
                 own_score = tl.sum(weight(x, own_maximum, temperature)) / own_noise
