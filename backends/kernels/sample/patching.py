@@ -206,7 +206,8 @@ def patch_tallied(
         rank = first + tl.arange(0, LANES)
         key = tl.load(values + rank, mask=rank < total, other=0)
         token, bias = key & (_IN_WINDOW - 1), tl.zeros((LANES,), tl.float32)
-        loaded = tl.load(source + token)
+        # An unused lane names token 0, which another thread may be writing in place.
+        loaded = tl.load(source + token, mask=rank < total, other=0.0) if SIMT else tl.load(source + token)
         if bias_count > 0:
             bias = tl.load(values + bias_plane + rank, mask=rank < total, other=0).to(tl.float32, bitcast=True)
         before = _biased_and_penalized(
