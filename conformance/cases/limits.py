@@ -233,7 +233,7 @@ for _op in ("store_outputs", "suffix_drafts"):
 
 
 def _extreme_temperatures(context: CaseContext) -> None:
-    """The lowest temperature that draws, the highest that is greedy, the highest that counts, and one above that."""
+    """The rows have the lowest temperature that draws, the highest that is greedy, the cap, and one above the cap."""
     coldest = torch.tensor(GREEDY_BELOW)
     temperature = torch.tensor([coldest, coldest.nextafter(torch.zeros(())), MAX_TEMPERATURE, 1e38])
     logits = torch.zeros(4, context.vocab(300))

@@ -274,6 +274,14 @@ def _more_than_the_store_holds(context: CaseContext) -> None:
     context.expect("store_tokens", store["store_tokens"].roll(-605), [598, 599, -1, 601, 602, 603, -1])
 
 
+@case("store_outputs", "hard", "places-past-32-bits")
+def _places_past_32_bits(context: CaseContext) -> None:
+    """The index has so few cells that places above 2^31, and then above 2^32, must replace places below."""
+    for edge in (2**31, 2**32):
+        store = _remember(context, _empty_store(capacity=16, cells=8, total=edge - 6), [1, 2, 3, 4, 5])
+        _remember(context, store, [6, 7, 8, 9])
+
+
 @case("store_outputs", "hard", "total-out-of-range")
 def _total_out_of_range(context: CaseContext) -> None:
     for total in (-5, -(2**63), 2**63 - 1):

@@ -41,7 +41,7 @@ CASES: dict[str, Case] = {}
 
 
 def case(op: str, kind: Kind, name: str, *, quick: bool = False) -> Callable[[Check], Check]:
-    """Add a case for an op. `quick` also puts it in the quick level, which has seconds for each op."""
+    """Add a case for an op. `quick` puts it in the quick level even on a simulator: see `cases/quick_level.py`."""
     known_ops([op])
 
     def add(check: Check) -> Check:

@@ -39,7 +39,7 @@ _ALL = tuple(ROW_SHAPES)
 
 
 def _call(op: str, batch: Batch, rows_each: int) -> Arguments:
-    """Request i has slot i. Each set of settings serves so many requests in a row that it meets every shape."""
+    """Request i has slot i. The settings shift by one in each round of the shapes, so that every pair can meet."""
     given, shape, slots = arguments_of(op, batch), batch.shape, torch.arange(batch.num_slots)
     settings = _settings_of(op)
     turns = slots // len(shape.row_shapes) + slots % len(shape.row_shapes)
