@@ -184,15 +184,14 @@ def winning_tile(
     tiles of each chunk are opened in the order of their bounds, until one beats the next bound.
     """
     tiles, highest, winner = tiles_in(vocab), smaller(best, high), -1
-    # If the best logits are cut, a later tile may be opened first. An earlier tile that ties with it must still win.
-    may_tie = takes_best & (high < best)
     # Bounds and `lead` are relative to `highest`. A cut may leave only logits whose weights then underflow, so scores
     # are compared relative to the winner's own maximum.
     lead, score, maximum, runner_up = tl.full((), BANNED, tl.float32), 0.0, tl.full((), -LARGEST, tl.float32), 0.0
     for first in range(0, tiles, CHUNK):
         lane = first + tl.arange(0, CHUNK)
         top = tl.load(summary + lane, mask=lane < tiles, other=BANNED)
-        bounds = tl.where(top < high, top, high)
+        # If the best logits are cut, `takes_best` opens the tiles in their own order, so that the first tie wins.
+        bounds = tl.where(top > tl.where(high < best, BANNED, LARGEST), high, top)
         if takes_best == 0:
             noise = exponential(uniform(key_low, key_high, position, stream, first, CHUNK, UNSIGNED, JOIN))
             sums = tl.load(summary + tiles + lane, mask=lane < tiles, other=0.0)
@@ -200,8 +199,7 @@ def winning_tile(
             bounds = tl.where(mass < crowd, mass, crowd) / noise + _LEAST_BOUND
         bounds = tl.where(top > low, bounds, BANNED)
         bound, tile = tl.max(bounds), -1
-        # The loop carries no vector, which Ascend's compiler could not place.
-        while (bound > lead) | (may_tie & (bound == lead) & (winner >= 0)):
+        while bound > lead:  # It carries no vector, which Ascend's compiler could not place.
             tile = tl.min(tl.where((bounds == bound) & (lane > tile), lane.to(tl.float32), LARGEST)).to(tl.int32)
             x = open_between(
                 logits,
@@ -223,7 +221,6 @@ def winning_tile(
             )
             own_maximum = tl.max(x)
             own_lead, own_score, wins = own_maximum, 0.0, own_maximum > lead
-            wins |= (own_maximum == lead) & (tile < winner)
             if (takes_best == 0) & (own_maximum > BANNED):
                 own_noise = exponential(uniform_at(key_low, key_high, position, stream, tile, UNSIGNED))
                 own_score = tl.sum(weight(x, own_maximum, temperature)) / own_noise
