@@ -9,6 +9,7 @@ import triton
 from ..chip import Chip, traits_of
 from ..collect import functions_in
 from ..kernels.common.launch import Kernel, Runtime
+from ..kernels.sample.draw import _draw as shared_draw
 from ..triton_builds import at_least, interpreting
 from . import fused, logprobs, summary
 
@@ -30,10 +31,10 @@ class GpuRuntime(Runtime):
         return super().implementations() | {name: self.bind(own) for name, own in functions_in(__package__).items()}
 
     def options_for(self, kernel: Kernel, warps: int) -> Mapping[str, Any]:
-        """Triton 3.6's assembler spills in some kernels, to save registers, unless it is told how many to use."""
+        """The assembler spills in some kernels, to save registers, unless it is told how many to use."""
         options = super().options_for(kernel, warps)
-        is_nvidia = self.architecture.startswith("sm_")
-        if is_nvidia and kernel.name in ("_emit", "_score", "_choose") and not at_least(triton.__version__, 3, 7):
+        spills_before_3_7 = kernel.name in ("_emit", "_score", "_choose") and not at_least(triton.__version__, 3, 7)
+        if self.architecture.startswith("sm_") and (kernel is shared_draw or spills_before_3_7):
             return {**options, "maxnreg": min(_ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM // (32 * warps))}
         return options
 
