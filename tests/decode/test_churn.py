@@ -76,7 +76,7 @@ def census():
 
 
 def excess(steps, everything, each_step=lambda sampler: None):
-    """What grew, over the last four fifths, by more than the requests in progress can account for."""
+    """What grew, in four fifths of `steps` after a warm-up, by more than the requests in progress can account for."""
     running = churn(everything)
 
     def run(count):
@@ -84,7 +84,7 @@ def excess(steps, everything, each_step=lambda sampler: None):
             each_step(next(running))
 
     # A census lists every object in the process, which takes megabytes, so none falls between the resident readings.
-    run(steps // 5)
+    run(max(steps // 5, 600 * everything))  # The bounded caches of every feature take 600 steps to fill.
     early = census() | {"resident": resident_bytes()}
     run(steps - steps // 5)
     late = {"resident": resident_bytes()} | census()

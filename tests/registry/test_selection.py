@@ -271,6 +271,8 @@ def test_warm_up_reaches_every_op_dtype_and_alignment_and_spares_the_generator()
     ops = ps.select("cpu", backend=backend({name: spy(name, calls[name]) for name in OPS}), verify=False)
     before = torch.get_rng_state()
     ops.warm_up(48, torch.float16)
+    assert {name for name in OPS if not calls[name]} == {"replay_forward", "replay_backward", "screen_logits"}
+    ops.warm_up(48, torch.float16, training=True, head=True)
     assert all(calls.values()) and torch.equal(torch.get_rng_state(), before)
     kinds = {
         (c["logits"].dtype, c["logits"].data_ptr() % 16 == 0, c["slots"].dtype, "mask" in c) for c in calls["sample"]
