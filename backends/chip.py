@@ -57,8 +57,8 @@ class Chip:
     carried_addresses: bool = True
     #: Keywords for every launch. Penalties must round after each operation, so multiplies and adds must not fuse.
     options: Mapping[str, Any] = field(default_factory=lambda: {"enable_fp_fusion": False})
-    #: Further keywords for the kernel that searches for the cuts' thresholds, which needs the most registers.
-    search_options: Mapping[str, Any] = field(default_factory=dict)
+    #: Further keywords for the kernels that need the most registers, such as the search for the cuts' thresholds.
+    roomy_options: Mapping[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.architecture, str) or not self.architecture:

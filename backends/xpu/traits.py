@@ -56,7 +56,7 @@ def chip_for(name: str, limits: Limits, option: str) -> Chip:
         max_programs=(2**31 - 1) // max(block_items, row_items),  # A launch counts work-items in 32 bits.
         options={"enable_fp_fusion": False, option: width},
         # Triton renamed the mode with twice the registers in the release in which it renamed the width.
-        search_options={"grf_mode": "large" if option == "threads_per_warp" else "256"},
+        roomy_options={"grf_mode": "large" if option == "threads_per_warp" else "256"},
     )
 
 

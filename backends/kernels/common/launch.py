@@ -205,6 +205,10 @@ class Runtime(Chip):
         blocks = -(-vocab // (self.block_tiles * TILE))
         self.launch(kernel, rows * blocks, *groups, warps=self.block_warps, **named)
 
+    def roomy(self) -> "Runtime":
+        """The runtime for a kernel that needs many registers."""
+        return dataclasses.replace(self, options={**self.options, **self.roomy_options})
+
     def empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
         if self.recording is not None:
             return self.recording.empty(dtype, shape)  # type: ignore[return-value]

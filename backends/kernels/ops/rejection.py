@@ -150,7 +150,7 @@ def verify(runtime: Runtime, target: Target, drafter: Drafter, block: bool) -> t
         model |= {"draft_vocab": rows.vocab, "residual_stride": rows.vocab}
     groups_of_residuals = logits, model, judged, processed, {"residuals": residuals}
     has_many_blocks = needs_job_loop(runtime, num_residuals * tile_count(rows.vocab))
-    runtime.launch_blocks(
+    (runtime if target.processed is None else runtime.roomy()).launch_blocks(
         _summarize_residual, num_residuals, rows.vocab, *groups_of_residuals, **variant | {"LOOPS": has_many_blocks}
     )
     if block:

@@ -10,7 +10,6 @@ summary often proves this. The other rows are in doubt, and get a second try: `_
 else the exact interval, and `_draw` draws again from that.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -85,8 +84,7 @@ def cut_and_draw(
     def cut(wanted: int, first_plans: Tensor) -> Tensor:
         plans = runtime.empty(torch.float32, rows.size, PLAN_LENGTH.value)
         own = {"wanted": wanted, "first_plans": first_plans, "plans": plans}
-        roomy = dataclasses.replace(runtime, options={**runtime.options, **runtime.search_options})
-        roomy.launch_rows(_cut, rows.size, *groups, *cuts, drawn, own, LOOPS=loops)
+        runtime.roomy().launch_rows(_cut, rows.size, *groups, *cuts, drawn, own, LOOPS=loops)
         return plans
 
     def draw(wanted: int, plans: Tensor | None) -> None:
