@@ -59,7 +59,7 @@ class _TooLarge(Exception):
 
 
 class _Recorder(CaseContext):
-    """Answers each call from the reference, and keeps the calls of the case's own op."""
+    """Answers each call from the reference, and keeps the calls of the case's own op that it compares with that."""
 
     def __init__(self, case: Case, reference: Ops, settings: Settings, few_rows: bool, limit: int) -> None:
         super().__init__(case.id, case.op, reference, settings)
@@ -92,18 +92,20 @@ class _Recorder(CaseContext):
             raise Skip("vectors hold dense tensors, and this case is about a memory layout")
         elif placement != DENSE:
             self.recording.notes.add("the vector's tensors are dense")
-        got = self.reference(op, arguments)
-        if op == self.op:
+        return self.reference(op, arguments)
+
+    def check(self, op: str, placement: Placement | Copies = DENSE, /, **arguments: Any) -> Got:
+        got = self.call(op, placement, **arguments)
+        self.assert_matches(op, arguments, got)
+        return got
+
+    def assert_matches(self, op: str, arguments: Arguments, got: Got) -> None:
+        """A call that never gets here is judged by a rule of the case's own, which may allow more results."""
+        if op == self.op and got is self.reference(op, arguments):  # Otherwise `got` did not come from `call`.
             inputs, plain = split(op, arguments)
             self.recording.add(plain, inputs, outputs(op, got))
             if self.recording.size > self._limit:
                 raise _TooLarge
-        return got
-
-    check = call
-
-    def assert_matches(self, op: str, arguments: Arguments, got: Got) -> None:
-        """Every result here is the reference's own."""
 
 
 def record(case: Case, reference: Ops, settings: Settings, usual_limit: int, limit: int) -> Recording:
@@ -122,7 +124,7 @@ def record(case: Case, reference: Ops, settings: Settings, usual_limit: int, lim
         except Skip as skip:
             return Recording(notes={str(skip)})
         if not context.recording.calls:
-            return Recording(notes={"the case drives the Python interface, and makes no single call of its op"})
+            return Recording(notes={"the case has its own rule, and compares no call of its op with the reference"})
         context.recording.inputs = context.findings.get("inputs")
         return context.recording
     return Recording(notes={TOO_LARGE})

@@ -68,6 +68,13 @@ def test_seeded_tokens_compare_with_a_backends(tmp_path):
     assert ours.tokens and (theirs.inputs, theirs.tokens) == (ours.inputs, ours.tokens)
 
 
+def test_a_case_that_allows_more_than_the_reference_gets_no_vector(tmp_path):
+    """Its vector would fail a kernel that the suite passes."""
+    main(["vectors", str(tmp_path), "--case", "rejection_sample/hard/empty-residual"])
+    _, case = read_index(tmp_path).cases
+    assert not case.calls and "has its own rule" in case.note
+
+
 def test_the_stored_sample_passes(sample):
     report = judge(sample, "--backend", "acme", "--device", "Acme X1", "--evidence", "device")
     assert report.ok and report.counts() == {"passed": 5, "skipped": 1}
