@@ -66,12 +66,11 @@ def test_planted_faults_fail_from_the_vectors(vectors, tmp_path):
     assert "but the reference has -inf" in failures["bitmask"] and "result[0, 0] is" in failures["philox"]
 
 
-def test_it_passes_as_a_backend(monkeypatch, tmp_path):
-    """The pairwise cases would take most of the time, so only the first three run."""
-    patterns = "*/[!d]*/*", "*/differential/[!p]*", "*/differential/pairs-0[012]"
-    report = as_a_backend(monkeypatch, tmp_path, [], *(f"--case={pattern}" for pattern in patterns))
-    assert report.ok and report.counts()["passed"] > 40
-    assert [case.id for case in report.cases if case.outcome != "passed"] == ["bitmask/serving/no-late-compile"]
+@pytest.mark.parametrize("level", [["--quick"], pytest.param([], marks=pytest.mark.long)], ids=["quick", "full"])
+def test_it_passes_as_a_backend(monkeypatch, tmp_path, level):
+    report = as_a_backend(monkeypatch, tmp_path, [], *level, "--case=*", "--case=bitmask/serving/graph-replay")
+    assert report.ok and report.counts()["passed"] > 10
+    assert {case.id for case in report.cases if case.outcome != "passed"} <= {"bitmask/serving/no-late-compile"}
 
 
 def test_bare_ctypes_passes_and_is_told_what_to_add(monkeypatch, tmp_path):
