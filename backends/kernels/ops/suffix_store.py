@@ -102,7 +102,9 @@ def _index(
         tl.atomic_max(store_index + cell, start + offset, mask=offset == wanted, sem="relaxed")
     else:  # Lanes that share a cell all store the newest of their positions.
         newest = tl.max(tl.where(cell[:, None] == cell[None, :], offset[None, :], 0), axis=1)
-        tl.store(store_index + cell, start + newest)
+        # This job's earlier stores are older, so it does not matter whether the load sees them yet.
+        held = tl.load(store_index + cell)
+        tl.store(store_index + cell, tl.where(held > start + newest, held, start + newest))
 
 
 @kernel()
