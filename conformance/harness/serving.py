@@ -163,7 +163,7 @@ def _each_feature_alone(given: Arguments) -> Iterator[Arguments]:
     for fields in _FEATURES:
         yield bare | {"state": dataclasses.replace(bare["state"], **{name: getattr(state, name) for name in fields})}
     for names in (("mask", "mask_rows"), ("drafts", "row_starts"), ("forced",)):
-        yield bare | {name: given.get(name) for name in names}
+        yield bare | {name: given[name] for name in names if name in given}
 
 
 def _later_calls() -> Iterator[tuple[Shape, Placement]]:
