@@ -6,6 +6,7 @@ that row of the drafter's is first spread over the target's vocabulary, so the m
 Block verification reads the residuals of more rows, and then corrects the verdicts.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -150,7 +151,10 @@ def verify(runtime: Runtime, target: Target, drafter: Drafter, block: bool) -> t
         model |= {"draft_vocab": rows.vocab, "residual_stride": rows.vocab}
     groups_of_residuals = logits, model, judged, processed, {"residuals": residuals}
     has_many_blocks = needs_job_loop(runtime, num_residuals * tile_count(rows.vocab))
-    (runtime if target.processed is None else runtime.roomy()).launch_blocks(
+    blocks = runtime
+    if runtime.simt and target.processed is not None:  # With the edits, two whole blocks would spill registers.
+        blocks = dataclasses.replace(runtime, block_tiles=max(runtime.block_tiles // 2, 4))
+    blocks.launch_blocks(
         _summarize_residual, num_residuals, rows.vocab, *groups_of_residuals, **variant | {"LOOPS": has_many_blocks}
     )
     if block:
