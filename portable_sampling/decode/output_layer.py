@@ -112,12 +112,15 @@ class OutputLayer:
         """`eager` computes the whole product, and would never read a copy."""
         return self._ops.planner.selection.choices["screen_logits"].chain[0].backend != "eager"
 
+    def _given(self) -> dict[str, Tensor]:
+        return {"weight": self._weight} | ({} if self._bias is None else {"bias": self._bias})
+
     def _bind(self) -> None:
         """Check the tensors as they are now, and take the views of them that the op gets."""
         sizes: checks.Sizes = {}
         if self._copy is not None:
             sizes = {name: (size, "the 8-bit copy") for name, size in zip("VD", self._shape, strict=True)}
-        given = {"weight": self._weight} | ({} if self._bias is None else {"bias": self._bias})
+        given = self._given()
         for name, tensor in given.items():
             checks.check_tensor(name, tensor, _LAYOUTS[name], sizes, self._ops.device)
             if type(tensor.detach()) is not Tensor:
@@ -171,7 +174,10 @@ class OutputLayer:
 
     def arguments(self, with_copy: bool) -> dict[str, Any]:
         """The arguments of `ops.screen_logits` that describe the layer, with or without its 8-bit copy."""
-        return self._screened if with_copy else self._plain
+        arguments = self._screened if with_copy else self._plain
+        if torch.compiler.is_compiling():  # A compiled step skips `notice_changes`, so it must take its own views.
+            return arguments | {name: tensor.detach() for name, tensor in self._given().items()}
+        return arguments
 
 
 def check_head(head: object) -> None:

@@ -122,7 +122,7 @@ def _settle_tiles(candidates: Candidates, level: Float32, first_tile: int, end_t
             set_bit(candidates.settled, tokens[at])
             values[at], at = clean(edited[tokens[at] % TILE]), at + 1
     candidates.count += len(tokens)
-    row.best = maximum_of(row.maxima)
+    row.best, row.mass_temperature = maximum_of(row.maxima), 0.0  # The mass that the row remembers is now too high.
     return True
 
 

@@ -8,6 +8,7 @@ from head_steps import P, Twins, every_setting
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import portable_sampling as ps
+from portable_sampling.stages.screening import KEPT
 from portable_sampling_conformance.inputs.exact import Random
 
 V, D = 6001, 43
@@ -63,6 +64,18 @@ def test_only_the_rows_that_need_every_logit_compute_them(ops, layer, true_logit
     assert counts["greedy"] < 30 and counts["allowed"] == 40 and counts["top-k and top-p"] < 150
     torch.testing.assert_close(got.logprobs[-1], wanted.logprobs[-1])
     assert got.logprobs[:-1].isnan().all() and not got.ranks[:-1].any() and (got.logprob_ids[:-1, 1:] == -1).all()
+
+
+def test_top_p_weighs_the_row_again_after_it_has_settled_more_tokens(ops):
+    """With only the first mass, which comes from upper bounds, four in five of these rows would give up."""
+    generator, slots = torch.Generator().manual_seed(0), torch.zeros(1, dtype=torch.int64)
+    layer = ps.OutputLayer(ops, torch.randn(V, 128, generator=generator))
+    state = ps.SlotState(temperature=torch.ones(1), seeds=slots, top_p=torch.tensor([0.5]))
+    hidden, logits = torch.randn(100, 128, generator=generator) * 0.35, torch.empty(100, V)
+    arguments = layer.arguments(with_copy=True) | {"needs": torch.tensor([KEPT], dtype=torch.int32)}
+    for row, own in zip(logits.split(1), hidden.split(1), strict=True):
+        ops.screen_logits(row, slots, slots, state, own, **arguments)
+    assert ((logits - layer(hidden)).abs() < 1e-4).all(1).sum() < 40
 
 
 @pytest.mark.parametrize("mode", ["raw", "tempered", "processed"])
@@ -145,6 +158,17 @@ def test_a_compiled_step(ops, layer):
     step = torch.compile(lambda x: twins.samplers[0].step(x, twins.slots, head=layer).tokens, fullgraph=True)
     for turn in range(3):
         assert torch.equal(step(states(2, turn)), twins.samplers[1].step(layer(states(2, turn)), twins.slots).tokens)
+
+
+@pytest.mark.slow
+def test_a_compiled_step_follows_weights_that_move_to_new_memory(ops):
+    layer = ps.OutputLayer(ops, weight := torch.nn.Parameter(Random("moved").bell(V, D)))
+    sampler = ps.Sampler(ops, V, 1, 16)
+    slots = torch.tensor([sampler.add([1], P(temperature=0))])
+    step = torch.compile(lambda x: sampler.step(x, slots, head=layer).tokens, fullgraph=True, backend="aot_eager")
+    for _ in range(2):
+        assert step(states(1)).item() == (states(1) @ weight.T).argmax()
+        weight.data = -weight.data
 
 
 def test_an_accelerator_takes_its_librarys_product_for_a_large_batch():
