@@ -186,8 +186,11 @@ def sweep(
     for first_tile in range(0, pieces, CHUNK):
         spans = _spans(summary, pieces, first_tile, floor, of_maxima, CHUNK, SIMT)
         span = tl.full((), -1.0, tl.float32)
+        runs = smaller(tl.cdiv(pieces - first_tile, CHUNK // TILE), TILE)
+        if SIMT:  # Intel's CPU runtime crashes on this loop if it can prove that all threads have the same count.
+            runs = tl.where(found <= excess, runs, 0)
         # Ascend's compiler cannot carry these vectors in a `while` loop.
-        for _ in range(smaller(tl.cdiv(pieces - first_tile, CHUNK // TILE), TILE)):
+        for _ in range(runs):
             if span < LARGEST:
                 span = tl.where(found <= excess, tl.min(tl.where(spans > span, spans, LARGEST)), LARGEST)
             if span < LARGEST:
