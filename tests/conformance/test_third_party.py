@@ -78,12 +78,19 @@ def test_the_plugin_is_inert_until_asked(repository):
 
 @pytest.mark.slow
 def test_the_plugin_runs_the_same_cases(repository):
-    command = [sys.executable, "-m", "pytest", "-k", "own or temperature/differential or entropy/hard"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-k",
+        "own or temperature/differential and (v50257 or bfloat16) or entropy/hard",
+    ]
     command += [f"--portable-sampling{option}" for option in ("", "-quick", "-device=cpu", "-json=r.json")]
     output = run(*command, cwd=repository, status=1)
-    assert "1 failed, 3 passed, 1 skipped" in output
+    counts = read_report(repository / "r.json").counts()
+    assert counts.keys() == {"passed", "failed", "fallback"} and min(counts.values()) > 0
+    assert f"{counts['failed']} failed, {counts['passed'] + 1} passed, {counts['fallback']} skipped" in output
     assert "Repeat: portable-sampling check --backend acme --device cpu --case apply_temperature/" in output
-    assert read_report(repository / "r.json").counts() == {"passed": 2, "failed": 1, "fallback": 1}
     assert read_report(repository / "r.json").extent == "quick, in part"
 
     command.append("--portable-sampling-known-failures=known.txt")

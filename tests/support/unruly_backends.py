@@ -44,7 +44,8 @@ def own_stream():
 
 
 def own_stream_too_hot():
-    return Altered("gumbel_sample", lambda right, a: right(seeds=~a.seeds, temperature=a.temperature * 1.5))
+    """Halved logits leave greedy rows alone, so only statistics can show the fault."""
+    return Altered("gumbel_sample", lambda right, a: right(seeds=~a.seeds, logits=a.logits.float() / 2))
 
 
 def interpreted_from(vocab, directly=False):
