@@ -78,19 +78,13 @@ def test_the_plugin_is_inert_until_asked(repository):
 
 @pytest.mark.slow
 def test_the_plugin_runs_the_same_cases(repository):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-k",
-        "own or temperature/differential and (v50257 or bfloat16) or entropy/hard",
-    ]
+    cases = "apply_temperature/differential and (v1000 or v129 or empty-batch) or entropy/differential/v1000"
+    command = [sys.executable, "-m", "pytest", "-k", f"test_own or {cases}"]
     command += [f"--portable-sampling{option}" for option in ("", "-quick", "-device=cpu", "-json=r.json")]
     output = run(*command, cwd=repository, status=1)
-    counts = read_report(repository / "r.json").counts()
-    assert counts.keys() == {"passed", "failed", "fallback"} and min(counts.values()) > 0
-    assert f"{counts['failed']} failed, {counts['passed'] + 1} passed, {counts['fallback']} skipped" in output
+    assert "1 failed, 3 passed, 1 skipped" in output
     assert "Repeat: portable-sampling check --backend acme --device cpu --case apply_temperature/" in output
+    assert read_report(repository / "r.json").counts() == {"passed": 2, "failed": 1, "fallback": 1}
     assert read_report(repository / "r.json").extent == "quick, in part"
 
     command.append("--portable-sampling-known-failures=known.txt")
