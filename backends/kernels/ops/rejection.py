@@ -152,8 +152,8 @@ def verify(runtime: Runtime, target: Target, drafter: Drafter, block: bool) -> t
     groups_of_residuals = logits, model, judged, processed, {"residuals": residuals}
     has_many_blocks = needs_job_loop(runtime, num_residuals * tile_count(rows.vocab))
     blocks = runtime
-    if runtime.simt and target.processed is not None:  # With the edits, two whole blocks would spill registers.
-        blocks = dataclasses.replace(runtime, block_tiles=max(runtime.block_tiles // 2, 4))
+    if runtime.simt and target.processed is not None:  # With the edits, two long blocks would spill registers.
+        blocks = dataclasses.replace(runtime.roomy(), block_tiles=min(runtime.block_tiles, 16))
     blocks.launch_blocks(
         _summarize_residual, num_residuals, rows.vocab, *groups_of_residuals, **variant | {"LOOPS": has_many_blocks}
     )
