@@ -127,7 +127,7 @@ def _mode_arguments(by_mode: ByMode | None, floats: Tensor, words: Tensor) -> tu
         Modes.none(words),
         Draws.none(words),
     )
-    by_slot = {"slots": Index(rows.slots, rows.slot_step), "temperature": rows.temperature}
+    by_slot = {"slots": Index(rows.slots, rows.slot_step), "num_slots": rows.num_slots, "temperature": rows.temperature}
     return processed, modes, by_slot, {"forced": Index(draws.forced, draws.forced_step)}
 
 
@@ -431,6 +431,7 @@ def _score(
     has_cuts: tensor,
     slots: tensor,
     slot_step: tensor,
+    num_slots: tensor,
     temperature: tensor,
     forced: tensor,
     forced_step: tensor,
@@ -455,7 +456,8 @@ def _score(
             source, summary_row, slot, own_stride, row_temperature = row_of(logits, stride, row), row, 0, 0, 1.0
             low, high, only = BANNED, LARGEST, -1
             if PROCESSED:
-                slot = tl.load(slots + row * slot_step)
+                # A padding row never gets here, but Intel's CPU runtime loads its settings all the same.
+                slot = tl.maximum(read_below(slots, slot_step, row, num_slots), 0)
                 mode = read_mode(modes, slot)
                 row_temperature, greedy = read_temperature(temperature, slot, mode == RAW)
                 own_stride = tl.where(mode == RAW, 0, record_stride)
