@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ... import values
 from ...batched.devices import on_host
@@ -157,6 +156,8 @@ def _through_function(
         if states.requires_grad and torch.is_grad_enabled() and not logits.requires_grad:
             raise ValueError("head gave logits without a gradient: pass the torch.nn.Linear or its weight instead")
         return _replay(logits, None, None, ops, **dict(zip(given, by_row, strict=True)))
+
+    from torch.utils.checkpoint import checkpoint  # On torch 2.6 it imports SymPy, which would slow every start.
 
     chunks = zip(hidden.split(chunk_rows), *(each.clone().split(chunk_rows) for each in given.values()), strict=True)
     results = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
