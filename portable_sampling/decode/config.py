@@ -55,6 +55,7 @@ class Config:
     think_close: Sequence[Sequence[int]]
     penalties: bool
     cuts: bool
+    stops: bool
     max_logit_bias: int
     max_allowed_token_ids: int
     max_stop_token_ids: int
@@ -77,7 +78,7 @@ class Config:
             if self.sampling_mask != "ids":
                 raise ValueError(f"sampling_mask must be True, False or 'ids', not {self.sampling_mask!r:.80}")
             self.sampling_mask = True  # The step is the same. Only the requests keep the mask in another form.
-        for name in ("entropy", "sampling_mask", "routing", "penalties", "cuts"):
+        for name in ("entropy", "sampling_mask", "routing", "penalties", "cuts", "stops"):
             setattr(self, name, values.flag(name, getattr(self, name)))
         is_on = {"entropy": self.entropy, "sampling_ids" if wants_ids else "sampling_mask": self.sampling_mask}
         #: The lists with an entry for each token that every request gets.

@@ -62,6 +62,8 @@ class Sampler(Lifecycle):
         think_close: other sequences that close a thinking block, such as a tool call's start. They are never forced.
         penalties: False refuses the penalties, and saves their table of `max_requests * vocab_size` counts.
         cuts: False refuses top-k, top-p and min-p, which keeps them out of a captured step.
+        stops: False is for an engine that matches stops itself. No stop token or stop sequence then ends a request,
+            but `min_tokens` still bans the stop tokens.
         max_logit_bias: the most ids in a request's `logit_bias`.
         max_allowed_token_ids: the most ids in a request's `allowed_token_ids`.
         max_stop_token_ids: the most stop tokens that a request may have.
@@ -99,6 +101,7 @@ class Sampler(Lifecycle):
         think_close: Sequence[Sequence[int]] = (),
         penalties: bool = True,
         cuts: bool = True,
+        stops: bool = True,
         max_logit_bias: int = 1024,
         max_allowed_token_ids: int = 1024,
         max_stop_token_ids: int = 128,
@@ -127,6 +130,7 @@ class Sampler(Lifecycle):
                 think_close=think_close,
                 penalties=penalties,
                 cuts=cuts,
+                stops=stops,
                 max_logit_bias=max_logit_bias,
                 max_allowed_token_ids=max_allowed_token_ids,
                 max_stop_token_ids=max_stop_token_ids,

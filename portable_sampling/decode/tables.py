@@ -130,7 +130,10 @@ class SlotTables:
         self.gather_inputs, self.begin_step, self.end_step = map(
             self._arguments_of, ("gather_inputs", "begin_step", "end_step")
         )
-        if "stop_sequences" not in self:  # `end_step` reads these two only to match stop sequences.
+        if not config.stops:
+            for name in ("stop_ids", "num_stop_ids", "stop_sequences", "num_stop_entries"):
+                self.end_step.pop(name, None)
+        if "stop_sequences" not in self.end_step:  # It reads these two only to match stop sequences.
             del self.end_step["prompt_lengths"], self.end_step["min_lengths"]
 
     def _arguments_of(self, op: str) -> dict[str, Any]:

@@ -196,6 +196,13 @@ def test_other_markers_close_a_block_in_the_output_and_in_the_prompt(backend):
         )
 
 
+@pytest.mark.parametrize("stop", [{"stop_token_ids": [8]}, {"stop_sequences": [[8], [8, 9]]}])
+def test_a_sampler_without_stops_only_bans_them_until_min_tokens(stop):
+    sampler = ps.Sampler(ps.select("cpu"), 40, 1, 16, stops=False)
+    first, *rest = wanting(sampler, sampler.add([1], P(temperature=0, min_tokens=1, **stop)), [8, 8, 9, 8, 5])
+    assert first != 8 and rest == [8, 9, 8, 5]
+
+
 @pytest.mark.parametrize(("stops", "length"), [(True, 2), (False, 5)])
 def test_a_stop_inside_thinking(stops, length):
     sampler, wanted = ps.Sampler(ps.select("cpu"), 40, 1, 16, **THINKING), [8, 9, 29, 8, 9, 1]

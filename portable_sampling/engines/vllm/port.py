@@ -48,6 +48,7 @@ class PortSampler:
             self._model.max_model_len + self._max_drafts + 1,  # vLLM ends every request before we would.
             max_drafts=self._max_drafts,
             sampling_mask=self._model.return_sampling_mask,
+            stops=False,  # vLLM decides whether a stop token ends a request, as with `ignore_eos`.
             max_stop_token_ids=envs.VLLM_MAX_STOP_TOKEN_IDS + 64,  # vLLM adds the model's end-of-text tokens.
             max_stop_sequence_tokens=0,
             max_bad_word_tokens=envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
@@ -55,8 +56,6 @@ class PortSampler:
             **self._logprob_options(),
             **self._thinking,
         )
-        # Stop ids serve only `min_tokens` here. vLLM itself decides whether they stop a request, as with `ignore_eos`.
-        del self._sampler._tables.end_step["stop_ids"], self._sampler._tables.end_step["num_stop_ids"]
         #: Both are by request id. The second has the requests that want log-probabilities: how many of the best
         #: tokens, and which named ones.
         self._slots: dict[str, int] = {}
