@@ -4,9 +4,12 @@ Its server cannot take part: on a CPU it resets the sampling backend.
 """
 
 import argparse
+import collections
+import contextlib
 import importlib.util
 import random
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -210,6 +213,31 @@ def test_a_request_with_no_token_left_is_aborted_and_harms_no_other(value, route
     reason, *others = finish_reasons(output, torch.tensor(tokens).flatten(), route=route)
     assert (reason["type"], reason["status_code"]) == ("abort", 400) and "No token is left" in reason["message"]
     assert others == [None] * 4
+
+
+def test_a_prefill_server_sends_no_token_early_for_a_request_that_has_none_left():
+    from sglang.srt.managers.scheduler_pp_mixin import SchedulerPPMixin
+    from sglang.srt.managers.utils import GenerationBatchResult
+
+    class LastStage(SchedulerPPMixin):
+        pp_group, forward_stream_ctx = SimpleNamespace(is_last_rank=True), contextlib.nullcontext()
+        device_module, _send_kv, _pp_pd_early_send_eligible = mock.Mock(), mock.Mock(), mock.Mock()
+
+    def empty_and_zero(step, rows):
+        logits = logits_of(step, rows)
+        logits[0], logits[1, 1:] = -torch.inf, -torch.inf
+        return logits
+
+    tokens, output = decode("portable", SEEDED[:3], logits=empty_and_zero)
+    result = GenerationBatchResult(logits_output=output, next_token_ids=torch.tensor(tokens).flatten())
+    stage, requests = LastStage(), [mock.MagicMock(rid=row) for row in range(3)]
+    stage.disagg_prefill_early_send_pending, stage.disagg_prefill_early_sent_rids = collections.deque(), set()
+    stage.disagg_prefill_early_send_stats = collections.Counter()
+    stage._pp_pd_early_send_last_chunks(SimpleNamespace(reqs=requests, forward_iter=0), result, None)
+    stage._pp_pd_flush_early_sends()
+    sent = {call.args[0].rid: call.kwargs["first_output_id"] for call in stage._send_kv.call_args_list}
+    assert sent == {1: 0, 2: tokens[2][0]} and stage.disagg_prefill_early_sent_rids == {1, 2}
+    assert result.next_token_ids.min() == 0
 
 
 def test_another_sglang_is_refused_by_name(monkeypatch):

@@ -5,6 +5,7 @@ token 0 instead. The unchanged tokens go to the host with SGLang's own results, 
 Under pipeline parallelism they also travel to every stage, because all stages must end the request together.
 """
 
+import copy
 import functools
 from http import HTTPStatus
 from typing import Any
@@ -13,7 +14,7 @@ from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.utils.device import async_d2h
 from torch import Tensor
 
-from ..patching import call_before, call_with_result
+from ..patching import call_before, call_instead, call_with_result
 
 _REASON = "No token is left to sample: the request's settings ban every token, or the model's logits are NaN."
 #: The name under which a step's tokens travel. On the device they belong to its `LogitsProcessorOutput`, between
@@ -43,6 +44,8 @@ def watch_results() -> None:
     call_before(GenerationBatchResult, "copy_to_cpu", _copy_to_cpu)
     call_with_result(SchedulerPPMixin, "_pp_prepare_tensor_dict", _send_to_other_stages)
     call_with_result(SchedulerPPMixin, "_pp_prep_batch_result", _receive_from_last_stage)
+    call_instead(SchedulerPPMixin, "_pp_pd_early_send_last_chunks", _queue_early_sends)
+    call_instead(SchedulerPPMixin, "_pp_pd_send_last_chunk_early", _send_early)
     call_before(SchedulerBatchResultProcessor, "resolve_output_ids", before_decode)
     call_before(SchedulerBatchResultProcessor, "process_batch_result_prefill", before_prefill)
     call_before(SchedulerDisaggregationPrefillMixin, "process_batch_result_disagg_prefill", before_prefill)
@@ -66,6 +69,20 @@ def _receive_from_last_stage(result: Any, _: Any, batch: Any, mb_metadata: Any, 
     """The tokens stay in the dict, which goes on to the next stage. SGLang waits for this stream's copies."""
     if (tokens := pp_outputs.tensors.get(_FIELD)) is not None:
         setattr(result, _FIELD, async_d2h(tokens))
+
+
+def _queue_early_sends(queue: Any, scheduler: Any, batch: Any, result: Any, launch_event: Any) -> None:
+    """A prefill server may send first tokens before it has processed their result. Let it queue them as drawn."""
+    if (tokens := _on_device(result)) is not None:
+        result = copy.copy(result)
+        result.next_token_ids = tokens
+    queue(scheduler, batch, result, launch_event)
+
+
+def _send_early(send: Any, scheduler: Any, req: Any, wait_event: Any, first_output_id: int | None) -> None:
+    """A decode server waits for the first token, so a request without one stays there until it is aborted."""
+    if first_output_id is None or first_output_id >= 0:
+        send(scheduler, req, wait_event, first_output_id)
 
 
 def _abort_empty_rows(batch: Any, result: Any) -> None:
