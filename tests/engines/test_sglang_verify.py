@@ -165,6 +165,45 @@ def test_verification_measures_top_p_against_the_whole_row_and_aborts_a_request_
     assert "No token is left" in reasons.pop(1)["message"] and not any(reasons)
 
 
+@pytest.mark.parametrize(("block", "wanted"), [(False, 10 / 9), (True, 11 / 9)])
+def test_block_verification_runs_through_us_and_accepts_more(block, wanted):
+    """The example of Sun et al.: the target is (1/3, 2/3), the drafter (2/3, 1/3), and there are two drafts."""
+    count, target = 4000, torch.tensor([1 / 3, 2 / 3] + [0] * (VOCAB - 2))
+    torch.manual_seed(0)
+    links = torch.tensor([[[0, 1, 2]], [[1, 2, -1]], [[-1, -1, -1]]]).repeat(1, count, 1)
+    tokens, positions = (torch.rand(3 * count) < 1 / 3).long(), torch.arange(3).repeat(count)
+    chain = EagleVerifyInput(tokens, None, positions, *links, None, 2, 1, 3, None, 0, None)
+    chain.draft_probs = target[[1, 0, *range(2, VOCAB)]].expand(count, 2, -1)
+    output = LogitsProcessorOutput(next_token_logits=target.log().repeat(3 * count, 1))
+    batch = SimpleNamespace(device="cpu", forward_mode=ForwardMode.TARGET_VERIFY, seq_lens=positions[:count])
+    with speculating("portable", speculative_use_rejection_sampling=True, speculative_use_block_verification=block):
+        info = seat([[7, 1]] * count, [{}] * count)(is_prefill=False)
+        made, counts, _ = eagle_utils.eagle_sample(
+            chain, batch, output, output.next_token_logits, info, watermark=False
+        )
+    assert counts.float().mean() - 1 == pytest.approx(wanted, abs=0.04)
+    assert made[::3].float().mean() == pytest.approx(2 / 3, abs=0.03)
+
+
+def test_block_verification_is_allowed_on_any_device_where_we_verify(monkeypatch):
+    from sglang.srt.arg_groups import resolution_hooks, speculative_hook
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.server_args import ServerArgs
+
+    def resolved(backend, algorithm):
+        asked = {"speculative_algorithm": algorithm, "speculative_use_block_verification": True}
+        arguments = ServerArgs(model_path="dummy", device="npu", sampling_backend=backend, **asked)
+        resolution_hooks.run_hook(speculative_hook.handle_speculative_decoding, arguments)
+        return resolving_view(arguments)
+
+    monkeypatch.setattr(speculative_hook, "_handle_eagle_family", lambda arguments: None)  # It reads the model.
+    ours = resolved("portable", "nextn")
+    assert ours.speculative_use_block_verification and ours.speculative_use_rejection_sampling
+    for backend, algorithm in (("pytorch", "EAGLE"), ("portable", "DFLASH")):
+        with pytest.raises(ValueError, match="only supports CUDA or ROCm"):
+            resolved(backend, algorithm)
+
+
 def test_a_lossy_rule_stays_with_sglang():
     with (
         speculating("portable", speculative_accept_threshold_acc=0.5),

@@ -387,6 +387,16 @@ def test_block_verification_runs_through_us_and_accepts_more(plain, block, wante
     assert num_tokens.float().mean() - 1 == pytest.approx(wanted, abs=0.05)
 
 
+@eager_only
+def test_under_block_verification_we_draft_too_with_new_noise_in_every_step(staged, watch, monkeypatch):
+    monkeypatch.setattr(process, "standard_verification", False)
+    monkeypatch.setattr(runner_of(staged).rejection_sampler, "use_block_verification", True)
+    generate(staged, {"refused often": ("Hi", {"seed": 1, "temperature": 2.0, "top_k": 2, "max_tokens": 5})})
+    assert {call.named["block"] for call in watch.calls["rejection_sample"]} == {True}
+    drafted = [int(call.args[4]) for call in watch.calls["gumbel_sample"] if call.named["drafting"]]
+    assert len({position % 2**24 for position in drafted}) < len(drafted) == len(set(drafted))
+
+
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.parametrize("slots", [[1, -1, 0, 2], [2, -1, 1, -1], [-1] * 4])
 @pytest.mark.parametrize("steps", [0, [1, 0, 0, 1]])
@@ -407,13 +417,11 @@ def test_the_drafters_draw_fills_the_cache_as_vllms_does(plain, slots, steps, sh
 
 
 @eager_only
-def test_what_we_lack_goes_to_vllms_own_functions(plain, watch, monkeypatch):
+def test_what_we_lack_goes_to_vllms_own_functions(plain, watch):
     logits, zero = torch.randn(3, 200, generator=torch.Generator().manual_seed(0)), torch.zeros(3, dtype=torch.long)
     temperature, seeds, pos = torch.ones(1), torch.tensor([5]), torch.arange(3)
     draw = logits, zero, temperature, seeds, pos, True, True
     assert gumbel.gumbel_sample(*draw, use_fp64=True).equal(replaced["gumbel_sample"][0](*draw, use_fp64=True))
-    monkeypatch.setattr(process, "standard_verification", False)
-    assert gumbel.gumbel_sample(*draw).equal(replaced["gumbel_sample"][0](*draw))
     verify = logits, None, pos.int(), torch.tensor([0, 3]).int(), pos, zero[:1], zero, pos.int(), temperature, seeds, 2
     _, count = rejection_sampler_utils.rejection_sample(*verify, synthetic_conditional_rates=torch.ones(2))
     assert count.tolist() == [3] and not watch.calls

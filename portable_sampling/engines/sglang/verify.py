@@ -78,8 +78,9 @@ def tree_accept(
     if is_unseeded and get_spec().speculative_use_rejection_sampling:
         draft_logits = _draft_logits(verify_input.draft_probs, sampling_info.temperatures, logits.shape[1])
         cut = processed(vars(ops), SampleCall(logits, slots, positions, state))
+        block = get_spec().speculative_use_block_verification
         runs, counts = ops.rejection_sample(
-            cut, slots, state.temperature, state.seeds, positions, drafts, row_starts, draft_logits
+            cut, slots, state.temperature, state.seeds, positions, drafts, row_starts, draft_logits, block=block
         )
         tokens, accepted = runs.flatten(), rows[:-1].view(requests, width).masked_fill(runs < 0, -1)
     else:
@@ -94,10 +95,10 @@ def tree_accept(
 
 
 def _uses_another_acceptance_rule() -> bool:
-    """Return whether the server uses lossy thresholds, block verification or simulated acceptance."""
+    """Return whether the server uses lossy thresholds or simulated acceptance."""
     options = get_spec()
     thresholds = options.speculative_accept_threshold_single, options.speculative_accept_threshold_acc
-    return bool(min(thresholds) < 1 or options.speculative_use_block_verification or spec_utils.SIMULATE_ACC_LEN > 0)
+    return bool(min(thresholds) < 1 or spec_utils.SIMULATE_ACC_LEN > 0)
 
 
 def _draft_logits(probabilities: Tensor | None, temperatures: Tensor, vocab_size: int) -> Tensor:

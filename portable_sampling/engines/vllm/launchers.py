@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...ops.tensors import MAX_ROWS, MAX_VOCAB
+from ...values import MAX_LEN
 from ..devices import ops_for
 from . import empty_rows, layouts, logprobs
 from .fallbacks import fall_back, replaced
@@ -167,7 +168,7 @@ def gumbel_sample(
     logits_cache_row_mapping: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Any:
-    if use_fp64 or not fits(logits) or (is_drafting and not process.standard_verification):
+    if use_fp64 or not fits(logits):
         return NotImplemented
     slots, pos = expanded_idx_mapping[: len(logits)], pos[: len(logits)]  # Drafters may pass whole buffers.
     if bias is not None:
@@ -179,6 +180,8 @@ def gumbel_sample(
         steps = logits_cache_col[: len(logits)] if logits_cache_col.dim() else logits_cache_col
         kept = logits if logits_cache_source is None else logits_cache_source
         layouts.store_draft_logits(logits_cache, rows, steps, kept)
+        if not process.standard_verification:  # A position that is drafted again has another step, and so new noise.
+            pos = torch.add(pos, steps, alpha=MAX_LEN)
     draw = ops_for(logits.device).gumbel_sample
     return empty_rows.for_vllm(
         draw(logits, slots, temperature, seed, pos + 1, scaled=not apply_temperature, drafting=is_drafting)

@@ -44,7 +44,7 @@ def mismatches(runner: Any) -> list[str]:
         == ("processed_logprobs", -1),
         "sampling that is sharded by batch": getattr(runner, "batch_sharder", None) is not None,
         "this method of verification": drafting is not None
-        and (drafting.rejection_sample_method != "standard" or drafting.enable_adaptive_verification),
+        and (drafting.rejection_sample_method not in ("standard", "block") or drafting.enable_adaptive_verification),
     }
     return [f"only {type(runner.sampler).__name__} can serve {option}" for option, is_on in in_use.items() if is_on]
 

@@ -11,7 +11,7 @@ class Process:
     #: The most drafts that a request may have in one step.
     max_drafts: int = 0
     #: False under rules such as block verification, which look at the drafts after the first rejected one. A position
-    #: that is drafted again then needs new noise, so the drafter must use vLLM's draw.
+    #: that is drafted again then needs new noise.
     standard_verification: bool = True
 
 

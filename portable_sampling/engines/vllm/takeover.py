@@ -76,9 +76,7 @@ def take_over(runner: Any) -> str | None:
     if (drafting := config.speculative_config) is not None:
         process.max_drafts = max(process.max_drafts, drafting.num_speculative_tokens)
         process.standard_verification = (
-            drafting.rejection_sample_method == "standard"
-            and not drafting.enable_adaptive_verification
-            and config.watermark_config is None
+            drafting.rejection_sample_method == "standard" and not drafting.enable_adaptive_verification
         )
     hooks.install()
     empty_rows.watch(runner)
