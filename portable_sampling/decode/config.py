@@ -11,14 +11,14 @@ from .. import values
 from ..ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ..ops.thinking import MAX_CLOSE_MARKERS, MAX_MARKER_TOKENS
 from ..stages.base import PHASES, Stages, check_ids
-from ..stages.table import REPETITION_STOP, STAGES, STANDARD
+from ..stages.table import BANNED_SEQUENCES, REPETITION_STOP, STAGES, STANDARD
 from ..stages.user import Stage
 from ..stages.user_stage import UserStage
 from .params import LOGPROBS_MODES, LogprobsMode, SamplingParams
 
 MAX_LIST = 2**20
 
-_BUILT_IN = {stage.name: stage for stage in (*STAGES, REPETITION_STOP)}
+_BUILT_IN = {stage.name: stage for stage in (*STAGES, BANNED_SEQUENCES, REPETITION_STOP)}
 
 _RANGES = {
     "vocab_size": (1, MAX_VOCAB),

@@ -81,7 +81,7 @@ class Features:
         params, config, prompt_length = request.params, self._config, len(request.prompt_ids)
         stages, never_cut = [], is_greedy(values.as_float32(params.temperature))
         for stage in self._stages:
-            if not stage.is_used(params) or (stage.phase in ("cut", "temperature") and never_cut):
+            if (stage.phase in ("cut", "temperature") and never_cut) or not stage.is_needed(params, request.prompt_ids):
                 continue
             if self._is_captured and stage not in self._captured_stages:
                 needs = f"stages=[{stage.name!r}], because a step that lacks this rule has been captured or compiled"

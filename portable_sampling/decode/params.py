@@ -149,8 +149,7 @@ class SamplingParams(StageParams):
 
         Args:
             config: a `GenerationConfig`, or the parsed JSON of a `generation_config.json`.
-            prompt_ids: the request's prompt. It is needed only for `min_length` and for banned sequences of several
-                tokens, because both depend on the prompt.
+            prompt_ids: the request's prompt. It is needed only for `min_length`, which counts the prompt.
             **overrides: fields of this class or keys of the config, which replace the config's values. Overriding
                 the temperature turns sampling on.
 

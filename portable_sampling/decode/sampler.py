@@ -68,7 +68,7 @@ class Sampler(Lifecycle):
         max_allowed_token_ids: the most ids in a request's `allowed_token_ids`.
         max_stop_token_ids: the most stop tokens that a request may have.
         max_stop_sequence_tokens: the most tokens in all of a request's stop sequences together.
-        max_bad_word_tokens: the most tokens in all of a request's bad words together.
+        max_bad_word_tokens: the most tokens in all of a request's bad words and banned sequences together.
         stages: your own `Stage` instances, and names of built-in rules, such as "dry". `warm_up` compiles the named
             rules, and a captured step includes them. Until a step is captured, requests may use every built-in rule.
 

@@ -19,6 +19,7 @@ from ..registry.api import Ops
 from ..registry.devices import total_memory
 from ..stages.base import BaseStage, Table
 from ..stages.call import state_of
+from ..stages.table import BANNED_SEQUENCES
 from .config import Config, stops_of
 from .delivery.transfer import upload
 from .packed_tables import PackedTables, as_words
@@ -166,9 +167,8 @@ class SlotTables:
             return False
         for tables in new.values():
             self._tables |= tables.tensors
-        whole = self.state_for(
-            (stage, tuple(stage.own), ()) for stage in self._stages | new if stage.can_run(self._config)
-        )
+        in_state = (stage for stage in self._stages | new if stage is not BANNED_SEQUENCES)
+        whole = self.state_for((stage, tuple(stage.own), ()) for stage in in_state if stage.can_run(self._config))
         with torch.inference_mode(False):
             self.state = map_tensors(
                 dataclasses.replace(whole, seeds=self._draft_seeds, **self.named(HISTORY_FIELDS)), Tensor.detach

@@ -108,6 +108,10 @@ class BaseStage(Generic[Params]):
         """Whether a request with these settings needs the stage."""
         return any(getattr(params, name) != neutral for name, neutral in self._neutral.items())
 
+    def is_needed(self, params: Params, prompt: tuple[int, ...]) -> bool:
+        """Like `is_used`, for a caller that also knows the request's prompt."""
+        return self.is_used(params)
+
     def check(self, params: Params, limits: Limits) -> None:
         """Refuse a request that uses the stage, if the request does not fit the sampler."""
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .bans import BadWords, BadWordsParams, ForcedTokens, Mask, MinTokens, MinTokensParams
+from .bans import BadWords, BadWordsParams, BannedSequences, ForcedTokens, Mask, MinTokens, MinTokensParams
 from .base import Stages
 from .bias import LogitBias, LogitBiasParams
 from .cuts import MinP, MinPParams, TopKTopP, TopKTopPParams
@@ -39,6 +39,8 @@ STAGES: Stages = (
 )
 #: This stage runs after the draw, so `sample` never sees it.
 REPETITION_STOP = RepetitionStop()
+#: Only a `Sampler` runs this stage, after the other built-in edits. `sample` does not take its tables.
+BANNED_SEQUENCES = BannedSequences()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Any
 from ... import values
 from ...ops.rows import BANNED
 from ...stages.top_p_over import changes_the_total
-from .reading import Reading, Unsupported, from_text, refusal
+from .reading import Reading, Unsupported, from_text
 
 _DEFAULT_TOP_K = 50
 _DEFAULT_NEW_TOKENS = 20
@@ -97,7 +97,7 @@ def _take_settings(reading: Reading, samples: bool, prompt: tuple[int, ...] | No
     if prompt is not None:
         length = len(prompt)
         reading.take("min_tokens", {"min_length": lambda key, value: max(values.count(key, value) - length, 0)})
-    _take_biases_and_bans(reading, prompt)
+    _take_biases_and_bans(reading)
     for name in reading.names:
         if samples or name not in _SAMPLING_STEPS:
             reading.take(name, {name: None})
@@ -109,14 +109,14 @@ def _limit_min_tokens(reading: Reading) -> None:
         reading.settings["min_tokens"] = min(reading.value("min_tokens", {}), most)
 
 
-def _take_biases_and_bans(reading: Reading, prompt: tuple[int, ...] | None) -> None:
+def _take_biases_and_bans(reading: Reading) -> None:
     biases: dict[int, float] = {}
-    words: dict[tuple[int, ...], str] = {}  # Each banned sequence, with the key that bans it.
+    words: list[tuple[int, ...]] = []
     for sequence, bias in _sequence_biases(reading.get("sequence_bias")).items():
         if len(sequence) == 1:
             biases[sequence[0]] = bias
         elif bias == BANNED:
-            words[sequence] = "sequence_bias"
+            words.append(sequence)
         elif bias != 0:
             raise ValueError(f"SamplingParams cannot honour sequence_bias for {reprlib.repr(sequence)}: only -inf")
     if (suppressed := reading.get("suppress_tokens")) is not None:
@@ -129,21 +129,13 @@ def _take_biases_and_bans(reading: Reading, prompt: tuple[int, ...] | None) -> N
         return
     if (bad_words := reading.get("bad_words_ids")) is not None:
         never_banned = {(token,) for token in reading.value("stop_token_ids", {})}
-        sequences = values.token_sequences("bad_words_ids", bad_words)
-        words |= {word: "bad_words_ids" for word in sequences if word not in never_banned}
-    for word, key in words.items():
-        _check_starts_in_the_output(key, word, prompt)
-    reading.take("bad_words", {"bad_words": None})
-    reading.settings["bad_words"] = (*reading.value("bad_words", {}), *words)
-
-
-def _check_starts_in_the_output(key: str, word: tuple[int, ...], prompt: tuple[int, ...] | None) -> None:
-    """`generate` also bans a sequence that starts in the prompt, but our `bad_words` match in the output only."""
-    if len(word) > 1 and prompt is None:
-        advice = "it may start in the prompt: pass prompt_ids, or override bad_words, which match in the output only"
-        raise refusal(key, [list(word)], advice)
-    if prompt and any(prompt[-length:] == word[:length] for length in range(1, len(word))):
-        raise refusal(key, [list(word)], "the prompt ends with its start, but bad_words match in the output only")
+        words += [word for word in values.token_sequences("bad_words_ids", bad_words) if word not in never_banned]
+    # In `generate`, a sequence of several tokens may start in the prompt.
+    for name, is_long in (("bad_words", False), ("banned_sequences", True)):
+        if name not in reading.overrides:
+            reading.take(name, {name: None})
+            own = dict.fromkeys(word for word in words if (len(word) > 1) == is_long)
+            reading.settings[name] = (*reading.value(name, {}), *own)
 
 
 def _sequence_biases(given: Any) -> dict[tuple[int, ...], float]:

@@ -173,7 +173,8 @@ def _take_bans(
     kept = {name: value for name, value in defaults.items() if name not in reading.overrides}
     biases = {**(kept.get("logit_bias") or {}), **(reading.value("logit_bias", {}) or {})}
     reading.settings["logit_bias"] = biases | dict.fromkeys(banned, BANNED) or None
-    reading.settings["bad_words"] = (*(kept.get("bad_words") or ()), *reading.value("bad_words", {}))
+    for name in ("bad_words", "banned_sequences"):
+        reading.settings[name] = (*(kept.get(name) or ()), *reading.value(name, {}))
 
 
 def _adjust_defaults(reading: Reading, defaults: Mapping[str, Any]) -> None:

@@ -55,6 +55,9 @@ def test_greedy_text_is_that_of_generate(model):
         {"eos_token_id": first, "min_new_tokens": 25},
         {"eos_token_id": other, "bad_words_ids": [[other]]},
         {"bad_words_ids": [pair]},
+        {"bad_words_ids": [[PROMPT[-1], first]]},
+        {"bad_words_ids": [[*PROMPT, *plain[:3]]]},
+        {"sequence_bias": [[[*PROMPT[1:], first], -math.inf]]},
         {"suppress_tokens": [first, other]},
         {"sequence_bias": [[[first], -0.9], [pair, -math.inf]]},
         {"sequence_bias": {(other,): 9.0}},
@@ -91,6 +94,7 @@ def test_sampling_keeps_the_tokens_that_generate_keeps(model, settings):
         ({"max_length": 4096, "do_sample": True, "top_k": 0}, {}, {"max_length": 4096}),
         ({"top_p": 0.9, "min_p": 0.1}, {}, GREEDY),
         ({"bad_words_ids": [[7, 55]]}, {"bad_words": [[7, 55]]}, GREEDY | {"bad_words": [[7, 55]]}),
+        ({"bad_words_ids": [[3], [7, 55]]}, {}, GREEDY | {"bad_words": [[3]], "banned_sequences": [[7, 55]]}),
         ({"max_length": 142}, {"max_new_tokens": 7}, GREEDY | {"max_tokens": 7}),
         ({"top_p": 0.9}, {"temperature": 0.7}, {"temperature": 0.7, "top_p": 0.9, "top_k": 50, "max_tokens": 20}),
         ({"do_sample": True, "top_p": 0.9}, {"do_sample": False}, GREEDY),
@@ -106,8 +110,6 @@ def test_neutral_settings_and_overrides(config, overrides, wanted):
     ("config", "message"),
     [
         ({"num_beams": 4, "forced_bos_token_id": 0}, "cannot honour num_beams = 4, forced_bos_token_id = 0"),
-        ({"bad_words_ids": [[3], [7, 55]]}, r"cannot honour bad_words_ids = \[\[7, 55\]\] .*pass prompt_ids"),
-        ({"sequence_bias": [[[7, 55], -math.inf]]}, r"cannot honour sequence_bias = \[\[7, 55\]\]"),
         ({"Temperature": 0.5}, "'Temperature' is no setting: write it as temperature"),
         ({"min_length": 56}, "cannot honour min_length = 56"),
         ({"begin_suppress_tokens": [220]}, "cannot honour begin_suppress_tokens"),
@@ -123,12 +125,6 @@ def test_neutral_settings_and_overrides(config, overrides, wanted):
 def test_a_refusal_names_the_setting(config, message):
     with pytest.raises((TypeError, ValueError), match=message):
         P.from_generation_config(config)
-
-
-@pytest.mark.parametrize("prompt", [[7], [1, 7, 8]])
-def test_a_bad_word_that_starts_in_the_prompt_is_refused(prompt):
-    with pytest.raises(ValueError, match=r"cannot honour bad_words_ids .*the prompt ends with its start"):
-        P.from_generation_config({"bad_words_ids": [[7, 8, 55]]}, prompt_ids=prompt)
 
 
 #: The fields that do not change the draw, unless beam search is on, which is refused.
