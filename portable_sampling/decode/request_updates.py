@@ -33,7 +33,7 @@ class RequestUpdates:
         self._stateful = [entry for entry in config.user_stages if entry.state]
         # `append` passes empty lists of stops instead of None, so it launches the kernel that steps have compiled.
         self._end_tables: dict[str, Any] = tables.end_step | {
-            name: torch.zeros_like(table) for name, table in tables.named(_STOP_COUNTS).items()
+            name: torch.zeros_like(table) for name, table in tables.end_step.items() if name in _STOP_COUNTS
         }
 
     def with_settings(self, record: Tensor, old: SamplingParams, wanted: Request, applies_limit: bool = True) -> Tensor:
