@@ -25,7 +25,7 @@ from .config import Config
 from .features import Features, Usage
 from .output import StepOutput
 from .output_layer import OutputLayer, check_head
-from .step_inputs import StepInputs, check_values, checked_inputs, read_on_host, slot_list, upload_slots
+from .step_inputs import StepInputs, check_values, checked_inputs, plain_ints, read_on_host, slot_list, upload_slots
 from .step_log import StepLog
 from .step_plan import StepPlanner
 from .step_record import Step
@@ -39,6 +39,8 @@ class StepRunner:
         self._ops, self._config, self._tables, self._features, self._log = ops, config, tables, features, log
         self._device_type = ops.device.type
         self._plans = PlanCache(ops.planner)
+        #: The last list of slots, and its tensor. Most steps have the same slots as the one before.
+        self._uploaded: tuple[list[int], Tensor] | None = None
         #: The plan of the last step.
         self.last_plan: Plan[Step] | None = None
         #: How many columns the logits have, and the function that scores them for `prompt_logprobs`.
@@ -53,9 +55,14 @@ class StepRunner:
         is_recorded = may_be_recorded(self._device_type)
         if isinstance(inputs.slots, Tensor):
             slots = None if is_recorded else read_on_host(inputs.slots)
-        else:
+        elif is_recorded:
             slots = slot_list(inputs.slots, self._ops.device)
             inputs.slots = upload_slots(slots, self._ops.device)
+        else:
+            slots = plain_ints(inputs.slots)
+            if (uploaded := self._uploaded) is None or slots != uploaded[0]:
+                uploaded = self._uploaded = slots.copy(), upload_slots(slots, self._ops.device)
+            inputs.slots = uploaded[1]
         usage = self._features.for_capture() if is_recorded else self.usage_for(slots)
         if (head := inputs.head) is not None:
             check_head(head)

@@ -139,6 +139,11 @@ def slot_list(slots: Sequence[int], device: torch.device) -> list[int]:
     """`slots` that were not given as a tensor, as a list of plain ints."""
     if is_capturing(device):
         raise TypeError("slots must be a tensor while a graph is captured: a replay could not read a list again")
+    return plain_ints(slots)
+
+
+def plain_ints(slots: Sequence[int]) -> list[int]:
+    """`slot_list` for a caller that knows that no graph is being captured."""
     if type(slots) is list and set(map(type, slots)) <= {int}:
         return slots
     given = values.in_order("slots", slots, "ints")

@@ -199,8 +199,19 @@ def test_other_markers_close_a_block_in_the_output_and_in_the_prompt(backend):
 @pytest.mark.parametrize("stop", [{"stop_token_ids": [8]}, {"stop_sequences": [[8], [8, 9]]}])
 def test_a_sampler_without_stops_only_bans_them_until_min_tokens(stop):
     sampler = ps.Sampler(ps.select("cpu"), 40, 1, 16, stops=False)
-    first, *rest = wanting(sampler, sampler.add([1], P(temperature=0, min_tokens=1, **stop)), [8, 8, 9, 8, 5])
+    sampler.append(slot := sampler.add([1], P(temperature=0, min_tokens=2, **stop)), [3])
+    first, *rest = wanting(sampler, slot, [8, 8, 9, 8, 5])
     assert first != 8 and rest == [8, 9, 8, 5]
+
+
+def test_a_list_of_slots_may_change_in_place_between_steps():
+    sampler, logits = ps.Sampler(ps.select("cpu"), 40, 2, 16), torch.zeros(1, 40)
+    slots, other = ([sampler.add([1], P(allowed_token_ids=[token]))] for token in (5, 6))
+    assert sampler.step(logits, slots).tokens.item() == sampler.step(logits, slots).tokens.item() == 5
+    slots[:] = other
+    assert sampler.step(logits, slots).tokens.item() == 6
+    with pytest.raises(TypeError, match="list of ints"):
+        sampler.step(logits, [True])
 
 
 @pytest.mark.parametrize(("stops", "length"), [(True, 2), (False, 5)])
