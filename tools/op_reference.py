@@ -8,7 +8,7 @@ from pathlib import Path
 from portable_sampling.ops import OPS, Op
 from portable_sampling.ops.state import STATE_LAYOUTS, SlotState
 from portable_sampling.ops.tensors import Layout
-from portable_sampling.stages.table import RULES, STAGES
+from portable_sampling.stages.table import NOT_STANDARD, STAGES
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "ops.md"
 MARKER = "<!-- `make docs` writes everything below from portable_sampling/ops. Edit the docstrings there. -->\n"
@@ -52,7 +52,7 @@ def stages_section() -> str:
     lines = ["| Stage | Phase | Op | Turned on by |", "|---|---|---|---|"]
     for stage in STAGES:
         op = f"[`{stage.op.name}`](#{stage.op.name})" if stage.op else "none"
-        given = f"`state.stages[{stage.name!r}]`: {names(stage.own)}" if stage in RULES else names(stage.own)
+        given = f"`state.stages[{stage.name!r}]`: {names(stage.own)}" if stage in NOT_STANDARD else names(stage.own)
         lines.append(f"| `{stage.name}` | {stage.phase} | {op} | {given} |")
     introduction = (
         "`sample` applies the stages in this order. The last column lists the arguments and the `SlotState` entries\n"

@@ -13,7 +13,7 @@ from ..collect import functions_in
 class Eager(ps.Backend):
     name = "eager"
     priority = 0
-    fuses = (*ps.Backend.fuses, "top_p_over")
+    fuses = (*ps.Backend.fuses, "soft_cap", "top_p_over")
     traceable = True
 
     def implementations(self, device: torch.device) -> Mapping[str, Callable[..., Any]]:

@@ -13,6 +13,7 @@ from .draw import draw_tokens
 from .masks import apply_mask, mask_of_each_row
 from .penalties import penalize
 from .settings import Cuts, Draws, Edit
+from .soft_cap import apply_soft_cap
 
 
 @implements
@@ -32,6 +33,8 @@ def sample(
     if mask is not None:
         index = mask_of_each_row(logits, mask, mask_rows)
         edits.insert(0, Edit(lambda x, part: apply_mask(x, mask, index[part]), lambda row, _: int(index[row]) >= 0))
+    if (caps := (state.stages or {}).get("soft_cap", {}).get("soft_cap")) is not None:
+        edits.insert(0, Edit(lambda x, part: apply_soft_cap(x, slots[part], caps), lambda _, slot: caps[slot] > 0))
     if forced is not None:
         edits.append(Edit(lambda x, part: apply_forced_tokens(x, forced[part]), lambda row, _: int(forced[row]) >= 0))
     top_p_over = (state.stages or {}).get("top_p_over", {}).get("top_p_over")

@@ -27,7 +27,7 @@ class Cuts(NamedTuple):
 
 
 class Edit(NamedTuple):
-    """A ban or a penalty."""
+    """A ban, a penalty or the soft cap."""
 
     #: Changes a float32 copy of the given rows of the batch, in place.
     apply: Callable[[Tensor, slice], None]

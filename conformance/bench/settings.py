@@ -26,7 +26,7 @@ class Setting:
     ending: tuple[int, ...] = ()
     #: How many of the best tokens `topk_logprobs` reports, or the whole vocabulary if that is smaller.
     k: int = 20
-    #: For a step: the arguments of `Sampler` that turn its side outputs on.
+    #: For a step: the arguments of `Sampler` that turn its side outputs or its soft cap on.
     outputs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -144,8 +144,15 @@ SIDE_OUTPUTS = {
     "top-p-sampling-mask": Setting((_NUCLEUS,), outputs={"sampling_mask": True}),
 }
 
+#: Gemma's cap, which the model has left to the sampler.
+SOFT_CAPS = {
+    "soft-cap": Setting((_TRUNCATED,), outputs={"soft_cap": 30.0}),
+    "soft-cap-logprobs": Setting((replace(_TRUNCATED, logprobs=0),), outputs={"soft_cap": 30.0, "max_logprobs": 0}),
+}
+
 SETTINGS = {
     **DRAWS,
+    **SOFT_CAPS,
     **RULES,
     **DEEP_CUTS,
     **SIDE_OUTPUTS,

@@ -20,6 +20,7 @@ _SETTINGS = {
     STEP: (*DRAWS, "chain", "tree", "draft-model", "repetition-stop", *RULES, *DEEP_CUTS, *SIDE_OUTPUTS),
     "topk_logprobs": ("typical", *LONG_LOGPROBS),
     "rejection_sample": ("token-drafts", "draft-logits"),
+    "apply_soft_cap": ("soft-cap",),
     "gumbel_sample": ("temperature",),
     "apply_min_p": ("min-p",),
     "apply_top_k_top_p": ("cuts", "top-p"),

@@ -173,6 +173,10 @@ class Workload:
         weights = 1 << torch.arange(32, dtype=_INT, device=self.device)
         return (bits.view(len(bits), -1, 32) * weights).sum(dim=2, dtype=_INT)
 
+    @cached_property
+    def soft_cap(self) -> Tensor:
+        return torch.full((self.batch,), self.setting.outputs["soft_cap"], dtype=_FLOAT, device=self.device)
+
     @property
     def vocab_size(self) -> int:
         return self.case.vocab

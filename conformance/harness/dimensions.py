@@ -9,7 +9,7 @@ from typing import Any
 from portable_sampling.ops import OPS
 from portable_sampling.ops import state as fields
 from portable_sampling.ops.tensors import INDEX_DTYPES, Layout
-from portable_sampling.stages.table import RULES
+from portable_sampling.stages.table import NOT_STANDARD
 
 #: One level of each dimension.
 Point = dict[str, str]
@@ -72,8 +72,11 @@ def layouts_of(op: str) -> dict[str, Any]:
 
 
 def stage_tables() -> dict[str, dict[str, Layout]]:
-    """For each built-in rule, its tables in `SlotState.stages`."""
-    return {stage.name: {name: kind for name, kind in stage.own.items() if isinstance(kind, Layout)} for stage in RULES}
+    """For the soft cap and each built-in rule, its tables in `SlotState.stages`."""
+    return {
+        stage.name: {name: kind for name, kind in stage.own.items() if isinstance(kind, Layout)}
+        for stage in NOT_STANDARD
+    }
 
 
 def options_of(op: str) -> list[tuple[str, ...]]:

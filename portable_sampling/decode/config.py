@@ -11,7 +11,8 @@ from .. import values
 from ..ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ..ops.thinking import MAX_CLOSE_MARKERS, MAX_MARKER_TOKENS
 from ..stages.base import PHASES, Stages, check_ids
-from ..stages.table import BANNED_SEQUENCES, REPETITION_STOP, STAGES, STANDARD
+from ..stages.soft_cap import checked_soft_cap
+from ..stages.table import BANNED_SEQUENCES, REPETITION_STOP, SOFT_CAP, STAGES, STANDARD
 from ..stages.user import Stage
 from ..stages.user_stage import UserStage
 from .params import LOGPROBS_MODES, LogprobsMode, SamplingParams
@@ -43,6 +44,7 @@ class Config:
     max_len: int
     max_drafts: int
     verification: str
+    soft_cap: float | None
     max_logprobs: int | None
     max_logprob_token_ids: int
     logprobs_mode: LogprobsMode
@@ -74,6 +76,7 @@ class Config:
         values.one_of("logprobs_mode", self.logprobs_mode, LOGPROBS_MODES)
         values.one_of("verification", self.verification, ("token", "block"))
         self.verifies_blocks = self.verification == "block"
+        self.soft_cap = checked_soft_cap(self.soft_cap)
         if wants_ids := isinstance(self.sampling_mask, str):
             if self.sampling_mask != "ids":
                 raise ValueError(f"sampling_mask must be True, False or 'ids', not {self.sampling_mask!r:.80}")
@@ -163,8 +166,10 @@ def declared_stages(given: Any) -> Stages:
     """The standard stages, and those that the argument `stages` of `Sampler` names."""
     wanted = (given,) if isinstance(given, str | Stage) else values.in_order("stages", given or (), "stages")
     for each in wanted:
+        if isinstance(each, str) and each == SOFT_CAP.name:
+            raise ValueError("stages names 'soft_cap', which is no rule. Pass the model's cap, as in soft_cap=30.0")
         if isinstance(each, str) and each not in _BUILT_IN:
-            known = _with_guess(each, [name for name in _BUILT_IN if name not in STANDARD])
+            known = _with_guess(each, [name for name in _BUILT_IN if name not in (*STANDARD, SOFT_CAP.name)])
             raise ValueError(f"stages names {each!r:.80}, but the built-in ones are: {known}")
         if not isinstance(each, str | Stage):
             raise TypeError(

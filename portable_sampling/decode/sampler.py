@@ -42,6 +42,9 @@ class Sampler(Lifecycle):
         vocab_size: the number of tokens in the vocabulary.
         max_requests: the number of slots.
         max_len: the most tokens that a request's prompt and output may hold together.
+        soft_cap: the model's cap on its logits, such as Gemma's `final_logit_softcapping`. Each logit x then counts as
+            `soft_cap * tanh(x / soft_cap)` everywhere, raw log-probabilities included. Pass logits that the model has
+            not capped. `draft_logits` are not capped. It may be from 0.001 to 10,000, and None or 0 is off.
         max_drafts: the most drafts that a request may have in one step.
         verification: how a step with `draft_logits` judges the drafts. "block" judges each request's drafts together,
             and accepts more of them than "token" does, for the same distribution of outputs.
@@ -86,6 +89,7 @@ class Sampler(Lifecycle):
         max_requests: int,
         max_len: int,
         *,
+        soft_cap: float | None = None,
         max_drafts: int = 0,
         verification: Literal["token", "block"] = "token",
         drafter: SuffixDrafter | None = None,
@@ -117,6 +121,7 @@ class Sampler(Lifecycle):
                 vocab_size=vocab_size,
                 max_requests=max_requests,
                 max_len=max_len,
+                soft_cap=soft_cap,
                 max_drafts=max_drafts,
                 verification=verification,
                 max_logprobs=max_logprobs,
@@ -139,6 +144,8 @@ class Sampler(Lifecycle):
                 declared=declared_stages(stages),
             )
             ops.planner.selection.require(*(stage.op.name for stage in config.declared if stage.op is not None))
+            if config.soft_cap:
+                ops.planner.selection.require("apply_soft_cap")
             if drafter is not None:
                 if not isinstance(drafter, SuffixDrafter):
                     raise TypeError(f"drafter must be a SuffixDrafter, not {type(drafter).__name__}")
@@ -182,6 +189,7 @@ class Sampler(Lifecycle):
         # These are the ops of `next_inputs`, `add` and `prompt_logprobs`. Those of a step come from its plans.
         config, other_ops = self._config, ["gather_inputs"]
         other_ops += ["bincount"] * config.penalties + ["topk_logprobs"] * (config.max_logprobs is not None)
+        other_ops += ["apply_soft_cap"] * bool(config.soft_cap and config.max_logprobs is not None)
         self._runner.warm_up(dtype, other_ops, head)
         if self._drafter is not None:
             self._drafter._warm_up(self._config.vocab_size)

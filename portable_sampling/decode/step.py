@@ -20,6 +20,7 @@ from ..registry.errors import BackendError
 from ..registry.plan import Plan, signature_of
 from ..registry.planner import PlanBuilder, PlanCache
 from ..registry.warm_up import aligned_copy, check_dtype, warm_up
+from ..stages.pipeline import float32_copy
 from ..stages.table import REPETITION_STOP, RULES
 from .config import Config
 from .features import Features, Usage
@@ -43,8 +44,8 @@ class StepRunner:
         self._uploaded: tuple[list[int], Tensor] | None = None
         #: The plan of the last step.
         self.last_plan: Plan[Step] | None = None
-        #: How many columns the logits have, and the function that scores them for `prompt_logprobs`.
-        self.width, self.topk_logprobs = config.vocab_size, ops.topk_logprobs
+        #: How many columns the logits have.
+        self.width, self._topk_logprobs = config.vocab_size, ops.topk_logprobs
         # Unaligned logits are rare and would need a second set of kernels, so they are copied.
         function = ops.planner.selection.choices["sample"].chain[0].function
         alignment = function.alignment if isinstance(function, Preparable) else 1
@@ -117,6 +118,13 @@ class StepRunner:
         """The sharded runner overrides this."""
         StepPlanner(plan, self._config, self._tables, usage).plan_step()
 
+    def topk_logprobs(self, logits: Tensor, tokens: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Score the model's logits, for `prompt_logprobs`."""
+        if self._config.soft_cap:  # Every slot has the same cap.
+            logits, slots = float32_copy(logits), logits.new_zeros(logits.shape[0], dtype=torch.int64)
+            self._ops.apply_soft_cap(logits, slots, self._tables["soft_cap"])
+        return self._topk_logprobs(logits, tokens, k)
+
     def warm_up(self, dtype: torch.dtype, other_ops: Collection[str], head: OutputLayer | None = None) -> None:
         """Warm up the ops of every plan that this sampler's steps can have, and `other_ops` too."""
         check_dtype(dtype)
@@ -125,7 +133,7 @@ class StepRunner:
         config, selection = self._config, self._ops.planner.selection
         always = ["modes"] * config.reports_processed + ["sampling_mask"] * bool(config.sampling_mask)
         always += ["repeated_after"] * (REPETITION_STOP in config.declared)
-        always += ["block"] * config.verifies_blocks
+        always += ["block"] * config.verifies_blocks + ["soft_cap"] * bool(config.soft_cap)
         warmed: dict[str, set[torch.dtype]] = {}
         # An op that fails verification changes the plans, so this goes on until they call nothing new.
         while (calls := self._calls_of_every_plan(dtype, other_ops, head)) != warmed:
@@ -145,7 +153,7 @@ class StepRunner:
         self, dtype: torch.dtype, other_ops: Collection[str], head: OutputLayer | None
     ) -> dict[str, set[torch.dtype]]:
         """Each op that a plan calls, with the dtypes of the logits that it gets there."""
-        calls = {name: {dtype if head is None else torch.float32} for name in other_ops}
+        calls = {name: {dtype if head is None and not self._config.soft_cap else torch.float32} for name in other_ops}
         bounds = tuple(self._ops.planner.selection.bounds.items())
         for inputs in self._example_inputs(dtype):
             if head is not None:

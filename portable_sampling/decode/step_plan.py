@@ -15,7 +15,7 @@ from ..registry.sample_plan import UnfusedRequests, plan_copy, plan_gumbel_sampl
 from ..stages.base import Stages
 from ..stages.call import SampleCall
 from ..stages.sample_and_score import tokens_by_row
-from ..stages.table import REPETITION_STOP
+from ..stages.table import REPETITION_STOP, SOFT_CAP
 from .config import Config
 from .features import StageUse, Usage
 from .head_plan import HeadPlanner
@@ -101,6 +101,8 @@ class StepPlanner:
         config, stages = self.config, self._stages()
         scores = ScorePlanner(self.plan, config, self.tables, self.usage.tempered)
         needs_processed = config.sampling_mask or config.reports_processed or self.inputs.draft_logits is not None
+        if config.soft_cap and config.reports_scores and not scores.can_score_in_the_draw(stages):
+            stages = self._plan_capped_copy(stages)
         if (needs_processed or config.reports_scores) and scores.can_score_in_the_draw(stages):
             scores.plan_sample_and_score(stages)
             return
@@ -116,10 +118,25 @@ class StepPlanner:
             scores.plan_side_outputs()
 
     def _stages(self) -> Stages:
-        """The stages that the requests use, and those that the step's own arguments turn on."""
+        """The stages that the requests use, and those that the sampler or the step's own arguments turn on."""
         names = [use.stage.name for use in self.usage.stages]
         names += ["mask"] * (self.inputs.mask is not None) + ["forced_tokens"] * (len(self.config.think_start) > 0)
+        names += [SOFT_CAP.name] * bool(self.config.soft_cap)
         return tuple(stage for stage in self.config.stages if stage.name in names and stage is not REPETITION_STOP)
+
+    def _plan_capped_copy(self, stages: Stages) -> Stages:
+        """Let a capped copy stand for the model's logits, which raw scores come from. Returns the other stages."""
+        state = self.tables.state_for(self.usage.stages, with_soft_cap=False)
+
+        def use_copy(step: Step) -> None:
+            step.call = step.call.but(state=state)
+            step.use_logits(step.call.logits)
+
+        plan_copy(self.plan)
+        plan_stages(self.plan, (SOFT_CAP,), self._unfused_requests())
+        self.plan.add("take the capped copy for the model's logits", use_copy)
+        use_copy(self.plan.example)
+        return tuple(stage for stage in stages if stage is not SOFT_CAP)
 
     def _unfused_requests(self) -> UnfusedRequests:
         unfused = [use for use in self.usage.stages if use.requests is not None]

@@ -43,6 +43,13 @@ class Step(Draw):
         #: The side outputs, by their names in `StepOutput`.
         self.side: dict[str, Any] = {}
 
+    def use_logits(self, logits: Tensor) -> None:
+        """Let later calls take these for the model's logits.
+
+        The step gets new inputs, because the example step shares its own with the first real one.
+        """
+        self.call.logits, self.inputs = logits, StepInputs(**{**vars(self.inputs), "logits": logits})
+
     def output(self, slots_on_host: list[int] | None) -> StepOutput:
         assert self.log is not None
         inputs = self.inputs

@@ -19,7 +19,7 @@ from ..registry.api import Ops
 from ..registry.devices import total_memory
 from ..stages.base import BaseStage, Table
 from ..stages.call import state_of
-from ..stages.table import BANNED_SEQUENCES
+from ..stages.table import BANNED_SEQUENCES, SOFT_CAP
 from .config import Config, stops_of
 from .delivery.transfer import upload
 from .packed_tables import PackedTables, as_words
@@ -113,6 +113,8 @@ class SlotTables:
         if config.penalties:
             self._tables["seen"] = self._zeros(config.max_requests, words_for(config.vocab_size))
             self._tables["counts"] = self._zeros(config.max_requests, config.vocab_size)
+        if config.soft_cap:
+            self._tables["soft_cap"] = self._zeros(config.max_requests, dtype=torch.float32).fill_(config.soft_cap)
         markers = {
             "think_start": config.think_start,
             "think_end": config.think_end,
@@ -185,9 +187,12 @@ class SlotTables:
         if self._config.verifies_blocks:
             self._draft_seeds.copy_(self["seeds"] + self["lengths"].long() * _SEED_STEP)
 
-    def state_for(self, uses: Iterable[tuple[Any, ...]]) -> SlotState:
-        """The state that turns on just these stages. Each use starts with a stage, its table names and its sizes."""
-        shared, by_stage = ["temperature", "seeds"], {}
+    def state_for(self, uses: Iterable[tuple[Any, ...]], with_soft_cap: bool = True) -> SlotState:
+        """The state that turns on just these stages and the sampler's soft cap, if it has one.
+
+        Each use starts with a stage, its table names and its sizes.
+        """
+        shared, by_stage = ["temperature", "seeds"], {SOFT_CAP.name: self.named(SOFT_CAP.own) if with_soft_cap else {}}
         for use in uses:
             stage, names, sizes = use[0], use[1], use[2]
             if stage.phase != "stop":

@@ -20,6 +20,8 @@ from .tensors import LOGIT_DTYPES, Layout, words_for
 VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of this.
 #: The arguments of `sample_and_score` that ask for side outputs of the processed logits.
 SIDE_OUTPUTS = ("modes", "sampling_mask")
+#: The stage that counts as a rare argument of the ops which fuse it, because it has kernels of its own.
+SOFT_CAP = "soft_cap"
 #: Optional arguments that few calls pass, and that need kernels of their own.
 RARE = ("parents", "draft_columns", "top_p_over", "repeated_after", "block", *SIDE_OUTPUTS)
 #: By op: the arguments that are rare in it, although other ops get them all the time.
@@ -50,7 +52,24 @@ def dtype_of(given: Arguments) -> torch.dtype:
 
 
 def rare_arguments(op: Op) -> set[str]:
-    return op.defaults.keys() & {*RARE, *_ALSO_RARE.get(op.name, ())}
+    in_state = {SOFT_CAP} if "state" in op.kinds and not op.takes_any_stage else set()
+    return in_state | (op.defaults.keys() & {*RARE, *_ALSO_RARE.get(op.name, ())})
+
+
+def rare_in_call(op: Op, given: Arguments) -> frozenset[str]:
+    """The rare arguments that this call has."""
+    present = {name for name in op.defaults.keys() & given.keys() if given[name] is not op.defaults[name]}
+    return frozenset(rare_arguments(op) & {*present, *(_soft_cap_of(given["state"]) if "state" in given else ())})
+
+
+def soft_caps(count: int) -> Tensor:
+    """A soft cap for each slot. None is so low that rounding would decide which logits of an example tie."""
+    return torch.tensor([4.0, 0.0, 24.0, 5.0], dtype=torch.float32, device="cpu").repeat(count)[:count].clone()
+
+
+def _soft_cap_of(state: SlotState) -> Arguments:
+    """The part of `state.stages` that is the soft cap."""
+    return {name: tables for name, tables in (state.stages or {}).items() if name == SOFT_CAP}
 
 
 def rare_groups(op: Op, groups: Iterable[Collection[str]]) -> list[frozenset[str]]:
@@ -176,7 +195,10 @@ def placed(op: Op, values: Arguments, variant: Variant, device: torch.device) ->
             given[name] = _place(name, values[key if key in values else name], kind, variant, device)
         elif kind is SlotState:
             fields = STATE_FIELDS if variant.optional else ("temperature", "seeds")
-            state = SlotState(**{field: values[field] for field in fields}, stages=values.get("stages"))
+            stages = dict(values.get("stages", {}))
+            if SOFT_CAP in variant.rare:
+                stages[SOFT_CAP] = {"soft_cap": soft_caps(len(values["seeds"]))}
+            state = SlotState(**{field: values[field] for field in fields}, stages=stages)
             given[name] = map_tensors(state, lambda table: table.to(device, copy=True))
         elif name in values:
             given[name] = values[name]
@@ -191,7 +213,7 @@ def feature_mixes(given: Arguments) -> Iterator[Arguments]:
     """Yield the call itself, and then variations of it that may take other kernels.
 
     If the call's state has cuts, the variations have no feature, only the cuts, everything except the cuts, and
-    only the biases. That last one has a list but never gets a rule.
+    only the biases. That last one has a list but never gets a rule. They all keep the call's soft cap.
     """
     yield given
     if isinstance(state := given.get("state"), SlotState) and state.top_k is not None:
@@ -200,11 +222,12 @@ def feature_mixes(given: Arguments) -> Iterator[Arguments]:
             wanted += ["drafts", "row_starts", "draft_logits", "draft_columns", "block"]
         required = {name: given[name] for name in wanted if name in given}
         cuts = {name: getattr(state, name) for name in ("top_k", "top_p", "min_p")}
+        plain = SlotState(temperature=state.temperature, seeds=state.seeds, stages=_soft_cap_of(state))
         for features in ({}, cuts):
-            yield required | {"state": SlotState(temperature=state.temperature, seeds=state.seeds, **features)}
+            yield required | {"state": dataclasses.replace(plain, **features)}
         yield given | {"state": dataclasses.replace(state, top_k=None, top_p=None, min_p=None)}
         biases = {name: getattr(state, name) for name in BIAS_FIELDS}
-        yield required | {"state": SlotState(temperature=state.temperature, seeds=state.seeds, **biases)}
+        yield required | {"state": dataclasses.replace(plain, **biases)}
 
 
 def _place(name: str, tensor: Tensor, layout: Layout, variant: Variant, device: torch.device) -> Tensor:

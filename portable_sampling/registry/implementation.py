@@ -15,7 +15,7 @@ from ..ops.state import SlotState
 from ..stages.base import Stages
 from ..stages.call import SampleCall
 from ..stages.pipeline import turned_on, with_only
-from ..stages.table import RULES, STAGES, STAGES_BY_NAME
+from ..stages.table import RULES, SOFT_CAP, STAGES, STAGES_BY_NAME
 from .backend import Preparable
 from .discovery import Candidate
 from .limits import Limited, Limits, Ranges, limits_of
@@ -129,9 +129,10 @@ class Implementation:
 
     def _example_state(self, call: SampleCall, rules: Stages) -> SlotState:
         """The example's state with only the stages that the function fuses."""
-        if call.state.history is not None and call.state.stages is None:  # An example with every feature gets rules.
+        tables = dict(call.state.stages or {})
+        if call.state.history is not None and tables.keys() <= {SOFT_CAP.name}:  # One with every feature gets rules.
             with torch.device("cpu"):
-                tables = {rule.name: rule.example(call.logits.shape[1]) for rule in rules if rule.name in self.fuses}
+                tables |= {rule.name: rule.example(call.logits.shape[1]) for rule in rules if rule.name in self.fuses}
             call = call.but(state=dataclasses.replace(call.state, stages=to_device(tables, call.logits.device)))
         return with_only(tuple(stage for stage in turned_on(STAGES, call) if stage.name in self.fuses), call).state
 

@@ -49,8 +49,7 @@ class Form:
     def of_call(cls, op: Op, given: Arguments) -> "Form":
         logits = given.get("logits")
         form = cls() if logits is None else cls.of(op, examples.dtype_of(given), logits.shape[1])
-        rare = (name for name in examples.rare_arguments(op) & given.keys() if given[name] is not op.defaults[name])
-        return dataclasses.replace(form, rare=frozenset(rare))
+        return dataclasses.replace(form, rare=examples.rare_in_call(op, given))
 
     @property
     def kernels(self) -> "Form":
@@ -83,8 +82,9 @@ def examples_for(op: Op, implementation: Implementation, form: Form) -> Iterator
         function, groups = implementation.function, [form.rare]
         is_compiled = isinstance(function, Preparable)
         if not form.rare and not is_compiled:
-            others = examples.rare_arguments(op).difference(*examples.WITH_DRAFTS)
+            others = examples.rare_arguments(op).difference(*examples.WITH_DRAFTS, [examples.SOFT_CAP])
             groups = [*examples.WITH_DRAFTS, *examples.rare_in_steps(others, drafts=True)]
+            groups += [frozenset([examples.SOFT_CAP])] * (examples.SOFT_CAP in implementation.fuses)
         by_setting = [scenes.one_setting_each] * ("state" in op.kinds)
         if not form.rare:
             yield from map(call, (*by_setting, scenes.first_step))

@@ -16,7 +16,7 @@ from ..ops.nested import tensor_tree
 from ..ops.state import HISTORY_FIELDS, SlotState
 from .base import Stages
 from .call import ARGUMENTS, DRAFT_ARGUMENTS, SampleCall, state_of
-from .table import RULES, STAGES, STAGES_BY_NAME
+from .table import NOT_STANDARD, STAGES, STAGES_BY_NAME
 from .top_p_over import TopPOver
 
 #: Functions by op name.
@@ -80,7 +80,7 @@ def processed(ops: Functions, call: SampleCall) -> Tensor:
 def sample_rule(given: Arguments) -> None:
     mask_rule("mask_rows")(given)
     for name in given["state"].stages or ():
-        if name not in (known := [stage.name for stage in RULES]):
+        if name not in (known := [stage.name for stage in NOT_STANDARD]):
             problem = f"state.stages names {name!r}, but takes only {', '.join(known)}"
             raise ValueError(f"{problem}. A Sampler runs your own stages")
         STAGES_BY_NAME[name].check_tables(SampleCall.of(given))

@@ -12,7 +12,7 @@ from ..ops.logprobs import k_rule
 from ..ops.state import SlotState
 from .call import SampleCall
 from .pipeline import PIPELINE, Functions, apply_stages, float32_copy, sample_rule, turned_on
-from .table import STAGES
+from .table import SOFT_CAP, STAGES
 
 #: The ops whose work `sample_and_score` does. A plan calls these instead if a backend has its own version of any.
 PARTS = ("sample", "rejection_sample", "sampling_mask", "topk_logprobs", "token_logprobs", "entropy")
@@ -115,6 +115,8 @@ def from_parts(ops: Functions) -> Callable[..., Scored]:
             kept = ops["sampling_mask"](logits=cut, **by_slot).masked_fill(tokens[:, None] < 0, 0)
         if not scores:
             return tokens, *Scores.none(lambda dtype, *shape: scored.new_empty(shape, dtype=dtype), rows), kept
+        if SOFT_CAP.is_on(call):
+            apply_stages(ops, (SOFT_CAP,), call.but(logits=(scored := float32_copy(scored))))
         if modes is not None and modes.shape[0]:
             mode = modes[call.slots.long().clamp(0, modes.shape[0] - 1), None]
             tempered = torch.where(mode == TEMPERED, uncut, cut)
@@ -172,7 +174,7 @@ def sample_and_score(
 
     A slot's entry of `modes` says which logits its rows are scored by. With 1 they are the logits after every stage but
     the cuts, and with 2 those after every stage. Both are divided by the temperature, unless the row is greedy. With
-    any other entry, or without `modes`, they are the logits as given.
+    any other entry, or without `modes`, they are the logits after the soft cap alone.
 
     With `draft_logits`, the drafts are verified as `rejection_sample` does it, with or without `block`. Each row then
     has the token that it adds to its request's run, or -1. `accept_drafts` turns those tokens into the runs.

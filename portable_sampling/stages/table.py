@@ -11,13 +11,17 @@ from .no_repeat_ngram import NoRepeatNgram, NoRepeatNgramParams, apply_no_repeat
 from .penalties import Penalties, PenaltiesParams
 from .penalty_window import PenaltyWindow, apply_penalty_window
 from .repetition_stop import RepetitionStop, RepetitionStopParams, find_repetitions
+from .soft_cap import SoftCap, apply_soft_cap
 from .temperature_last import TemperatureLast, TemperatureLastParams
 from .top_n_sigma import TopNSigma, TopNSigmaParams, apply_top_n_sigma
 from .top_p_over import TopPOver, TopPOverParams
 from .typical_p import TypicalP, TypicalPParams, apply_typical_p
 from .xtc import Xtc, XtcParams, apply_xtc
 
+#: A model turns this stage on for all of its requests.
+SOFT_CAP = SoftCap()
 STAGES: Stages = (
+    SOFT_CAP,
     Mask(),
     LogitBias(),
     MinTokens(),
@@ -66,6 +70,7 @@ class StageParams(
 class StageOps:
     """The rules' ops as attributes of `Ops`, again for type checkers."""
 
+    apply_soft_cap = staticmethod(apply_soft_cap)
     apply_penalty_window = staticmethod(apply_penalty_window)
     apply_dry = staticmethod(apply_dry)
     apply_no_repeat_ngram = staticmethod(apply_no_repeat_ngram)
@@ -80,5 +85,8 @@ STAGES_BY_NAME = {stage.name: stage for stage in STAGES}
 #: Every backend's `sample` is taken to fuse these unless it says otherwise, and every `Sampler` warms them up.
 #: A new stage never joins them, so that no existing backend can skip it by accident.
 STANDARD = ("mask", "logit_bias", "min_tokens", "penalties", "bad_words", "forced_tokens", "min_p", "top_k_top_p")
-#: The other built-in stages, such as DRY. A `Sampler` sets one up when it is named in `stages=` or first used.
-RULES = tuple(stage for stage in STAGES if stage.name not in STANDARD)
+#: The stages whose tables are in `SlotState.stages`.
+NOT_STANDARD = tuple(stage for stage in STAGES if stage.name not in STANDARD)
+#: Those of them that a request turns on, such as DRY. A `Sampler` sets one up when it is named in `stages=` or
+#: first used.
+RULES = tuple(stage for stage in NOT_STANDARD if stage is not SOFT_CAP)

@@ -20,6 +20,7 @@ class Echo(ps.Backend):
     """Every op returns the arguments that reached it."""
 
     name = "echo"
+    fuses = (*ps.Backend.fuses, "soft_cap")
 
     def implementations(self, device):
         return {name: functools.wraps(op.reference)(lambda **given: given) for name, op in OPS.items()}

@@ -11,7 +11,7 @@ from portable_sampling.ops.nested import map_tensors, named_tensors
 from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.registry.implementation import Implementation
 from portable_sampling.registry.verification import Form, difference, examples_for
-from portable_sampling.stages.table import RULES
+from portable_sampling.stages.table import NOT_STANDARD
 
 CPU = torch.device("cpu")
 EVERY_OP = OPS | FUSED_OPS
@@ -73,7 +73,7 @@ def ways_to_ignore_an_argument(op):
     if "state" in op.kinds:
         for name in STATE_FIELDS:
             yield from ((f"state.{name} is all {value}", in_state(filled(name, value))) for value in (0, 1))
-        yield from ((f"the rule {rule.name} is left out", in_state(without_rule(rule.name))) for rule in RULES)
+        yield from ((f"the stage {each.name} is left out", in_state(without_rule(each.name))) for each in NOT_STANDARD)
 
 
 @pytest.mark.parametrize("fault", ["a bound is too low", "a bound wins", "the bias is lost"])

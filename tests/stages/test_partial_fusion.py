@@ -12,7 +12,7 @@ from own_stages import NoEcho, decode, sampler_with
 import portable_sampling as ps
 from portable_sampling.ops import OPS, examples
 from portable_sampling.stages.call import SampleCall
-from portable_sampling.stages.table import RULES, STAGES
+from portable_sampling.stages.table import NOT_STANDARD, RULES, STAGES
 
 EAGER = ps.select("cpu", backend="eager")
 REFERENCE = ps.select("cpu", backend="reference")
@@ -83,7 +83,7 @@ if __name__ == "__main__":
 @pytest.mark.parametrize("unfused", STAGES, ids=str)
 def test_the_backend_gets_exactly_the_stages_after_the_one_that_it_lacks(unfused):
     vendor = Vendor(fuses=[stage.name for stage in STAGES if stage is not unfused])
-    ops, given = ps.select("cpu", backend=vendor, verify=True), example(*RULES)
+    ops, given = ps.select("cpu", backend=vendor, verify=True), example(*NOT_STANDARD)
     assert ops.providers["sample"] == "vendor" and f"single ops run before it for {unfused}" in ops.explain()
     before = given["logits"].clone()
     assert ops.sample(**given).tokens.equal(REFERENCE.sample(**given).tokens) and given["logits"].equal(before)
@@ -111,7 +111,7 @@ def test_a_kernel_that_fuses_only_the_cuts_needs_no_other_argument():
 @pytest.mark.slow
 def test_stages_compile_both_traced_and_as_a_custom_op(backend):
     torch.compiler.reset()
-    ops, given = ps.select("cpu", backend=backend), example(*RULES)
+    ops, given = ps.select("cpu", backend=backend), example(*NOT_STANDARD)
     compiled = torch.compile(lambda **given: ops.sample(**given).tokens, fullgraph=True, backend="eager")
     assert compiled(**given).equal(REFERENCE.sample(**given).tokens)
     assert not compiled(**given).equal(REFERENCE.sample(**example()).tokens)
@@ -147,7 +147,7 @@ def test_the_default_and_our_backends_name_their_stages_literally():
         ["top_n_sigma", "top_p_over", "typical_p", "xtc"],
     )
     assert list(cpu.Cpu.fuses) == [*standard, *on_the_history, *cuts, "temperature_last"]
-    assert list(eager.Eager.fuses) == [*standard, "top_p_over"]
+    assert list(eager.Eager.fuses) == [*standard, "soft_cap", "top_p_over"]
 
 
 def test_the_table_has_every_stages_settings_and_op():

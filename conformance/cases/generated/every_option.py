@@ -73,6 +73,8 @@ def _check(level: str, vocab: int, rows: int, change: Change | None, context: Ca
     op = context.op
     on = {name: [each for each in levels if each != OFF] for name, levels in dimensions_of(op).items()}
     point = {name: level if level in levels else levels[0] for name, levels in on.items()}
+    if "soft_cap" in point and level != "capped":  # It takes other kernels, which the other cases would then miss.
+        point["soft_cap"] = OFF
     runs = (4, 1, 5, 2) if "row_starts" in OPS[op].kinds else (1,)
     shape = Shape(
         vocab=vocab, rows=context.scaled(rows, 5), styles=("peaked",), drafts=4, runs=runs, rare=True, crowded=True
@@ -98,6 +100,8 @@ for _op in OPS:
         if any(_level in levels for levels in dimensions_of(_op).values()):
             _checks[_level] = partial(_check, _level, _SMALL_VOCAB, 120, None)
     _checks["largest-vocabulary"] = partial(_in_the_largest_vocabulary, 5 if "logits" in _names else 12)
+    if "soft_cap" in dimensions_of(_op):
+        _checks["capped"] = partial(_check, "capped", _SMALL_VOCAB, 120, None)
     if _names & {"history", "min_lengths"}:
         _checks["late"] = partial(_check, "usual", _SMALL_VOCAB, 96 if "row_starts" in _names else 24, _late)
     if _names & {*_COUNTS, "bad_word_ids"}:

@@ -38,7 +38,7 @@ class ShardedStepRunner(StepRunner):
             raise ValueError(f"vocab_size is {config.vocab_size}, but the VocabShard's is {shard._vocab_size}")
         super().__init__(shard.ops, config, tables, features, log)
         self._link, self._slices = shard._link, shard._slices
-        self.width, self.topk_logprobs = shard._width, shard.topk_logprobs
+        self.width, self._topk_logprobs = shard._width, shard.topk_logprobs
         self._completed_steps = 0
         self._slots: list[int] | None = None  # Those of the running step, if this rank's host knows them.
 

@@ -134,7 +134,7 @@ TURNS_ON = {
 @pytest.mark.parametrize("drafting", [None, "tokens", "logits"])
 def test_every_stage(drafting):
     """Each request uses one stage, and the last two use a user's stage and the stop on repetition."""
-    assert {*TURNS_ON, "mask", "forced_tokens"} == set(STAGES_BY_NAME) - {"repetition_stop"}  # See `test_steps`.
+    assert {*TURNS_ON, "mask", "forced_tokens", "soft_cap"} == set(STAGES_BY_NAME)  # See `test_steps`.
     last_two = {"extra": {"no_echo": 4}}, {"repetition_stop": (1, 1, 2)}
     wishes = [*TURNS_ON.values(), *(own | {"logit_bias": {5: 50.0}} for own in last_two)]
     prompt = [*(token for following in range(2, 48) for token in (5, following)), 5]
