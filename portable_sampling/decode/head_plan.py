@@ -14,7 +14,6 @@ from ..stages.table import STAGES_BY_NAME
 from .config import Config
 from .features import Usage
 from .params import LOGPROBS_MODES
-from .step_inputs import StepInputs
 from .step_record import Step
 from .tables import SlotTables
 
@@ -32,11 +31,12 @@ class HeadPlanner:
         plan, inputs, vocab_size = self.plan, self.plan.example.inputs, self.config.vocab_size
         assert inputs.head is not None
         needs_everything = self.config.entropy and self.config.logprobs_mode != "processed"
+        needs_everything |= bool(self.config.soft_cap)  # Screening does not take the cap into account.
         with_copy = inputs.head.screens(inputs.slots.shape[0]) and not needs_everything
 
         def allocate(step: Step) -> None:
             step.hidden = hidden = step.inputs.logits.float()
-            _use_logits(step, hidden.new_empty((hidden.shape[0], vocab_size)))
+            step.use_logits(hidden.new_empty((hidden.shape[0], vocab_size)))
 
         def call(screen_logits: OpFunction, step: Step) -> None:
             given, head = step.call.by_name(), step.inputs.head
@@ -106,9 +106,4 @@ class HeadPlanner:
 
 def _compute_every_logit(step: Step) -> None:
     assert step.inputs.head is not None
-    _use_logits(step, whole_product(step.inputs.logits, **step.inputs.head.arguments(with_copy=False)))
-
-
-def _use_logits(step: Step, logits: Tensor) -> None:
-    """The step gets new inputs, because the example step shares its own with the first real one."""
-    step.call.logits, step.inputs = logits, StepInputs(**{**vars(step.inputs), "logits": logits})
+    step.use_logits(whole_product(step.inputs.logits, **step.inputs.head.arguments(with_copy=False)))
