@@ -19,6 +19,7 @@ from ..harness.dimensions import vary
 from ..harness.matching import Got
 from ..harness.outcomes import Failure
 from ..harness.standard import cover
+from ..harness.watched_sampler import WatchedSampler
 from ..inputs.batches import Batch, Shape
 
 
@@ -115,7 +116,7 @@ class Scene:
         self.context.expect("finish", got.result[2], finish)
 
     def sampler(self, **settings: Any) -> Sampler:
-        return Sampler(self.context.ops, self.vocab, 2, 32, **settings)
+        return WatchedSampler(self.context, self.vocab, 2, 32, **settings)
 
     def logits(self, *rankings: Sequence[int]) -> Tensor:
         """Each row likes its ids in that order, and all others much less."""

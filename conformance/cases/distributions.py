@@ -205,7 +205,8 @@ def _test(context: CaseContext, outcomes: Outcomes, draws: int | None = None) ->
 def _refuse_impossible(counts: Counter[tuple[int, ...]], outcomes: Outcomes) -> None:
     for outcome in counts.keys() - outcomes.keys():
         shown = [f"id {token - 1000}" if token > len(_LAYOUTS["mixed"]) else token for token in outcome]
-        raise Failure(f"the outcome {shown} has probability 0, but came {counts[outcome]} times in {counts.total()}")
+        problem = f"the outcome {shown} has probability 0, but came {counts[outcome]} times in {counts.total()}"
+        raise Failure(problem).about("result", 0)  # The requests differ only in their seeds and drafts.
 
 
 def _assert_matches(test: ExactTest, counts: Counter[tuple[int, ...]], outcomes: Outcomes, claim: str) -> None:
@@ -214,7 +215,8 @@ def _assert_matches(test: ExactTest, counts: Counter[tuple[int, ...]], outcomes:
         chosen = [list(outcomes)[at] for at in worst]
         share, wanted = sum(counts[each] for each in chosen) / test.draws, sum(outcomes[each] for each in chosen)
         names = " or ".join(str(list(each)) for each in chosen)
-        raise Failure(f"{claim}: {names} came in {share:.5f} of {test.draws} draws, but has probability {wanted:.5f}")
+        problem = f"{claim}: {names} came in {share:.5f} of {test.draws} draws, but has probability {wanted:.5f}"
+        raise Failure(problem).about("result", 0)
 
 
 def _statistical(experiment: Experiment, outcomes: Outcomes, claim: str, context: CaseContext) -> None:

@@ -8,7 +8,7 @@ from portable_sampling.ops.nested import to_device
 from ..harness.case import case
 from ..harness.context import CaseContext
 from ..harness.matching import Got
-from ..harness.outcomes import Failure, Skip
+from ..harness.outcomes import Failure, Skip, part_of_a_draw
 from ..harness.placement import Placed
 from ..harness.standard import VARIANTS, Variant
 from ..inputs.batches import Batch
@@ -28,6 +28,7 @@ def _with_scores(variant: Variant, least_k: int, context: CaseContext) -> None:
     draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
     k = min(max(batch.k, least_k), vocab)
     placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, variant.placement)
+    context.note_call(_FUSED, placed.sources)
     tokens, *scores, _ = (to_device(result, "cpu") for result in getattr(context.ops, _FUSED)(**placed.arguments))
     context.assert_matches("sample", draw, Got(SampleResult(tokens), placed.read(writes=())))
 
@@ -38,13 +39,12 @@ def _with_scores(variant: Variant, least_k: int, context: CaseContext) -> None:
         ("token_logprobs", {"token_ids": token_ids[live]}, named),
         ("entropy", {}, entropies),
     ):
-        try:
+        with part_of_a_draw(f"{op}, over the rows that drew a token", live.nonzero().flatten().tolist()):
             context.assert_matches(op, {"logits": draw["logits"][live], **given}, Got(result, {}))
-        except Failure as failure:
-            raise Failure(f"in the part that is {op}, over the rows that drew a token, {failure}") from None
     for name, score in (("logprobs", scores[1]), ("named logprobs", scores[3]), ("entropy", scores[4])):
-        if score[~live].any():
-            raise Failure(f"a row without a token has {name} other than 0")
+        for row in (~live).nonzero().flatten().tolist():
+            if score[row].any():
+                raise Failure(f"a row without a token has {name} other than 0").about("result", row)
 
 
 for _name in _VARIANTS:

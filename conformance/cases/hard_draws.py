@@ -125,7 +125,7 @@ def _(small: SmallVocab) -> None:
     got = small.run(logits=small.rows([[0, BANNED], [NAN, NAN], [500, 500]]))
     small.expect_close("entropy", got.result, [0, 0, *logs([2])])
     if (got.result < 0).any():
-        raise Failure(f"entropy is {got.result.tolist()}, but cannot be negative")
+        raise Failure(f"entropy is {got.result.tolist()}, but cannot be negative").about("result")
 
 
 @case("sample", "hard", "a-heavy-tail-between-the-best-tokens")

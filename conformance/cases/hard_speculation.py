@@ -40,7 +40,8 @@ def _(small: SmallVocab) -> None:
         given = arguments(small.context, small.op, values | _ONE_DRAFT | {"seeds": [LARGEST_UNIFORM]})
         tokens, counts = small.context.call(small.op, **given).result
         if counts[0] < 1 or not set(tokens[0, : counts[0]].tolist()) <= set(small.at([0, 1, 2])):
-            raise Failure(f"with an empty residual the run is {tokens[0].tolist()}, but must hold a possible token")
+            problem = f"with an empty residual the run is {tokens[0].tolist()}, but must hold a possible token"
+            raise Failure(problem).about("result", 0)
 
 
 @hard("dead-row-ends-a-run", 3, "rejection_sample")

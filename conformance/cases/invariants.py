@@ -16,18 +16,13 @@ from portable_sampling.stages.pipeline import SampleResult, processed
 from ..harness.axes import axis_of
 from ..harness.case import case
 from ..harness.context import CaseContext
-from ..harness.inputs_of_a_row import culprit_of, inputs_of
 from ..harness.matching import Comparison, Got, Tally, assert_matches, outputs, rules_of
-from ..harness.outcomes import Failure
+from ..harness.outcomes import Failure, located
 from ..harness.placement import Placement, map_named
 from ..harness.small_vocab import arguments, drawn
 from ..harness.standard import arguments_of
 from ..inputs.batches import Batch, Shape
 from ..inputs.exact import bits
-
-
-def _inputs(op: str, given: Arguments, name: str, index: tuple[int, ...]) -> str:
-    return "".join(f"\n  {line}" for line in inputs_of(op, given, culprit_of(op, given, name, index), []))
 
 
 def _rearranged(op: str, given: Arguments, batch: Batch, requests: Tensor, shift: int) -> tuple[Arguments, Tensor]:
@@ -64,8 +59,8 @@ def _alone_or_together(vocab: int, context: CaseContext) -> None:
                 at = tuple(wrong.nonzero()[0].tolist())
                 raise Failure(
                     f"a row depends on its batch or slot: {how}, {name}{list(at)} is {got[at].item()}, "
-                    f"but in the whole batch it was {wanted[at].item()}{_inputs(op, moved, name, at)}"
-                )
+                    f"but in the whole batch it was {wanted[at].item()}"
+                ).about(name, *at)
 
 
 for _op in ("gumbel_sample", "sample", "rejection_sample", "apply_min_p", "apply_top_k_top_p", "sampling_mask"):
@@ -86,8 +81,8 @@ def _aligned_or_not(context: CaseContext) -> None:
             at = tuple(wrong.nonzero()[0].tolist())
             raise Failure(
                 f"the result depends on alignment: {name}{list(at)} is {got[at].item()} at odd addresses, "
-                f"but {wanted[at].item()} at aligned ones{_inputs(op, given, name, at)}"
-            )
+                f"but {wanted[at].item()} at aligned ones"
+            ).about(name, *at)
 
 
 for _op in (name for name, op in OPS.items() if "logits" in op.kinds and op.outcome is None):
@@ -110,8 +105,9 @@ def _equals_composition(dtype: torch.dtype, context: CaseContext) -> None:
     except Failure:
         row = int((drawn(fused) != drawn(stepwise)).nonzero()[0])
         tokens = f"{int(drawn(fused)[row])} for row {row}, but its single ops give {int(drawn(stepwise)[row])}"
-        inputs = _inputs("sample", given, "result", (row,))
-        raise Failure(f"sample differs from the composition on a float32 copy: it gives {tokens}{inputs}") from None
+        context.note_call("sample", given)
+        problem = f"sample differs from the composition on a float32 copy: it gives {tokens}"
+        raise Failure(problem).about("result", row) from None
 
 
 for _name, _dtype in (("float32", torch.float32), ("bfloat16", torch.bfloat16)):
@@ -135,10 +131,8 @@ def _speculation_equals_decoding(context: CaseContext) -> None:
     if context.op == "accept_drafts":
         values["sampled"] = drawn(context.call("sample", **arguments(context, "sample", values)))
     tokens, _ = context.call(context.op, **arguments(context, context.op, values)).result
-    try:
-        context.expect("tokens", tokens, plain.masked_fill(torch.arange(width) > right, -1))
-    except Failure as failure:
-        raise Failure(f"token-only speculation differs from plain decoding: {failure}") from None
+    with located("token-only speculation differs from plain decoding: "):
+        context.expect("tokens", tokens, plain.masked_fill(torch.arange(width) > right, -1), is_result=True)
 
 
 for _op in ("rejection_sample", "accept_drafts"):
@@ -153,4 +147,4 @@ def _(context: CaseContext) -> None:
     given = arguments(context, "gumbel_sample", values)
     divided = clean(given["logits"]) / given["temperature"][:, None]
     got = context.call("gumbel_sample", **given | {"logits": divided, "scaled": True}).result
-    context.expect("with scaled=True, tokens", got, context.call("gumbel_sample", **given).result)
+    context.expect("with scaled=True, tokens", got, context.call("gumbel_sample", **given).result, is_result=True)

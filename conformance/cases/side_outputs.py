@@ -29,7 +29,7 @@ from ..harness.case import case
 from ..harness.context import CaseContext
 from ..harness.matchers import sample_may_keep
 from ..harness.matching import LOGPROBS, Got
-from ..harness.outcomes import Failure, Skip
+from ..harness.outcomes import Failure, Skip, part_of_a_draw
 from ..harness.placement import Placed
 from ..harness.standard import VARIANTS, Variant
 from ..inputs.batches import Batch
@@ -82,10 +82,10 @@ def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], cont
 
     if vocab < 1000:  # Each output may take another route when it is asked for alone.
         alone = _call(context, variant, draw | draft_model | {"scores": False, "sampling_mask": True})
-        context.expect("tokens, with only the mask asked for", alone[0], tokens)
-        context.expect("the mask, asked for alone", alone[-1], kept)
+        context.expect("tokens, with only the mask asked for", alone[0], tokens, is_result=True)
+        context.expect("the mask, asked for alone", alone[-1], kept, is_result=True)
         tokens_alone, *scores_alone, _ = _call(context, variant, draw | draft_model | wanted)
-        context.expect("tokens, with only the scores asked for", tokens_alone, tokens)
+        context.expect("tokens, with only the scores asked for", tokens_alone, tokens, is_result=True)
         _check_scores(context, draw | wanted, uncut, keep, tokens, Scores(*scores_alone))
 
 
@@ -93,6 +93,7 @@ def _call(context: CaseContext, variant: Variant, given: Arguments) -> list[Tens
     chain = context.ops.planner.selection.choices[_FUSED.name].chain
     if not chain or not chain[0].takes(_FUSED, given, chain[0].bounds):
         raise Skip("the backend gives these outputs with the single ops, which have their own cases")
+    context.note_call(_FUSED.name, given)
     placed = Placed(given, context.device, variant.placement)
     results = [to_device(result, "cpu") for result in getattr(context.ops, _FUSED.name)(**placed.arguments)]
     placed.read(writes=())
@@ -104,13 +105,11 @@ def _check_verified(context: CaseContext, draw: Arguments, drafter: Arguments, c
     state, drafts = draw["state"], {name: draw[name] for name in ("drafts", "row_starts")}
     runs = OPS["accept_drafts"].reference(tokens, **drafts)
     given = {"logits": cut, "slots": draw["slots"], "temperature": state.temperature, "seeds": state.seeds}
-    try:
+    with part_of_a_draw("rejection_sample", draw["row_starts"].tolist()):
         context.assert_matches(
             "rejection_sample", given | {"positions": draw["positions"]} | drafts | drafter, Got(runs, {})
         )
-    except Failure as failure:
-        raise Failure(f"in the part that is rejection_sample, {failure}") from None
-    context.expect("the token of row ", tokens, tokens_by_row(runs[0], draw["row_starts"], len(tokens)))
+    context.expect("the token of row ", tokens, tokens_by_row(runs[0], draw["row_starts"], len(tokens)), is_result=True)
 
 
 def _check_mask(draw: Arguments, cut: Tensor, tokens: Tensor, kept: Tensor) -> Tensor:
@@ -124,7 +123,7 @@ def _check_mask(draw: Arguments, cut: Tensor, tokens: Tensor, kept: Tensor) -> T
         if tokens[row] < 0 or got_bits[row, vocab:].any() or not sample_may_keep(draw, row, got_bits[row, :vocab]):
             token = int((got_bits[row] != wanted_bits[row]).nonzero()[0])
             problem = "keeps" if got_bits[row, token] else "lacks"
-            raise Failure(f"the mask of row {row} {problem} token {token}, unlike the reference's")
+            raise Failure(f"the mask of row {row} {problem} token {token}, unlike the reference's").about("result", row)
     return got_bits[:, :vocab]
 
 
@@ -154,9 +153,9 @@ def _check_scores(
 
     for name, actual, wanted in zip(Scores._fields, got, (ids, logprobs, ranks, named, entropies), strict=True):
         if actual.is_floating_point():  # Beside a logit of +inf, a log-probability may round to either side of -inf.
-            context.expect(name, actual.clamp(min=-LARGEST), wanted.clamp(min=-LARGEST), LOGPROBS)
+            context.expect(name, actual.clamp(min=-LARGEST), wanted.clamp(min=-LARGEST), LOGPROBS, is_result=True)
         else:
-            context.expect(name, actual, wanted)
+            context.expect(name, actual, wanted, is_result=True)
 
 
 def _add(name: str, variant: str, rules: Rules | None = None, *drafter: str, quick: bool = False) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from portable_sampling import Sampler, SamplingParams
+from portable_sampling import SamplingParams
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.rows import BANNED, LARGEST, MAX_TEMPERATURE, clean
 
@@ -15,6 +15,7 @@ from ..harness.case import case
 from ..harness.context import CaseContext
 from ..harness.matching import LOGPROBS, Comparison, Tolerance, allow, for_each_row
 from ..harness.small_vocab import SmallVocab, arguments, hard
+from ..harness.watched_sampler import WatchedSampler
 
 _DIVISION = {
     torch.float32: Tolerance(
@@ -85,7 +86,7 @@ for _name in ("float32", "float16", "bfloat16"):
 
 @case("apply_temperature", "hard", "lowest-logits-in-a-sampler")
 def _(context: CaseContext) -> None:
-    sampler = Sampler(context.ops, 300, 1, 4, max_logprobs=0, entropy=True, logprobs_mode="processed")
+    sampler = WatchedSampler(context, 300, 1, 4, max_logprobs=0, entropy=True, logprobs_mode="processed")
     slot = sampler.add([0], SamplingParams(temperature=0.7, allowed_token_ids=[3, 200], logprobs=0))
     out = sampler.step(torch.full((1, 300), -LARGEST, device=context.device), [slot])
     assert out.logprobs is not None and out.ranks is not None and out.entropy is not None

@@ -4,7 +4,7 @@ import torch
 
 from ..harness.case import case
 from ..harness.context import CaseContext
-from ..harness.outcomes import Failure
+from ..harness.outcomes import located
 from ..harness.small_vocab import SmallVocab, arguments, drawn, hard
 from ..inputs.batches import Batch, Shape
 from .decode_step import Scene
@@ -84,10 +84,8 @@ def _(context: CaseContext) -> None:
     drafts = (plain[:, [0, 0, 1, 1]] + torch.tensor([1, 0, 1, 0])) % 400
     tree = {"row_starts": torch.arange(requests + 1) * 5, "parents": torch.tensor([[-1, -1, 1, 1]] * requests)}
     tokens, _, _ = context.call("accept_tree", sampled=draws(depths), drafts=drafts, **tree).result
-    try:
-        context.expect("tokens", tokens[:, :3], plain)
-    except Failure as failure:
-        raise Failure(f"a tree's run differs from plain decoding: {failure}") from None
+    with located("a tree's run differs from plain decoding: "):
+        context.expect("tokens", tokens[:, :3], plain, is_result=True)
 
 
 @case("sample", "invariant", "a-tree-row-equals-its-chain")
@@ -101,4 +99,4 @@ def _(context: CaseContext) -> None:
     rows = (given["row_starts"][:-1, None] + torch.tensor([0, 2, 4])).flatten()
     chain = {name: given[name][rows] for name in ("logits", "slots", "positions")}
     chain |= {"drafts": drafts[:, [1, 3]], "row_starts": torch.arange(requests + 1) * 3}
-    context.expect("as a chain, tokens", drawn(context.call("sample", **given | chain)), in_tree[rows])
+    context.expect("as a chain, tokens", drawn(context.call("sample", **given | chain)), in_tree[rows], is_result=True)

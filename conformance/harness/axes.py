@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from portable_sampling.ops import OPS
+from portable_sampling.ops import FUSED_OPS, OPS, Op
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.nested import named_tensors
 from portable_sampling.ops.rows import request_rows
@@ -18,13 +18,17 @@ ROW_NUMBERS = ("rows", "mask_rows")
 _RESULTS_BY_REQUEST = known_ops(("accept_drafts", "accept_tree", "rejection_sample", "end_step", "suffix_drafts"))
 
 
+def op_named(name: str) -> Op:
+    return OPS.get(name) or FUSED_OPS[name]
+
+
 def axis_of(op: str, path: str) -> str:
     """The first dimension of an argument or result, such as `state.seeds` or `result[1]`."""
     if path.startswith("result"):
         return "B" if op in _RESULTS_BY_REQUEST else "N"
     if path.startswith("state."):
         return "R"
-    layout = OPS[op].kinds[path]
+    layout = op_named(op).kinds[path]
     assert isinstance(layout, Layout)
     return layout.dims[0][0]
 

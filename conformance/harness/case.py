@@ -110,13 +110,14 @@ def run_case(case: Case, ops: Ops, settings: Settings) -> CaseResult:
                 case.check(context)
         message = context.remark
     except Failure as error:
-        outcome, message = "failed", str(error) + _saved(case, context, error)
+        outcome, message = "failed", context.explained(error) + _saved(case, context, error)
     except Skip as error:
         outcome, message = "skipped", str(error)
     except Fallback as error:
         outcome, message = "fallback", str(error)
     except (Exception, SystemExit) as error:
-        outcome, message = "raised", f"{type(error).__name__}: {str(error)[-2000:]}\n{_where(error)}".rstrip()
+        raised = Failure(f"{type(error).__name__}: {str(error)[-2000:]}\n{_where(error)}".rstrip())
+        outcome, message = "raised", context.explained(raised)
     if context.aligned and outcome in ("failed", "raised"):
         message = f"only with the vocabulary rounded up to a multiple of {ALIGNMENT}: {message}"
     return CaseResult(

@@ -1,6 +1,6 @@
 """What a case is handed: the backend under test, and the means to call it and to check the result."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
@@ -17,7 +17,7 @@ from portable_sampling.registry.limits import tensors_of
 from ..inputs.exact import Random
 from .axes import one_request, tensors_by_path
 from .copies import Copied, Copies
-from .inputs_of_a_row import show
+from .inputs_of_a_row import inputs_of_call, show
 from .matching import Comparison, Got, Tally, Tolerance, assert_matches
 from .outcomes import Failure, Fallback, Skip, located
 from .placement import DENSE, Memory, Placed, Placement, map_named
@@ -47,6 +47,8 @@ class CaseContext:
         self.aligned = self.has_aligned_form = False
         #: The call behind each wrong result, which `check --save` writes to a file.
         self.failed_calls: dict[Failure, Call] = {}
+        #: Returns the lines that describe the latest call, for a failure that does not list its inputs itself.
+        self.list_inputs: Callable[[Failure], list[str]] = lambda _: []
         self._last: tuple[object, Got, Arguments] | None = None
         self._memory: Memory | None = None
 
@@ -95,6 +97,7 @@ class CaseContext:
     def _check_copies(self, op: str, copies: Copies, arguments: Arguments) -> Got:
         large = Copied(op, arguments, self.device, copies)
         self._must_take(op, large.arguments)
+        self.note_call(op, arguments)
         result = getattr(self.ops, op)(**large.arguments)
         wanted = self.reference(op, arguments, large.repeats)
         for where, got in large.distinct_copies(result):
@@ -109,7 +112,16 @@ class CaseContext:
 
     def place(self, op: str, arguments: Arguments, placement: Placement = DENSE) -> Placed:
         self._must_take(op, arguments)
+        self.note_call(op, arguments)
         return Placed(arguments, self.device, placement, self._memory)
+
+    def note_call(self, op: str, arguments: Arguments) -> None:
+        """Later failures are about this call. A case that uses `call`, `check` or `place` need not say so."""
+        self.list_inputs = lambda failure: inputs_of_call(op, arguments, failure.element)
+
+    def explained(self, failure: Failure) -> str:
+        """The failure's message, with the inputs that decided it."""
+        return str(failure if failure.has_inputs else failure.add_inputs(self.list_inputs(failure)))
 
     @contextmanager
     def reusing_tensors(self) -> Iterator[None]:
@@ -151,6 +163,7 @@ class CaseContext:
         return all(entry in allowed for table, allowed in bounded for entry in table.tolist())
 
     def collect(self, op: str, placed: Placed, result: Any) -> Got:
+        self.note_call(op, placed.sources)
         for name, tensor in named_tensors(result, "result"):
             if tensor.device != self.device:
                 raise Failure(f"{name} is on {tensor.device}, but must be on {self.device}")
@@ -193,8 +206,13 @@ class CaseContext:
             self.tally = counted
         return call
 
-    def expect(self, name: str, got: Tensor, wanted: Any, tolerance: Tolerance | None = None) -> None:
-        """Compare with an answer that is known without the reference."""
+    def expect(
+        self, name: str, got: Tensor, wanted: Any, tolerance: Tolerance | None = None, *, is_result: bool = False
+    ) -> None:
+        """Compare with an answer that is known without the reference.
+
+        With `is_result`, `got` has the rows of the latest call's result, so a failure lists only one row's inputs.
+        """
         got = got.cpu()
         wanted = torch.as_tensor(wanted, dtype=got.dtype)
         if got.shape != wanted.shape:
@@ -202,4 +220,5 @@ class CaseContext:
         wrong = tolerance.misses(got, wanted) if tolerance else (got != wanted) & ~(got.isnan() & wanted.isnan())
         if wrong.any():
             index = tuple(wrong.nonzero()[0].tolist())
-            raise Failure(f"{name}{list(index)} is {show(got[index])}, but must be {show(wanted[index])}")
+            problem = f"{name}{list(index)} is {show(got[index])}, but must be {show(wanted[index])}"
+            raise Failure(problem).about("result", *(index if is_result else ()))

@@ -1,18 +1,21 @@
 """For a message: every argument that decides one wrong element of a result."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import torch
 from torch import Tensor
 
-from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.rows import BANNED, clean, unpack_bits
 
-from .axes import ROW_NUMBERS, axis_of, rows_by_request, size_of, tensors_by_path
+from .axes import ROW_NUMBERS, axis_of, op_named, rows_by_request, size_of, tensors_by_path
 
 #: A longer list is shown by its two ends.
 _FIRST_SHOWN, _LAST_SHOWN = 4, 12
+#: If the fault may lie in any row, this many rows are shown.
+_MOST_ROWS = 12
 # By list: the table that says how many of its entries are in use.
 _LENGTHS = {
     "history": "lengths",
@@ -81,6 +84,31 @@ def inputs_of(op: str, given: Arguments, culprit: Culprit, tokens: list[int]) ->
     return [f"{label}: {', '.join(facts)}" for label, facts in lines.items() if facts]
 
 
+def inputs_of_call(op: str, given: Arguments, element: tuple[str, tuple[int, ...]] | None) -> list[str]:
+    """The inputs of the rows that `Failure.element` points to. If there are none, a line with the call's shapes."""
+    if element is None or not (culprits := _suspects(op, given, *element)):
+        tensors = (f"{path} {list(each.shape)} {_dtype(each)}" for path, each in tensors_by_path(given).items())
+        return [f"the call of {op}: {', '.join((*tensors, *_plain_values(op, given)))}"]
+    lines = dict.fromkeys(line for each in culprits[:_MOST_ROWS] for line in inputs_of(op, given, each, []))
+    return [*lines, *[f"and {len(culprits) - _MOST_ROWS} more rows"] * (len(culprits) > _MOST_ROWS)]
+
+
+def _suspects(op: str, given: Arguments, path: str, index: tuple[int, ...]) -> list[Culprit]:
+    """A write outside a tensor may come from the nearest row, or from a row whose slot is out of range."""
+    axis, slots = axis_of(op, path), given["slots"].tolist() if "slots" in given else []
+    if index and axis in ("N", "B", "R") and (size := size_of(op, given, axis)):
+        places = [index[0]] * (axis == "R" and index[0] in slots) + [min(max(index[0], 0), size - 1)]
+        return [culprit_of(op, given, path, (place, *index[1:])) for place in dict.fromkeys(places)]
+    by_row = next((name for name in tensors_by_path(given) if axis_of(op, name) == "N"), None)
+    if by_row is None:
+        return [Culprit(request, None, None) for request in range(size_of(op, given, "B"))]
+    return [culprit_of(op, given, by_row, (row,)) for row in range(size_of(op, given, "N"))]
+
+
+def _dtype(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
 def _mask_of(given: Arguments, row: int | None) -> dict[str, Tensor]:
     """The row's mask, and the places in the list of masked rows that name the row."""
     if given.get("mask") is None or row is None:
@@ -93,21 +121,22 @@ def _mask_of(given: Arguments, row: int | None) -> dict[str, Tensor]:
 
 
 def _plain_values(op: str, given: Arguments) -> list[str]:
-    values = {name: given.get(name, OPS[op].defaults.get(name)) for name in OPS[op].kinds}
+    values = {name: given.get(name, op_named(op).defaults.get(name)) for name in op_named(op).kinds}
     for stage, tables in (getattr(given.get("state"), "stages", None) or {}).items():
         values |= {f"{name} of {stage}": value for name, value in tables.items()}
     return [f"{name} {value}" for name, value in values.items() if isinstance(value, int | float)]
 
 
 def _entries(own: dict[str, Tensor]) -> list[str]:
-    return [f"{name} {_described(name, entry, own)}" for name, entry in own.items()]
+    return [f"{name} {described(name, entry, own)}" for name, entry in own.items()]
 
 
-def _described(name: str, entry: Tensor, own: dict[str, Tensor]) -> str:
+def described(name: str, entry: Tensor, own: Mapping[str, Tensor] = MappingProxyType({})) -> str:
+    """One row's entry of an argument. `own` has the row's other entries, which may say how long a list is."""
     if entry.ndim == 0:
         return _short(entry)
     if name in _BITSETS:
-        return f"with the tokens {_listed(unpack_bits(entry, 32 * len(entry)).nonzero().flatten())}"
+        return f"with the tokens {_listed(unpack_bits(entry, 32 * entry.shape[-1]).nonzero()[:, -1])}"
     if name == "counts":
         return f"for the tokens {_listed(entry.nonzero().flatten())}"
     if name.endswith("logits"):
@@ -118,7 +147,7 @@ def _described(name: str, entry: Tensor, own: dict[str, Tensor]) -> str:
 
 
 def _summary(row: Tensor) -> str:
-    values, size = clean(row), f"{len(row)} {str(row.dtype).removeprefix('torch.')}"
+    values, size = clean(row), f"{len(row)} {_dtype(row)}"
     if not len(live := (values > BANNED).nonzero().flatten()):
         return f"({size}, all banned)"
     where = f"{len(live)} unbanned from id {int(live[0])} to {int(live[-1])}"

@@ -81,7 +81,7 @@ class Comparison:
         ]
         difference = f"{name}{list(index)} is {show(got[index])}, but the reference has {show(wanted[index])}"
         inputs = inputs_of(self.op, self.given, culprit, tokens)
-        failure = Failure("\n  ".join((f"{difference} ({'; '.join(details)})", *inputs)))
+        failure = Failure(f"{difference} ({'; '.join(details)})").add_inputs(inputs)
         failure.request = culprit.request
         raise failure
 

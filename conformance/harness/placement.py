@@ -87,11 +87,13 @@ class Guarded:
         if (stray := image.flatten() != self._guard).any():
             at = int(stray.nonzero()[0])
             value = image.flatten()[at].item()
-            raise Failure(f"stray write {self._locate(at)}: the guard value {self._guard} became {value}")
+            problem = f"stray write {self._locate(at)}: the guard value {self._guard} became {value}"
+            raise Failure(problem).about(self.name, (at - self._start) // self._inner[0])
         if not may_change and not torch.equal(bits(values), bits(self.source)):
             index = tuple((bits(values) != bits(self.source)).nonzero()[0].tolist())
             change = f"{self.source[index].item()} to {values[index].item()}"
-            raise Failure(f"{self.name} is only an input, but {self.name}{list(index)} changed from {change}")
+            problem = f"{self.name} is only an input, but {self.name}{list(index)} changed from {change}"
+            raise Failure(problem).about(self.name, *index)
         return values.expand(self.tensor.shape)
 
     def _locate(self, at: int) -> str:
@@ -139,7 +141,8 @@ class Placed:
     def __init__(
         self, arguments: Arguments, device: torch.device, placement: Placement = DENSE, memory: Memory | None = None
     ) -> None:
-        self._sources = arguments
+        #: The CPU tensors whose values the arguments were given.
+        self.sources = arguments
         self._guarded: dict[str, Guarded] = {}
         guarded = Guarded if memory is None else memory.guarded
 
@@ -156,8 +159,8 @@ class Placed:
         for name, value in arguments.items():
             for path, tensor in named_tensors(value, name):
                 self._guarded[path].refill(tensor)
-        self._sources = arguments
+        self.sources = arguments
 
     def read(self, writes: tuple[str, ...]) -> Arguments:
         """The arguments as they are now, on the CPU. Only those in `writes` may have changed."""
-        return map_named(self._sources, lambda name, _: self._guarded[name].read(name.partition(".")[0] in writes))
+        return map_named(self.sources, lambda name, _: self._guarded[name].read(name.partition(".")[0] in writes))

@@ -68,11 +68,13 @@ def calls_in_a_row(make: Make, context: CaseContext) -> None:
             got = context.collect(op, placed, result)
             with located(f"in call {number} on the same tensors, after {how}, " * (number > 1)):
                 context.assert_matches(op, given, got)
-            kept.append((result, got.result))
-    for number, (result, copy) in enumerate(kept, start=1):
+            kept.append((given, result, got.result))
+    for number, (given, result, copy) in enumerate(kept, start=1):
         for (name, now), (_, then) in zip(named_tensors(result, "result"), named_tensors(copy, "result"), strict=True):
-            if not torch.equal(bits(now.cpu()), bits(then)):
-                raise Failure(f"a later call overwrote {name} of call {number}")
+            if (changed := bits(now.cpu()) != bits(then)).any():
+                context.note_call(op, given)
+                index = changed.nonzero()[0].tolist()
+                raise Failure(f"a later call overwrote {name} of call {number}").about(name, *index)
 
 
 def many_calls(make: Make, context: CaseContext) -> None:

@@ -21,7 +21,7 @@ from ..probes.launches import Launch, watching_launches
 from ..probes.native_writes import NativeWrites
 from ..probes.syncs import watching_syncs
 from .context import CaseContext
-from .outcomes import Failure, Skip
+from .outcomes import Failure, Skip, located
 from .placement import DENSE, Placement
 
 _FEATURES = (
@@ -95,8 +95,11 @@ def graph_replay(make: Make, context: CaseContext) -> None:
         try:
             context.assert_matches(context.op, given, context.collect(context.op, placed, result))
         except Failure as failure:
+            problem = context.explained(failure)
             _rule_out_other_causes(context, first, given, means)
-            raise Failure(f"after replaying {means} with other inputs, {failure}\n{_ONLY_IN_A_GRAPH}") from None
+            replayed = Failure(f"after replaying {means} with other inputs, {problem}\n{_ONLY_IN_A_GRAPH}")
+            replayed.has_inputs = True
+            raise replayed from None
 
 
 def _rule_out_other_causes(context: CaseContext, first: Arguments, given: Arguments, means: str) -> None:
@@ -119,10 +122,8 @@ def results_outlive(make: Make, context: CaseContext) -> None:
     placed = [context.place(context.op, given) for given in batches]
     results = [getattr(context.ops, context.op)(**each.arguments) for each in placed]
     for which, given, each, result in zip(("first", "second"), batches, placed, results, strict=True):
-        try:
+        with located(f"after two calls, in the {which} one's result, "):
             context.assert_matches(context.op, given, context.collect(context.op, each, result))
-        except Failure as failure:
-            raise Failure(f"after two calls, in the {which} one's result, {failure}") from None
 
 
 def no_late_compile(make: Make, context: CaseContext) -> None:

@@ -113,7 +113,7 @@ class SmallVocab:
         for row, (token, kept_ids) in enumerate(zip(tokens, self.at(kept), strict=True)):
             allowed = kept_ids or [-1]
             if token not in allowed:
-                raise Failure(f"tokens[{row}] is {token}, but must be one of {allowed}")
+                raise Failure(f"tokens[{row}] is {token}, but must be one of {allowed}").about("result", row)
 
     def expect_close(self, name: str, got: Tensor, wanted: Any) -> None:
         self.context.expect(name, got, wanted, LOGPROBS)
@@ -122,7 +122,8 @@ class SmallVocab:
 def assert_no_new_nan(after: Tensor, before: Tensor) -> None:
     """Our ops read NaN as -inf, but an engine's own softmax would spread it over the row."""
     if (became_nan := after.isnan() & ~before.isnan()).any():
-        raise Failure(f"logits{became_nan.nonzero()[0].tolist()} became NaN, but a ban must write -inf")
+        index = became_nan.nonzero()[0].tolist()
+        raise Failure(f"logits{index} became NaN, but a ban must write -inf").about("logits", *index)
 
 
 def drawn(got: Got) -> Tensor:

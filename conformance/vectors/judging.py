@@ -132,11 +132,17 @@ def _judge_call(folder: Path, case: StoredCase, call: StoredCall, context: CaseC
         if case.op == PHILOX:
             wanted = philox(inputs["counter"], inputs["key"])
             _assert_same_form(tensors, {"result": wanted})
-            context.expect("result", tensors["result"].long(), wanted.long())
+            context.list_inputs = lambda failure: _philox_inputs(inputs, failure)
+            context.expect("result", tensors["result"].long(), wanted.long(), is_result=True)
         else:
             _assert_matches(case, _arguments(folder, case, call, inputs), tensors, context)
     except Failure as failure:
-        raise Failure(f"{path}: {failure}") from None
+        raise Failure(f"{path}: {context.explained(failure)}") from None
+
+
+def _philox_inputs(inputs: Tensors, failure: Failure) -> list[str]:
+    rows = failure.element[1][:1] if failure.element else ()
+    return [f"row {row}: counter {inputs['counter'][row].tolist()}, key {inputs['key'][row].tolist()}" for row in rows]
 
 
 def _checked_inputs(folder: Path, call: StoredCall) -> Tensors:
@@ -169,6 +175,7 @@ def _assert_same_form(tensors: Tensors, wanted: Tensors) -> None:
 
 def _assert_matches(case: StoredCase, given: Arguments, tensors: Tensors, context: CaseContext) -> None:
     """The reference runs again, because the margins of a cut or a draw need more than its result."""
+    context.note_call(case.op, given)
     wanted = context.reference(case.op, given)
     expected = outputs(case.op, wanted)
     _assert_same_form(tensors, expected)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections import Counter
 
 import pytest
@@ -169,4 +170,5 @@ def test_each_result_of_a_fused_draw_is_judged(name, spoiled, message):
     case = all_cases()[f"sample/differential/with-{name}"]
     result = run_case(case, ps.select("cpu", backend=Fused(None, None, "simulated"), verify=False), Settings())
     assert result.outcome == ("failed" if message else "passed") and message in result.message, result.message
+    assert not message or re.search(r"\n  row \d+: logits .*\n  slot ", result.message, re.DOTALL), result.message
     assert run_case(case, eager(), Settings()).outcome == "skipped"

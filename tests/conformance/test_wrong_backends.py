@@ -12,6 +12,8 @@ from portable_sampling_conformance.cases import all_cases
 from portable_sampling_conformance.harness.case import Kind, run_case
 from portable_sampling_conformance.harness.settings import Settings
 
+_ABOUT_NO_ROW = r"^[^\n]*(has (shape|dtype)|with other inputs raised)"
+
 
 @pytest.mark.parametrize("name", WRONG)
 def test_is_caught(name):
@@ -24,6 +26,9 @@ def test_is_caught(name):
     result = run_case(case, ps.select("cpu", backend=fault.backend(), verify=False), settings)
     assert result.outcome == "failed", result.message
     assert re.search(fault.message, result.message, re.DOTALL), result.message
+    is_about_no_row = case.name in ("no-host-sync", "no-late-compile") or re.search(_ABOUT_NO_ROW, result.message)
+    inputs = r"\n  the call of " if is_about_no_row else r"\n  (row \d+|request \d+|slot -?\d+|the call|a step): "
+    assert re.search(inputs, result.message), result.message
 
 
 def test_the_faults_cover_every_op_and_every_kind_of_check():
