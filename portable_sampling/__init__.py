@@ -27,6 +27,7 @@ from .registry.tuning import Tuning
 from .seeds import derive_seed
 from .stages.pipeline import SampleResult
 from .stages.user import Stage, StageRows
+from .stages.watermark import Watermark
 
 __version__ = "0.2.0"
 
@@ -56,6 +57,7 @@ __all__ = [
     "TokenLogprobs",
     "Tuning",
     "VocabShard",
+    "Watermark",
     "accepts",
     "derive_seed",
     "pad_requests",

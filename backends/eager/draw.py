@@ -14,6 +14,7 @@ from .host_draw import draw_row_by_row
 from .host_or_device import chunks, idle, row_by_row
 from .settings import Cuts, Draws
 from .tiles import as_tiles, scores_of, tile_sums, weights_of
+from .watermark import is_marked, with_marked_draws
 
 
 def draw(scores: Tensor, seeds: Tensor, positions: Tensor, stream: int) -> Tensor:
@@ -26,7 +27,12 @@ def draw(scores: Tensor, seeds: Tensor, positions: Tensor, stream: int) -> Tenso
 
 
 def draw_tokens(call: Draws) -> Tensor:
-    return draw_row_by_row(call) if row_by_row(call.logits) else _by_chunks(call)
+    if not row_by_row(call.logits):
+        return _by_chunks(call)
+    if call.marks is None or idle(marked := is_marked(call.marks)):
+        return draw_row_by_row(call)
+    unmarked = draw_row_by_row(call._replace(slots=call.slots.masked_fill(marked, -1)))
+    return torch.where(marked, _by_chunks(call._replace(slots=call.slots.masked_fill(~marked, -1))), unmarked)
 
 
 def _by_chunks(call: Draws) -> Tensor:
@@ -43,6 +49,7 @@ def _by_chunks(call: Draws) -> Tensor:
                 values = values.masked_fill(~kept(values, slots[part], temperature[part], call.cuts), BANNED)
             scores = scores_of(values, None if call.scaled else temperature[part])
             drawn = draw(scores, rows_of(call.seeds, slots[part]), call.positions[part], call.stream)
+            drawn = with_marked_draws(drawn, scores, None if call.marks is None else call.marks[part])
             token = torch.where(random[part, 0], drawn, token)
         tokens[part] = token.masked_fill(best == BANNED, -1)
     return tokens.masked_fill_(~is_live(slots, call.temperature), -1)
@@ -57,6 +64,7 @@ def gumbel_sample(
     positions: Tensor,
     scaled: bool = False,
     drafting: bool = False,
+    marks: Tensor | None = None,
 ) -> Tensor:
     stream = DRAFT_STREAM if drafting else DRAW_STREAM
-    return draw_tokens(Draws(logits, slots, temperature, seeds, positions, Cuts(), scaled=scaled, stream=stream))
+    return draw_tokens(Draws(logits, slots, temperature, seeds, positions, Cuts(), (), scaled, stream, marks))

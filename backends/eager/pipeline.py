@@ -28,6 +28,7 @@ def sample(
     row_starts: Tensor | None = None,
     parents: Tensor | None = None,
     forced: Tensor | None = None,
+    marks: Tensor | None = None,
 ) -> SampleResult:
     edits = _edits(slots, positions, state, earlier_drafts(logits, drafts, row_starts, parents))
     if mask is not None:
@@ -39,7 +40,8 @@ def sample(
         edits.append(Edit(lambda x, part: apply_forced_tokens(x, forced[part]), lambda row, _: int(forced[row]) >= 0))
     top_p_over = (state.stages or {}).get("top_p_over", {}).get("top_p_over")
     cuts = Cuts(state.top_k, state.top_p, state.min_p, top_p_over)
-    return SampleResult(draw_tokens(Draws(logits, slots, state.temperature, state.seeds, positions, cuts, edits)))
+    draws = Draws(logits, slots, state.temperature, state.seeds, positions, cuts, edits, marks=marks)
+    return SampleResult(draw_tokens(draws))
 
 
 def _edits(slots: Tensor, positions: Tensor, s: Any, earlier: Tensor) -> list[Edit]:

@@ -47,6 +47,7 @@ class Draws(NamedTuple):
     edits: Sequence[Edit] = ()
     scaled: bool = False
     stream: int = DRAW_STREAM
+    marks: Tensor | None = None
 
 
 class Row(NamedTuple):

@@ -18,6 +18,7 @@ from .draw import draw, gumbel_sample
 from .host_or_device import chunks, idle
 from .tables import pick
 from .tiles import row_sums, scores_of, weights_of
+from .watermark import with_marked_draws
 
 _IMPOSSIBLE = -745.0  # Below this log-probability, the definition's float64 has p = 0.
 
@@ -61,11 +62,15 @@ def _softmax(logits: Tensor, temperature: Tensor | None, token: Tensor) -> tuple
     return weights.div_(total), log_probability
 
 
-def _draw_residual(p: Tensor, q: Tensor, seeds: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+def _draw_residual(
+    p: Tensor, q: Tensor, seeds: Tensor, positions: Tensor, marks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """A token from the residual, and the residual's sum."""
     residual = (p - q).clamp_(min=0)
     total = row_sums(residual)
-    return draw(scores_of(torch.where(total > 0, residual, p).log()), seeds, positions, RESIDUAL_STREAM), total[:, 0]
+    scores = scores_of(torch.where(total > 0, residual, p).log())
+    tokens = draw(scores, seeds, positions, RESIDUAL_STREAM)
+    return with_marked_draws(tokens, scores, None if marks is None else marks * (total > 0)), total[:, 0]
 
 
 def _block_weights(log_ratios: Tensor) -> Tensor:
@@ -96,8 +101,9 @@ def rejection_sample(
     draft_columns: Tensor | None = None,
     scaled: bool = False,
     block: bool = False,
+    marks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    tokens = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)
+    tokens = gumbel_sample(logits, slots, temperature, seeds, positions, scaled, marks=marks)
     if draft_logits is None or draft_logits.numel() == 0:
         return accept_drafts(tokens, drafts, row_starts)
     most = drafts.shape[1]
@@ -133,7 +139,8 @@ def rejection_sample(
         p, q, log_ratio[part] = probabilities(part)
         if block or not idle(tested[part] & ~(uniform[part].log() < log_ratio[part])):
             p, q = p * weight[part, None] if block else p, over_target(q, draft_columns, logits.shape[1])
-            replacement[part], residual[part] = _draw_residual(p, q, seeds[part], positions[part])
+            own_marks = None if marks is None else marks[part]
+            replacement[part], residual[part] = _draw_residual(p, q, seeds[part], positions[part], own_marks)
     passed = uniform.log() < log_ratio
     if block:
         u, residuals = (_by_request(each, row_starts, most, 0) for each in (uniform, residual))

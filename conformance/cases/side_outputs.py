@@ -60,10 +60,10 @@ def _temperature_last(batch: Batch) -> dict[str, Arguments]:
     return {"temperature_last": {"cut_temperature": (batch.temperature >= GREEDY_BELOW).float()}}
 
 
-def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], context: CaseContext) -> None:
+def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], marked: bool, context: CaseContext) -> None:
     shape = variant.sized_for(context)
     vocab, batch = shape.vocab, Batch(shape, "side outputs")
-    draw = batch.arguments("sample")
+    draw = batch.arguments("sample") | ({"marks": batch.marks} if marked else {})
     if rules is not None:
         draw["state"] = dataclasses.replace(draw["state"], stages=rules(batch))
     modes = batch.by_slot("modes", (PROCESSED, TEMPERED, PROCESSED, TEMPERED, RAW), -1, 3, 2**31 - 1).int()
@@ -105,10 +105,9 @@ def _check_verified(context: CaseContext, draw: Arguments, drafter: Arguments, c
     state, drafts = draw["state"], {name: draw[name] for name in ("drafts", "row_starts")}
     runs = OPS["accept_drafts"].reference(tokens, **drafts)
     given = {"logits": cut, "slots": draw["slots"], "temperature": state.temperature, "seeds": state.seeds}
+    noise = {name: draw[name] for name in ("positions", "marks") if name in draw}
     with part_of_a_draw("rejection_sample", draw["row_starts"].tolist()):
-        context.assert_matches(
-            "rejection_sample", given | {"positions": draw["positions"]} | drafts | drafter, Got(runs, {})
-        )
+        context.assert_matches("rejection_sample", given | noise | drafts | drafter, Got(runs, {}))
     context.expect("the token of row ", tokens, tokens_by_row(runs[0], draw["row_starts"], len(tokens)), is_result=True)
 
 
@@ -159,7 +158,7 @@ def _check_scores(
 
 
 def _add(name: str, variant: str, rules: Rules | None = None, *drafter: str, quick: bool = False) -> None:
-    check = partial(_check, VARIANTS[variant], rules, drafter)
+    check = partial(_check, VARIANTS[variant], rules, drafter, name.startswith("marks"))
     case("sample", "differential", f"with-{name}-{variant}", quick=quick)(check)
 
 
@@ -172,6 +171,12 @@ for _name in (
 _add("side-outputs-of-history-rules", "v1000", _history_rules)
 _add("side-outputs-of-later-cuts", "v1000", _cut_rules)
 _add("side-outputs-of-later-cuts", "v4099-tied-bfloat16", _cut_rules)
+_add("marks-and-later-cuts", "v1000", _cut_rules)
+_add("marks-and-later-cuts", "v4099-tied-bfloat16", _cut_rules)
+_add("marks-and-a-last-temperature", "v1000", _temperature_last)
+_add("marks-and-history-rules", "v1000", _history_rules)
+_add("marks-and-draft-logits", "v50257-float16", None, "draft_logits")
+_add("marks-and-draft-logits", "v1000", _cut_rules, "draft_logits", "draft_columns")
 _add("side-outputs-of-a-last-temperature", "v1000", _temperature_last)
 
 _add("draft-logits", "v1000", None, "draft_logits", quick=True)

@@ -10,9 +10,10 @@ from torch import Tensor
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.cuts import OVER_KEPT, surviving
 from portable_sampling.ops.draw import draw
+from portable_sampling.ops.marks import mark_in
 from portable_sampling.ops.rows import BANNED, clean, is_greedy, request_rows, run_of, scores
-from portable_sampling.ops.speculation import block_of, judge_block, tests_of
-from portable_sampling.ops.stream import DRAW_STREAM, RESIDUAL_STREAM, TILE
+from portable_sampling.ops.speculation import block_of, draw_residual, judge_block, tests_of
+from portable_sampling.ops.stream import DRAW_STREAM, TILE
 
 #: Nats. A float32 score of a few hundred, after a fast exp and log, is good to about a third of this.
 SCORE_MARGIN = 1e-4
@@ -52,7 +53,9 @@ class Row:
     def may_keep(self, keep: Tensor) -> bool:
         return is_cut_between(self.logits, keep, self.kept(-1), self.kept(1))
 
-    def may_draw(self, token: int, seed: int, position: int, stream: int = DRAW_STREAM) -> bool:
+    def may_draw(
+        self, token: int, seed: int, position: int, stream: int = DRAW_STREAM, mark: Tensor | None = None
+    ) -> bool:
         """Whether the reference draws this token for some cutoff within the margins, with its score raised."""
         if not 0 <= token < len(self.logits):
             return False
@@ -60,7 +63,7 @@ class Row:
         row_scores = scores(self.logits, self.temperature)
         cutoffs = values[maybe_kept & ~surely_kept].unique()[:_MOST_CUTOFFS]
         return any(
-            draw(row_scores.masked_fill(~keep, BANNED) + favour, seed, position, stream) == token
+            draw(row_scores.masked_fill(~keep, BANNED) + favour, seed, position, stream, mark) == token
             for keep in (surely_kept, *(maybe_kept & (values >= cutoff) for cutoff in cutoffs))
             for favour in _favours(token, len(values))
         )
@@ -104,9 +107,10 @@ def may_emit(given: Arguments, request: int, emitted: list[int]) -> bool:
         if step == len(emitted) or (settings := Row.of(logits[row], slot, given)) is None:
             return False
         token, seed = emitted[step], int(given["seeds"][slot])
+        mark = mark_in(given.get("marks"), row)
         target = Row(logits[row], 1.0 if given.get("scaled") else settings.temperature)
         if draft_logits is None or step == len(drafts):
-            if not target.may_draw(token, seed, position):
+            if not target.may_draw(token, seed, position, mark=mark):
                 return False
             goes_on = step < len(drafts) and token == drafts[step]
         else:
@@ -119,18 +123,17 @@ def may_emit(given: Arguments, request: int, emitted: list[int]) -> bool:
                 may_pass, may_refuse = any(maybe[step:]), (step == 0 or maybe[step - 1]) and not any(surely[step:])
                 p = p * weights[step]
             goes_on = token == test.draft and may_pass
-            if not goes_on and not (may_refuse and _may_draw_residual(p, q, token, seed, position)):
+            if not goes_on and not (may_refuse and _may_draw_residual(p, q, token, seed, position, mark)):
                 return False
         if not goes_on:
             return step + 1 == len(emitted)
     return not emitted
 
 
-def _may_draw_residual(p: Tensor, q: Tensor, token: int, seed: int, position: int) -> bool:
+def _may_draw_residual(p: Tensor, q: Tensor, token: int, seed: int, position: int, mark: Tensor | None) -> bool:
     if not 0 <= token < len(p):
         return False
     for favour in _favours(token, len(p)):
-        residual = (p * (1 - SCORE_MARGIN / 2 + favour) - q).clamp(min=0)
-        if draw((residual if residual.any() else p).log(), seed, position, RESIDUAL_STREAM) == token:
+        if draw_residual(p * (1 - SCORE_MARGIN / 2 + favour), q, seed, position, mark) == token:
             return True
     return False

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
+from portable_sampling.ops.marks import mark_in
 from portable_sampling.ops.rows import BANNED, GREEDY_BELOW, clean, request_rows, unpack_bits
 from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 from portable_sampling.stages.call import SampleCall
@@ -90,6 +91,8 @@ def draw(comparison: Comparison) -> None:
         return Row.of(logits[row], int(given["slots"][row]), tables)
 
     def is_possible(row: int) -> bool:
+        if mark_in(given.get("marks"), row) is not None:  # A watermark leaves no room for another stream.
+            return is_within_margin(row)
         return (settings := settings_of(row)) is not None and _is_possible(settings, int(got[row]))
 
     def is_within_margin(row: int) -> bool:
@@ -99,7 +102,7 @@ def draw(comparison: Comparison) -> None:
             settings = Row(settings.logits, temperature=1.0)
         seed, position = int(seeds[given["slots"][row]]), int(given["positions"][row])
         stream = DRAFT_STREAM if given.get("drafting") else DRAW_STREAM
-        return settings.may_draw(int(got[row]), seed, position, stream)
+        return settings.may_draw(int(got[row]), seed, position, stream, mark_in(given.get("marks"), row))
 
     _match_tokens(comparison, name, got, wanted, is_possible, is_within_margin)
 

@@ -12,6 +12,7 @@ from portable_sampling import SlotState
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.examples import rare_arguments
+from portable_sampling.ops.marks import MARK_WORDS, SGLANG, VLLM
 from portable_sampling.ops.rows import BANNED, in_vocabulary
 from portable_sampling.ops.state import STATE_FIELDS
 from portable_sampling.ops.tensors import INDEX_DTYPES, Layout, words_for
@@ -24,6 +25,8 @@ _ROWS_PER_REQUEST = (3, 1, 2, 1, 4, 1)
 _LISTED = 6  # The width of each slot's short lists.
 # These need thinking markers in the history, so only the cases in `thinking.py` give them.
 _THINKING = ("think_close", "stops_while_thinking")
+# Only the cases in `watermark.py` and the generated ones give this, so that a backend without it passes the others.
+_MARKS = "marks"
 _RENAMED = {"slots [B]": "request_slots", "tokens [B, n]": "runs", "rows": "mask_rows"}
 
 
@@ -88,7 +91,11 @@ class Batch:
             source = _RENAMED.get(f"{name} {getattr(kind, 'shape', '')}", _RENAMED.get(name, name))
             if name in OPS[op].defaults and not self.shape.optional:
                 continue
-            if name in OPS[op].defaults and name not in own and (name in _THINKING or not isinstance(kind, Layout)):
+            if (
+                name in OPS[op].defaults
+                and name not in own
+                and (name in (*_THINKING, _MARKS) or not isinstance(kind, Layout))
+            ):
                 continue  # These have cases of their own.
             if name in rare_arguments(OPS[op]) and not self.shape.rare and name not in own:
                 continue
@@ -274,6 +281,13 @@ class Batch:
         is_forced = rows.flip(0) % 5 == 0 if self.shape.crowded else rows % 4 == 3
         forced = self.ids("forced", self.shape.rows).masked_fill(~is_forced, -1)
         return self.spoiled_ids("forced", forced, self.shape.vocab)
+
+    @cached_property
+    def marks(self) -> Tensor:
+        marks = self.random("marks").words(self.shape.rows, MARK_WORDS).int()
+        schemes = self.random("schemes").deal([VLLM, SGLANG, 0], self.shape.rows)
+        marks[:, 0] = self.spoiled("schemes", schemes, -1, 3, 256 + VLLM, -(2**31))
+        return marks
 
     @cached_property
     def sampled(self) -> Tensor:

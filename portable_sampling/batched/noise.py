@@ -20,19 +20,25 @@ def _pair(first: int, second: int, like: Tensor) -> Tensor:
     return (arange(2, like) * (second - first) + first).view(2, 1, 1)
 
 
-def _philox(seeds: Tensor, positions: Tensor, stream: int, blocks: Tensor) -> Tensor:
-    """Philox4x32-10 for [N, n] first counter words, as [N, 4n]. Bits above the low 32 are arbitrary.
+def philox(c0: Tensor, c1: Tensor, c2: Tensor, c3: Tensor, key_low: Tensor, key_high: Tensor) -> Tensor:
+    """Philox4x32-10, as [N, 4n]. `c0` is [N, n], and the other words are [N].
 
+    Every tensor is int64. `c0` and `c2` must be below 2^32. In the others and the result, only the low 32 bits count.
     The counter is held as (c0, c2) and (c1, c3), which halves the number of calls.
     """
-    multipliers = _pair(_MULTIPLIERS[1], _MULTIPLIERS[0], seeds)
-    steps = arange(10, seeds).view(10, 1, 1, 1) * _pair(*_KEY_STEPS, seeds)
-    even = torch.stack((blocks, torch.full_like(blocks, stream)))
-    odd = torch.stack((positions, torch.zeros_like(positions)))[..., None]
-    for key in (torch.stack((seeds, high_word(seeds)))[..., None] + steps).unbind():
+    multipliers = _pair(_MULTIPLIERS[1], _MULTIPLIERS[0], c0)
+    steps = arange(10, c0).view(10, 1, 1, 1) * _pair(*_KEY_STEPS, c0)
+    even, odd = torch.stack((c0, c2[:, None].expand_as(c0))), torch.stack((c1, c3))[..., None]
+    for key in (torch.stack((key_low, key_high))[..., None] + steps).unbind():
         product = even.flip(0).mul_(multipliers)  # int64 keeps all 64 bits.
         even, odd = high_word(product).bitwise_xor_(odd).bitwise_xor_(key).bitwise_and_(_WORD), product
     return torch.stack((even[0], odd[0], even[1], odd[1]), dim=-1).flatten(1)
+
+
+def _philox(seeds: Tensor, positions: Tensor, stream: int, blocks: Tensor) -> Tensor:
+    """The words of a stream for [N, n] first counter words, as [N, 4n]."""
+    zero = torch.zeros_like(positions)
+    return philox(blocks, positions, zero + stream, zero, seeds, high_word(seeds))
 
 
 def _philox_in_integers(seed: int, position: int, stream: int, first_block: int, blocks: int) -> bytes:

@@ -12,14 +12,15 @@ from ..ops.tensors import MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
 from ..ops.thinking import MAX_CLOSE_MARKERS, MAX_MARKER_TOKENS
 from ..stages.base import PHASES, Stages, check_ids
 from ..stages.soft_cap import checked_soft_cap
-from ..stages.table import BANNED_SEQUENCES, REPETITION_STOP, SOFT_CAP, STAGES, STANDARD
+from ..stages.table import BANNED_SEQUENCES, MARKING, REPETITION_STOP, SOFT_CAP, STAGES, STANDARD
 from ..stages.user import Stage
 from ..stages.user_stage import UserStage
+from ..stages.watermark import Watermark
 from .params import LOGPROBS_MODES, LogprobsMode, SamplingParams
 
 MAX_LIST = 2**20
 
-_BUILT_IN = {stage.name: stage for stage in (*STAGES, BANNED_SEQUENCES, REPETITION_STOP)}
+_BUILT_IN = {stage.name: stage for stage in (*STAGES, BANNED_SEQUENCES, MARKING, REPETITION_STOP)}
 
 _RANGES = {
     "vocab_size": (1, MAX_VOCAB),
@@ -45,6 +46,7 @@ class Config:
     max_drafts: int
     verification: str
     soft_cap: float | None
+    watermark: Watermark | None
     max_logprobs: int | None
     max_logprob_token_ids: int
     logprobs_mode: LogprobsMode
@@ -77,6 +79,7 @@ class Config:
         values.one_of("verification", self.verification, ("token", "block"))
         self.verifies_blocks = self.verification == "block"
         self.soft_cap = checked_soft_cap(self.soft_cap)
+        self._check_watermark()
         if wants_ids := isinstance(self.sampling_mask, str):
             if self.sampling_mask != "ids":
                 raise ValueError(f"sampling_mask must be True, False or 'ids', not {self.sampling_mask!r:.80}")
@@ -90,10 +93,20 @@ class Config:
         self.user_stages = tuple(stage for stage in self.declared if isinstance(stage, UserStage))
         #: Every stage, in the order in which they run. A user's stages of one phase keep the order given.
         self.stages: Stages = tuple(
-            sorted((*_BUILT_IN.values(), *self.user_stages), key=lambda stage: PHASES.index(stage.phase))
+            sorted((*_BUILT_IN.values(), MARKING, *self.user_stages), key=lambda stage: PHASES.index(stage.phase))
         )
         self.reports_scores = self.max_logprobs is not None or self.entropy
         self.reports_processed = self.reports_scores and self.logprobs_mode != "raw"
+
+    def _check_watermark(self) -> None:
+        if self.watermark is None:
+            return
+        if not isinstance(self.watermark, Watermark):  # The value is not shown, as it may be a key.
+            raise TypeError(f"watermark must be a portable_sampling.Watermark, not {type(self.watermark).__name__}")
+        if self.verifies_blocks:
+            raise ValueError("a watermark needs verification='token', since a marked drafter cannot renew its noise")
+        _check_distinct("name", [MARKING.name, *(stage.name for stage in self.declared)])
+        self.declared += (MARKING,)
 
     def _check_markers(self) -> None:
         self.think_start = values.token_ids("think_start", self.think_start)

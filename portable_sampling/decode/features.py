@@ -57,7 +57,7 @@ class Features:
         self._selection, self._config, self._tables = selection, config, tables
         self._stages = [stage for stage in config.stages if stage.can_run(config)]
         chain = selection.choices["sample"].chain
-        self._unfused = {stage for each in chain for stage in each.unfused(config.stages) if stage.phase != "stop"}
+        self._unfused = {stage for each in chain for stage in each.unfused(config.stages) if stage.is_in_sample}
         self._bounded_tables = tuple(selection.bounds)
         self._is_captured = False
         self._captured_stages: Stages = ()
@@ -79,9 +79,10 @@ class Features:
     def use_of(self, request: Request) -> RequestUse:
         """Work out what a request uses, or refuse it. This changes nothing."""
         params, config, prompt_length = request.params, self._config, len(request.prompt_ids)
-        stages, never_cut = [], is_greedy(values.as_float32(params.temperature))
+        stages, never_draws = [], is_greedy(values.as_float32(params.temperature))
         for stage in self._stages:
-            if (stage.phase in ("cut", "temperature") and never_cut) or not stage.is_needed(params, request.prompt_ids):
+            is_idle = never_draws and stage.phase in ("cut", "temperature", "noise")
+            if is_idle or not stage.is_needed(params, request.prompt_ids):
                 continue
             if self._is_captured and stage not in self._captured_stages:
                 needs = f"stages=[{stage.name!r}], because a step that lacks this rule has been captured or compiled"

@@ -41,7 +41,7 @@ class HeadPlanner:
         def call(screen_logits: OpFunction, step: Step) -> None:
             given, head = step.call.by_name(), step.inputs.head
             assert head is not None
-            del given["forced"]
+            del given["forced"], given["marks"]
             screen_logits({**given, **head.arguments(with_copy), "hidden": step.hidden, "needs": step.needs})
 
         allocate(plan.example)
@@ -72,10 +72,10 @@ class HeadPlanner:
         self.plan.example.needs = tables["lengths"].new_empty(config.max_requests)
 
     def _need_of(self, stage: BaseStage[object]) -> int:
-        """A cut that follows top-k and top-p sees only what they kept."""
+        """A watermark, and a cut that follows top-k and top-p, see only what those kept."""
         stages = self.config.stages
         is_later = stages.index(stage) > stages.index(STAGES_BY_NAME["top_k_top_p"])
-        return KEPT if stage.phase == "cut" and is_later else EVERYTHING
+        return KEPT if stage.phase in ("cut", "noise") and is_later else EVERYTHING
 
     def _scores_need(self) -> Tensor:
         """Processed scores depend only on what the cuts keep, except in a greedy row, which is never cut."""

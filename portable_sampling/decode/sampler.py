@@ -14,6 +14,7 @@ from ..ops.state import SlotState
 from ..registry.api import Ops
 from ..registry.devices import may_be_recorded
 from ..stages.user import Stage
+from ..stages.watermark import Watermark
 from .config import Config, declared_stages
 from .features import Features
 from .lifecycle import Lifecycle
@@ -48,6 +49,7 @@ class Sampler(Lifecycle):
         max_drafts: the most drafts that a request may have in one step.
         verification: how a step with `draft_logits` judges the drafts. "block" judges each request's drafts together,
             and accepts more of them than "token" does, for the same distribution of outputs.
+        watermark: marks the text of every request that is not greedy and does not opt out.
         drafter: makes the drafts that `draft` returns. `remove` adds each request's output to the drafter's store. If
             the drafter's `max_drafts` is larger than the sampler's, the sampler uses the larger value.
         seed: the source of seeds for requests that have none. It is random by default.
@@ -92,6 +94,7 @@ class Sampler(Lifecycle):
         soft_cap: float | None = None,
         max_drafts: int = 0,
         verification: Literal["token", "block"] = "token",
+        watermark: Watermark | None = None,
         drafter: SuffixDrafter | None = None,
         seed: int | None = None,
         max_logprobs: int | None = None,
@@ -124,6 +127,7 @@ class Sampler(Lifecycle):
                 soft_cap=soft_cap,
                 max_drafts=max_drafts,
                 verification=verification,
+                watermark=watermark,
                 max_logprobs=max_logprobs,
                 max_logprob_token_ids=max_logprob_token_ids,
                 logprobs_mode=logprobs_mode,
@@ -270,6 +274,26 @@ class Sampler(Lifecycle):
             raise ValueError("draft needs a Sampler built with drafter=")
         tables = self._tables.named(("history", "lengths", "max_lengths", "finish", "stop_ids", "num_stop_ids"))
         return self._drafter.propose(self._on_device(slots), **tables)
+
+    def draft_marks(self, slots: Tensor | Sequence[int], drafts: Tensor | None = None) -> Tensor:
+        """Return the `marks` with which a draft model draws each request's next draft. They hold a key.
+
+        Args:
+            slots: one slot for each request.
+            drafts: [B, n], the drafts that the draft model has already drawn for this step.
+        """
+        if (watermark := self._config.watermark) is None:
+            raise ValueError("draft_marks needs a Sampler built with watermark=")
+        check_drafts(drafts, None, self._config)
+        slots = self._on_device(slots)
+        given = self._tables.mark_rows | ({"first_key_share": 1.0} if watermark.has_draft_key else {})
+        if drafts is None:
+            return self.ops.mark_rows(slots, **given)
+        # The row that is wanted follows all of a request's drafts. The rows before it are padding.
+        width = drafts.shape[-1] + 1
+        rows = torch.nn.functional.pad(slots[:, None], (width - 1, 0), value=-1).flatten()
+        row_starts = torch.arange(0, rows.shape[0] + 1, width, device=slots.device)
+        return self.ops.mark_rows(rows, drafts=drafts, row_starts=row_starts, **given)[width - 1 :: width]
 
     def next_inputs(
         self,

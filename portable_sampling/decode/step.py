@@ -134,6 +134,8 @@ class StepRunner:
         always = ["modes"] * config.reports_processed + ["sampling_mask"] * bool(config.sampling_mask)
         always += ["repeated_after"] * (REPETITION_STOP in config.declared)
         always += ["block"] * config.verifies_blocks + ["soft_cap"] * bool(config.soft_cap)
+        rare = rare_in_steps(always, bool(config.max_drafts))
+        rare += [group | {"marks"} for group in rare if config.watermark is not None]
         warmed: dict[str, set[torch.dtype]] = {}
         # An op that fails verification changes the plans, so this goes on until they call nothing new.
         while (calls := self._calls_of_every_plan(dtype, other_ops, head)) != warmed:
@@ -143,7 +145,7 @@ class StepRunner:
                 dtype,
                 {name: dtypes for name, dtypes in calls.items() if dtypes != warmed.get(name)},
                 most_logprobs=config.max_logprobs or 0,
-                rare=rare_in_steps(always, bool(config.max_drafts)),
+                rare=rare,
                 always_aligned=("sample", "sample_and_score") if self._alignment > 1 else (),
                 rules=tuple(use.stage for use in self._features.for_capture().stages if use.stage in RULES),
             )

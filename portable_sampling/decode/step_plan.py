@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from ..ops import OPS
+from ..ops.marks import MARK_WORDS
 from ..registry.planner import OpFunction, PlanBuilder
 from ..registry.sample_plan import UnfusedRequests, plan_copy, plan_gumbel_sample, plan_sample, plan_stages
 from ..stages.base import Stages
 from ..stages.call import SampleCall
 from ..stages.sample_and_score import tokens_by_row
-from ..stages.table import REPETITION_STOP, SOFT_CAP
+from ..stages.table import MARKING, REPETITION_STOP, SOFT_CAP
 from .config import Config
 from .features import StageUse, Usage
 from .head_plan import HeadPlanner
@@ -99,6 +100,8 @@ class StepPlanner:
         row's token in that case too.
         """
         config, stages = self.config, self._stages()
+        if any(use.stage is MARKING for use in self.usage.stages):
+            self._plan_marks()
         scores = ScorePlanner(self.plan, config, self.tables, self.usage.tempered)
         needs_processed = config.sampling_mask or config.reports_processed or self.inputs.draft_logits is not None
         if config.soft_cap and config.reports_scores and not scores.can_score_in_the_draw(stages):
@@ -117,12 +120,24 @@ class StepPlanner:
         if has_side_outputs:
             scores.plan_side_outputs()
 
+    def _plan_marks(self) -> None:
+        """Give the draw a watermark's noise. With `draft_logits`, the first key is left to the draft model."""
+        fixed = self.tables.mark_rows | ({} if self.inputs.draft_logits is None else {"first_key_share": 0.0})
+
+        def call(mark_rows: OpFunction, step: Step) -> None:
+            draw = step.call
+            rows = {"slots": draw.slots, "drafts": draw.drafts, "row_starts": draw.row_starts, "parents": draw.parents}
+            draw.marks = mark_rows({**fixed, **rows}).contiguous()
+
+        slots = self.plan.example.call.slots
+        self.plan.add_op("mark_rows", call, slots.new_empty((slots.shape[0], MARK_WORDS), dtype=torch.int32))
+
     def _stages(self) -> Stages:
         """The stages that the requests use, and those that the sampler or the step's own arguments turn on."""
         names = [use.stage.name for use in self.usage.stages]
         names += ["mask"] * (self.inputs.mask is not None) + ["forced_tokens"] * (len(self.config.think_start) > 0)
         names += [SOFT_CAP.name] * bool(self.config.soft_cap)
-        return tuple(stage for stage in self.config.stages if stage.name in names and stage is not REPETITION_STOP)
+        return tuple(stage for stage in self.config.stages if stage.name in names and stage.is_in_sample)
 
     def _plan_capped_copy(self, stages: Stages) -> Stages:
         """Let a capped copy stand for the model's logits, which raw scores come from. Returns the other stages."""
@@ -239,6 +254,7 @@ def _rejection_sample(block: bool, rejection_sample: OpFunction, step: Step) -> 
             "draft_logits": step.inputs.draft_logits,
             "draft_columns": step.inputs.draft_columns,
             "block": block,
+            "marks": call.marks,
         }
     )
     step.runs = runs.contiguous()

@@ -133,6 +133,10 @@ class SlotTables:
         self.gather_inputs, self.begin_step, self.end_step = map(
             self._arguments_of, ("gather_inputs", "begin_step", "end_step")
         )
+        #: Those of `mark_rows`, if the sampler has a watermark.
+        self.mark_rows: dict[str, Any] = {}
+        if config.watermark is not None:
+            self.mark_rows = self._arguments_of("mark_rows") | config.watermark.arguments(ops.device)
         if not config.stops:
             for name in ("stop_ids", "num_stop_ids", "stop_sequences", "num_stop_entries"):
                 self.end_step.pop(name, None)
@@ -195,7 +199,7 @@ class SlotTables:
         shared, by_stage = ["temperature", "seeds"], {SOFT_CAP.name: self.named(SOFT_CAP.own) if with_soft_cap else {}}
         for use in uses:
             stage, names, sizes = use[0], use[1], use[2]
-            if stage.phase != "stop":
+            if stage.is_in_sample:
                 by_stage[stage.name] = {**self.named(names), **dict(sizes)}
                 shared += HISTORY_FIELDS if stage.reads_history else ()
         return state_of(self.named(shared), by_stage)

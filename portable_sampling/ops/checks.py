@@ -53,6 +53,8 @@ def bind_size(name: str, dim: str, size: int, sizes: Sizes) -> None:
         if size != expected:
             raise ValueError(f"{name} has {dim} = {size}, but {source} has {dim} = {expected}")
         return
+    if dim.isdigit() and size != int(dim):
+        raise ValueError(f"{name} must have {dim} entries in its last dimension, not {size}")
     if dim in _LIMITS:
         least, most, unit = _LIMITS[dim]
         if not least <= size <= most:

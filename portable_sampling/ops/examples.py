@@ -11,6 +11,7 @@ from torch import Tensor
 from .catalog import Arguments, Op
 from .coarse_copy import CoarseCopy
 from .history import bincount
+from .marks import SGLANG, VLLM
 from .nested import map_tensors
 from .rows import example_ids
 from .state import BIAS_FIELDS, STATE_FIELDS, SlotState
@@ -23,7 +24,7 @@ SIDE_OUTPUTS = ("modes", "sampling_mask")
 #: The stage that counts as a rare argument of the ops which fuse it, because it has kernels of its own.
 SOFT_CAP = "soft_cap"
 #: Optional arguments that few calls pass, and that need kernels of their own.
-RARE = ("parents", "draft_columns", "top_p_over", "repeated_after", "block", *SIDE_OUTPUTS)
+RARE = ("parents", "draft_columns", "top_p_over", "repeated_after", "block", "marks", *SIDE_OUTPUTS)
 #: By op: the arguments that are rare in it, although other ops get them all the time.
 _ALSO_RARE = {"sample_and_score": ("draft_logits",), "apply_top_k_top_p": ("min_p",)}
 #: The rare arguments that come together in a call with drafts: those of a tree, a draft model and a reduced one.
@@ -116,6 +117,7 @@ def batch(vocab_size: int) -> Arguments:
     logits[:, ids([1, 2, 3, 4, 5])] = logits.max() - floats(0.5, 0.0, 0.25, 0.75, 0.125)
     mask = torch.full((2, words_for(vocab_size)), -1, dtype=torch.int32)
     mask[:, ::3] = 0x55555555
+    schemes = ints(VLLM, SGLANG, VLLM, VLLM, 0, VLLM, SGLANG, 0)
     values: Arguments = {
         "logits": logits,
         "slots": torch.tensor([2, 2, 2, 0, 0, -1, 3, 1]),
@@ -130,6 +132,7 @@ def batch(vocab_size: int) -> Arguments:
         "rows": torch.tensor([3, 0]),
         "mask_rows": torch.tensor([3, 0]),
         "forced": torch.tensor([-1, -1, vocab_size - 1, -1, -1, -1, -1, -1]),
+        "marks": (torch.arange(64).view(8, 8) * 0x9E3779B1).int().index_copy(1, torch.tensor([0]), schemes[:, None]),
         "sampled": ids([3, 5, 1, 2, 4, 0, 7, 8]).long(),
         "tokens": ids(range(8)).long(),
         "tokens [B, n]": ids([[3, 3, 9]] * 5).long(),
@@ -217,7 +220,7 @@ def feature_mixes(given: Arguments) -> Iterator[Arguments]:
     """
     yield given
     if isinstance(state := given.get("state"), SlotState) and state.top_k is not None:
-        wanted = ["logits", "slots", "positions", "modes", "sampling_mask", *OUTPUT_LAYER]
+        wanted = ["logits", "slots", "positions", "modes", "sampling_mask", "marks", *OUTPUT_LAYER]
         if "draft_logits" in given:
             wanted += ["drafts", "row_starts", "draft_logits", "draft_columns", "block"]
         required = {name: given[name] for name in wanted if name in given}

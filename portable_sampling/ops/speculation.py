@@ -11,6 +11,7 @@ from . import tensors as t
 from .catalog import Arguments, op
 from .draw import draw, gumbel_sample
 from .logprobs import log_softmax
+from .marks import mark_in
 from .rows import BANNED, clean, example_ids, in_vocabulary, is_greedy, request_rows, run_of
 from .stream import ACCEPT_STREAM, RESIDUAL_STREAM, uniform
 
@@ -81,10 +82,12 @@ def over_target(q: Tensor, draft_columns: Tensor | None, vocab_size: int) -> Ten
     return drafted.masked_fill(~in_vocabulary(draft_columns, q.shape[-1]), 0)
 
 
-def draw_residual(p: Tensor, q: Tensor, seed: int, position: int) -> int:
+def draw_residual(p: Tensor, q: Tensor, seed: int, position: int, mark: Tensor | None = None) -> int:
     """Draw the token that replaces a rejected draft."""
     residual = (p - q).clamp(min=0)
-    return draw((residual if residual.any() else p).log(), seed, position, RESIDUAL_STREAM)
+    if not residual.any():
+        return draw(p.log(), seed, position, RESIDUAL_STREAM)
+    return draw(residual.log(), seed, position, RESIDUAL_STREAM, mark)
 
 
 class Tested(NamedTuple):
@@ -146,6 +149,7 @@ def rejection_sample(
     draft_columns: t.DraftColumns | None = None,
     scaled: bool = False,
     block: bool = False,
+    marks: t.Marks | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Verify drafts by rejection sampling, against logits to which every stage has been applied.
 
@@ -176,9 +180,12 @@ def rejection_sample(
     the last draft. Draft i passes if `u * (r + 1 - w) < r`, where u is number i of the row's accepting stream. Every
     draft up to the last one that passes is accepted. The next one is replaced by a draw from `max(w * p - q, 0)`. The
     drafts of each call must be drawn with new noise, even at positions that an earlier call drafted for.
+
+    With `marks`, a marked row takes [a watermark's noise](#the-noise-of-a-watermark) for its usual draw, and for a draw
+    from a residual that is not empty. The tests still take u from the seed.
     """
     given = dict(locals())
-    sampled = gumbel_sample(logits, slots, temperature, seeds, positions, scaled)
+    sampled = gumbel_sample(logits, slots, temperature, seeds, positions, scaled, marks=marks)
     if draft_logits is None:
         return accept_drafts(sampled, drafts, row_starts)
     tokens = torch.full((len(drafts), drafts.shape[1] + 1), -1)
@@ -194,7 +201,7 @@ def rejection_sample(
                 in_block = step < len(passed)
                 accepted = any(passed[step:]) if in_block else bool(u * q[draft] < p[draft])
                 seed, position, weight = int(seeds[slots[row]]), int(positions[row]), weights[step] if in_block else 1
-                token = draft if accepted else draw_residual(weight * p, q, seed, position)
+                token = draft if accepted else draw_residual(weight * p, q, seed, position, mark_in(marks, row))
             tokens[request, step] = token
             if not accepted:
                 break

@@ -33,6 +33,7 @@ Logits = Annotated[Tensor, Layout("N V", *LOGIT_DTYPES)]
 RowIndex = Annotated[Tensor, Layout("N", *INDEX_DTYPES)]
 RowTokens = Annotated[Tensor, Layout("N n", *INDEX_DTYPES)]
 RowFloat = Annotated[Tensor, Layout("N", torch.float32)]
+Marks = Annotated[Tensor, Layout("N 8", torch.int32)]
 RowMask = Annotated[Tensor, Layout("N W'", torch.int32)]
 
 RequestIndex = Annotated[Tensor, Layout("B", *INDEX_DTYPES)]

@@ -203,6 +203,7 @@ def _gumbel_sample(gumbel_sample: OpFunction, draw: Draw) -> None:
             "temperature": call.state.temperature,
             "seeds": call.state.seeds,
             "positions": call.positions,
+            "marks": call.marks,
         }
     ).contiguous()
 

@@ -16,8 +16,8 @@ from .call import DRAFT_ARGUMENTS, SampleCall
 
 Params = TypeVar("Params")
 
-Phase = Literal["edit", "override", "cut", "temperature", "stop"]
-PHASES: tuple[Phase, ...] = ("edit", "override", "cut", "temperature", "stop")
+Phase = Literal["edit", "override", "cut", "temperature", "noise", "stop"]
+PHASES: tuple[Phase, ...] = ("edit", "override", "cut", "temperature", "noise", "stop")
 
 #: The arguments that several stages' ops share. Any other argument of an op belongs to its stage.
 _SHARED = ("logits", "slots", "positions", "temperature", "seeds", *HISTORY_FIELDS, *DRAFT_ARGUMENTS)
@@ -43,6 +43,9 @@ class Limits(Protocol):
     max_stop_token_ids: int
     max_bad_word_tokens: int
 
+    @property
+    def watermark(self) -> object: ...
+
 
 class Table(NamedTuple):
     """Describes a tensor with an entry for each slot. The entry is one number, or a list of `width` numbers."""
@@ -67,7 +70,7 @@ class BaseStage(Generic[Params]):
 
     name: str
     phase: Phase = "edit"
-    #: The reference of the stage's op. Except in the phase "stop", the op changes float32 logits in place.
+    #: The reference of the stage's op. If the stage `is_in_sample`, the op changes float32 logits in place.
     reference: Callable[..., Any] | None = None
     #: The dataclass of the stage's `setting`s, which `SamplingParams` inherits.
     settings: type | None = None
@@ -82,6 +85,8 @@ class BaseStage(Generic[Params]):
         self.own: dict[str, Layout | type] = {name: kind for name, kind in arguments.items() if name not in _SHARED}
         #: True if the stage looks at the tokens before a row: those in the history, and the drafts.
         self.reads_history, self.reads_drafts = "history" in arguments, "drafts" in arguments
+        #: False for a stage that a step runs by itself, before or after the draw.
+        self.is_in_sample = self.phase not in ("noise", "stop")
         self._neutral = {} if self.settings is None else vars(self.settings())
 
     def __repr__(self) -> str:

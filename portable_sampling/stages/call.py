@@ -31,6 +31,7 @@ class SampleCall:
     row_starts: Tensor | None = None
     parents: Tensor | None = None
     forced: Tensor | None = None
+    marks: Tensor | None = None
 
     @classmethod
     def of(cls, given: Mapping[str, Any]) -> "SampleCall":
@@ -54,6 +55,7 @@ class SampleCall:
             "row_starts": self.row_starts,
             "parents": self.parents,
             "forced": self.forced,
+            "marks": self.marks,
         }
 
     def argument(self, stage: str, name: str) -> Any:

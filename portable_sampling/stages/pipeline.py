@@ -47,7 +47,8 @@ def turned_on(stages: Stages, call: SampleCall) -> Stages:
 def with_only(stages: Stages, call: SampleCall) -> SampleCall:
     """The call with every other stage turned off, and without the arguments that only those others read."""
     shared = ["temperature", "seeds", *(HISTORY_FIELDS if any(stage.reads_history for stage in stages) else ())]
-    kept = ["logits", "slots", "positions", *(DRAFT_ARGUMENTS if any(stage.reads_drafts for stage in stages) else ())]
+    kept = ["logits", "slots", "positions", "marks"]
+    kept += DRAFT_ARGUMENTS if any(stage.reads_drafts for stage in stages) else ()
     by_stage = {}
     for stage in stages:
         kept += [name for name in stage.own if name in ARGUMENTS]
@@ -98,14 +99,15 @@ def sample(
     row_starts: t.RowStarts | None = None,
     parents: t.Parents | None = None,
     forced: t.RowIndex | None = None,
+    marks: t.Marks | None = None,
 ) -> SampleResult:
     """Apply every stage and draw a token, in one op. The logits are not changed. `result.tokens` is int64 [N].
 
     The result is what you get by copying the logits to float32, running the op of each [stage](#the-stages) that the
     call turns on, and then calling `gumbel_sample`. With `drafts`, each row is drawn as if the drafts before it had
     been accepted, and `accept_drafts` turns the result into each request's new tokens. With `parents` the drafts form
-    a [tree](#trees-of-drafts), and `accept_tree` does that.
+    a [tree](#trees-of-drafts), and `accept_tree` does that. `marks` goes to `gumbel_sample`.
     """
-    call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents, forced)
+    call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents, forced, marks)
     logits = processed({name: OPS[name].reference for name in PIPELINE}, call)
-    return SampleResult(gumbel_sample(logits, slots, state.temperature, state.seeds, positions))
+    return SampleResult(gumbel_sample(logits, slots, state.temperature, state.seeds, positions, marks=marks))

@@ -61,6 +61,7 @@ class RowSubset(NamedTuple):
             positions=call.positions[rows],
             state=call.state,
             forced=None if call.forced is None else call.forced[rows],
+            marks=None if call.marks is None else call.marks[rows],
             **_mask_of(call, rows, is_real),
             **drafts,
         )
@@ -72,6 +73,8 @@ class RowSubset(NamedTuple):
         size = count if call.drafts is None else count * (call.drafts.shape[1] + 1)
         by_row = call.slots.new_empty(size)
         changes = {"slots": by_row, "positions": by_row, "forced": None if call.forced is None else by_row}
+        if call.marks is not None:
+            changes["marks"] = call.marks.new_empty((size, call.marks.shape[1]))
         if call.drafts is not None:
             shape = count, call.drafts.shape[1]
             changes["drafts"] = call.drafts.new_empty(shape)

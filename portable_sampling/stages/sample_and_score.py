@@ -99,6 +99,7 @@ def from_parts(ops: Functions) -> Callable[..., Scored]:
                 "draft_logits": draft_logits,
                 "draft_columns": draft_columns,
                 "block": block,
+                "marks": call.marks,
             }
             runs, _ = ops["rejection_sample"](
                 logits=cut,
@@ -161,6 +162,7 @@ def sample_and_score(
     draft_logits: t.DraftLogits | None = None,
     draft_columns: t.DraftColumns | None = None,
     block: bool = False,
+    marks: t.Marks | None = None,
 ) -> Scored:
     """Draw as `sample` does, and describe the draw. The seven results are:
 

@@ -16,6 +16,7 @@ from .temperature_last import TemperatureLast, TemperatureLastParams
 from .top_n_sigma import TopNSigma, TopNSigmaParams, apply_top_n_sigma
 from .top_p_over import TopPOver, TopPOverParams
 from .typical_p import TypicalP, TypicalPParams, apply_typical_p
+from .watermark import Marking, WatermarkParams, mark_rows
 from .xtc import Xtc, XtcParams, apply_xtc
 
 #: A model turns this stage on for all of its requests.
@@ -41,6 +42,8 @@ STAGES: Stages = (
     # A user's cuts run here.
     TemperatureLast(),
 )
+#: This stage runs before the draw, and gives `sample` its `marks`.
+MARKING = Marking()
 #: This stage runs after the draw, so `sample` never sees it.
 REPETITION_STOP = RepetitionStop()
 #: Only a `Sampler` runs this stage, after the other built-in edits. `sample` does not take its tables.
@@ -62,6 +65,7 @@ class StageParams(
     TypicalPParams,
     XtcParams,
     TemperatureLastParams,
+    WatermarkParams,
     RepetitionStopParams,
 ):
     """The stages' fields of `SamplingParams`. They are listed again because type checkers cannot read the table."""
@@ -77,6 +81,7 @@ class StageOps:
     apply_top_n_sigma = staticmethod(apply_top_n_sigma)
     apply_typical_p = staticmethod(apply_typical_p)
     apply_xtc = staticmethod(apply_xtc)
+    mark_rows = staticmethod(mark_rows)
     find_repetitions = staticmethod(find_repetitions)
 
 

@@ -6,7 +6,16 @@ from portable_sampling.ops.catalog import Arguments
 
 from ..native.kernels import LaunchSpec
 from ..native.separate import Separate
+from ..rows.marked_draw import draw_marked
+from ..rows.rejection import draw_marked_residual
 from ..rows.row import scratch_words
+
+
+def for_marks(given: Arguments) -> tuple[Separate, ...]:
+    """What a call needs for its `marks`."""
+    if given.get("marks") is None:
+        return ()
+    return (draw_marked,) if given.get("draft_logits") is None else (draw_marked, draw_marked_residual)
 
 
 def by_row(
@@ -15,7 +24,7 @@ def by_row(
     """Each worker has scratch for one `Row`, and `scratch` words more."""
     rows, vocab_size = given["logits"].shape
     scratch += scratch_words(vocab_size)
-    return LaunchSpec(results=results, scratch=scratch, jobs=rows, work=vocab_size, needs=needs)
+    return LaunchSpec(results=results, scratch=scratch, jobs=rows, work=vocab_size, needs=needs + for_marks(given))
 
 
 def by_row_without_scratch(given: Arguments) -> LaunchSpec:

@@ -27,6 +27,7 @@ from ..native.views import (
 from ..rows.bitsets import fill, set_bit
 from ..rows.cutoff import finish_top_p, set_kept_bits
 from ..rows.history_window import new_window
+from ..rows.marked_draw import take_mark
 from ..rows.mass import summarize_and_weigh
 from ..rows.penalties import new_penalties
 from ..rows.rejection import Block, begin_block, new_block, verify
@@ -224,6 +225,7 @@ def sample_and_score(
     draft_logits: DraftLogits,
     draft_columns: Ints,
     block: bool,
+    marks: IntMatrix,
     tokens: Longs,
     ids: LongMatrix,
     logprobs: FloatMatrix,
@@ -267,6 +269,7 @@ def sample_and_score(
                 token = NONE if slot == NONE else forced[at]
                 _describe_fixed_token(out, row, logits, at, slot, token)
             else:
+                take_mark(row, marks, at)
                 if draft != NONE:
                     begin(drafter, draft_logits[slot][at - start], state.temperature[slot])
                 token, is_accepted = _draw_and_describe(

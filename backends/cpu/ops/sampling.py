@@ -12,6 +12,7 @@ from ..native.kernels import LaunchSpec, kernel
 from ..native.views import Floats, IndexMatrix, Indices, IntMatrix, Ints, LogitRow, Logits, Longs
 from ..rows.draw import bound_tiles, draw_bounded
 from ..rows.history_window import new_window
+from ..rows.marked_draw import draw_marked, is_marked, take_mark
 from ..rows.penalties import new_penalties
 from ..rows.requests import NONE, slot_of
 from ..rows.row import Row, begin, new_row, set_up
@@ -30,6 +31,8 @@ def draw_uncut(
         return NONE
     if is_greedy(temperature):
         return first_best(row)
+    if is_marked(row.mark):
+        return draw_marked(row, LOWEST)
     bound_tiles(row, LOWEST, seed, position, stream)
     return draw_bounded(row, LOWEST, seed, position, stream)
 
@@ -44,6 +47,7 @@ def gumbel_sample(
     positions: Indices,
     scaled: bool,
     drafting: bool,
+    marks: IntMatrix,
     tokens: Longs,
     scratch: Ints,
 ) -> None:
@@ -54,6 +58,7 @@ def gumbel_sample(
         if slot == NONE:
             tokens[at] = NONE
         else:
+            take_mark(row, marks, at)
             tokens[at] = draw_uncut(row, logits[at], temperature[slot], scaled, seeds[slot], positions[at], stream)
 
 
@@ -74,6 +79,7 @@ def sample(
     row_starts: Indices,
     parents: IndexMatrix,
     forced: Indices,
+    marks: IntMatrix,
     tokens: Longs,
     scratch: Ints,
 ) -> None:
@@ -88,5 +94,6 @@ def sample(
             begin_row(call, at, slot, positions[at])
             token = summarize_and_cut(row, state, slot, positions[at], 0.0, False)
             if token == SEVERAL:
+                take_mark(row, marks, at)
                 token = draw(row, state.temperature[slot], state.seeds[slot], positions[at])
         tokens[at] = token

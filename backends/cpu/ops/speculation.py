@@ -9,13 +9,15 @@ from portable_sampling.ops.tensors import MAX_VOCAB
 from ..native.entry import Jobs
 from ..native.kernels import LaunchSpec, kernel
 from ..native.separate import Separate
-from ..native.views import DraftLogits, Floats, IndexMatrix, Indices, Ints, Logits, LongMatrix, Longs
+from ..native.views import DraftLogits, Floats, IndexMatrix, Indices, IntMatrix, Ints, Logits, LongMatrix, Longs
+from ..rows.marked_draw import take_mark
 from ..rows.mass import summarize_and_weigh
 from ..rows.rejection import begin_block, new_block, verify
 from ..rows.requests import NONE, pad_run, rows_of, run_of, slot_of
 from ..rows.row import begin, new_row, scratch_words, set_up
 from ..rows.values import BANNED, is_greedy
 from .blocks import judge_processed_block
+from .launch_specs import for_marks
 from .sampling import draw_uncut
 
 
@@ -72,7 +74,7 @@ def _rejection_spec(given: Arguments) -> LaunchSpec:
     vocab_size, draft_logits = given["logits"].shape[1], given["draft_logits"]
     scratch = scratch_words(vocab_size) + (0 if draft_logits is None else scratch_words(draft_logits.shape[2]))
     needs: tuple[Separate, ...] = () if draft_logits is None else (summarize_and_weigh, verify)
-    needs += (judge_processed_block,) * (draft_logits is not None and given["block"])
+    needs += (judge_processed_block,) * (draft_logits is not None and given["block"]) + for_marks(given)
     return LaunchSpec(
         results=_runs(given), scratch=scratch, jobs=given["drafts"].shape[0], work=vocab_size, needs=needs
     )
@@ -92,6 +94,7 @@ def rejection_sample(
     draft_columns: Ints,
     scaled: bool,
     block: bool,
+    marks: IntMatrix,
     tokens: LongMatrix,
     counts: Ints,
     scratch: Ints,
@@ -115,6 +118,7 @@ def rejection_sample(
             if slot == NONE:
                 break
             draft, seed = run[step] if step < len(run) else NONE, seeds[slot]
+            take_mark(target, marks, at)
             if step < judged.accepted:
                 token, accepted = draft, True
             elif draft != NONE and draft_logits.given and not is_greedy(temperature[slot]):

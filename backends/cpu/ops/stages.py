@@ -14,6 +14,7 @@ from ..rows.cutoff import cut, finish_top_p
 from ..rows.draw import bound_tiles, draw_bounded
 from ..rows.edits import add_adjustments, add_biases, allow_listed, allow_only, ban, leaves_another
 from ..rows.history_window import WORDS_PER_TOKEN, Window, give_room, longest_window
+from ..rows.marked_draw import draw_marked, is_marked
 from ..rows.mass import summarize_and_weigh
 from ..rows.nucleus import draw_from_nucleus
 from ..rows.penalties import PENDING, are_neutral
@@ -275,9 +276,12 @@ def draw(row: Row, temperature: Float32, seed: int, position: int) -> int:
     """Draw from the row that `summarize_and_cut` left."""
     if is_greedy(temperature):
         return first_best(row)
-    if temperature > row.temperature:  # Most draws without top-p's cutoff would fall outside the nucleus.
+    # Without top-p's cutoff, a marked draw would open too many tiles, and a hotter one would seldom hit the nucleus.
+    if is_marked(row.mark) or temperature > row.temperature:
         finish_top_p(row)
     set_temperature(row, temperature)
+    if is_marked(row.mark):
+        return draw_marked(row, row.cutoff)
     bound_tiles(row, row.cutoff, seed, position, DRAW_STREAM)
     if row.top_p < 1:
         return draw_from_nucleus(row, seed, position, DRAW_STREAM)

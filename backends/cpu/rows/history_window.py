@@ -93,7 +93,7 @@ def last_tokens(window: Window, size: int, reach: int) -> Ints:
 
 
 @native
-def _after_previous(tokens: Ints, end: int, token: int) -> int:
+def after_previous(tokens: Ints, end: int, token: int) -> int:
     """The place after the token's last occurrence before `end`, or 0 if it has none."""
     while end >= LANES:
         x = load(tokens, end - LANES)  # A large id may equal others as a float, but the loop below is exact.
@@ -118,7 +118,7 @@ def list_repeats(window: Window, tokens: Ints, least: int, longest: int) -> int:
     ids, amounts, size = window.ids, window.amounts, len(tokens)
     lengths, count, start, end, place = window.work[size:], 0, 0, 0, size
     while place > 1:
-        place = _after_previous(tokens, place - 1, tokens[size - 1]) if least > 0 else place - 1
+        place = after_previous(tokens, place - 1, tokens[size - 1]) if least > 0 else place - 1
         distance, most = size - place, min(longest, place)
         length = min(lengths[distance - start - 1], end - distance) if distance < end else 0
         while length < most and tokens[place - 1 - length] == tokens[size - 1 - length]:

@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba import types
 
 from ..native.formats import I32, I64, filled
-from ..native.functions import builtin, native
+from ..native.functions import builtin, inlined, native
 from ..native.vectors import lanes_of, spread
 from ..native.views import INTS, Ints, access
 
@@ -17,16 +17,15 @@ WORDS_AT_ONCE = 4 * _BLOCKS
 UNIT = 2.0**-31
 
 
-def random_words(words: Any, at: int, seed: int, position: int, stream: int, index: int) -> None:
-    """Write the 31-bit words of the stream's numbers from `index`, a multiple of 4, to `words[at : at + 32]`."""
+def philox_words(words: Any, at: int, key: int, c0: int, c1: int, c2: int, c3: int, mask: int) -> None:
+    """Write the results of the eight counters from `c0` on to `words[at : at + 32]`, with only the bits of `mask`."""
 
 
 def _philox(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """Philox4x32-10 with a block in each 64-bit lane. Only a lane's low half counts."""
-    words, at, seed, position, stream, index = values
-    first_block, k0, k1, c1, c2, c3 = (
-        spread(builder, value, _BLOCKS)
-        for value in (builder.lshr(index, I64(2)), seed, builder.lshr(seed, I64(32)), position, stream, I64(0))
+    words, at, key, *counter, mask = values
+    k0, k1, first_block, c1, c2, c3 = (
+        spread(builder, value, _BLOCKS) for value in (key, builder.lshr(key, I64(32)), *counter)
     )
     c0 = builder.add(first_block, ir.Constant(first_block.type, list(range(_BLOCKS))))
 
@@ -45,7 +44,7 @@ def _philox(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     both = list(range(2 * _BLOCKS))
     by_block = [block + word * _BLOCKS for block in range(_BLOCKS) for word in range(4)]
     output = lanes_of(builder, lanes_of(builder, c0, c1, both), lanes_of(builder, c2, c3, both), by_block)
-    output = builder.and_(output, filled(output, 0x7FFFFFFF))
+    output = builder.and_(output, spread(builder, builder.trunc(mask, I32), WORDS_AT_ONCE))
 
     def write(_: Any, pointer: Any) -> None:
         builder.store(output, pointer, align=1)
@@ -54,7 +53,13 @@ def _philox(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     return context.get_dummy_value()
 
 
-builtin(random_words, lambda *given: types.none(INTS, *[types.int64] * 5), _philox)
+builtin(philox_words, lambda *given: types.none(INTS, *[types.int64] * 7), _philox)
+
+
+@inlined
+def random_words(words: Ints, at: int, seed: int, position: int, stream: int, index: int) -> None:
+    """Write the 31-bit words of the stream's numbers from `index`, a multiple of 4, to `words[at : at + 32]`."""
+    philox_words(words, at, seed, index >> 2, position, stream, 0, 0x7FFFFFFF)
 
 
 @native

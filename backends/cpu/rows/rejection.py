@@ -10,6 +10,7 @@ from ..native.structs import Struct, constructor
 from ..native.vectors import LANES, LOWEST_POWER, exp2, load, store, total, vector, where
 from ..native.views import Ints
 from .draw import bound_tiles, draw_bounded, pick_token
+from .marked_draw import is_marked, race_in_tile
 from .mass import mass_from, summarize_and_weigh
 from .noise import exponential, random_words, uniform
 from .requests import NONE
@@ -83,10 +84,22 @@ def _weigh_residual(target: Row, drafter: Row, columns: Ints, ratio: Float32, ti
     return float(total(left))
 
 
+@Separate
+def draw_marked_residual(target: Row, drafter: Row, columns: Ints, ratio: Float32) -> int:
+    """NONE if the residual is empty."""
+    winner, lead = NONE, 0.0
+    for tile in range(target.tiles):
+        if target.maxima[tile] >= target.cutoff and _weigh_residual(target, drafter, columns, ratio, tile) > 0:
+            winner, lead = race_in_tile(target, tile, winner, lead)
+    return winner
+
+
 @native
 def _draw_residual(target: Row, drafter: Row, columns: Ints, ratio: Float32, seed: int, position: int) -> int:
+    winner, lead = draw_marked_residual(target, drafter, columns, ratio) if is_marked(target.mark) else NONE, 0.0
+    if winner != NONE:
+        return winner
     bound_tiles(target, target.cutoff, seed, position, RESIDUAL_STREAM)
-    winner, lead = NONE, 0.0
     for tile in range(target.tiles):
         if target.tile_bounds[tile] > lead:
             score = _weigh_residual(target, drafter, columns, ratio, tile) / exponential(target.tile_noise[tile])

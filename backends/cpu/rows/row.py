@@ -67,6 +67,9 @@ class Row(Struct):
     top_p_floor: Float32
     cut_temperature: float
 
+    #: The row's mark, if the call has a watermark. Otherwise it is empty.
+    mark: Ints
+
     # What `mass_from` last found. A token's power is the base-2 logarithm of its weight.
     mass: float
     mean_power: float

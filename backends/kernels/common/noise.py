@@ -53,6 +53,39 @@ def read_key(
 
 
 @triton.jit
+def words_from(
+    key_low: tensor,
+    key_high: tensor,
+    first: tensor,
+    c1: tensor,
+    c2: tensor,
+    c3: tensor,
+    COUNT: constexpr,
+    UNSIGNED: constexpr,
+    JOIN: constexpr,
+) -> tensor:
+    """The words at `first`, a multiple of 4, and on. Word i is number `i % 4` of the counter (i // 4, c1, c2, c3)."""
+    if JOIN:
+        counter = first // 4 + tl.arange(0, COUNT // 4)
+        zero = tl.zeros(counter.shape, tl.int32)
+        w0, w1, w2, w3 = philox(counter, zero + c1, zero + c2, zero + c3, key_low, key_high, UNSIGNED)
+        words = tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), (COUNT,))
+    else:
+        words = _words_at(key_low, key_high, first + tl.arange(0, COUNT), c1, c2, c3, UNSIGNED)
+    return words
+
+
+@triton.jit
+def _words_at(
+    key_low: tensor, key_high: tensor, at: tensor, c1: tensor, c2: tensor, c3: tensor, UNSIGNED: constexpr
+) -> tensor:
+    """Each lane computes four words and keeps its own."""
+    zero = tl.zeros(at.shape, tl.int32)
+    w0, w1, w2, w3 = philox(at >> 2, zero + c1, zero + c2, zero + c3, key_low, key_high, UNSIGNED)
+    return tl.where((at & 2) == 0, tl.where((at & 1) == 0, w0, w1), tl.where((at & 1) == 0, w2, w3))
+
+
+@triton.jit
 def uniform(
     key_low: tensor,
     key_high: tensor,
@@ -64,24 +97,15 @@ def uniform(
     JOIN: constexpr,
 ) -> tensor:
     """The stream's values at `first`, a multiple of 4, and on."""
-    if JOIN:
-        counter = first // 4 + tl.arange(0, COUNT // 4)
-        zero = tl.zeros(counter.shape, tl.int32)
-        w0, w1, w2, w3 = philox(counter, zero + position, zero + stream, zero, key_low, key_high, UNSIGNED)
-        u = _as_uniform(tl.reshape(tl.join(tl.join(w0, w2), tl.join(w1, w3)), (COUNT,)))
-    else:
-        u = uniform_at(key_low, key_high, position, stream, first + tl.arange(0, COUNT), UNSIGNED)
-    return u
+    return _as_uniform(words_from(key_low, key_high, first, position, stream, 0, COUNT, UNSIGNED, JOIN))
 
 
 @triton.jit
 def uniform_at(
     key_low: tensor, key_high: tensor, position: tensor, stream: tensor, at: tensor, UNSIGNED: constexpr
 ) -> tensor:
-    """The stream's values at any indices. Each lane computes four words and keeps its own."""
-    zero = tl.zeros(at.shape, tl.int32)
-    w0, w1, w2, w3 = philox(at >> 2, zero + position, zero + stream, zero, key_low, key_high, UNSIGNED)
-    return _as_uniform(tl.where((at & 2) == 0, tl.where((at & 1) == 0, w0, w1), tl.where((at & 1) == 0, w2, w3)))
+    """The stream's values at any indices."""
+    return _as_uniform(_words_at(key_low, key_high, at, position, stream, 0, UNSIGNED))
 
 
 @triton.jit

@@ -24,12 +24,14 @@ from ..common.blocks import by_tile, groups_from, job_block, load_logits, needs_
 from ..common.drafts import load_run, request_rows
 from ..common.launch import Index, Matrix, Runtime, as_words, index, kernel, tile_count
 from ..common.noise import read_key, uniform
-from ..common.scalars import BANNED, LARGEST, TILE, clamp, clean, read_below, read_temperature, row_of, weight
+from ..common.scalars import BANNED, LARGEST, TILE, clamp, clean, read_below, read_temperature, row_of
 from ..sample.draw import draw_summarized
+from ..sample.marked_draw import empty_leaders, launch_race
 from ..sample.picks import Draws, leading_tile, pick_in_tile
 from ..sample.processed import Processed, load_processed, logit_in_tile, open_processed, read_interval
 from ..sample.summary import Rows, best_tile, mass_of_tiles, store_summary, summary_length, summary_of, tiles_in
 from .acceptance import accept_drafts, empty_runs, store_run
+from .marked_residual import race_residual, replace_last_tokens
 from .verdicts import (
     ACCEPTED,
     DRAFTER,
@@ -40,6 +42,7 @@ from .verdicts import (
     USUAL,
     first_stop,
     judge_blocks,
+    probability,
     residual_of,
 )
 
@@ -82,17 +85,20 @@ def rejection_sample(
     draft_columns: Tensor | None = None,
     scaled: bool = False,
     block: bool = False,
+    marks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     rows, draws = Rows.of(logits, slots, temperature, scaled), Draws.of(seeds, positions, stream.DRAW_STREAM)
     summary = runtime.summarize(runtime, rows)
-    sampled = draw_summarized(runtime, rows, summary, None, None, draws).tokens
+    sampled = draw_summarized(runtime, rows, summary, None, None, draws, marks=marks).tokens
     if draft_logits is None:
         return accept_drafts(runtime, sampled, drafts, row_starts)
     drafter = Drafter(drafts, row_starts, draft_logits, draft_columns)
-    return verify(runtime, Target(rows, draws, sampled, summary), drafter, block)
+    return verify(runtime, Target(rows, draws, sampled, summary), drafter, block, marks)
 
 
-def verify(runtime: Runtime, target: Target, drafter: Drafter, block: bool) -> tuple[Tensor, Tensor]:
+def verify(
+    runtime: Runtime, target: Target, drafter: Drafter, block: bool, marks: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """The results of `rejection_sample`."""
     rows, (drafts, row_starts, draft_logits, draft_columns) = target.rows, drafter
     if drafts.numel() == 0:
@@ -164,6 +170,10 @@ def verify(runtime: Runtime, target: Target, drafter: Drafter, block: bool) -> t
         )
     results = {"tokens": tokens, "num_tokens": num_tokens}
     runtime.launch_rows(_emit, requests, *groups_of_residuals, runs, usual, results, **variant)
+    if marks is not None:
+        leaders, own = empty_leaders(runtime, requests, rows.vocab), {"marks": marks, "mark_stride": marks.stride(0)}
+        launch_race(runtime, race_residual, leaders, *groups_of_residuals, own, PROCESSED=variant["PROCESSED"])
+        runtime.launch(replace_last_tokens, requests, results, leaders=leaders, vocab=rows.vocab, max_drafts=max_drafts)
     return tokens, num_tokens
 
 
@@ -205,11 +215,6 @@ def _locate(
 
 
 @triton.jit
-def _probability(x: tensor, scales: tensor) -> tensor:
-    return weight(x, tl.load(scales), tl.load(scales + 1)) * tl.load(scales + 2)
-
-
-@triton.jit
 def _logits_at(source: tensor, width: tensor, column: tensor) -> tensor:
     """A drafter's logits as float32, and -inf for a column outside its row."""
     x = tl.load(source + clamp(column, width - 1)).to(tl.float32)
@@ -220,7 +225,7 @@ def _logits_at(source: tensor, width: tensor, column: tensor) -> tensor:
 def _normalize(
     summary: tensor, vocab: tensor, temperature: tensor, scales: tensor, CHUNK: constexpr
 ) -> tuple[tensor, tensor]:
-    """The best logit and 1 / total mass, which are also stored for `_probability`."""
+    """The best logit and 1 / total mass, which are also stored for `probability`."""
     best, _ = best_tile(summary, tiles_in(vocab), CHUNK)
     best = tl.maximum(best, -LARGEST)
     share = 1.0 / tl.maximum(mass_of_tiles(summary, tiles_in(vocab), BANNED, best, temperature, CHUNK), 1.0)
@@ -452,8 +457,8 @@ def _summarize_residual(
                 records, record_stride, mask, seen, counts, counts_stride,
                 row, slot, low, high, only, PROCESSED, GROUP, SIMT,
             )  # fmt: skip
-            p = _probability(x, stored) * target_weight
-            q = _probability(load_logits(source, draft_vocab, first, TILES, GROUP, SIMT), stored + DRAFTER)
+            p = probability(x, stored) * target_weight
+            q = probability(load_logits(source, draft_vocab, first, TILES, GROUP, SIMT), stored + DRAFTER)
             mass = tl.sum(by_tile(tl.maximum(p - q, 0.0)), axis=1)
             # As a summary whose live tiles all have the maximum 0.
             summary, tile = summary_of(residuals, vocab, number), first // TILE + tl.arange(0, TILES)
@@ -539,7 +544,7 @@ def _emit(
                 records, record_stride, mask, seen, counts, counts_stride,
                 row, slot, low, high, only, PROCESSED, GROUP, SIMT,
             )  # fmt: skip
-            p, q = _probability(x, stored), _probability(open_tile(source, draft_vocab, tile), stored + DRAFTER)
+            p, q = probability(x, stored), probability(open_tile(source, draft_vocab, tile), stored + DRAFTER)
             residual = tl.maximum(p * target_weight - q, 0.0)
             weights = tl.where(tl.max(residual) > 0, residual, p)
             last = pick_in_tile(weights, tile, key_low, key_high, position, _RESIDUAL_STREAM, UNSIGNED, JOIN)

@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from ..common.blocks import own_jobs
 from ..common.drafts import RUN
 from ..common.launch import kernel
-from ..common.scalars import BANNED
+from ..common.scalars import BANNED, weight
 from ..sample.summary import mass_of_tiles, summary_of, tiles_in
 
 # A draft's verdict. USUAL ends the run with the row's usual draw.
@@ -21,6 +21,12 @@ DRAFTER = constexpr(3)
 LOG_RATIO = constexpr(6)  # The logarithm of p(d) / q(d).
 UNIFORM = constexpr(7)  # The random number that tests the draft. It is 0 if the draft is not tested.
 SCALES = constexpr(8)
+
+
+@triton.jit
+def probability(x: tensor, scales: tensor) -> tensor:
+    """`scales` points to the target's or the drafter's three floats."""
+    return weight(x, tl.load(scales), tl.load(scales + 1)) * tl.load(scales + 2)
 
 
 @triton.jit
@@ -60,20 +66,20 @@ def residual_of(
     Token verification has one residual for each request, that of its first refused draft. Block verification has one
     for each draft.
     """
-    request, step, weight = number, 0, 1.0
+    request, step, share = number, 0, 1.0
     if block != 0:
         request, step = number // max_drafts, number % max_drafts
-        size, weight, passes = _weigh_block(scales + request * max_drafts * SCALES, max_drafts, step)
+        size, share, passes = _weigh_block(scales + request * max_drafts * SCALES, max_drafts, step)
         is_needed = tl.load(scales + number * SCALES + UNIFORM) > 0
         if step < size:
             # A run can end before this draft only if the draft before it passes, and that has a chance of at most w.
             earlier_uniform = tl.load(scales + (number - tl.minimum(step, 1)) * SCALES + UNIFORM)
-            is_needed = (passes == 0) & ((step == 0) | (earlier_uniform < weight))
-        weight = tl.where(is_needed, weight, -1.0)
+            is_needed = (passes == 0) & ((step == 0) | (earlier_uniform < share))
+        share = tl.where(is_needed, share, -1.0)
     else:
         step, refused = first_stop(verdicts, number, max_drafts)
-        weight = tl.where(refused, 1.0, -1.0)
-    return request, step, weight
+        share = tl.where(refused, 1.0, -1.0)
+    return request, step, share
 
 
 @kernel()
@@ -95,10 +101,10 @@ def judge_blocks(
         accepted, log_weight = tl.where(passes, size, 0), 0.0
         for step in range(1, tl.where(passes, 0, size)):
             log_weight = _after_draft(log_weight, own + (step - 1) * SCALES)
-            weight, uniform = tl.exp(log_weight), tl.load(own + (step - 1) * SCALES + UNIFORM)
-            if uniform < weight:
+            share, uniform = tl.exp(log_weight), tl.load(own + (step - 1) * SCALES + UNIFORM)
+            if uniform < share:
                 summary = summary_of(residuals, vocab, request * max_drafts + step)
                 residual = mass_of_tiles(summary, tiles_in(vocab), BANNED, 0.0, 1.0, CHUNK)
-                accepted = tl.where(uniform * (residual + (1.0 - weight)) < residual, step, accepted)
+                accepted = tl.where(uniform * (residual + (1.0 - share)) < residual, step, accepted)
         lane = tl.arange(0, RUN)
         tl.store(verdicts + request * max_drafts + lane, tl.where(lane < accepted, ACCEPTED, REFUSED), mask=lane < size)

@@ -40,8 +40,10 @@ from .cut_rules import RuleTables
 from .cutoff import CutTables
 from .edits import Edits, row_edits
 from .intervals import _cut
+from .marked_draw import draw_marked
 from .picks import Drawn, Draws, needed_logit, open_between, pick_in_tile, read_forced, winning_tile
 from .plans import INTERVALS, NO_DRAW, ONLY_CUT_ROWS, PLAN_LENGTH, SECOND_TRY, TAKES_BEST, TOKENS, plan_of, read_int
+from .processed import Processed
 from .search import SUM_FOR_TOP_P, interval_above
 from .summary import Rows, best_of, mass_of_tiles, summary_of, tiles_in
 from .sweep import keys_of, mass_of_spans
@@ -110,10 +112,13 @@ def draw_summarized(
     cuts: Cuts | None,
     draws: Draws,
     exact: bool = False,
+    marks: Tensor | None = None,
 ) -> Drawn:
     """Each row's token, from the runtime's own second phase. With `exact` the rows' intervals are valid too."""
-    wanted = TOKENS.value | INTERVALS.value * exact
+    wanted = TOKENS.value | INTERVALS.value * (exact or marks is not None)
     drawn: Drawn = runtime.cut_and_draw(runtime, rows, summary, edits, cuts or Cuts.of(rows), draws, wanted)
+    if marks is not None:
+        draw_marked(runtime, rows, summary, Processed.of(edits or Edits.none(rows.slots), drawn), marks, drawn.tokens)
     return drawn
 
 

@@ -23,10 +23,11 @@ def gumbel_sample(
     positions: Tensor,
     scaled: bool = False,
     drafting: bool = False,
+    marks: Tensor | None = None,
 ) -> Tensor:
     draws = Draws.of(seeds, positions, DRAFT_STREAM if drafting else DRAW_STREAM)
     rows = Rows.of(logits, slots, temperature, scaled)
-    return draw_summarized(runtime, rows, runtime.summarize(runtime, rows), None, None, draws).tokens
+    return draw_summarized(runtime, rows, runtime.summarize(runtime, rows), None, None, draws, marks=marks).tokens
 
 
 @implements
@@ -42,9 +43,11 @@ def sample(
     row_starts: Tensor | None = None,
     parents: Tensor | None = None,
     forced: Tensor | None = None,
+    marks: Tensor | None = None,
 ) -> SampleResult:
     tables = edit_tables(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
     cuts = Cuts.of_state(rows, state)
     summary = runtime.summarize(runtime, rows, tables, rules=cuts.rules)
-    return SampleResult(draw_summarized(runtime, rows, summary, tables and tables.edits, cuts, draws).tokens)
+    drawn = draw_summarized(runtime, rows, summary, tables and tables.edits, cuts, draws, marks=marks)
+    return SampleResult(drawn.tokens)

@@ -48,6 +48,7 @@ def sample_and_score(
     draft_logits: Tensor | None = None,
     draft_columns: Tensor | None = None,
     block: bool = False,
+    marks: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     tables = edit_tables(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
@@ -62,7 +63,7 @@ def sample_and_score(
     first_moments = None if not scores else moments if by_mode else raw_scorer.empty_moments(runtime, logits, k)
     summary = runtime.summarize(runtime, rows, tables, first_moments, cuts.rules, by_mode)
     needs_intervals = moments is not None or sampling_mask
-    drawn = draw_summarized(runtime, rows, summary, tables and tables.edits, cuts, draws, exact=needs_intervals)
+    drawn = draw_summarized(runtime, rows, summary, tables and tables.edits, cuts, draws, needs_intervals, marks)
     tokens, processed = drawn.tokens, Processed.of(tables.edits if tables else Edits.none(rows.slots), drawn)
 
     kept = runtime.empty(torch.int32, rows.size, words_for(rows.vocab) * sampling_mask)
@@ -74,7 +75,7 @@ def sample_and_score(
     if draft_logits is not None:
         assert drafts is not None and row_starts is not None and moments is not None
         target = Target(rows, draws, tokens, moments, PLANES.value, rows.size, processed)
-        runs, _ = verify(runtime, target, Drafter(drafts, row_starts, draft_logits, draft_columns), block)
+        runs, _ = verify(runtime, target, Drafter(drafts, row_starts, draft_logits, draft_columns), block, marks)
         tokens = tokens_by_row(runtime, runs, row_starts, rows.size)
         if sampling_mask:  # Only now is it known which rows have a token.
             summarize_kept(runtime, rows, summary, processed, tokens, forced, kept=kept)

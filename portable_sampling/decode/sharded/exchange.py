@@ -84,7 +84,7 @@ class Exchange:
     def call_for_window(self, call: SampleCall, whole_rows: Tensor) -> SampleCall:
         """The arguments of `sample` for this rank's window. A request outside the window owns no rows in it."""
         rows = self.rows
-        by_row = ["slots", "positions", "forced", *(["mask"] if call.mask_rows is None else [])]
+        by_row = ["slots", "positions", "forced", "marks", *(["mask"] if call.mask_rows is None else [])]
         changes = {name: tensor[rows] for name in by_row if (tensor := getattr(call, name)) is not None}
         if call.mask_rows is not None:
             changes["mask_rows"] = call.mask_rows - rows.start

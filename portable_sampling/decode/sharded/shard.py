@@ -75,9 +75,10 @@ class VocabShard:
         row_starts: Tensor | None = None,
         parents: Tensor | None = None,
         forced: Tensor | None = None,
+        marks: Tensor | None = None,
     ) -> SampleResult:
         """Return what `ops.sample` gives for the whole rows."""
-        call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents, forced)
+        call = SampleCall(logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents, forced, marks)
         with self._link.guard():
             call = SampleCall(**self._agreed("sample", call.by_name()))
             exchange = Exchange(self._link, self._slices, len(logits), call.drafts)

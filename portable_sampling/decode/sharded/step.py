@@ -45,7 +45,11 @@ class ShardedStepRunner(StepRunner):
     def shared_seed(self, seed: int, given: bool) -> int:
         """Inside `guard`, check that all ranks have built the same sampler. Returns the first rank's seed."""
         self._link.agree({"call": "Sampler", "seed": seed if given else None, **vars(self._config)})
-        high, low = self._link.gather_on_host(divmod(seed, 2**32))[0]
+        keys = [] if (watermark := self._config.watermark) is None else watermark.arguments("cpu")["keys"].tolist()
+        by_rank = self._link.gather_on_host([*divmod(seed, 2**32), *keys])
+        if any(numbers[2:] != keys for numbers in by_rank):
+            raise ValueError("the ranks disagree: their watermarks have different keys")
+        high, low = by_rank[0][:2]
         return high * 2**32 + low
 
     def guard(self) -> AbstractContextManager[None]:
