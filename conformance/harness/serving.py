@@ -206,7 +206,7 @@ def _variants(ops: Ops) -> Iterator[Variants]:
 @functools.lru_cache(maxsize=1)
 def _warm_up(ops: Ops) -> Variants:
     with _variants(ops) as found:
-        ops.warm_up(_SHAPE.vocab, _SHAPE.dtype, training=True, head=True)
+        ops.warm_up(_SHAPE.vocab, _SHAPE.dtype, training=True, head=True, watermark=True)
     return found
 
 

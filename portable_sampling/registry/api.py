@@ -214,7 +214,14 @@ class Ops(StageOps):
         return declare_ranges(bounds)
 
     def warm_up(
-        self, vocab_size: int, dtype: torch.dtype, *, drafts: bool = True, training: bool = False, head: bool = False
+        self,
+        vocab_size: int,
+        dtype: torch.dtype,
+        *,
+        drafts: bool = True,
+        training: bool = False,
+        head: bool = False,
+        watermark: bool = False,
     ) -> None:
         """Run every op in every variant, so that no later call with this vocabulary and dtype compiles anything.
 
@@ -225,12 +232,16 @@ class Ops(StageOps):
             drafts: False leaves out what only speculative decoding needs.
             training: True adds the two passes of `replay_logprobs`, which serving does not need.
             head: True adds `screen_logits`, for an output layer whose weights have this dtype.
+            watermark: True adds `mark_rows`, and the draws with `marks`.
         """
         names = [name for name, op in (OPS | FUSED_OPS).items() if drafts or not _is_for_drafts(op)]
         calls = {name: (dtype, torch.float32) for name in names if training or name not in TRAINING_OPS}
         if not head:
             del calls["screen_logits"]
+        if not watermark:
+            del calls["mark_rows"]
         rare = [*examples.rare_in_steps((), drafts), *examples.rare_in_steps(examples.SIDE_OUTPUTS, drafts)]
+        rare += [group | {"marks"} for group in rare if watermark]
         warm_up(self.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=rare)
 
 
