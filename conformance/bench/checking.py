@@ -82,6 +82,11 @@ class Examiner:
         }
         if "draft_logits" in workload.uses:
             extra["draft_logits"] = workload.draft_logits[self._requests].cpu()
+        if (watermark := workload.setting.outputs.get("watermark")) is not None:
+            names = ("marked", "seeds", "history", "prompt_lengths", "lengths")
+            tables = {name: getattr(workload, name)[self._requests].cpu() for name in names}
+            settings = {"vocab_size": workload.vocab_size, **watermark.arguments("cpu")}
+            extra["marks"] = OPS["mark_rows"].reference(self._given["slots"], **tables, **settings)
         tokens, _, logprobs, _, _, entropy, kept = sample_and_score(**self._given, **extra)
         if "drafts" in self._given:
             tokens, _ = OPS["accept_drafts"].reference(tokens, self._given["drafts"], self._given["row_starts"])

@@ -38,9 +38,8 @@ def our_route(ops: Ops, workload: Workload) -> Route:
     sizes, stages = (workload.vocab_size, workload.batch, workload.max_length), workload.setting.stages
     options = {"max_drafts": workload.case.drafts, **workload.setting.outputs}
     sampler = Sampler(ops, *sizes, stages=[stage.name for stage in stages], **options)
-    requests = workload.history.cpu(), workload.held, workload.params, workload.seeds.tolist()
-    for tokens, length, params, seed in zip(*requests, strict=True):
-        sampler.add(tokens[:length].tolist(), replace(params, seed=seed))
+    for request, (params, seed) in enumerate(zip(workload.params, workload.seeds.tolist(), strict=True)):
+        workload.add_request(sampler, request, replace(params, seed=seed))
     names = ("mask", "drafts", "row_starts", "parents", "draft_logits")
     optional = {name: getattr(workload, name) for name in names if name in workload.uses}
     return Route("", partial(sampler.step, workload.logits, workload.slots, **optional), stateful=True)

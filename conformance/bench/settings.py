@@ -2,14 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
-from portable_sampling import SamplingParams
+from portable_sampling import SamplingParams, Watermark
 from portable_sampling.ops import state
 from portable_sampling.ops.coarse_copy import CoarseCopy
 from portable_sampling.ops.tensors import MAX_VOCAB
 from portable_sampling.stages.base import Stages
 from portable_sampling.stages.table import RULES as BUILT_IN_RULES
+from portable_sampling.stages.watermark import Scheme
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Setting:
     ending: tuple[int, ...] = ()
     #: How many of the best tokens `topk_logprobs` reports, or the whole vocabulary if that is smaller.
     k: int = 20
-    #: For a step: the arguments of `Sampler` that turn its side outputs or its soft cap on.
+    #: For a step: the arguments of `Sampler` that turn its side outputs, its soft cap or its watermark on.
     outputs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -150,12 +151,23 @@ SOFT_CAPS = {
     "soft-cap-logprobs": Setting((replace(_TRUNCATED, logprobs=0),), outputs={"soft_cap": 30.0, "max_logprobs": 0}),
 }
 
+#: By name: a setting of `DRAWS`, and the engine whose watermark is added to it.
+WATERMARKED = {
+    f"{name}-marked-as-{scheme}": (name, scheme)
+    for name in ("top-k-top-p", "min-p", "temperature")
+    for scheme in get_args(Scheme)
+}
+
 SETTINGS = {
     **DRAWS,
     **SOFT_CAPS,
     **RULES,
     **DEEP_CUTS,
     **SIDE_OUTPUTS,
+    **{
+        name: replace(DRAWS[plain], outputs={"watermark": Watermark(scheme, 1)})
+        for name, (plain, scheme) in WATERMARKED.items()
+    },
     **LONG_LISTS,
     **LONG_LOGPROBS,
     **{name: setting for name, (_, setting) in ONE_LARGE.items()},

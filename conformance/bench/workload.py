@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from portable_sampling import SamplingParams, SlotState
+from portable_sampling import Sampler, SamplingParams, SlotState
 from portable_sampling.batched.training import replay_forward
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
@@ -156,6 +156,13 @@ class Workload:
         if "logits" in made:
             torch.index_select(pool.rows, 0, self._pool_rows, out=self.logits)
 
+    def add_request(self, sampler: Sampler, request: int, params: SamplingParams, vocab: int | None = None) -> None:
+        """Give a sampler one of the requests, with its tokens. `vocab` folds their ids into a smaller vocabulary."""
+        tokens = (self.history[request, : self.held[request]] % (vocab or self.vocab_size)).tolist()
+        slot = sampler.add(tokens[: (length := int(self.prompt_lengths[request]))], params)
+        if tokens[length:]:
+            sampler.append(slot, tokens[length:])
+
     def restore(self, names: Iterable[str]) -> None:
         """Undo the writes to these tables, and to any that were named before. The first call must precede them."""
         for name in set(names) - {"logits"} - set(self._originals):
@@ -172,6 +179,14 @@ class Workload:
     def _bitset(self, bits: Tensor) -> Tensor:
         weights = 1 << torch.arange(32, dtype=_INT, device=self.device)
         return (bits.view(len(bits), -1, 32) * weights).sum(dim=2, dtype=_INT)
+
+    @cached_property
+    def marked(self) -> Tensor:
+        return torch.ones(self.batch, dtype=_INT, device=self.device)
+
+    @cached_property
+    def keys(self) -> Tensor:
+        return self._arange(2)
 
     @cached_property
     def soft_cap(self) -> Tensor:
@@ -307,11 +322,12 @@ class Workload:
 
     @property
     def prompt_length(self) -> int:
-        return LENGTH if self.case.op == STEP else LENGTH // 2  # A `Sampler` can only be given a prompt.
+        """A step's requests are all prompt, unless a watermark needs output to take its context from."""
+        return LENGTH if self.case.op == STEP and "watermark" not in self.setting.outputs else LENGTH // 2
 
     @cached_property
     def prompt_lengths(self) -> Tensor:
-        lengths = self.held if self.case.op == STEP else [self.prompt_length] * self.batch
+        lengths = self.held if self.prompt_length == LENGTH else [self.prompt_length] * self.batch
         return torch.tensor(lengths, dtype=_INT, device=self.device)
 
     @cached_property

@@ -28,6 +28,7 @@ _SCHEMES = {"vllm": VLLM, "sglang": SGLANG}
 _SEARCHES = {"none": NOWHERE, "output": IN_OUTPUT, "all": IN_ALL}
 _KEY_TEXTS = {VLLM: ("[0-9]{1,20}", 10, "decimal"), SGLANG: ("(0[xX])?[0-9a-fA-F]{1,16}", 16, "hexadecimal")}
 
+Scheme = Literal["vllm", "sglang"]
 Keys = Annotated[Tensor, t.Layout("2", torch.int64)]
 
 
@@ -53,7 +54,7 @@ class Watermark:
 
     def __init__(
         self,
-        scheme: Literal["vllm", "sglang"],
+        scheme: Scheme,
         key: int | str,
         *,
         second_key: int | str | None = None,

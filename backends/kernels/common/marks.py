@@ -48,7 +48,7 @@ def read_mark(mark: tensor) -> tuple[tensor, tensor, tensor, tensor, tensor, ten
     scheme, low, high = tl.load(mark), tl.load(mark + 1), tl.load(mark + 2)
     c0, c1, c2, c3 = tl.load(mark + 3), tl.load(mark + 4), tl.load(mark + 5), tl.load(mark + 6)
     is_vllm = scheme == VLLM
-    c0 = tl.where(is_vllm, c0, murmur_mix(murmur_mix(murmur_mix(0, low), high), c0))
+    c0 = tl.where(is_vllm, c0, murmur_mix(murmur_mix(murmur_mix(tl.zeros_like(low), low), high), c0))
     return is_vllm | (scheme == SGLANG), is_vllm, low ^ c3, high ^ _TOKEN_DOMAIN, c0, c1, c2
 
 

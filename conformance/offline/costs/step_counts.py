@@ -41,6 +41,8 @@ _STANDARD = (
 )
 _MOST_LAUNCHES = 8
 _LARGE_BATCH = 256
+#: A marked step's chain and traffic may be this many times those of the same step without a watermark.
+_MARKED_SHARE = 1.5
 
 
 def _targets() -> Iterator[tuple[steps.Step, dict[str, float]]]:
@@ -57,7 +59,8 @@ def _targets() -> Iterator[tuple[steps.Step, dict[str, float]]]:
         yield step, {"traffic": 2.5, "torch_calls": 0}
     for step in steps.TRAINING:
         yield step, {"traffic": 3.5}
-    yield steps.DRAFT_MODEL, {"torch_calls": 0}
+    for step in (steps.DRAFT_MODEL, steps.MIN_P, *steps.MARKED):
+        yield step, {"torch_calls": 0}
 
 
 NAMES = (steps.TEMPERATURE.name, *(step.name for step, _ in _targets()))
@@ -83,6 +86,9 @@ def measure(backend: str, names: Collection[str], model_logits: str) -> tuple[St
     for step, targets in _targets():
         if step.name in names:
             scaled = {name: most * (base.loads if name == "loads" else 1) for name, most in targets.items()}
+            if (plain := steps.MARKED.get(step)) is not None:
+                unmarked = _count(backend, plain, ops, workload_for(plain.case()))
+                scaled |= {name: _MARKED_SHARE * getattr(unmarked, name) for name in ("chain", "traffic")}
             found.append(replace(_count(backend, step, ops, workload_for(step.case())), targets=scaled))
     return tuple(found)
 

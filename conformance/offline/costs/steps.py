@@ -22,7 +22,7 @@ class Step:
     name: str
     #: The name of a setting of the benchmark, and the changes to its sampling parameters.
     setting: str
-    changes: Mapping[str, Any] = field(default_factory=dict)
+    changes: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     source: Source = "model"
     batch: int = 1
@@ -45,7 +45,7 @@ class Step:
         options = {"max_logprobs": params.logprobs, "max_drafts": self.drafts, **workload.setting.outputs}
         sampler = ps.Sampler(ops, vocab, self.batch, workload.max_length, **options)
         for slot in range(min(self.batch, COUNTED_REQUESTS)):
-            sampler.add((workload.history[slot, : workload.held[slot]] % vocab).tolist(), replace(params, seed=slot))
+            workload.add_request(sampler, slot, replace(params, seed=slot), vocab)
         names = ("mask", "drafts", "row_starts", "draft_logits")
         optional = {name: getattr(workload, name) for name in names if name in workload.uses}
         slots = workload.slots.masked_fill(workload.slots >= COUNTED_REQUESTS, -1)
@@ -94,6 +94,12 @@ SIDE_OUTPUTS = (
     Step("top-p with processed log-probabilities", "top-p-processed-logprobs"),
     Step("top-p with the sampling mask", "top-p-sampling-mask"),
 )
+MIN_P = Step("min-p", "min-p")
+#: Steps with a watermark, and the same steps without it.
+MARKED = {
+    Step("top-k and top-p, with a watermark", "top-k-top-p-marked-as-vllm"): TOP_K_TOP_P,
+    Step("min-p, with a watermark", "min-p-marked-as-vllm"): MIN_P,
+}
 DRAFT_MODEL = Step("with 3 drafts and their logits", "draft-model", drafts=3)
 TRAINING = (
     TrainingStep("replay_logprobs, both passes", "temperature"),
