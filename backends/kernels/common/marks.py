@@ -53,6 +53,21 @@ def read_mark(mark: tensor) -> tuple[tensor, tensor, tensor, tensor, tensor, ten
 
 
 @triton.jit
+def _best(weights: tensor, words: tensor, BELOW: constexpr, ABOVE: constexpr) -> tuple[tensor, tensor]:
+    """The highest score, and the first lane that has it.
+
+    In units of 2^-32, a uniform is its word plus BELOW. Near 1 only its complement keeps its digits, and the low half
+    of that is ABOVE minus the word's.
+    """
+    high, low = _shifted(words, 16).to(tl.float32), (words & 0xFFFF).to(tl.float32)
+    uniform = (high * 65536.0 + (low + BELOW)) * (1.0 / 4294967296.0)
+    complement = ((65535.0 - high) * 65536.0 + (ABOVE - low)) * (1.0 / 4294967296.0)
+    scores = weights / tl.where(uniform < 0.5, -tl.log(uniform), exponential(complement))
+    score = tl.max(scores)
+    return score, tl.min(tl.where(scores == score, tl.arange(0, scores.shape[0]).to(tl.float32), LARGEST))
+
+
+@triton.jit
 def race(
     x: tensor,
     first: tensor,
@@ -74,23 +89,11 @@ def race(
     A token's score is its weight over its keyed exponential. `lead` is the winner's score, and weights are relative to
     `maximum`, the largest logit so far. Start with -LARGEST, 0 and -1. `winner` is a float.
     """
-    lane = tl.arange(0, x.shape[0])
-    # Each uniform is built in two halves, and so is its complement, which keeps the digits of a uniform near 1.
-    if is_vllm:
-        word = words_from(key_low, key_high, first, c0, c1, c2, x.shape[0], UNSIGNED, JOIN)
-        rest = _shifted(word & 0xFFFF, 8).to(tl.float32) * 256.0
-        below, above = rest + 256.0, 65536.0 - rest
+    new_maximum, lane = larger(maximum, tl.max(x)), tl.arange(0, x.shape[0])
+    weights, lead = weight(x, new_maximum, temperature), lead * weight(maximum, new_maximum, temperature)
+    if is_vllm:  # Each branch gives only scalars. With a vector, Ascend's compiler needs five times the memory.
+        words = words_from(key_low, key_high, first, c0, c1, c2, x.shape[0], UNSIGNED, JOIN)
+        score, place = _best(weights, words & -256, 256.0, 65536.0)
     else:
-        word = murmur_finish(murmur_mix(c0, first + lane), 4)
-        rest = (word & 0xFFFF).to(tl.float32)
-        below, above = rest + 0.5, 65535.5 - rest
-    half = _shifted(word, 16).to(tl.float32)
-    uniform = (half * 65536.0 + below) * (1.0 / 4294967296.0)
-    complement = ((65535.0 - half) * 65536.0 + above) * (1.0 / 4294967296.0)
-    noise = tl.where(uniform < 0.5, -tl.log(uniform), exponential(complement))
-
-    new_maximum = larger(maximum, tl.max(x))
-    scores, lead = weight(x, new_maximum, temperature) / noise, lead * weight(maximum, new_maximum, temperature)
-    score = tl.max(scores)
-    token = tl.min(tl.where(scores == score, (first + lane).to(tl.float32), LARGEST))
-    return new_maximum, larger(score, lead), tl.where(score > lead, token, winner)
+        score, place = _best(weights, murmur_finish(murmur_mix(c0, first + lane), 4), 0.5, 65535.5)
+    return new_maximum, larger(score, lead), tl.where(score > lead, place + first.to(tl.float32), winner)
