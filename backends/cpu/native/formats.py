@@ -30,8 +30,8 @@ def vector_of(element: Any, like: Any) -> Any:
 
 
 def filled(like: Any, value: float) -> Any:
-    """A constant of the same vector type as `like`."""
-    return ir.Constant(like.type, [value] * like.type.count)
+    """A constant of the same scalar or vector type as `like`."""
+    return ir.Constant(like.type, [value] * like.type.count if isinstance(like.type, ir.VectorType) else value)
 
 
 def widen(context: Any, builder: Any, stored: Any, source: Format) -> Any:

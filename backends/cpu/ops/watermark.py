@@ -12,7 +12,7 @@ from ..native.kernels import LaunchSpec, kernel
 from ..native.views import IndexMatrix, Indices, IntMatrix, Ints, Longs
 from ..rows.bitsets import fill
 from ..rows.history_window import after_previous
-from ..rows.marked_draw import murmur_finish, murmur_mix
+from ..rows.murmur import murmur_finish, murmur_mix
 from ..rows.noise import WORDS_AT_ONCE, philox_words
 from ..rows.requests import NONE, PATH, earlier_drafts, ends_with, find_owners, slot_of
 
@@ -47,15 +47,15 @@ def _hash_with_murmur(context: Ints) -> int:
     state = 0
     for at in range(len(context)):
         state = murmur_mix(state, context[at])
-    return murmur_finish(state, len(context))
+    return int(murmur_finish(state, len(context)))
 
 
 @native
 def _murmur_coin(keys: Longs, hashed: int) -> int:
     state = 0
     for at in range(2):
-        state = murmur_mix(murmur_mix(state, keys[at] & WORD), keys[at] >> 32)
-    return murmur_finish(murmur_mix(state, hashed), 5)
+        state = murmur_mix(murmur_mix(state, keys[at]), keys[at] >> 32)
+    return int(murmur_finish(murmur_mix(state, hashed), 5))
 
 
 def _spec(given: Arguments) -> LaunchSpec:

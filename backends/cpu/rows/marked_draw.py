@@ -5,13 +5,14 @@ That noise belongs to single tokens, so every tile that is heavy enough to win i
 
 import math
 
-from portable_sampling.ops.marks import FINISHERS, NOISE_RANGE, SCRAMBLERS, SGLANG, STATE_STEP, TOKEN_DOMAIN, VLLM, WORD
+from portable_sampling.ops.marks import NOISE_RANGE, SGLANG, TOKEN_DOMAIN, VLLM, WORD
 from portable_sampling.ops.stream import TILE
 
 from ..native.functions import Float32, float32, inlined, native
 from ..native.separate import Separate
 from ..native.vectors import LANES, bits_of, load, lowest_bit, maximum, where
 from ..native.views import IntMatrix, Ints
+from .murmur import murmur_mix, murmur_words
 from .noise import WORDS_AT_ONCE, philox_words
 from .requests import NONE
 from .row import Row, cutoff_at, weigh_tile
@@ -19,26 +20,6 @@ from .row import Row, cutoff_at, weigh_tile
 # An exponential is never below the complement of its uniform. These are the least complements, a little too small.
 _LEAST_OF_VLLM, _LEAST_OF_SGLANG = 0.999 * 2.0**-24, 0.999 * 2.0**-33
 _WORD_UNIT = float32(0.999 * 2.0**-32)
-
-
-@inlined
-def _rotated(word: int, bits: int) -> int:
-    return (word << bits | word >> (32 - bits)) & WORD
-
-
-@inlined
-def murmur_mix(state: int, word: int) -> int:
-    """MurmurHash3's state after one more word."""
-    scrambled = _rotated(word * SCRAMBLERS[0] & WORD, 15) * SCRAMBLERS[1] & WORD
-    return (_rotated(state ^ scrambled, 13) * 5 + STATE_STEP) & WORD
-
-
-@inlined
-def murmur_finish(state: int, num_words: int) -> int:
-    state ^= 4 * num_words
-    state = (state ^ state >> 16) * FINISHERS[0] & WORD
-    state = (state ^ state >> 13) * FINISHERS[1] & WORD
-    return state ^ state >> 16
 
 
 @inlined
@@ -59,9 +40,7 @@ def _fill_words(words: Ints, mark: Ints, first: int) -> None:
         key = (mark[1] ^ mark[6]) & WORD | (mark[2] ^ TOKEN_DOMAIN) << 32
         philox_words(words, 0, key, first >> 2, mark[3], mark[4], mark[5], WORD)
     else:
-        state = murmur_mix(murmur_mix(murmur_mix(0, mark[1]), mark[2]), mark[3])
-        for at in range(WORDS_AT_ONCE):
-            words[at] = murmur_finish(murmur_mix(state, first + at), 4)
+        murmur_words(words, murmur_mix(murmur_mix(murmur_mix(0, mark[1]), mark[2]), mark[3]), first)
 
 
 @inlined

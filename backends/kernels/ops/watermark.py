@@ -15,10 +15,11 @@ from ..common.launch import Runtime, as_words, index, kernel, optional_matrix
 from ..common.marks import MARK_WORDS, VLLM, murmur_finish, murmur_mix
 from ..common.noise import philox
 from ..common.scalars import MAX_INT, clamp, larger, read_below, row_of, smaller
-from ..common.text import text_end, token_in, tokens_in
-from ..sample.edit_tables import limit, text_lanes
+from ..common.text import text_end, token_in
+from ..sample.edit_tables import limit
 
 _CONTEXT_DOMAIN, _KEY_STREAM = constexpr(definition.CONTEXT_DOMAIN), constexpr(watermark.KEY_STREAM)
+_LANES = constexpr(1024)
 
 
 @implements
@@ -65,30 +66,27 @@ def mark_rows(
         limit_low=coin_limit & 0xFFFF,
         marks=marks,
         warps=runtime.block_warps,
-        TEXT_LANES=text_lanes(runtime),
     )
     return marks
 
 
 @triton.jit
-def _is_repeated(
-    past: tensor,
-    length: tensor,
-    drafts: tensor,
-    end: tensor,
-    first: tensor,
-    width: tensor,
-    LANES: constexpr,
-    SIMT: constexpr,
-) -> tensor:
+def _is_repeated(past: tensor, length: tensor, drafts: tensor, end: tensor, first: tensor, width: tensor) -> tensor:
     """Whether the text's last `width` tokens also come just before one of its positions from `first` on."""
-    found = 0.0
-    for start in range(first, end, LANES):
-        same = tl.where(start + tl.arange(0, LANES) < end, 1.0, 0.0)
+    found, in_history = 0.0, smaller(length + 1, end)
+    for start in range(first, in_history, _LANES):
+        at = start + tl.arange(0, _LANES)
+        same = tl.where(at < in_history, 1.0, 0.0)
         for back in range(1, width + 1):
-            earlier = tokens_in(past, length, drafts, end, start - back, LANES, SIMT)
+            earlier = tl.load(past - back + at, mask=at < in_history, other=0)
             same = tl.where(earlier == token_in(past, length, drafts, end - back), same, 0.0)
         found = larger(found, tl.max(same))
+    for place in range(larger(first, in_history), end):  # These few positions follow a draft.
+        is_same = 1.0
+        for step in range(1, width + 1):
+            token = token_in(past, length, drafts, place - step)
+            is_same = tl.where(token == token_in(past, length, drafts, end - step), is_same, 0.0)
+        found = larger(found, is_same)
     return found > 0
 
 
@@ -120,8 +118,6 @@ def _mark_rows(
     limit_high: tensor,
     limit_low: tensor,
     marks: tensor,
-    TEXT_LANES: constexpr,
-    SIMT: constexpr,
     UNSIGNED: constexpr,
 ) -> None:
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
@@ -133,7 +129,7 @@ def _mark_rows(
             first_in_output = clamp(tl.load(prompt_lengths + slot), MAX_INT - width) + tl.where(is_vllm, width, 0)
             is_on = (tl.load(marked + slot) != 0) & (end >= tl.where(is_vllm, first_in_output, 1))
             first = tl.where(is_on, larger(larger(first_in_output * in_output, width), end - searched), end)
-            if is_on & (_is_repeated(past, length, drafts, end, first, width, TEXT_LANES, SIMT) == 0):
+            if is_on & (_is_repeated(past, length, drafts, end, first, width) == 0):
                 begin, zero = larger(end - width, 0), tl.full((), 0, tl.int32)
                 if is_vllm:
                     seed_low, seed_high = tl.load(seeds + 2 * slot), tl.load(seeds + 2 * slot + 1)
