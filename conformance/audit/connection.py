@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 from ..errors import UsageError
 
 KEY_VARIABLE = "PORTABLE_SAMPLING_API_KEY"
+#: How often a request is sent again after HTTP 429. Without a Retry-After header, the waits add up to about a minute.
+MOST_RETRIES = 10
 _LONGEST_MESSAGE = 300
 
 
@@ -40,6 +42,27 @@ def base_url(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
 
 
+def _http_client() -> Any:
+    import openai
+
+    class Client(openai.DefaultHttpxClient):
+        """Lets the package retry only HTTP 429. Any other failure is a finding, and may depend on the drawn tokens."""
+
+        def send(self, request: Any, **options: Any) -> Any:
+            try:
+                response = super().send(request, **options)
+            except Exception as error:  # The package does not retry an error of its own.
+                if "Timeout" in type(error).__name__:
+                    raise openai.APITimeoutError(request) from error
+                raise openai.APIConnectionError(request=request) from error
+            if response.status_code != 429:
+                response.headers["x-should-retry"] = "false"
+            return response
+
+    # A proxy from the environment, or a redirect, would take the key to a host that the user did not name.
+    return Client(trust_env=False, follow_redirects=False, verify=ssl.create_default_context())
+
+
 class Connection:
     def __init__(self, url: str, key: str, timeout: float) -> None:
         self.url, self._key = base_url(url), key.strip().removeprefix("Bearer ")
@@ -50,12 +73,12 @@ class Connection:
         with mock.patch.dict(os.environ, others, clear=True):
             import openai
 
-            # A proxy from the environment, or a redirect, would take the key to a host that the user did not name.
-            direct = openai.DefaultHttpxClient(
-                trust_env=False, follow_redirects=False, verify=ssl.create_default_context()
-            )
             self._client = openai.OpenAI(
-                base_url=self.url, api_key=self._key or "none", timeout=timeout, max_retries=0, http_client=direct
+                base_url=self.url,
+                api_key=self._key or "none",
+                timeout=timeout,
+                max_retries=MOST_RETRIES,
+                http_client=_http_client(),
             )
 
     def close(self) -> None:
@@ -86,7 +109,7 @@ class Connection:
         if status in (401, 403):  # Such an answer often quotes a part of the key.
             return ServerError(f"the server denies access (HTTP {status}): put its API key in {KEY_VARIABLE}")
         if status == 429:
-            return ServerError("the server limits the rate of requests (HTTP 429): lower --concurrency")
+            return ServerError("the server keeps limiting the rate of requests (HTTP 429): lower --concurrency")
         text = self._shortened(body.get("message", body) if isinstance(body, dict) else body)
         kind = Refused if status in (400, 422) else NotFound if status in (404, 405, 501) else ServerError
         return kind(f"HTTP {status}: {text}")

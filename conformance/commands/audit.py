@@ -33,7 +33,7 @@ def run(options: argparse.Namespace) -> int:
     require("msgspec", "numpy", "openai", "tqdm")
     from tqdm import tqdm
 
-    from ..audit.connection import KEY_VARIABLE, Connection
+    from ..audit.connection import KEY_VARIABLE, MOST_RETRIES, Connection
     from ..audit.report import render, write_audit
     from ..audit.runner import chosen_checks, most_requests, run_audit
     from ..audit.server import NEGOTIATION_REQUESTS, Server
@@ -43,7 +43,8 @@ def run(options: argparse.Namespace) -> int:
         check_writable(options.json)
     connection = Connection(options.url, os.environ.get(KEY_VARIABLE, ""), options.timeout)
     most, chat = most_requests(checks, options.draws), options.endpoint and options.endpoint == "chat"
-    print(f"Sending at most {most:,} requests to {connection.redacted(connection.url)}.", file=sys.stderr)
+    retries = f"One that gets HTTP 429 is retried up to {MOST_RETRIES} times."
+    print(f"Sending at most {most:,} requests to {connection.redacted(connection.url)}. {retries}", file=sys.stderr)
     interval = 0.1 if sys.stderr.isatty() else 10
     with contextlib.closing(connection), tqdm(total=most, unit="request", leave=False, mininterval=interval) as bar:
 

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from simulated_server import Simulated
 
-from portable_sampling_conformance.audit.connection import KEY_VARIABLE, Refused, base_url
+from portable_sampling_conformance.audit.connection import KEY_VARIABLE, MOST_RETRIES, Refused, base_url
 from portable_sampling_conformance.audit.report import read_audit, write_audit
 from portable_sampling_conformance.cli import main
 
@@ -109,7 +109,7 @@ def test_the_key_is_sent_and_reaches_no_output(serve, tmp_path):
     [
         ((401, {"error": {"message": f"wrong key {KEY[:9]}..."}}, {}), KEY_VARIABLE),
         ((404, {"error": {"message": "no such model"}}, {}), "HTTP 404: no such model"),
-        ((429, {}, {}), "lower --concurrency"),
+        ((429, {}, {"retry-after-ms": "1"}), "lower --concurrency"),
         ((200, b"<html>", {}), "not JSON"),
         ((200, b"<html>", {"content-type": "text/html"}), "not a completion"),
         ((200, {"choices": []}, {}), "no choices"),
@@ -120,6 +120,29 @@ def test_a_server_that_gives_no_completion_is_explained(serve, answer, cause, mo
     assert audit(serve(lambda *_: answer)) == 2
     error = capsys.readouterr().err
     assert cause in error and KEY[:6] not in error
+
+
+def test_only_a_rate_limit_is_retried(serve, tmp_path, capsys):
+    limited = 429, {}, {"retry-after-ms": "1"}
+    server = serve(lambda path, body: limited if len(server.seen) % 3 else correct(path, body))
+    assert audit(server, "--check", "max-tokens", "--json", str(tmp_path / "audit.json")) == 0
+    assert len(server.seen) == 3 * read_audit(tmp_path / "audit.json").requests
+    assert f"retried up to {MOST_RETRIES} times" in capsys.readouterr().err
+
+    cut_short = 200, b"{", {"content-length": "9"}
+    for answer, sent in ((limited, 1 + MOST_RETRIES), ((503, {}, {"x-should-retry": "true"}), 1), (cut_short, 1)):
+        server = serve(lambda *_, answer=answer: answer)
+        assert audit(server) == 2 and len(server.seen) == sent
+
+
+def test_a_request_that_times_out_is_not_sent_again(serve, capsys):
+    released = threading.Event()
+    server = serve(lambda path, body: released.wait() and correct(path, body))
+    try:
+        assert audit(server, "--timeout", "1") == 2
+    finally:
+        released.set()
+    assert len(server.seen) <= 1 and "raise --timeout" in capsys.readouterr().err
 
 
 def test_chat_is_used_if_there_are_no_completions(serve, tmp_path):
