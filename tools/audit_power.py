@@ -5,6 +5,7 @@ notice. A false alarm of one in a million cannot be counted, so the correct serv
 """
 
 import argparse
+import gc
 import re
 import sys
 from pathlib import Path
@@ -39,6 +40,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=100, help="for each check and each promise")
     runs = parser.parse_args().runs
+    gc.set_threshold(1_000_000)  # A run holds many small tuples, which the collector need not keep scanning.
     rows = [
         f"| Check | Claims to notice a fault in | Caught | False alarms at a rate of {FALSE_ALARM} |",
         "|---|---|---|---|",

@@ -1,14 +1,17 @@
 """A server's answer as choices and tokens, whichever endpoint it came from."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 from ..reports.records import RecordError, decode
 from .connection import ServerError
 
 #: Servers write a probability of 0 as null, as -inf, or as a number such as -9999.
 _LOWEST_LOGPROB = -1000
+_HIGHEST_LOGPROB = 0.01
 
 
 class Token(NamedTuple):
@@ -58,11 +61,14 @@ class _Logprobs:
     token_logprobs: list[float | None] | None = None
     top_logprobs: list[dict[str, float | None] | None] | None = None
 
-    def entries(self) -> list[_Entry]:
+    def read(self) -> tuple[Token, ...]:
         if self.content is not None:
-            return self.content
+            return tuple(
+                _token(entry.token, entry.logprob, [(each.token, each.logprob) for each in entry.top_logprobs or ()])
+                for entry in self.content
+            )
         rows = zip(self.tokens or (), self.token_logprobs or (), self.top_logprobs or (), strict=False)
-        return [_Entry(text, value, [_Entry(*pair) for pair in (top or {}).items()]) for text, value, top in rows]
+        return tuple(_token(text, value, (top or {}).items()) for text, value, top in rows)
 
 
 @dataclass
@@ -100,19 +106,17 @@ def choices_of(document: object) -> list[Choice]:
         Choice(
             text=(choice.message.content if choice.message else choice.text) or "",
             finish=choice.finish_reason,
-            tokens=tuple(map(_token, choice.logprobs.entries())) if choice.logprobs else (),
+            tokens=choice.logprobs.read() if choice.logprobs else (),
             length=answer.usage.completion_tokens if answer.usage else None,
         )
         for choice in answer.choices
     ]
 
 
-def _token(entry: _Entry) -> Token:
-    top = [(each.token, value) for each in entry.top_logprobs or () if (value := _logprob(each)) > _LOWEST_LOGPROB]
-    logprob = dict(top).get(entry.token, _LOWEST_LOGPROB) if entry.logprob is None else _logprob(entry)
-    return Token(entry.token, logprob, tuple(sorted(top, key=lambda pair: -pair[1])))
-
-
-def _logprob(entry: _Entry) -> float:
+def _token(text: str, logprob: float | None, listed: Iterable[tuple[str, Any]]) -> Token:
     """A NaN, or a value that is well above 0, is no log-probability."""
-    return entry.logprob if entry.logprob is not None and _LOWEST_LOGPROB < entry.logprob < 0.01 else _LOWEST_LOGPROB
+    top = [pair for pair in listed if pair[1] is not None and _LOWEST_LOGPROB < pair[1] < _HIGHEST_LOGPROB]
+    if logprob is None:
+        logprob = dict(top).get(text, _LOWEST_LOGPROB)
+    is_valid = _LOWEST_LOGPROB < logprob < _HIGHEST_LOGPROB
+    return Token(text, logprob if is_valid else _LOWEST_LOGPROB, tuple(sorted(top, key=itemgetter(1), reverse=True)))

@@ -29,6 +29,7 @@ class Unsupported(Exception):
     """The server's answers cannot decide the check. The message says why."""
 
 
+@functools.lru_cache(maxsize=4096)
 def is_plain(text: str) -> bool:
     """A special token may be left out of an answer, and the parts of a character all have the same text."""
     return bool(text) and "\ufffd" not in text and not re.fullmatch(r"<.+>|bytes:.*", text)

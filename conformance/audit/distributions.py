@@ -3,8 +3,8 @@
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from .check import FORCE, SEARCH_REQUESTS, Check, Notes, Session, Unsupported, W
 from .draws import FIRST_TOKEN_FACTOR, PROBE_REQUESTS, Draw, collect
 from .rules import ORDERS, PLAIN, Order, Rule, unlisted_mass
 from .server import PROMPTS
-from .statistics import SLACK, Array, Count, widened
+from .statistics import SLACK, Array, Count, Trial, widened
 
 # Without log-probabilities, completions have this many tokens, and each token's log-probability may be this far off.
 _SHORT, _UNSCORED_MARGIN, _UNSCORED_FACTOR = 8, 0.1, 4
@@ -26,36 +26,39 @@ def _softmax(scores: Array) -> Array:
     return weights / float(weights.sum())
 
 
-def _add_trials(counts: Mapping[str, Count], rule: Rule, order: Order, draw: Draw) -> None:
-    """Only listed tokens have known weights, so most events are judged given that the draw is one of those.
+def _events(rule: Rule, order: Order, draw: Draw) -> Iterator[tuple[str, Trial]]:
+    """The trials that one draw makes, by the names of their events.
+
+    Only listed tokens have known weights, so most events are judged given that the draw is one of those.
 
     The fault that is looked for is to ignore the rule. For plain sampling, it is to take the most likely token at
     every position but the first.
     """
     logprobs, drawn, size = draw.logprobs, draw.index, len(draw.texts)
-    among, plain = draw.comparable(beside_prompt=rule.penalizes), np.append(np.exp(logprobs), unlisted_mass(logprobs))
+    among = list(draw.comparable(beside_prompt=rule.penalizes))
+    plain = np.append(np.exp(logprobs), unlisted_mass(logprobs))
     if rule.cuts:
         if not draw.is_whole:
             return
         if (first_cut := rule.num_kept(logprobs, order, draw.margin)) < size:
             is_cut = is_plain(draw.token.text) and draw.token.logprob <= logprobs[first_cut]
-            counts[_CUT].add(is_cut, 0, 0, plain[first_cut:].sum())
+            yield _CUT, Trial.of(is_cut, 0, 0, plain[first_cut:].sum())
         num_sure = rule.num_kept(logprobs, order, -draw.margin)
         among = [at for at in among if at < num_sure]
     if rule.bias and rule.bias[2] == -FORCE:
         banned = np.array([text == rule.bias[1] for text in draw.texts])
         if banned.sum() == 1:
-            counts[_CUT].add(drawn < size and bool(banned[drawn]), 0, 0, plain[:-1][banned].sum())
+            yield _CUT, Trial.of(drawn < size and bool(banned[drawn]), 0, 0, plain[:-1][banned].sum())
         return
 
-    scores = rule.scores(draw.texts, logprobs, draw.earlier)
+    scores = rule.scores(draw.texts, logprobs, draw.repeats)
     if rule == PLAIN:  # Only then is the weight of all other tokens together known too.
         among, scores = [*among, size], np.append(scores, math.log(plain[-1] + 1e-12))
     if drawn not in among or len(among) < 2:
         return
     right, places = _softmax(scores[among]), np.array(among)
-    faulty = (places == among[0]) * 1.0 if rule == PLAIN and draw.earlier else plain[among] / plain[among].sum()
-    events = {f"the most likely token {'later on' if draw.earlier else 'at the start'}": places == among[0]}
+    faulty = (places == among[0]) * 1.0 if rule == PLAIN and not draw.is_first else plain[among] / plain[among].sum()
+    events = {f"the most likely token {'at the start' if draw.is_first else 'later on'}": places == among[0]}
     if rule == PLAIN:
         events[f"a token outside the {size} most likely"] = places == size
     elif rule.cuts:
@@ -64,13 +67,20 @@ def _add_trials(counts: Mapping[str, Count], rule: Rule, order: Order, draw: Dra
         events[_CHANGED] = changed
     for name, members in events.items():
         low, high = widened(float(right[members].sum()), draw.margin / (rule.temperature or 1))
-        counts[name].add(bool(members[among.index(drawn)]), low, high, faulty[members].sum())
+        yield name, Trial.of(bool(members[among.index(drawn)]), low, high, faulty[members].sum())
+
+
+@lru_cache(maxsize=2**14)
+def _trials(rule: Rule, order: Order, draw: Draw) -> list[tuple[str, Trial]]:
+    """Draws repeat wherever the text before them does: at first tokens, in greedy text, and with a small model."""
+    return list(_events(rule, order, draw))
 
 
 def _counts(session: Session, rule: Rule, order: Order, draws: Sequence[Draw]) -> dict[str, Count]:
     counts: dict[str, Count] = defaultdict(session.count)
     for draw in draws:
-        _add_trials(counts, rule, order, draw)
+        for name, trial in _trials(rule, order, draw):
+            counts[name].trials.append(trial)
     return counts
 
 
@@ -81,9 +91,9 @@ def _fault(counts: Mapping[str, Count]) -> str:
 
 def _conclude(notes: Notes, counts: Mapping[str, Count]) -> None:
     """A test that would miss a server which always has the fault is no pass."""
-    notes.detectable = min(filter(None, (count.detectable() for count in counts.values())), default=None)
     if fault := _fault(counts):
         raise Wrong(fault)
+    notes.detectable = min(filter(None, (count.detectable() for count in counts.values())), default=None)
     if notes.detectable is None:
         raise Unsupported(
             f"these draws would not show the fault, which changes too little on this model. {notes.remark} "

@@ -1,8 +1,10 @@
 """Collecting drawn tokens, each with the raw log-probabilities that it was drawn from."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import cycle, islice
 
 import numpy as np
@@ -24,33 +26,43 @@ _MOST_INCONSISTENT = 0.05
 
 @dataclass(frozen=True)
 class Draw:
-    prompt: str
-    #: The texts of the output's earlier tokens.
-    earlier: Counter[str]
+    """One drawn token, and all that a check may know about it. Equal draws give equal trials."""
+
     token: Token
-    #: The most likely tokens. Which ones they are does not depend on the drawn token.
-    texts: list[str]
-    logprobs: Array
+    is_first: bool
+    #: The most likely tokens, best first. Which ones they are does not depend on the drawn token.
+    listed: tuple[tuple[str, float], ...]
     #: False if the list may lack a token, because a server merged two that have the same text.
     is_whole: bool
     margin: float
+    #: Only for a penalty: the prompt, and how often each listed token is in the output so far.
+    prompt: str = ""
+    repeats: tuple[int, ...] = ()
 
-    @property
+    @cached_property
+    def texts(self) -> list[str]:
+        return [text for text, _ in self.listed]
+
+    @cached_property
+    def logprobs(self) -> Array:
+        return np.array([value for _, value in self.listed])
+
+    @cached_property
     def index(self) -> int:
         """The drawn token's place in the list, or the list's length."""
-        pairs = enumerate(zip(self.texts, self.logprobs, strict=True))
-        found = (
-            at for at, (text, value) in pairs if text == self.token.text and abs(value - self.token.logprob) < 1e-3
-        )
-        return next(found, len(self.texts))
+        text, logprob, _ = self.token
+        found = (at for at, pair in enumerate(self.listed) if pair[0] == text and abs(pair[1] - logprob) < 1e-3)
+        return next(found, len(self.listed))
 
-    def comparable(self, beside_prompt: bool = False) -> list[int]:
+    def comparable(self, beside_prompt: bool = False) -> tuple[int, ...]:
         """The places of the tokens that their text identifies. `beside_prompt` leaves out any that the prompt has."""
-        return [
-            at
-            for at, text in enumerate(self.texts)
-            if is_plain(text) and self.texts.count(text) == 1 and not (beside_prompt and text.strip() in self.prompt)
-        ]
+        return _identified(tuple(self.texts), self.prompt if beside_prompt else None)
+
+
+@lru_cache(maxsize=1024)
+def _identified(texts: tuple[str, ...], prompt: str | None) -> tuple[int, ...]:
+    places = (at for at, text in enumerate(texts) if is_plain(text) and texts.count(text) == 1)
+    return tuple(at for at in places if prompt is None or texts[at].strip() not in prompt)
 
 
 def distance(first: Token, second: Token) -> float:
@@ -78,7 +90,8 @@ def collect(session: Session, body: Body, reads_output: bool = False) -> tuple[l
         prompts = list(islice(cycle(PROMPTS), session.completions))
         choices = server.complete_all((prompt, body) for prompt in prompts)
         _assert_usable(choices)
-        return [draw for pair in zip(prompts, choices, strict=True) for draw in _draws_of(session, *pair)], ""
+        pairs = zip(prompts, choices, strict=True)
+        return [draw for pair in pairs for draw in _draws_of(session, *pair, reads_output)], ""
     if reads_output:
         raise Unsupported("the server's log-probabilities change with this setting, so they are not raw")
     remark = "The server's log-probabilities change with this setting, so only first tokens were checked."
@@ -108,23 +121,26 @@ def _assert_usable(choices: Sequence[Choice]) -> None:
     differing = sum(abs(dict(token.top).get(token.text, token.logprob) - token.logprob) > 1e-3 for token in tokens)
     if differing > _MOST_INCONSISTENT * len(tokens):
         raise Unsupported(f"{differing} tokens have another log-probability than their own entries in the top lists")
-    if any(sum(np.exp([value for _, value in token.top])) > 1 + 2 * MARGIN for token in tokens):
+    if any(sum(math.exp(value) for _, value in top) > 1 + 2 * MARGIN for top in {token.top for token in tokens}):
         raise Unsupported("the probabilities that the server lists add up to more than 1")
 
 
-def _draw(session: Session, prompt: str, earlier: Counter[str], token: Token, margin: float) -> Draw:
-    """A server may add the drawn token to its list, so the last fifth of the list is not used."""
+def _listed(session: Session, token: Token) -> tuple[tuple[tuple[str, float], ...], bool]:
+    """`Draw.listed` and `Draw.is_whole`. A server may add the drawn token to its list, so the last fifth is unused."""
     given = session.server.num_logprobs
-    texts, values = map(list, zip(*token.top[: given - given // 5], strict=True))
-    is_whole = len(token.top) >= given and not any("\ufffd" in text for text in texts)
-    return Draw(prompt, earlier, token, texts, np.array(values), is_whole, margin)
+    listed = token.top[: given - given // 5]
+    return listed, len(token.top) >= given and "\ufffd" not in "".join([text for text, _ in listed])
 
 
-def _draws_of(session: Session, prompt: str, choice: Choice) -> Iterator[Draw]:
+def _draws_of(session: Session, prompt: str, choice: Choice, reads_output: bool) -> Iterator[Draw]:
     earlier = Counter[str]()
     for token in choice.tokens:
-        if token.top:
-            yield _draw(session, prompt, earlier.copy(), token, MARGIN)
+        listed, is_whole = _listed(session, token)
+        if listed and reads_output:
+            repeats = tuple([earlier.get(text, 0) for text, _ in listed])
+            yield Draw(token, not earlier, listed, is_whole, MARGIN, prompt, repeats)
+        elif listed:
+            yield Draw(token, not earlier, listed, is_whole, MARGIN)
         earlier[token.text] += 1
 
 
@@ -138,4 +154,4 @@ def _first_draws(session: Session, prompt: str, body: Body) -> Iterator[Draw]:
     raw = dict(reversed(truth.top))
     for choice in server.complete_all([(prompt, {**body, "max_tokens": 1})] * count):
         if choice.tokens and is_plain(text := choice.tokens[0].text):
-            yield _draw(session, prompt, Counter(), Token(text, raw.get(text, -np.inf), truth.top), margin)
+            yield Draw(Token(text, raw.get(text, -np.inf), truth.top), True, *_listed(session, truth), margin)

@@ -40,7 +40,7 @@ def _makes_repeats_rarer(session: Session, notes: Notes) -> None:
                 raise
     notes.trials, repeats = len(draws), session.count()
     for draw in draws:
-        seen = [at for at in draw.comparable() if draw.earlier[draw.texts[at]]]
+        seen = [at for at in draw.comparable() if draw.repeats[at]]
         new = [at for at in draw.comparable(beside_prompt=True) if at not in seen]
         if seen and new and draw.index in seen + new:
             repeated, others = np.exp(draw.logprobs[seen]).sum(), np.exp(draw.logprobs[new]).sum()

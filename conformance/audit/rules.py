@@ -1,7 +1,6 @@
 """What a request's settings make of one position's most likely tokens, when the rest of the row is not known."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -55,9 +54,9 @@ class Rule:
     def penalizes(self) -> bool:
         return bool(self.presence_penalty or self.frequency_penalty)
 
-    def scores(self, texts: list[str], logprobs: Array, earlier: Counter[str]) -> Array:
+    def scores(self, texts: list[str], logprobs: Array, repeats: tuple[int, ...]) -> Array:
         """The logarithms of the tokens' weights in the draw."""
-        counts = np.array([earlier[text] for text in texts])
+        counts = np.array(repeats or 0)
         scores: Array = logprobs - self.frequency_penalty * counts - self.presence_penalty * (counts > 0)
         if self.bias:
             scores += [self.bias[2] * (text == self.bias[1]) for text in texts]

@@ -31,6 +31,10 @@ class Trial(NamedTuple):
     #: Its probability if the server has the fault that the check looks for.
     faulty: float
 
+    @classmethod
+    def of(cls, happened: bool, *probabilities: float) -> "Trial":
+        return cls(happened, *[min(max(float(value), 0.0), 1.0) for value in probabilities])
+
 
 def widened(probability: float, margin: float) -> tuple[float, float]:
     """The range of a probability, if each log-weight may be off by `margin`."""
@@ -56,7 +60,7 @@ class Count:
     trials: list[Trial] = field(default_factory=list)
 
     def add(self, happened: bool, low: float, high: float, faulty: float) -> None:
-        self.trials.append(Trial(happened, *(min(max(value, 0.0), 1.0) for value in (low, high, faulty))))
+        self.trials.append(Trial.of(happened, low, high, faulty))
 
     @property
     def observed(self) -> int:

@@ -60,6 +60,20 @@ def log_softmax(logits):
     return logits - logits.max() - np.log(np.exp(logits - logits.max()).sum())
 
 
+@functools.lru_cache(maxsize=4096)
+def all_shaped(row, steps):
+    """The model has few rows, so this and `scored` take a row as bytes and remember their results."""
+    return functools.reduce(lambda logits, step: shaped(logits, *step), steps, np.frombuffer(row))
+
+
+@functools.lru_cache(maxsize=4096)
+def scored(row, count):
+    """Every token's log-probability, and the most likely tokens."""
+    logprobs = log_softmax(np.frombuffer(row))
+    best = np.argsort(-logprobs, kind="stable")[:count].tolist()
+    return logprobs.tolist(), {TEXTS[at]: float(logprobs[at]) for at in best}
+
+
 def shaped(logits, step, value):
     if step == "temperature":
         return logits / max(value, 1e-6)
@@ -72,6 +86,10 @@ def shaped(logits, step, value):
     order = np.argsort(-logits, kind="stable")
     ahead = np.cumsum(sorted_p := np.exp(log_softmax(logits))[order]) - sorted_p
     return np.where(np.isin(np.arange(VOCAB), order[ahead < value]), logits, -np.inf)
+
+
+def without(body, names):
+    return {name: value for name, value in body.items() if name not in names} if names else body
 
 
 class Simulated:
@@ -101,19 +119,19 @@ class Simulated:
         return self.fault if self.fault and self.random.random() < self.share else set()
 
     def choice(self, body, number, whole):
-        body = {name: value for name, value in body.items() if name not in whole}
+        body = without(body, whole)
         seeded = np.random.default_rng([body["seed"], number]) if "seed" in body else self.random
-        previous, tokens, entries, finish = len(body["prompt"]) % VOCAB, [], [], "length"
+        previous, tokens, entries, text, finish = len(body["prompt"]) % VOCAB, [], [], "", "length"
         while finish == "length" and len(tokens) < body.get("max_tokens", 20):
             raw, left_out = self.table[previous], self.strikes() - _WHOLE
             raw = raw + self.noise * self.random.standard_normal(VOCAB) if self.noise else raw
-            logits = self.processed(raw, tokens, {k: v for k, v in body.items() if k not in left_out}, left_out)
+            logits = self.processed(raw, tokens, without(body, left_out), left_out)
             noise = seeded.gumbel(size=VOCAB)
             noise = self.random.gumbel(size=VOCAB) if "seed" in left_out else noise
             is_greedy = "later sampling" in left_out or ("unscored sampling" in whole and "logprobs" not in body)
-            tokens.append(previous := int(np.argmax(logits if is_greedy and tokens else logits + noise)))
-            entries.append(log_softmax(logits if self.reports_processed else raw))
-            text = "".join(TEXTS[token] for token in tokens if token != END)
+            tokens.append(previous := int((logits if is_greedy and tokens else logits + noise).argmax()))
+            entries.append(logits if self.reports_processed else raw)
+            text += TEXTS[previous] * (previous != END)
             if found := [text.find(stop) for stop in body.get("stop", ()) if stop in text]:
                 text = text[: min(found)]
             finish = "stop" if found or previous == END else "length"
@@ -121,23 +139,21 @@ class Simulated:
         return {"text": text, "finish_reason": finish, "logprobs": logprobs, "length": len(tokens)}
 
     def processed(self, raw, tokens, body, left_out):
-        logits, counts = raw.copy(), np.bincount(tokens, minlength=VOCAB) if tokens else np.zeros(VOCAB)
+        logits, frequency, presence = raw.copy(), body.get("frequency_penalty", 0), body.get("presence_penalty", 0)
         for token, bias in body.get("logit_bias", {}).items():
             logits[int(token)] += bias * (bias == 100 or "small biases" not in left_out)
         if (penalty := body.get("repetition_penalty", 1)) != 1:
-            logits = np.where(counts > 0, np.where(logits > 0, logits / penalty, logits * penalty), logits)
-        logits -= body.get("frequency_penalty", 0) * counts + body.get("presence_penalty", 0) * (counts > 0)
+            logits[tokens] = np.where(logits > 0, logits / penalty, logits * penalty)[tokens]
+        if tokens and (frequency or presence):
+            counts = np.bincount(tokens, minlength=VOCAB)
+            logits -= frequency * counts + presence * (counts > 0)
         if len(tokens) < body.get("min_tokens", 0):
             logits[END] = -np.inf
-        for step in self.order:
-            logits = shaped(logits, step, body[step]) if step in body else logits
-        return logits
+        return all_shaped(logits.tobytes(), tuple([(step, body[step]) for step in self.order if step in body]))
 
     def logprobs(self, tokens, rows, count):
-        tops = [
-            {TEXTS[at]: float(row[at]) for at in [*np.argsort(-row, kind="stable")[:count].tolist(), token]}
-            for token, row in zip(tokens, rows, strict=True)
-        ]
+        scores = (scored(row.tobytes(), count) for row in rows)
+        tops = [best | {TEXTS[token]: every[token]} for token, (every, best) in zip(tokens, scores, strict=True)]
         values = [top[TEXTS[token]] for token, top in zip(tokens, tops, strict=True)]
         return {"tokens": [TEXTS[token] for token in tokens], "token_logprobs": values, "top_logprobs": tops}
 
