@@ -173,7 +173,8 @@ def verify(
     if marks is not None:
         leaders, own = empty_leaders(runtime, requests, rows.vocab), {"marks": marks, "mark_stride": marks.stride(0)}
         launch_race(runtime, race_residual, leaders, *groups_of_residuals, own, PROCESSED=variant["PROCESSED"])
-        runtime.launch(replace_last_tokens, requests, results, leaders=leaders, vocab=rows.vocab, max_drafts=max_drafts)
+        sizes = {"vocab": rows.vocab, "max_drafts": max_drafts}
+        runtime.launch_rows(replace_last_tokens, requests, results, sizes, leaders=leaders)
     return tokens, num_tokens
 
 

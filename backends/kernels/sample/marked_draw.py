@@ -45,7 +45,7 @@ def draw_marked(
     """`tokens` holds the usual draws. The intervals in `processed` must be exact."""
     leaders, own = empty_leaders(runtime, rows.size, rows.vocab), {"marks": marks, "mark_stride": marks.stride(0)}
     launch_race(runtime, _race_block, leaders, rows, processed, own, summaries=summary, sampled=as_words(tokens))
-    runtime.launch(
+    runtime.launch_rows(
         _take_winners,
         rows.size,
         leaders=leaders,
