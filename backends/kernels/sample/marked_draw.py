@@ -33,7 +33,7 @@ def empty_leaders(runtime: Runtime, races: int, vocab: int) -> Tensor:
 
 
 def launch_race(runtime: Runtime, each_block: Kernel, leaders: Tensor, *groups: object, **named: object) -> None:
-    jobs, warps = leaders.shape[0] * leaders.shape[2], max(runtime.block_warps, runtime.row_warps)
+    jobs, warps = leaders.shape[0] * leaders.shape[2], runtime.block_warps
     runtime.roomy().launch(
         each_block, jobs, *groups, leaders=leaders, warps=warps, LOOPS=needs_job_loop(runtime, jobs), **named
     )
