@@ -32,7 +32,7 @@ _NOT_CONSTRUCTED = ("Ops", "Request", "Rollouts")
 _INTERNAL = (
     *(
         f"OutputLayer.{name}"
-        for name in ("arguments", "call_signature", "notice_changes", "notice_staleness", "screens")
+        for name in ("arguments", "call_signature", "needs_refresh", "notice_changes", "notice_staleness", "screens")
     ),
     "Ops.planner",
     "SlotState.check",

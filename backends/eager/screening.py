@@ -30,6 +30,8 @@ def screen_logits(
     token_terms: Tensor | None = None,
     basis: Tensor | None = None,
     channel_scales: Tensor | None = None,
+    checksums: Tensor | None = None,
+    next_part: Tensor | None = None,
     stale: Tensor | None = None,
 ) -> None:
     product = whole_product(hidden, weight, bias, scale)

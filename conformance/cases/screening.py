@@ -8,7 +8,7 @@ from torch import Tensor
 
 from portable_sampling.ops import OPS
 from portable_sampling.ops.catalog import Arguments
-from portable_sampling.ops.coarse_copy import coarse_copy
+from portable_sampling.ops.coarse_copy import AUDIT_PARTS, SPOT_CHANNELS, checksums_of, coarse_copy
 from portable_sampling.ops.rows import GREEDY_BELOW, clean
 from portable_sampling.stages.pipeline import PIPELINE, processed, sample
 from portable_sampling.stages.screening import EVERYTHING, KEPT, TOKEN, screened_call
@@ -22,6 +22,8 @@ from ..inputs.layers import STRAINS, Layer, layer_for
 
 _OP = "screen_logits"
 _UNWRITTEN = -12345.0
+#: A row that allows few tokens may give the others any huge value, which does not come from the copy.
+_BEYOND_THE_COPY = 2.0**55
 
 
 def _rounding(given: Arguments, wanted: Tensor) -> Tensor:
@@ -39,9 +41,24 @@ def _has_no_usable_copy(comparison: Comparison) -> bool:
     before, after = given["stale"], comparison.got.arguments["stale"]
     if before.any():
         comparison.fail_on("stale", after == 0, after, before, "only a refresh may clear it")
-    elif after.any() and torch.equal(coarse_copy(given["weight"]).codes, given["codes"]):
+    elif after.any() and torch.equal(checksums_of(given["weight"]), given["checksums"]):
         comparison.fail_on("stale", after != 0, after, before, "the copy was made from these very weights")
     return bool(after.any())
+
+
+def _check_audit(comparison: Comparison) -> None:
+    """For a call that has taken bounds from the copy."""
+    given, after = comparison.given, comparison.got.arguments["next_part"]
+    before, size = given["next_part"], -(-len(given["weight"]) // AUDIT_PARTS)
+    comparison.fail_on("next_part", (after - before) % AUDIT_PARTS != 1, after, before + 1, "the audit must move on")
+    part = slice(first := int(before) % AUDIT_PARTS * size, first + size)
+    spots, rows = checksums_of(given["weight"]) != given["checksums"]
+    stale = comparison.got.arguments["stale"]
+    for changed, what in (
+        (spots, "the first weights of a token have"),
+        (rows[part], "a token of the audited part has"),
+    ):
+        comparison.fail_on("stale", changed.any()[None], stale, torch.ones_like(stale), f"{what} changed")
 
 
 def _match(comparison: Comparison) -> None:
@@ -65,6 +82,8 @@ def _match(comparison: Comparison) -> None:
     tokens, true_tokens = (sample(**call.by_name()).tokens for call in calls)
     wrong = (tokens != true_tokens) & ~(is_random & comparison.own_stream)
     comparison.fail_on("result", wrong, tokens, true_tokens, "a bound was left where it changes the draw")
+    if (~is_true & (got < _BEYOND_THE_COPY)).any():
+        _check_audit(comparison)
 
 
 def _arguments(layer: Layer, dtype: torch.dtype) -> Arguments:
@@ -118,6 +137,16 @@ for _width in (1, 5, 9, 16, 301):
     case(_OP, "hard", f"{_width}-channels")(partial(_strained, "plain", torch.float16, _width, TOKEN))
 
 
+@case(_OP, "hard", "bfloat16-states")
+def _(context: CaseContext) -> None:
+    """A backend may multiply these with 16-bit instructions. One state is not bfloat16, and one is subnormal."""
+    given = _call_on(context, "plain", torch.bfloat16, 107)
+    hidden = (given["hidden"] / 2**16).bfloat16().float()
+    hidden[2], hidden[5] = given["hidden"][2] / 2**16, (hidden[5] * 2.0**-112).bfloat16()
+    weight = given["weight"] * 2.0**16
+    context.check(_OP, **given | {"hidden": hidden, "weight": weight, **coarse_copy(weight)._asdict()})
+
+
 def _after_a_change(factor: float, context: CaseContext) -> None:
     """The weights change after the copy was made. Whether they rose or fell, the tokens must be the new ones."""
     given = _call_on(context, "plain", torch.float32, 37)
@@ -126,6 +155,26 @@ def _after_a_change(factor: float, context: CaseContext) -> None:
 
 case(_OP, "hard", "stale-copy-logits-rose")(partial(_after_a_change, 1.5))
 case(_OP, "hard", "stale-copy-logits-fell", quick=True)(partial(_after_a_change, -1.0))
+
+
+def _after_one_bit_changed(dtype: torch.dtype, token: int, channel: int, context: CaseContext) -> None:
+    """Every logit stays in its range, so only one of the token's two checksums shows the change."""
+    given = _call_on(context, "plain", dtype, 37)
+    vocab_size = len(given["weight"])
+    given["weight"][token, channel, None].view(torch.int16)[0] ^= 1
+    own_part = token % vocab_size // -(-vocab_size // AUDIT_PARTS)
+    given["next_part"].fill_(own_part if channel >= SPOT_CHANNELS else AUDIT_PARTS // 2)
+    context.check(_OP, **given)
+
+
+for _name, _change in {
+    "first-token-changed": (torch.float32, 0, SPOT_CHANNELS),
+    "last-token-changed": (torch.bfloat16, -1, 36),
+    "first-token-changed-in-another-part": (torch.float16, 0, 0),
+    "last-token-changed-in-another-part": (torch.bfloat16, -1, SPOT_CHANNELS - 1),
+}.items():
+    _is_quick = _name.startswith("last")
+    case(_OP, "hard", f"one-bit-of-the-{_name}", quick=_is_quick)(partial(_after_one_bit_changed, *_change))
 
 
 @case(_OP, "hard", "copy-marked-stale")

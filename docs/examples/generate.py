@@ -47,7 +47,7 @@ def main():
     print(f"Sampling with {ops.providers['sample']} on {ops.device}.\n{QUESTION}\n", flush=True)
     max_len = PROMPT_ROOM + options.max_tokens
     model = SmolModel(ops.device, max_requests=4, max_len=max_len)
-    layer = ps.OutputLayer(ops, model.model.lm_head.weight)  # Steps then compute only the logits that can matter.
+    layer = ps.OutputLayer(ops, model.model.lm_head)  # Steps then compute only the logits that can matter.
     sampler = ps.Sampler(ops, vocab_size=model.vocab_size, max_requests=4, max_len=max_len)
 
     prompt_ids, labels = model.chat(QUESTION), {}

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..batched.product import whole_product
+from ..ops.huge_pages import large_zeros
 from ..ops.rows import GREEDY_BELOW
 from ..registry.planner import OpFunction, PlanBuilder
 from ..stages.base import BaseStage
@@ -18,6 +19,8 @@ from .step_record import Step
 from .tables import SlotTables
 
 _PROCESSED = LOGPROBS_MODES.index("processed")
+#: glibc maps 32 MiB or more afresh for each allocation. In small pages, that would take as long as the screening.
+_MOST_REUSED_LOGITS = 2**23 - 2**10
 
 
 class HeadPlanner:
@@ -34,9 +37,13 @@ class HeadPlanner:
         needs_everything |= bool(self.config.soft_cap)  # Screening does not take the cap into account.
         with_copy = inputs.head.screens(inputs.slots.shape[0]) and not needs_everything
 
-        def allocate(step: Step) -> None:
+        def allocate(step: Step, is_example: bool = False) -> None:
             step.hidden = hidden = step.inputs.logits.float()
-            step.use_logits(hidden.new_empty((hidden.shape[0], vocab_size)))
+            rows = hidden.shape[0]
+            if not (is_example or step.is_recorded) and rows * vocab_size > _MOST_REUSED_LOGITS and hidden.is_cpu:
+                step.use_logits(large_zeros((rows, vocab_size), torch.float32, hidden.device))
+            else:
+                step.use_logits(hidden.new_empty((rows, vocab_size)))
 
         def call(screen_logits: OpFunction, step: Step) -> None:
             given, head = step.call.by_name(), step.inputs.head
@@ -44,7 +51,7 @@ class HeadPlanner:
             del given["forced"], given["marks"]
             screen_logits({**given, **head.arguments(with_copy), "hidden": step.hidden, "needs": step.needs})
 
-        allocate(plan.example)
+        allocate(plan.example, is_example=True)
         if not with_copy and not inputs.slots.is_cpu:  # On a CPU the op is quicker, because it converts no weights.
             plan.add("compute every logit", _compute_every_logit)
             return

@@ -1,5 +1,6 @@
 """`OutputLayer`: a model's last linear layer, prepared so that a step can draw from hidden states."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -9,15 +10,18 @@ from torch import Tensor
 from .. import values
 from ..batched.product import whole_product
 from ..ops import OPS, checks
-from ..ops.coarse_copy import CoarseCopy, coarse_copy
+from ..ops.coarse_copy import CoarseCopy, checksums_of, coarse_copy
 from ..registry.api import Ops
 from ..registry.plan import signature_of
 from ..stages.screening import check_layer
+from .delivery.transfer import stream_module
 
 #: With fewer tokens for each channel, changing the basis of a hidden state costs most of what the copy saves.
 _LEAST_TOKENS_PER_CHANNEL = 4
 #: An accelerator's kernels use no matrix unit, so for more rows than this its library's whole product is quicker.
 _MOST_ROWS_ON_A_DEVICE = 8
+#: An accelerator's `stale` flag is sent to the host once in this many steps.
+_STEPS_PER_DOWNLOAD = 64
 _LAYOUTS: dict[str, Any] = OPS["screen_logits"].kinds
 
 
@@ -29,8 +33,9 @@ class OutputLayer:
 
     Args:
         ops: the result of `select`.
-        weight: [V, D], in float32, bfloat16 or float16. It is not copied, so each of its rows must be contiguous.
-        bias: [V], in the dtype of `weight`. It is not copied either.
+        weight: an `nn.Linear` or an `nn.Embedding`, whose parameters the layer follows even if they are replaced. Or
+            else a [V, D] tensor with contiguous rows. It must be float32, bfloat16 or float16, and is not copied.
+        bias: [V], for a `weight` that is a tensor, and in its dtype. It is not copied either.
         scale: multiplies the logits. It must be positive.
 
     Example:
@@ -41,27 +46,33 @@ class OutputLayer:
         tensor([[2]])
     """
 
-    def __init__(self, ops: Ops, weight: Tensor, bias: Tensor | None = None, scale: float = 1.0) -> None:
+    def __init__(
+        self, ops: Ops, weight: Tensor | torch.nn.Module, bias: Tensor | None = None, scale: float = 1.0
+    ) -> None:
         if not isinstance(ops, Ops):
             raise TypeError(f"ops must be what portable_sampling.select returns, not {type(ops).__name__}")
         if isinstance(weight, torch.nn.Module):
-            raise TypeError(f"weight must be a tensor, not {type(weight).__name__}: pass the module's weight and bias")
+            _check_module(weight, bias)
         ops.planner.selection.require("screen_logits")
-        self._ops, self._weight, self._bias = ops, weight, bias
+        self._ops, self._source, self._bias = ops, weight, bias
         self._scale = values.as_float32(values.real("scale", scale))
         self._copy: CoarseCopy | None = None
-        self._bind()
+        #: Whether the host knows that the weights have changed since the last `refresh`.
+        self.needs_refresh = self._is_usable = False
+        self._steps = self._refreshes = 0
         self.refresh()
 
     @property
     def weight(self) -> Tensor:
-        """The tensor that the layer was given."""
-        return self._weight
+        """The tensor that the layer was given, or the present weight of its module."""
+        source: Any = self._source
+        weight: Tensor = source.weight if isinstance(source, torch.nn.Module) else source
+        return weight
 
     @property
     def bias(self) -> Tensor | None:
-        """The bias that the layer was given, or None."""
-        return self._bias
+        """The bias that the layer was given, or the present bias of its module, or None."""
+        return getattr(self._source, "bias", None) if isinstance(self._source, torch.nn.Module) else self._bias
 
     @property
     def scale(self) -> float:
@@ -70,9 +81,13 @@ class OutputLayer:
 
     @property
     def is_stale(self) -> bool:
-        """Whether the weights are known to have changed since the last `refresh`. This waits for the device."""
+        """Whether the weights have changed since the last `refresh`. This reads them all, and waits for the device."""
         self.notice_changes()
-        return self._copy is not None and self._was_usable and bool(self._copy.stale)
+        if self._copy is not None and self._is_usable and not self.needs_refresh:
+            has_changed = (checksums_of(self._plain["weight"]) != self._copy.checksums).any()
+            if self._copy.stale.bitwise_or_(has_changed).item():
+                self._report_change()
+        return self.needs_refresh
 
     @property
     def nbytes(self) -> int:
@@ -83,9 +98,9 @@ class OutputLayer:
         """Compute every logit of [..., D] hidden states, in float32. Gradients flow through this call."""
         if not isinstance(hidden, Tensor) or not hidden.is_floating_point():
             raise TypeError(f"hidden must be a floating-point tensor, not {getattr(hidden, 'dtype', type(hidden))}")
-        if hidden.shape[-1:] != self._weight.shape[1:]:
-            raise ValueError(f"hidden has shape {list(hidden.shape)}, but the layer has D = {self._weight.shape[1]}")
-        return whole_product(hidden, self._weight, self._bias, self._scale)
+        if hidden.shape[-1:] != self.weight.shape[1:]:
+            raise ValueError(f"hidden has shape {list(hidden.shape)}, but the layer has D = {self.weight.shape[1]}")
+        return whole_product(hidden, self.weight, self.bias, self._scale)
 
     def __getstate__(self) -> dict[str, Any]:
         self.notice_changes()
@@ -100,20 +115,29 @@ class OutputLayer:
         """Remake the 8-bit copy after the weights have changed. It keeps its memory, so captured steps stay valid."""
         self._bind()
         weight = self._plain["weight"]
-        if len(weight) >= _LEAST_TOKENS_PER_CHANNEL * weight.shape[1] and self._can_screen():
+        if len(weight) < _LEAST_TOKENS_PER_CHANNEL * weight.shape[1] or not self._can_screen():
+            return
+        with torch.inference_mode(False):  # Inference tensors could not be changed outside that mode.
+            if self._copy is None:
+                self._refreshes_on_device = torch.zeros(1, dtype=torch.int32, device=weight.device)
             self._copy = coarse_copy(weight, into=self._copy)
-            self._was_usable = self._is_trusted = not self._copy.stale.item()
-            if not self._was_usable:
-                problem = "some weights of this OutputLayer are huge, infinite or NaN"
-                warnings.warn(f"{problem}, so every step will compute all of its logits", RuntimeWarning, stacklevel=3)
-            self._bind()
+            self._stale_on_host = self._copy.stale.cpu()
+            if stream_module(weight.device) is not None:
+                self._stale_on_host = self._stale_on_host.pin_memory()
+        self._refreshes += 1
+        self._refreshes_on_device.fill_(self._refreshes)
+        self._is_usable, self.needs_refresh = not self._stale_on_host.item(), False
+        self._bind()
+        if not self._is_usable:
+            problem = "some weights of this OutputLayer are huge, infinite or NaN"
+            warnings.warn(f"{problem}, so every step will compute all of its logits", RuntimeWarning, stacklevel=3)
 
     def _can_screen(self) -> bool:
         """`eager` computes the whole product, and would never read a copy."""
         return self._ops.planner.selection.choices["screen_logits"].chain[0].backend != "eager"
 
     def _given(self) -> dict[str, Tensor]:
-        return {"weight": self._weight} | ({} if self._bias is None else {"bias": self._bias})
+        return {"weight": self.weight} | ({} if self.bias is None else {"bias": self.bias})
 
     def _bind(self) -> None:
         """Check the tensors as they are now, and take the views of them that the op gets."""
@@ -129,8 +153,8 @@ class OutputLayer:
                 raise ValueError(
                     f"{name} is not copied, so its last dimension must have stride 1: pass a contiguous one"
                 )
-        check_layer(self._weight, self._bias, self._scale)
-        self._shape: torch.Size = self._weight.shape
+        check_layer(self.weight, self.bias, self._scale)
+        self._shape: torch.Size = self.weight.shape
         self._plain: dict[str, Any] = {"bias": None, "scale": self._scale}
         self._plain |= {name: tensor.detach() for name, tensor in given.items()}
         self._screened = self._plain if self._copy is None else self._plain | self._copy._asdict()
@@ -138,35 +162,43 @@ class OutputLayer:
         # It is part of the key of a step's plan.
         self.call_signature = (*self._screened, signature_of(self._screened.values()))
 
-    def _current_marks(self) -> tuple[int, ...]:
-        """These change when torch knows that the weights did. Inference tensors have no version counter."""
-        weight, bias = self._weight, self._bias
-        return (
-            0 if weight.is_inference() else weight._version,
-            weight.data_ptr(),
-            0 if bias is None else bias.data_ptr(),
-        )
+    def _current_marks(self) -> tuple[object, object]:
+        """The first mark changes when torch knows that the weights did, and the second when the bias moves."""
+        weight = self.weight
+        version = 0 if weight.is_inference() else weight._version  # Inference tensors have no version counter.
+        return (version, place_of(weight)), place_of(self.bias)
 
     def notice_changes(self) -> None:
-        """Stop using the copy if the host can tell that it is stale. Every step does this, so you need not."""
+        """Stop using the copy if the host can tell that it is stale. Every step calls this first."""
         if (marks := self._current_marks()) != self._marks:
-            if self._copy is not None and marks[:2] != self._marks[:2]:
-                self._copy.stale.fill_(1)
-                self._warn_once()
+            has_changed = marks[0] != self._marks[0]
             self._bind()
+            if has_changed and self._is_usable:
+                self._report_change()
+        if self._copy is not None and self.needs_refresh:
+            # If this is captured, it stops marking the copy after the next refresh.
+            self._copy.stale.bitwise_or_(self._refreshes_on_device == self._refreshes)
 
     def notice_staleness(self) -> None:
-        """Warn if a step on a CPU has just found the copy stale. Every such step does this, so you need not."""
-        if self._copy is not None and self._is_trusted and self._copy.stale.item():
-            self._warn_once()
+        """Learn whether the device has found the copy stale, without waiting for it. Every step calls this last."""
+        if self._copy is not None and self._is_usable and not self.needs_refresh:
+            self._steps += 1
+            if self._stale_on_host is not self._copy.stale and self._steps % _STEPS_PER_DOWNLOAD == 0:
+                self._stale_on_host.copy_(self._copy.stale, non_blocking=True)
+            if self._stale_on_host.item():
+                self._report_change()
 
-    def _warn_once(self) -> None:
-        if self._is_trusted:
-            self._is_trusted = False
-            problem = "the weights of this OutputLayer have changed"
-            warnings.warn(
-                f"{problem}, so steps compute all logits until you call refresh()", RuntimeWarning, stacklevel=6
-            )
+    def _report_change(self) -> None:
+        if not self.needs_refresh:
+            self.needs_refresh = True
+            self._warn()
+
+    def _warn(self) -> None:
+        """The warning names the first caller outside this folder."""
+        problem, level, frame = "the weights of this OutputLayer have changed", 1, inspect.currentframe()
+        while frame is not None and frame.f_globals.get("__package__") == __package__:
+            level, frame = level + 1, frame.f_back
+        warnings.warn(f"{problem}, so steps compute all logits until you call refresh()", RuntimeWarning, level)
 
     def screens(self, rows: int) -> bool:
         """Whether a step of this many rows uses the 8-bit copy."""
@@ -180,6 +212,22 @@ class OutputLayer:
         return arguments
 
 
+def place_of(tensor: Tensor | None) -> object:
+    """Which memory a tensor views."""
+    return None if tensor is None else (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+
+
+def _check_module(module: torch.nn.Module, bias: Tensor | None) -> None:
+    """A LoRA wrapper, a quantized layer or a parametrized one computes something other than its `weight` says."""
+    is_plain = type(module).forward in (torch.nn.Linear.forward, torch.nn.Embedding.forward)
+    if not is_plain or "weight" not in dict(module.named_parameters(recurse=False)):
+        raise TypeError(f"weight must be a tensor, a plain nn.Linear or an nn.Embedding, not {type(module).__name__}")
+    if bias is not None:
+        raise TypeError("a module brings its own bias: leave bias out, or pass the module's weight instead")
+
+
 def check_head(head: object) -> None:
     if not isinstance(head, OutputLayer):
-        raise TypeError(f"head must be an OutputLayer, not {type(head).__name__}: make one from the layer's weight")
+        raise TypeError(
+            f"head must be an OutputLayer, not {type(head).__name__}: make one with OutputLayer(ops, lm_head)"
+        )

@@ -75,7 +75,7 @@ class StepRunner:
         self.last_plan = plan
         if is_recorded:
             self._features.keep_captured_stages()
-        elif head is not None and self._device_type == "cpu":
+        elif head is not None:
             head.notice_staleness()
         return step.output(slots)
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.linalg import vector_norm
 from torch.nn.functional import pad
 
+from .huge_pages import large_zeros
 from .stream import TILE
 from .tensors import Layout
 
@@ -31,17 +32,25 @@ LIMIT = 2.0**30
 TINY = 2.0**-50
 #: A code is stored as an unsigned byte, with this added.
 CODE_OFFSET = 128
+#: Each call that uses the copy checks this many weights at the start of every token's row. They fill one cache line.
+SPOT_CHANNELS = 16
+#: The tokens form this many parts of equal size. Each such call also checks all the weights of one part.
+AUDIT_PARTS = 256
+#: The coefficients of a checksum.
+QUADRATIC, LINEAR = 0x2545F491, 0x61C88647
 
 _UNIT = 2.0**-24  # The largest relative error of one float32 operation.
 _INFLATION = 1 + 2.0**-8  # This covers the rounding of the norms and of the radius itself.
 _SAMPLES_PER_CHANNEL = 16
 _CHUNK = 2**20  # Weights that are converted at a time.
+_CACHED_CHUNK = 2**16  # This many weights stay in a CPU's cache.
 
 Codes = Annotated[Tensor, Layout("blocks code_words", torch.int32)]
 TokenTerms = Annotated[Tensor, Layout("blocks terms", torch.float32)]
 Basis = Annotated[Tensor, Layout(f"D+{LEADING + 1} D", torch.bfloat16)]
 ChannelScales = Annotated[Tensor, Layout("D", torch.float32)]
-Stale = Annotated[Tensor, Layout("flags", torch.int32)]
+Checksums = Annotated[Tensor, Layout("sums V", torch.int32)]
+Flag = Annotated[Tensor, Layout("flags", torch.int32)]
 
 
 class CoarseCopy(NamedTuple):
@@ -55,13 +64,48 @@ class CoarseCopy(NamedTuple):
     basis: Tensor
     #: A hidden state's *size* is the dot product of its magnitudes with these.
     channel_scales: Tensor
+    #: [2, V]. What `checksums_of` gave for the weights.
+    checksums: Tensor
+    #: [1]. The part of the tokens whose whole rows the next call checks.
+    next_part: Tensor
     #: [1]. If it is not 0, the copy must not be used.
     stale: Tensor
 
 
 def shapes_of_copy(vocab_size: int, width: int) -> dict[str, tuple[int, ...]]:
     blocks = -(-vocab_size // TILE) * (TILE // BLOCK)
-    return {"codes": (blocks, -(-width // 4) * BLOCK), "token_terms": (blocks, TERMS * BLOCK), "stale": (1,)}
+    codes, terms = (blocks, -(-width // 4) * BLOCK), (blocks, TERMS * BLOCK)
+    return {"codes": codes, "token_terms": terms, "checksums": (2, vocab_size), "next_part": (1,), "stale": (1,)}
+
+
+def checksums_of(weight: Tensor) -> Tensor:
+    """[2, V]: a checksum of each token's first SPOT_CHANNELS weights, and then one of all its weights."""
+    return torch.stack((_checksums(weight[:, :SPOT_CHANNELS]), _checksums(weight)))
+
+
+def _checksums(weight: Tensor) -> Tensor:
+    """An int32 for each row. It always changes if one of the row's weights does, and almost surely if more do.
+
+    Let b be the float32 bits of weight k. The checksum is the sum of `_folded(_folded(b) * f)` modulo 2 ** 32, where f
+    is `(QUADRATIC * k + LINEAR) * k | 1`.
+    """
+    device, width = _working_device(weight), weight.shape[1]
+    k = torch.arange(width, device=device)
+    factors, sums = ((QUADRATIC * k + LINEAR) * k | 1).int(), []
+    for rows in weight.detach().split(max((_CACHED_CHUNK if device.type == "cpu" else 8 * _CHUNK) // width, 1)):
+        bits = rows.to(device).float().view(torch.int32)
+        sums.append(_folded(_folded(bits).mul_(factors)).sum(1, dtype=torch.int32))
+    return torch.cat(sums).to(weight.device)
+
+
+def _folded(words: Tensor) -> Tensor:
+    """XOR the high half of each word into its low half."""
+    return (words >> 16).bitwise_and_(0xFFFF).bitwise_xor_(words)
+
+
+def _working_device(weight: Tensor) -> torch.device:
+    """Accelerators other than `cuda` lack float64."""
+    return weight.device if weight.is_cuda else torch.device("cpu")
 
 
 @torch.no_grad()
@@ -69,7 +113,8 @@ def coarse_copy(weight: Tensor, into: CoarseCopy | None = None) -> CoarseCopy:
     """Make the copy of a layer, or rewrite an existing one in place. It is stale if a weight is not finite, or huge."""
     copy = _allocate(weight) if into is None else into
     copy.stale.fill_(1)
-    device = weight.device if weight.is_cuda else torch.device("cpu")  # Other accelerators lack float64.
+    copy.checksums.copy_(checksums_of(weight))
+    device = _working_device(weight)
     sample = weight[:: max(len(weight) // (_SAMPLES_PER_CHANNEL * weight.shape[1]), 1)]
     if (encoder := _Encoder.fit(sample, device)) is None:
         return copy
@@ -92,10 +137,12 @@ def _allocate(weight: Tensor) -> CoarseCopy:
     width, shapes = weight.shape[1], shapes_of_copy(*weight.shape)
     with torch.inference_mode(False):  # Inference tensors could not be changed outside that mode.
         return CoarseCopy(
-            codes=torch.zeros(shapes["codes"], dtype=torch.int32, device=weight.device),
-            token_terms=torch.zeros(shapes["token_terms"], dtype=torch.float32, device=weight.device),
+            codes=large_zeros(shapes["codes"], torch.int32, weight.device),
+            token_terms=large_zeros(shapes["token_terms"], torch.float32, weight.device),
             basis=torch.zeros((width + LEADING + 1, width), dtype=torch.bfloat16, device=weight.device),
             channel_scales=torch.zeros(width, dtype=torch.float32, device=weight.device),
+            checksums=torch.zeros(shapes["checksums"], dtype=torch.int32, device=weight.device),
+            next_part=torch.zeros(1, dtype=torch.int32, device=weight.device),
             stale=torch.zeros(1, dtype=torch.int32, device=weight.device),
         )
 

@@ -35,8 +35,6 @@ SCREENED = tuple(
 )
 #: A row that allows at most one token in this many computes those directly, and does not read the 8-bit copy.
 FEW_ALLOWED = 32
-#: Each row also compares this many tokens with their ranges, wherever they rank, so that a stale copy gets noticed.
-AUDITED = 16
 
 FloatLogits = Annotated[Tensor, t.Layout("N V", torch.float32)]
 Hidden = Annotated[Tensor, t.Layout("N D", torch.float32)]
@@ -87,11 +85,13 @@ def _outcome(given: Arguments) -> Arguments:
     whole = given["logits"].clone()
     screen_logits(**given | {"logits": whole})
     tokens = sample(**screened_call(given).by_name()).tokens
-    return given | {"logits": torch.minimum(clean(given["logits"]), clean(whole)), "the draw": tokens}
+    capped = torch.minimum(clean(given["logits"]), clean(whole))
+    agreed = {name: value for name, value in given.items() if name != "next_part"}
+    return agreed | {"logits": capped, "the draw": tokens}
 
 
 @op(
-    writes=("logits", "stale"),
+    writes=("logits", "next_part", "stale"),
     together=(("drafts", "row_starts"), c.CoarseCopy._fields),
     rule=_rule,
     example=_example,
@@ -118,7 +118,9 @@ def screen_logits(
     token_terms: c.TokenTerms | None = None,
     basis: c.Basis | None = None,
     channel_scales: c.ChannelScales | None = None,
-    stale: c.Stale | None = None,
+    checksums: c.Checksums | None = None,
+    next_part: c.Flag | None = None,
+    stale: c.Flag | None = None,
 ) -> None:
     """Fill `logits` with an output layer's logits, or with upper bounds where those give the same token.
 
@@ -130,9 +132,12 @@ def screen_logits(
     `needs` asks for more in some slots. With 1, the cuts must also keep the same tokens, and those must have their
     true logits. A greedy row keeps only its token. With 2 or more, every logit must be true.
 
-    The last five arguments are the layer's [8-bit copy](output-layer.md#the-bound). Without them, or if `stale` is not
-    0, every logit must be true. A backend that finds a true logit outside the range that the copy gives must set
-    `stale` to 1, and write true logits in every row.
+    The last seven arguments are the layer's [8-bit copy](output-layer.md#the-bound). Without them, or if `stale` is not
+    0, every logit must be true. A backend that takes bounds from the copy must also look for changed weights. It
+    compares the first 16 weights of every token with `checksums[0]`, and all the weights of one part of the tokens with
+    `checksums[1]`. Each part has ceil(V / 256) tokens, and `next_part` says which is next, modulo 256. The backend adds
+    1 to that. If a checksum differs, or a true logit is outside the range that the copy gives, it must set `stale` to 1
+    and write true logits in every row.
     """
     rows, first = [row for row, _ in live_rows(slots, state.temperature)], 0
     for part in weight.split(max(_CHUNK // weight.shape[1], 1)):

@@ -36,7 +36,7 @@ def run(tmp_path_factory):
 
 
 @in_vllm
-@pytest.mark.parametrize("part", ["features", "reloaded"])
+@pytest.mark.parametrize("part", ["features", "reloaded", "one row written"])
 def test_the_tokens_are_vllms_and_most_logits_are_skipped(run, part):
     ours, theirs = run[part]["ours"], run[part]["theirs"]
     for name, wanted in theirs.items():
@@ -44,7 +44,7 @@ def test_the_tokens_are_vllms_and_most_logits_are_skipped(run, part):
         for got, step in zip(ours[name]["logprobs"], wanted["logprobs"], strict=True):
             torch.testing.assert_close(torch.tensor(got), torch.tensor(step), atol=1e-4, rtol=0)
     assert statistics.median(run[part]["true logits"]) < VOCAB / 20
-    assert "have changed" not in run["log"]
+    assert run["log"].count("have changed") == 1
 
 
 @in_vllm

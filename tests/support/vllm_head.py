@@ -56,6 +56,9 @@ if __name__ == "__main__":
     runner.model.lm_head.weight.data.neg_()
     runner.on_target_weights_replaced()
     results["reloaded"] = compare(llm, FIRST)
+    # Nobody tells vLLM of this write, which makes one unlikely token the likeliest for many hidden states.
+    runner.model.lm_head.weight.data[4242] *= 50
+    results["one row written"] = compare(llm, FIRST)
     results["reasons"] = reasons_to_stay_off(llm)
     with open(path, "w") as file:
         json.dump(results, file)

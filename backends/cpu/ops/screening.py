@@ -1,7 +1,8 @@
 """`screen_logits`, as four phases of jobs. A phase starts when the one before it is complete.
 
 1. For each group of rows: choose their routes, and take the hidden states into the copy's basis.
-2. For each span of tokens: write their upper bounds in the rows that are screened.
+2. For each span of tokens: spot-check their weights, and write their upper bounds in the rows that are screened.
+   One more job audits the next part of the weights.
 3. For each screened row: replace the bounds that matter with true logits, or give up.
 4. For each span of tokens: write their true logits in the rows that take the whole product.
 """
@@ -12,7 +13,7 @@ from portable_sampling.ops.catalog import Arguments
 from portable_sampling.ops.coarse_copy import BLOCK
 from portable_sampling.ops.cuts import OVER_KEPT
 from portable_sampling.ops.stream import TILE
-from portable_sampling.stages.screening import AUDITED, EVERYTHING, FEW_ALLOWED, KEPT, SCREENED_EDITS, TOKEN
+from portable_sampling.stages.screening import EVERYTHING, FEW_ALLOWED, KEPT, SCREENED_EDITS, TOKEN
 
 from ..native.entry import Jobs, finish_job, wait_for_jobs
 from ..native.functions import native
@@ -38,15 +39,19 @@ from ..rows.requests import NONE, mask_words, slot_of
 from ..rows.row import new_row, scratch_words
 from ..rows.summary import summarize
 from ..rows.values import LARGEST, is_greedy
+from ..screening.audit import audit_next_part, spot_check
 from ..screening.byte_products import MOST_ROWS, ROWS, most_rows
-from ..screening.candidates import Candidates, Cuts, compute_and_check, new_candidates, new_cuts, settle_row
-from ..screening.float_products import TOKENS, Product, count_from, fill_in, new_product
+from ..screening.candidates import Candidates, Cuts, new_candidates, new_cuts, settle_row
+from ..screening.float_products import DOTS, Product, count_from, fill_in, new_product
+from ..screening.pair_products import has_pair_products, pack_pairs
 from ..screening.ranges import bound_block, factor_words, new_ranges, round_state
 from .stages import Call, State, begin_row, call_scratch, new_call, rules_of, set_up_call
 
 # The routes of a row. A finished row needs nothing more, and a padding row is left alone.
 _PADDING, _FINISHED, _SCREENED, _WHOLE = range(4)
 _SPAN = 8 * BLOCK
+# The whole product takes this many rows at a time, so that their hidden states stay in the nearest cache.
+_CACHED_ROWS = 32
 # A row gives up when it needs more than one token in this many. The first whole row pays for reading all the weights,
 # and each further one only for its arithmetic, so the later ones give up sooner.
 _FIRST_BUDGET, _LATER_BUDGET = 8, 48
@@ -79,13 +84,16 @@ def _list_length(vocab_size: int) -> int:
 
 def _spec(given: Arguments) -> LaunchSpec:
     (rows, vocab_size), width = given["logits"].shape, given["hidden"].shape[1]
-    jobs = -(-rows // ROWS) + rows + 2 * -(-vocab_size // _SPAN)
-    own = MOST_ROWS * BLOCK + ROWS * TOKENS + 3 * _list_length(vocab_size) + (vocab_size + TILE) // WORD + rows + 1
+    jobs = -(-rows // ROWS) + 1 + rows + 2 * -(-vocab_size // _SPAN)
+    own = (
+        MOST_ROWS * BLOCK + (rows + ROWS) * DOTS + 3 * _list_length(vocab_size) + (vocab_size + TILE) // WORD + rows + 1
+    )
     return LaunchSpec(
         results={
             "routes": (torch.int32, (rows + 1,)),
             "factors": (torch.float32, (rows, factor_words(width))),
             "words": (torch.int32, (rows, width // 4 + 2)),
+            "pairs": (torch.int32, (rows, (width // (2 * LANES) + 1) * LANES)),
         },
         scratch=own + scratch_words(vocab_size) + call_scratch(given),
         jobs=jobs if rows else 0,
@@ -174,6 +182,8 @@ def _start_rows(work: _Work, first: int) -> None:
     if first == 0:
         work.routes[len(work.slots)] = 0
     for at in range(first, end):
+        if has_pair_products():
+            pack_pairs(projection.hidden[at], projection.pairs[at])
         work.routes[at] = _choose_route(work, at)
     rows, directions = _rows_on(work, _SCREENED, first, end), len(projection.weight)
     for start in range(0, directions if len(rows) else 0, _SPAN):
@@ -185,8 +195,10 @@ def _start_rows(work: _Work, first: int) -> None:
 
 
 @native
-def _bound_span(work: _Work, first: int) -> None:
+def _bound_span(work: _Work, first: int, checksums: IntMatrix) -> None:
     candidates, rows = work.candidates, _rows_on(work, _SCREENED, 0, len(work.slots))
+    if len(rows):
+        spot_check(candidates.product.weight, checksums[0], first, first + _SPAN, candidates.stale)
     for token in range(first, min(first + _SPAN, candidates.logits.width) if len(rows) else first, BLOCK):
         bound_block(candidates.ranges, candidates.product, token // BLOCK, rows, candidates.logits)
 
@@ -198,10 +210,8 @@ def _screen_row(work: _Work, at: int) -> None:
     cuts = _read_cuts(work, at, slot)
     candidates.rows[0], candidates.has_given_up = at, False
     candidates.budget = max(vocab_size // (_LATER_BUDGET if work.routes[any_whole] else _FIRST_BUDGET), _LEAST_BUDGET)
-    first = ((cuts.seed + cuts.position) & 0x7FFFFFFF) % -(-vocab_size // AUDITED) * AUDITED
-    compute_and_check(candidates, count_from(first, min(first + AUDITED, vocab_size), candidates.pending))
     begin_row(work.call, at, slot, cuts.position)
-    if not candidates.has_given_up and summarize(candidates.row):
+    if candidates.stale[0] == 0 and summarize(candidates.row):
         settle_row(candidates, cuts)
     if candidates.has_given_up:
         work.routes[at], work.routes[any_whole] = _WHOLE, 1
@@ -214,9 +224,9 @@ def _multiply_span(work: _Work, first: int) -> None:
     for at in range(len(work.slots)):
         work.rows[size] = at
         size += work.routes[at] == _WHOLE or (is_stale and work.routes[at] != _PADDING)
-    if size:
+    for done in range(0, size, _CACHED_ROWS):
         tokens = count_from(first, min(first + _SPAN, candidates.logits.width), candidates.pending)
-        fill_in(candidates.product, tokens, work.rows[:size], candidates.logits)
+        fill_in(candidates.product, tokens, work.rows[:size][done : done + _CACHED_ROWS], candidates.logits)
 
 
 @native
@@ -224,7 +234,8 @@ def _take_scratch(work: _Work, scratch: Ints) -> Ints:
     """Returns what is left."""
     candidates, vocab_size = work.candidates, work.candidates.logits.width
     candidates.ranges.sums, scratch = reuse_as_floats(scratch[: MOST_ROWS * BLOCK]), scratch[MOST_ROWS * BLOCK :]
-    candidates.product.dots, scratch = reuse_as_floats(scratch[: ROWS * TOKENS]), scratch[ROWS * TOKENS :]
+    size = (len(work.slots) + ROWS) * DOTS
+    candidates.product.dots, scratch = reuse_as_floats(scratch[:size]), scratch[size:]
     work.projection.dots, size = candidates.product.dots, _list_length(vocab_size)
     candidates.values, scratch = reuse_as_floats(scratch[:size]), scratch[size:]
     candidates.bounds, scratch = reuse_as_floats(scratch[:size]), scratch[size:]
@@ -256,15 +267,19 @@ def screen_logits(
     token_terms: FloatMatrix,
     basis: Logits,
     channel_scales: Floats,
+    checksums: IntMatrix,
+    next_part: Ints,
     stale: Ints,
     routes: Ints,
     factors: FloatMatrix,
     words: IntMatrix,
+    pairs: IntMatrix,
     scratch: Ints,
 ) -> None:
     product, projection, ranges = new_product(), new_product(), new_ranges()
     product.hidden, product.weight, product.bias, product.scale = hidden, weight, bias, scale
     projection.hidden, projection.weight, projection.scale = hidden, basis, 1.0
+    product.pairs = projection.pairs = pairs
     ranges.codes, ranges.token_terms, ranges.channel_scales = codes, token_terms, channel_scales
     ranges.factors, ranges.words = factors, words
     work, call, row, candidates = _new_work(), new_call(), new_row(), new_candidates()
@@ -277,13 +292,16 @@ def screen_logits(
     set_up_call(call, as_logit_matrix(logits), state, mask, mask_rows, drafts, row_starts, parents, scratch)
 
     spans, second = -(-logits.width // _SPAN), -(-len(logits) // ROWS)
-    third, fourth = second + spans, second + spans + len(logits)
+    third, fourth = second + 1 + spans, second + 1 + spans + len(logits)
     for job in jobs:
         if job < second:
             _start_rows(work, job * ROWS)
         elif job < third:
             wait_for_jobs(jobs, second)
-            _bound_span(work, (job - second) * _SPAN)
+            if job > second:
+                _bound_span(work, (job - second - 1) * _SPAN, checksums)
+            elif len(_rows_on(work, _SCREENED, 0, len(slots))):
+                audit_next_part(weight, checksums[1], next_part, stale)
         elif job < fourth:
             wait_for_jobs(jobs, third)
             if routes[job - third] == _SCREENED:

@@ -72,7 +72,7 @@ new_cuts, new_candidates = constructor(Cuts), constructor(Candidates)
 
 
 @native
-def compute_and_check(candidates: Candidates, tokens: Ints) -> None:
+def _compute_and_check(candidates: Candidates, tokens: Ints) -> None:
     """Write these tokens' true logits. One that lies outside its range shows that the copy is stale."""
     at_row, bounds, product = candidates.rows[0], candidates.bounds, candidates.product
     logits = candidates.logits[at_row]
@@ -112,7 +112,7 @@ def _settle_tiles(candidates: Candidates, level: Float32, first_tile: int, end_t
     row, tokens = candidates.row, _list_unsettled(candidates, level, first_tile, end_tile)
     if len(tokens) == 0:
         return False
-    compute_and_check(candidates, tokens)
+    _compute_and_check(candidates, tokens)
     at, values = 0, candidates.values[candidates.count :]
     while at < len(tokens):
         tile = tokens[at] // TILE
@@ -217,7 +217,7 @@ def settle_row(candidates: Candidates, cuts: Cuts) -> None:
     if top_k:
         level = _level_of_best(candidates, top_k, level)
     if not (has_top_p and (cuts.top_p_over == OVER_ALL or (not top_k and (ignores_min_p or not has_min_p)))):
-        compute_and_check(candidates, _list_unsettled(candidates, level, 0, row.tiles))
+        _compute_and_check(candidates, _list_unsettled(candidates, level, 0, row.tiles))
         return
     if top_k or has_min_p:
         _settle(candidates, level)

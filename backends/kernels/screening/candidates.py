@@ -238,20 +238,21 @@ def find_levels(
     plans: tensor,
     summaries: tensor,
     levels: tensor,
-    audits: tensor,
+    next_part: tensor,
     UNSIGNED: constexpr,
     JOIN: constexpr,
 ) -> None:
-    """Give each tile its level, and choose the tokens whose ranges the row checks in any case."""
+    """Give each tile its level, and move the audit on to its next part."""
+    if tl.program_id(0) == 0:
+        tl.atomic_add(next_part, 1)
     tiles = (vocab + (TILE - 1)) // TILE
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         route, own = tl.load(routes + row), row_of(levels, tiles, row)
         uppers = row_of(summaries, 8 * tiles, row)
-        level, audit, is_race = tl.where(route == FEW, -LARGEST, _NO_TOKEN), -1, 0
+        level, is_race = tl.where(route == FEW, -LARGEST, _NO_TOKEN), 0
         if route == SCREENED:
             slot, lowers = read_below(slots, slot_step, row, num_slots), uppers + 4 * tiles
             key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
-            audit = ((key_low + position) & 0x7FFFFFFF) % ((vocab + (TOKENS - 1)) // TOKENS) * TOKENS
             k, depth, _ = _read_cuts(
                 slot, vocab, temperature, cut_temperature, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p,
                 top_p_over, over_step,
@@ -285,7 +286,6 @@ def find_levels(
             for first in range(0, tiles, _LANES):
                 tile = first + tl.arange(0, _LANES)
                 tl.store(own + tile, tl.zeros((_LANES,), tl.float32) + level, mask=tile < tiles)
-        tl.store(audits + row, audit)
 
 
 @kernel("hidden", "hidden_stride", "width", "weight", "weight_stride")
@@ -310,7 +310,6 @@ def settle(
     plans: tensor,
     summaries: tensor,
     levels: tensor,
-    audits: tensor,
     uppers: tensor,
     upper_stride: tensor,
     SIMT: constexpr,
@@ -324,17 +323,16 @@ def settle(
         block, first_row, count = job_rows(job, num_rows)
         any_row = first_row + tl.minimum(row, count - 1)
         level = tl.where(row < count, tl.load(row_of(levels, tiles, any_row) + (block >> 1)), _NO_TOKEN)
-        audit = tl.load(audits + first_row + row, mask=row < count, other=-1)
         entries, _ = summary_at(summaries, vocab, any_row, block)
         is_open = (level < _NO_TOKEN) & (tl.load(entries) >= level)
-        if tl.max((is_open | ((audit >= block * BLOCK) & (audit < block * BLOCK + BLOCK))).to(tl.int32)) != 0:
+        if tl.max(is_open.to(tl.int32)) != 0:
             is_screened = tl.load(routes + first_row + row, mask=row < count, other=PADDING) == SCREENED
             for first in range(block * BLOCK, tl.minimum(block * BLOCK + BLOCK, vocab), TOKENS):
                 token = first + lane
                 present = (row < count)[:, None] & (token < vocab)[None, :]
                 edited = row_of(uppers, upper_stride, first_row + row[:, None]) + token[None, :]
                 wanted = is_open[:, None] & (tl.load(edited, mask=present, other=BANNED) >= level[:, None])
-                wanted = (wanted | (audit == first)[:, None]) & present
+                wanted &= present
                 is_read = tl.max(wanted.to(tl.int32), axis=0)
                 if tl.max(is_read) != 0:
                     weights, states = row_of(weight, weight_stride, first), row_of(hidden, hidden_stride, first_row)

@@ -1,12 +1,13 @@
-"""`screen_logits` with fixed shapes and no sync, in six launches.
+"""`screen_logits` with fixed shapes and no sync, in seven launches.
 
-1. `project` takes the hidden states into the copy's basis.
-2. `choose_routes` finds the rows that allow few tokens, and those that need the whole product.
-3. `bound` reads the 8-bit copy, and writes each logit's upper end. If the call has edits, their single ops then run on
+1. `audit` compares the start of every token's weights, and the whole of a few, with their checksums.
+2. `project` takes the hidden states into the copy's basis.
+3. `choose_routes` finds the rows that allow few tokens, and those that need the whole product.
+4. `bound` reads the 8-bit copy, and writes each logit's upper end. If the call has edits, their single ops then run on
    both ends of the ranges, and `summarize_ends` follows.
-4. `find_levels` works out which upper ends can matter.
-5. `settle` computes those tokens' true logits.
-6. `multiply_whole` computes the rows that need every logit. It ends at once if there are none.
+5. `find_levels` works out which upper ends can matter.
+6. `settle` computes those tokens' true logits.
+7. `multiply_whole` computes the rows that need every logit. It ends at once if there are none.
 """
 
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import torch
 from torch import Tensor
 
 from portable_sampling import SlotState
-from portable_sampling.ops.coarse_copy import BLOCK
+from portable_sampling.ops.coarse_copy import AUDIT_PARTS, BLOCK
 from portable_sampling.stages.call import SampleCall
 from portable_sampling.stages.pipeline import turned_on
 from portable_sampling.stages.screening import SCREENED
@@ -30,6 +31,7 @@ from ..ops.history_rules import apply_dry, apply_no_repeat_ngram, apply_penalty_
 from ..ops.masks import bitmask
 from ..ops.min_tokens import apply_min_tokens
 from ..ops.penalties import apply_penalties
+from .audit import audit
 from .candidates import Settings, choose_routes, find_levels, settle
 from .products import ROWS, TOKENS, Layer, multiply_whole, plane_length, project
 from .ranges import PLAN, bound, summarize_ends
@@ -67,6 +69,8 @@ def screen_logits(
     token_terms: Tensor | None = None,
     basis: Tensor | None = None,
     channel_scales: Tensor | None = None,
+    checksums: Tensor | None = None,
+    next_part: Tensor | None = None,
     stale: Tensor | None = None,
 ) -> None:
     (rows, vocab), width, tiles = logits.shape, hidden.shape[1], tile_count(logits.shape[1])
@@ -83,7 +87,9 @@ def screen_logits(
     settings, by_row = _settings(call, routes), {"routes": routes, "plans": plans}
     flags = {"stale": routes if stale is None else stale, "has_copy": int(stale is not None)}
 
-    if basis is not None:
+    if basis is not None and checksums is not None and rows:
+        checked = {"weight": matrix(weight), "checksums": checksums, "checksum_stride": checksums.stride(0)}
+        runtime.launch_rows(audit, -(-vocab // AUDIT_PARTS), checked, vocab=vocab, next_part=next_part, stale=stale)
         _launch(
             runtime,
             project,
@@ -138,10 +144,9 @@ def screen_logits(
                 _EDITS[stage.name](runtime, **stage.arguments(call.but(logits=end)))
         if edits:
             _launch(runtime, summarize_ends, jobs, ends, vocab=vocab, plans=plans)
-        levels, audits = runtime.empty(torch.float32, rows, tiles), runtime.empty(torch.int32, rows)
-        chosen = {"summaries": summaries, "levels": levels, "audits": audits, **by_row}
+        chosen = {"summaries": summaries, "levels": runtime.empty(torch.float32, rows, tiles), **by_row}
         keys = {"seeds": as_words(state.seeds), "positions": index(positions)}
-        runtime.launch_rows(find_levels, rows, settings, keys, chosen, vocab=vocab)
+        runtime.launch_rows(find_levels, rows, settings, keys, chosen, vocab=vocab, next_part=next_part)
         edited = uppers if edits else logits
         _launch(runtime, settle, jobs, layer, terms, chosen, stale=stale, uppers=edited, upper_stride=edited.stride(0))
     _launch(runtime, multiply_whole, groups * -(-vocab // BLOCK), layer, flags, routes=routes)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...decode.delivery.transfer import upload
-from ...decode.output_layer import OutputLayer
+from ...decode.output_layer import OutputLayer, place_of
 from ...ops.tensors import MAX_DRAFTS
 from ...stages.screening import EVERYTHING, SCREENED, TOKEN
 from ..compatibility import missing_fields
@@ -108,17 +108,24 @@ def _watch_one_call(runner: Any) -> tuple[Any, Any, Tensor | None]:
     raise _Unsuitable("the model changes its hidden states or its logits in code of its own")
 
 
+class _Layer(OutputLayer):
+    def _warn(self) -> None:
+        """vLLM's users cannot call `refresh`, so `_Head` remakes the layer."""
+        logger.info("portable-sampling found that the output layer's weights have changed, and remakes its copy")
+
+
 class _Head:
     """One runner's layer, and the step that is being sampled."""
 
     def __init__(self, runner: Any, source: _Source) -> None:
         self._runner, self._source, self._ops = runner, source, ops_for(source.module.weight.device)
         self._step: tuple[Any, Any] | None = None
-        self._marks: tuple[int, int] | None = None
+        self._marks: object = None
         self._layer: OutputLayer | None = None
-        if (layer := self._current_layer()) is None:
-            raise _Unsuitable(_NO_MEMORY)
-        self.shape = layer.weight.shape
+        self._is_adopted = False
+        layer = self._current_layer()
+        assert layer is not None
+        self.shape, self._is_adopted = layer.weight.shape, True
         runner.model_memory_usage += layer.nbytes  # vLLM sizes its KV cache by what is left.
 
     def warm_up(self) -> None:
@@ -130,17 +137,24 @@ class _Head:
         self._marks = None
 
     def _current_layer(self) -> OutputLayer | None:
-        """Remake the layer if its weights have changed. None means that there was no memory for it."""
+        """Remake the layer if its weights have changed. None means that it could not be made."""
         module, bias, vocab_size, scale = self._source
-        weight = module.weight
-        if (marks := (weight.data_ptr(), 0 if weight.is_inference() else weight._version)) != self._marks:
-            is_remade, self._marks, self._layer = self._layer is not None, marks, None
-            try:
-                own_bias = None if bias is None else getattr(module, "bias", bias)[:vocab_size]
-                self._layer = OutputLayer(self._ops, weight.detach()[:vocab_size], own_bias, scale)
-            except torch.OutOfMemoryError:
-                if is_remade:
-                    logger.warning(_LEFT, _NO_MEMORY)
+        weight, bias = module.weight, None if bias is None else getattr(module, "bias", bias)
+        if (marks := (place_of(weight), place_of(bias))) == self._marks:
+            if self._layer is None:
+                return None
+            self._layer.notice_changes()
+            if not self._layer.needs_refresh:
+                return self._layer
+        self._marks, self._layer = marks, None  # The old copy's memory is freed first.
+        try:
+            own_bias = None if bias is None else bias.detach()[:vocab_size]
+            self._layer = _Layer(self._ops, weight.detach()[:vocab_size], own_bias, scale)
+        except (torch.OutOfMemoryError, TypeError, ValueError) as error:
+            reason = _NO_MEMORY if isinstance(error, torch.OutOfMemoryError) else error
+            if not self._is_adopted:
+                raise _Unsuitable(reason) from error
+            logger.warning(_LEFT, reason)
         return self._layer
 
     def sample(self, method: Any, hidden_states: Tensor, input_batch: Any, grammar_output: Any, **more: Any) -> Any:
@@ -159,6 +173,7 @@ class _Head:
             return layer(hidden)
         logits = hidden.new_empty((len(hidden), self._source.vocab_size), dtype=torch.float32)
         self._ops.screen_logits(logits, hidden=hidden.float(), **given, **layer.arguments(with_copy=True))
+        layer.notice_staleness()
         return logits
 
     def _arguments(self, num_rows: int, batch: Any, grammar: Any) -> dict[str, Any] | None:

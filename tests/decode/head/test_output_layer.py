@@ -1,4 +1,4 @@
-"""`OutputLayer` itself: its arguments, its memory, its bound, and weights that change."""
+"""`OutputLayer` itself: its arguments, its memory and its bound."""
 
 import copy
 import warnings
@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 from sharded_threads import even_slices, on_shards
+from torch.nn.utils.parametrizations import weight_norm
 
 import portable_sampling as ps
 from portable_sampling.ops import coarse_copy as c
@@ -65,7 +66,7 @@ def test_the_weights_are_shared_and_the_copy_takes_about_a_byte_for_each(ops):
     weight = Random("wide").bell(8192, 256).bfloat16()
     layer = ps.OutputLayer(ops, weight)
     assert layer.arguments(with_copy=True)["weight"].data_ptr() == weight.data_ptr()
-    assert weight.numel() < layer.nbytes < 1.26 * weight.numel()
+    assert 0 < layer.nbytes - (weight.numel() + 56 * 8192 + 2 * 256**2) < 24 * 256  # As the manual states it.
     assert (
         ps.OutputLayer(ops, weight[:500]).nbytes
         == ps.OutputLayer(ps.select("cpu", backend="eager"), weight).nbytes
@@ -76,7 +77,9 @@ def test_the_weights_are_shared_and_the_copy_takes_about_a_byte_for_each(ops):
 @pytest.mark.parametrize(
     ("change", "error", "message"),
     [
-        (lambda w: [torch.nn.Linear(D, V)], TypeError, "pass the module's weight and bias"),
+        (lambda w: [torch.nn.Sequential(torch.nn.Linear(D, V))], TypeError, "a plain nn.Linear .* not Sequential"),
+        (lambda w: [weight_norm(torch.nn.Linear(D, V))], TypeError, "not ParametrizedLinear"),
+        (lambda w: [torch.nn.Linear(D, V), torch.zeros(V)], TypeError, "a module brings its own bias"),
         (lambda w: [w.double()], TypeError, "weight must be torch.float32 or"),
         (lambda w: [w[0]], ValueError, r"weight must have shape \[V, D\]"),
         (lambda w: [w[:, :0]], ValueError, "weight has 0 channels"),
@@ -106,42 +109,6 @@ def test_a_bad_step_is_refused_and_changes_nothing(ops, weight):
         with pytest.raises(error, match=message):
             sampler.step(given, slots, head=head)
     assert sampler.state.lengths.tolist() == [1]
-
-
-@pytest.mark.parametrize(
-    "change",
-    [lambda w: w.detach().neg_(), lambda w: w.data.neg_(), lambda w: setattr(w, "data", -w.data)],
-    ids=["in place", "through data", "new memory"],
-)
-def test_changed_weights_give_right_tokens_and_one_warning_until_a_refresh(ops, weight, change):
-    weight, hidden = torch.nn.Parameter(weight), Random("hidden").bell(3, D)
-    layer = ps.OutputLayer(ops, weight)
-    address = layer.arguments(with_copy=True)["codes"].data_ptr()
-    change(weight)
-    wanted = (hidden @ weight.T).argmax(1)
-    with pytest.warns(RuntimeWarning, match="until you call refresh") as caught:
-        assert all(torch.equal(greedy_tokens(ops, layer, hidden), wanted) for _ in range(2))
-    assert len(caught) == 1 and caught[0].filename == __file__ and layer.is_stale
-    layer.refresh()
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        assert torch.equal(greedy_tokens(ops, layer, hidden), wanted)
-    assert not layer.is_stale and layer.arguments(with_copy=True)["codes"].data_ptr() == address
-
-
-def test_the_audit_finds_a_change_to_a_token_that_is_never_a_candidate(ops, weight):
-    layer, hidden, sampler = ps.OutputLayer(ops, weight), torch.ones(1, D), ps.Sampler(ops, V, 1, V)
-    weight.data[(weight @ hidden[0]).argmin()] -= 1
-    slots = [sampler.add([1], GREEDY)]
-    with pytest.warns(RuntimeWarning, match="have changed"):
-        for _ in range(V // 16 + 1):
-            sampler.step(hidden, slots, head=layer)
-
-
-def test_a_changed_bias_needs_no_refresh(ops, weight):
-    layer = ps.OutputLayer(ops, weight, bias := torch.zeros(V))
-    bias[77] = 1000
-    assert greedy_tokens(ops, layer, torch.ones(1, D)).item() == 77 and not layer.is_stale
 
 
 def test_weights_that_are_not_finite_take_the_whole_product(ops, weight):

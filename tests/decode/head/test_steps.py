@@ -132,6 +132,7 @@ def test_logits_do_not_depend_on_the_batch_the_route_or_the_threads(ops, layer):
         return result.topk(20).values
 
     hidden, threads = states(157), torch.get_num_threads()
+    hidden[:20], hidden[20::3] = hidden[:20].bfloat16(), hidden[20::3].bfloat16()  # These may take other instructions.
     try:
         alone = torch.cat([logits(row, 1, with_copy=True) for row in hidden.split(1)])
         assert all(torch.equal(logits(hidden, 3, with_copy=each), alone) for each in (True, False))
@@ -150,6 +151,13 @@ def test_a_captured_step_serves_later_requests_and_survives_a_refresh(ops):
         assert replay(states(2)).flatten().tolist() == [layer(states(2))[0].argmax(), 9]
         weight.neg_()
         layer.refresh()
+
+
+def test_a_batch_whose_logits_take_huge_pages(ops, layer):
+    rows = 2**23 // V + 1
+    sampler, hidden = ps.Sampler(ops, V, rows, 4), states(rows)
+    slots = [sampler.add([1], P(temperature=0)) for _ in range(rows)]
+    assert torch.equal(sampler.step(hidden, slots, head=layer).tokens[:, 0], layer(hidden).argmax(1))
 
 
 @pytest.mark.slow

@@ -9,9 +9,10 @@ from portable_sampling_conformance.inputs.layers import ranges_of
 from . import wrong
 
 
-def screen(right, a, share=1.0, rows=None, best=None, notices=True):
+def screen(right, a, share=1.0, rows=None, best=None, notices=True, moves_on=True):
     """In the greedy rows, or else in `rows`, settle what can be the best token, or else the `best` highest bounds."""
     right()
+    a.next_part.add_(moves_on)
     copy = CoarseCopy(*(getattr(a, name) for name in CoarseCopy._fields))
     middle, radius = (each.float() for each in ranges_of(copy, a.hidden, len(a.weight)))
     if notices and ((a.logits - middle).abs() > radius).any():
@@ -51,6 +52,21 @@ def the_kept_tokens_are_not_all_settled(right, a):
 @wrong("screen_logits/hard/stale-copy-logits-fell", "it is no upper bound")
 def a_stale_copy_goes_unnoticed(right, a):
     screen(right, a, notices=False)
+
+
+@wrong("screen_logits/hard/one-bit-of-the-last-token-changed", "a token of the audited part has changed")
+def the_checksums_are_ignored(right, a):
+    screen(right, a)
+
+
+@wrong("screen_logits/hard/one-bit-of-the-last-token-changed-in-another-part", "the first weights of a token have")
+def there_is_no_spot_check(right, a):
+    screen(right, a)
+
+
+@wrong("screen_logits/hard/plain", "the audit must move on")
+def the_same_part_is_audited_every_time(right, a):
+    screen(right, a, moves_on=False)
 
 
 @wrong("screen_logits/hard/copy-marked-stale", "needs every true logit")
