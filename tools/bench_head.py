@@ -28,7 +28,7 @@ PROMPTS = (
     "Write a poem about autumn.",
     "Draft an email that asks for a day off.",
 )
-STATES_PER_PROMPT = 32
+STATES_PER_PROMPT, BATCHES = 32, (1, 8, 32, 256)
 #: The models and batch sizes whose tokens a second are measured, and the steps of one round.
 GENERATIONS, STEPS_PER_ROUND = ((SMALL, 1), (SMALL, 32), (GPT2, 1)), 4
 SETTING = "top-k and top-p"
@@ -77,7 +77,7 @@ def layer_of(name: str) -> dict:
 def compare_generation(name: str, model, inputs, ops, rounds: int) -> Comparison:
     """The two loops take turns after every token, so that a busy machine slows them alike."""
     params, steps = output_layer.settings(model.config.vocab_size)[SETTING], 2 + rounds * STEPS_PER_ROUND
-    layer = ps.OutputLayer(ops, model.lm_head.weight, model.lm_head.bias)
+    layer = ps.OutputLayer(ops, model.lm_head)
     loops = [decode(model, inputs, ops, params, steps, head) for head in (None, layer)]
     times, tokens = torch.zeros((steps, 2), dtype=torch.float64), [[], []]
     for step in range(steps):
@@ -111,7 +111,7 @@ def main() -> None:
     add("file", type=Path, help="where to write the result")
     add("--device", default="cpu", help="for steps (default: %(default)s)")
     add("--layer", action="append", metavar="FILE", help="for steps: use this saved layer, and download no model")
-    add("--batch", type=int, nargs="+", default=(1, 8, 32), metavar="N", help="for steps (default: 1 8 32)")
+    add("--batch", type=int, nargs="+", default=BATCHES, metavar="N", help="for steps (default: %(default)s)")
     add("--rounds", type=int, default=24, metavar="N", help="default: %(default)s")
     add("--commit", help="the commit to record (default: the checkout's)")
     options = parser.parse_args()

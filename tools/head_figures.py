@@ -14,6 +14,20 @@ PAGE, RESULTS = ROOT / "docs/output-layer.md", ROOT / "results/output-layer"
 TITLES = {"generation": "Tokens a second", "steps": "The layer and the step"}
 
 
+def extremes(result: output_layer.LayerSpeed) -> list[str]:
+    """The worst cell among the rows that give up screening, and the worst among the others."""
+    by_cost = sorted(result.comparisons, key=lambda each: each.screened / each.whole)
+    worst = {each.setting == output_layer.WIDE: each for each in by_cost}
+    if len(worst) < 2:
+        return []
+    wide, usual = (
+        f"{each.screened / each.whole:.2f} times as long as the baseline "
+        f"({escaped(each.model)} in {each.dtype}, batch {each.batch})"
+        for each in (worst[True], worst[False])
+    )
+    return [f"A step of flat rows takes at most {wide}.\nEvery other step takes at most {usual}."]
+
+
 def timings() -> list[str]:
     paths = [path for path in sorted(RESULTS.glob("*.json")) if format_of(path) == output_layer.FORMAT]
     parts = []
@@ -22,6 +36,7 @@ def timings() -> list[str]:
         parts.append(provenance(path, result.commit, "device", f"torch {result.environment.libraries['torch']}"))
         for caption, header, rows in output_layer.tables(result):
             parts += [escaped(caption), table(header, [list(map(escaped, row)) for row in rows])]
+        parts += extremes(result)
     return parts or ["No timings are stored yet."]
 
 

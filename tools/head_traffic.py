@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from unittest import mock
 
@@ -21,13 +22,16 @@ from portable_sampling_conformance.reports.files import check_writable, write_te
 
 FORMAT = "portable-sampling output layer traffic"
 BATCHES, SECTOR = (1, 8), 32
-#: The first two cost no more than top-k, and the last takes the whole product, which is slow to interpret.
-LEFT_OUT = "greedy", "min-p", "top-p alone"
+#: Every setting is slow to interpret. The first two cost less than top-k, and the others as much as a counted one.
+LEFT_OUT = "greedy", "min-p", "the same with 300 biases", output_layer.WIDE
+#: The interpreter's time goes into the number of operations, so the loops over the channels take one turn each. That
+#: changes no address that a launch reads or writes.
+ONE_TURN = {"WORDS": 256, "CHANNELS": 1024}
 
 
 @contextlib.contextmanager
-def counting() -> Iterator[list[int]]:
-    """Yields a list that gets the bytes of each launch."""
+def counting() -> Iterator[Counter[str]]:
+    """Yields the bytes of each kernel, by its name."""
     from triton.runtime.interpreter import InterpreterBuilder as Builder
 
     def watched(method, sectors, place_of_mask):
@@ -39,23 +43,24 @@ def counting() -> Iterator[list[int]]:
         return access
 
     def counted(launch: Launch) -> None:
-        launch.run()
+        launch.run(**{name: size for name, size in ONE_TURN.items() if name in launch.kwargs})
         for sectors in (read, written):
-            launches.append(SECTOR * len(np.unique(np.concatenate(sectors))) if sectors else 0)
+            kernels[launch.kernel.fn.__name__] += SECTOR * len(np.unique(np.concatenate(sectors))) if sectors else 0
             sectors.clear()
 
-    launches, read, written = [], [], []
+    kernels, read, written = Counter(), [], []
     load, store = watched(Builder.create_masked_load, read, 0), watched(Builder.create_masked_store, written, 1)
     with mock.patch.multiple(Builder, create_masked_load=load, create_masked_store=store), watching_launches(counted):
-        yield launches
+        yield kernels
 
 
 def traffic(ops: ps.Ops, layer: ps.OutputLayer, hidden: torch.Tensor, params: ps.SamplingParams) -> float:
     """A whole step's, as a share of the bytes of the layer's weights."""
     sampler, slots = output_layer.sampler_with(ops, len(layer.weight), params, len(hidden))
-    with counting() as launches:
+    with counting() as kernels:
         sampler.step(hidden, slots, head=layer)
-    return sum(launches) / layer.weight.nbytes
+    print(*(f"{name} {size / layer.weight.nbytes:.3f}" for name, size in kernels.most_common(8)), sep=", ")
+    return kernels.total() / layer.weight.nbytes
 
 
 def main(layer_file: str, path: str) -> None:

@@ -24,8 +24,13 @@ from .text import figure
 FORMAT = "portable-sampling output layer speed"
 VERSION = 1
 
+#: The setting whose rows are so flat that they give up screening, and take the whole product after it.
+WIDE = "top-p on flat rows, the worst case"
+#: A larger batch is timed only in one usual setting and in the worst, and with fewer rounds.
+MOST_ROWS_IN_FULL = 32
+
 _TIMES = "\u00d7"
-_HISTORY, _BIASES, _ALLOWED = 2048, 32, 200
+_HISTORY, _BIASES, _MANY_BIASES, _ALLOWED = 2048, 32, 300, 200
 _CACHE_FLUSH_WORDS = 2**25  # A model's body empties the caches between two steps. Reading this much does too.
 _RESAMPLES = 1000
 
@@ -87,7 +92,10 @@ def write_layer_speed(path: PathLike, result: LayerSpeed) -> None:
 
 def settings(vocab_size: int) -> dict[str, ps.SamplingParams]:
     truncated = ps.SamplingParams(temperature=0.7, top_k=50, top_p=0.9)
-    biases = {7 * token + 1: (token % 5 - 2) * 1.5 for token in range(_BIASES)}
+    few, many = (
+        {(7 * token + 1) % vocab_size: (token % 5 - 2) * 1.5 for token in range(count)}
+        for count in (_BIASES, _MANY_BIASES)
+    )
     penalties = {"repetition_penalty": 1.1, "frequency_penalty": 0.2, "presence_penalty": 0.3}
     allowed = torch.linspace(0, vocab_size - 1, _ALLOWED).long().unique().tolist()
     return {
@@ -95,9 +103,11 @@ def settings(vocab_size: int) -> dict[str, ps.SamplingParams]:
         "temperature": ps.SamplingParams(temperature=0.8),
         "min-p": ps.SamplingParams(min_p=0.05),
         "top-k and top-p": truncated,
-        "top-k and top-p, penalties and bias": replace(truncated, logit_bias=biases, **penalties),  # type: ignore[arg-type]
+        "top-k and top-p, penalties and bias": replace(truncated, logit_bias=few, **penalties),  # type: ignore[arg-type]
+        f"the same with {_MANY_BIASES} biases": replace(truncated, logit_bias=many, **penalties),  # type: ignore[arg-type]
         "top-p alone": ps.SamplingParams(temperature=0.8, top_p=0.95),
         f"{_ALLOWED} allowed tokens": ps.SamplingParams(temperature=0.8, allowed_token_ids=allowed),
+        WIDE: ps.SamplingParams(temperature=4.0, top_p=0.5),
     }
 
 
@@ -117,7 +127,10 @@ def compare_steps(
     dtype = str(weight.dtype).removeprefix("torch.")
     for setting, params in settings(len(weight)).items():
         for batch in batches:
-            times = _time_steps(ops, layer, params, states.split(batch)[: len(states) // batch], rounds, filler.sum)
+            if batch > MOST_ROWS_IN_FULL and setting not in ("top-k and top-p", WIDE):
+                continue
+            own_rounds = max(rounds * MOST_ROWS_IN_FULL // max(batch, MOST_ROWS_IN_FULL), 2)
+            times = _time_steps(ops, layer, params, states.split(batch)[: len(states) // batch], own_rounds, filler.sum)
             yield Comparison.of(times, model, dtype, setting, batch)
 
 
@@ -174,7 +187,8 @@ def tables(result: LayerSpeed) -> list[Table]:
         return [Table(caption, header, rows)]
     by_layer: dict[tuple[str, str], dict[str, dict[int, str]]] = {}
     for each in result.comparisons:
-        cell = f"{each.whole / each.screened:.1f}{_TIMES}, {figure(each.screened / 1000)} ms"
+        digits = 2 if each.setting == WIDE else 1
+        cell = f"{each.whole / each.screened:.{digits}f}{_TIMES}, {figure(each.screened / 1000)} ms"
         by_layer.setdefault((each.model, each.dtype), {}).setdefault(each.setting, {})[each.batch] = cell
     batches = sorted({each.batch for each in result.comparisons})
     return [

@@ -28,8 +28,28 @@ def test_the_interval_holds_the_gain_and_narrows_with_more_rounds():
 def test_every_setting_is_checked_and_timed(monkeypatch):
     monkeypatch.setattr(output_layer, "_CACHE_FLUSH_WORDS", 1)
     torch.manual_seed(0)
-    found = output_layer.compare_steps(ps.select("cpu"), "a model", torch.randn(900, 16), torch.randn(5, 16), [2], 2)
-    assert [(each.setting, each.rounds) for each in found] == [(name, 2) for name in output_layer.settings(900)]
+    weight, states = torch.randn(900, 16), torch.randn(64, 16)
+    found = list(output_layer.compare_steps(ps.select("cpu"), "a model", weight, states, [2, 64], 4))
+    rounds = [{each.setting: each.rounds for each in found if each.batch == batch} for batch in (2, 64)]
+    assert rounds == [dict.fromkeys(output_layer.settings(900), 4), {"top-k and top-p": 2, output_layer.WIDE: 2}]
+
+
+def test_the_worst_setting_gives_up_screening():
+    ops, generator = ps.select("cpu"), torch.Generator().manual_seed(0)
+    weight, hidden = torch.randn(8000, 16, generator=generator), torch.randn(8, 16, generator=generator)
+    layer, logits = ps.OutputLayer(ops, weight), torch.empty(8, 8000)
+    sampler, slots = output_layer.sampler_with(ops, 8000, output_layer.settings(8000)[output_layer.WIDE], 8)
+    ops.screen_logits(logits, slots, slots, sampler.state, hidden, **layer.arguments(with_copy=True))
+    assert ((logits - layer(hidden)).abs().amax(1) < 1e-4).sum() >= 6
+
+
+def test_the_manual_names_the_worst_cells(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    extremes, result = run_path(str(ROOT / "tools/head_figures.py"))["extremes"], output_layer.read_layer_speed(SAMPLE)
+    costs = (output_layer.WIDE, 1.1), (output_layer.WIDE, 1.4), ("greedy", 0.7), ("min-p", 0.2)
+    cells = tuple(replace(result.comparisons[0], setting=name, whole=1.0, screened=cost) for name, cost in costs)
+    (text,) = extremes(replace(result, comparisons=cells))
+    assert "flat rows takes at most 1.40 times" in text and "other step takes at most 0.70 times" in text
 
 
 @torch.no_grad()
