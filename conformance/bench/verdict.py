@@ -1,11 +1,10 @@
 """One target's outcome, and what the targets of every device share."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from .results import Case, Measurement
-from .settings import WATERMARKED
 
 VOCAB = 151_936
 #: The batch that most targets are for, and how many times as many rows show growth.
@@ -40,15 +39,6 @@ def subject(case: Case) -> str:
 
 def ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top is not None and bottom else None
-
-
-def watermarks(found: Iterable[Measurement]) -> Iterator[Verdict]:
-    """The target is for steps with a cut. Without one, nearly every token needs the watermark's noise."""
-    means = {m.case: m.ours.mean for m in found}
-    for case, mean in means.items():
-        if case.setting in WATERMARKED and (plain := WATERMARKED[case.setting][0]) != "temperature":
-            share = ratio(mean, means.get(replace(case, setting=plain)))
-            yield Verdict("time of a marked step, relative to an unmarked one", subject(case), 1.5, False, share)
 
 
 def scratch(found: Iterable[Measurement]) -> Iterator[Verdict]:

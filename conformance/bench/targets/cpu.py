@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from ..results import STEP, Benchmark, Case, Measurement, Source
 from ..settings import DEEP_CUTS, ONE_LARGE, RULES, SIDE_OUTPUTS
-from ..verdict import BATCH, NOT_RUN, SCALE, VOCAB, Verdict, ratio, scratch, subject, watermarks
+from ..verdict import BATCH, NOT_RUN, SCALE, VOCAB, Verdict, ratio, scratch, subject
+from . import watermarks
 
 BACKEND = "cpu"
 DTYPES = ("float32", "bfloat16")
@@ -166,7 +167,7 @@ def verdicts(result: Benchmark) -> list[Verdict]:
     starts = ("cold", 30, result.start_up_cold), ("from the cache", 1.5, result.start_up_cached)
     return [
         *map(verdict_on, (*_draw_targets(), *_other_targets(found), *_scaling_targets())),
-        *watermarks(found),
+        *watermarks.verdicts(found),
         *scratch(found),
         *(Verdict("seconds to a first step", name, most, False, s.seconds if s else None) for name, most, s in starts),
     ]

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from ..results import STEP, Benchmark, Case, Measurement
 from ..settings import LONG_LISTS
-from ..verdict import NOT_RUN, VOCAB, Verdict, ratio, scratch, subject, watermarks
+from ..verdict import NOT_RUN, VOCAB, Verdict, ratio, scratch, subject
+from . import watermarks
 
 BATCHES = (1, 32, 256)
 PEERS = ("vllm", "flashinfer")
@@ -45,7 +46,7 @@ def verdicts(result: Benchmark) -> list[Verdict]:
         *_speed(found, [name for name in PEERS if name in result.missing]),
         *_host_time(found),
         *_long_lists(found),
-        *watermarks(found),
+        *watermarks.verdicts(found),
         *scratch(found),
         *_start_up(result),
     ]
