@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from portable_sampling.ops.catalog import Arguments
-from portable_sampling.ops.marks import SGLANG, VLLM, marked_uniform
+from portable_sampling.ops.marks import MARK_WORDS, SGLANG, VLLM, marked_uniform
 from portable_sampling.ops.rows import BANNED
 from portable_sampling.stages.watermark import IN_ALL, IN_OUTPUT, MAX_CONTEXT_WIDTH, NOWHERE
 
@@ -145,6 +145,22 @@ def _luckiest_token(context: CaseContext) -> None:
     context.expect(
         "tokens", drawn(context.check(context.op, **arguments(context, context.op, values))), [_FAR_TOKEN, 0] * 2
     )
+
+
+@case("rejection_sample", "hard", "marked-replacements", quick=True)
+def _replacements(context: CaseContext) -> None:
+    """Each request's draft is banned. Its replacement is one of many equally likely tokens, so only noise picks it."""
+    vocab, marks = context.vocab(700), torch.arange(8 * MARK_WORDS, dtype=torch.int32).view(8, -1)
+    marks[:, 0] = torch.tensor([VLLM, VLLM, SGLANG, SGLANG, 0, VLLM, SGLANG, 0])
+    values = requests_from(0, 4, rows_each=2) | {
+        "logits": torch.zeros(8, vocab).index_fill(1, torch.tensor([5]), BANNED),
+        "temperature": torch.ones(4),
+        "drafts": torch.full((4, 1), 5),
+        "row_starts": torch.arange(0, 9, 2),
+        "marks": marks,
+    }
+    for drafter in ({}, {"draft_logits": (torch.arange(vocab) % 2 * 3.0).repeat(4, 1, 1)}):
+        context.check(context.op, **values, **drafter)
 
 
 for _op in _DRAWS:

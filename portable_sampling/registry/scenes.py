@@ -14,6 +14,7 @@ from ..ops import Op
 from ..ops.catalog import Arguments
 from ..ops.cuts import OVER_ALL
 from ..ops.history import bincount
+from ..ops.marks import SGLANG
 from ..ops.rows import BANNED, example_ids
 from ..ops.state import STATE_LAYOUTS
 from ..ops.step import Finish
@@ -82,7 +83,7 @@ def later_step(op: Op, values: Arguments, vocab_size: int, dtype: torch.dtype) -
 
     The first request has a padding row where its second draft was. Most rows are nearly flat, so that their tokens
     depend on the noise inside a tile. The others are dead, half banned, or hold the dtype's lowest value. Slot 1
-    has a placeholder in its history.
+    has a placeholder in its history. A watermark has the other scheme.
     """
     values = values | _along("R", op, values, lambda table: table.roll(1, 0))
     levels = (torch.arange(8 * vocab_size).view(8, -1) * 37 % 61 % 8).float() / 4
@@ -102,7 +103,8 @@ def later_step(op: Op, values: Arguments, vocab_size: int, dtype: torch.dtype) -
         "temperature": torch.tensor([0.05, 1.3, 8.0, 1.0], dtype=torch.float32),
         "mask": ~values["mask"].roll(1, 1) | 0x0F0F0F0F,
     }
-    return values | {name: changed for name, changed in changes.items() if _fits(changed, values.get(name))}
+    values |= {name: changed for name, changed in changes.items() if _fits(changed, values.get(name))}
+    return values | {"scheme": SGLANG}
 
 
 def tail(op: Op, values: Arguments, vocab_size: int, dtype: torch.dtype) -> Arguments:

@@ -139,6 +139,7 @@ def _example(vocab_size: int) -> Arguments:
         "lengths": torch.tensor([8, 6, 4, 5], dtype=torch.int32),
         "keys": torch.tensor([0x1234_5678_9ABC_DEF0, -5]),
         "vocab_size": vocab_size,
+        "scheme": VLLM,
         "context_width": 2,
         "deduplicate": IN_ALL,
         "max_history": 3,

@@ -222,7 +222,7 @@ def test_calls_with_a_later_keyword_go_to_the_next_backend():
 
     everything = {name: spy(name, []) for name in OPS} | {"gumbel_sample": gumbel_sample}
     ops, given = ps.select("cpu", backend=backend(everything), verify=False), example("gumbel_sample")
-    assert "calls with drafting go to eager" in line_of(ops, "gumbel_sample")
+    assert "calls with drafting, marks go to eager" in line_of(ops, "gumbel_sample")
     ops.gumbel_sample(**given, drafting=False)
     assert torch.equal(ops.gumbel_sample(**given, drafting=True), EAGER.gumbel_sample(**given, drafting=True))
     assert calls == [{}]
@@ -271,8 +271,9 @@ def test_warm_up_reaches_every_op_dtype_and_alignment_and_spares_the_generator()
     ops = ps.select("cpu", backend=backend({name: spy(name, calls[name]) for name in OPS}), verify=False)
     before = torch.get_rng_state()
     ops.warm_up(48, torch.float16)
-    assert {name for name in OPS if not calls[name]} == {"replay_forward", "replay_backward", "screen_logits"}
-    ops.warm_up(48, torch.float16, training=True, head=True)
+    on_request = {"replay_forward", "replay_backward", "screen_logits", "mark_rows"}
+    assert {name for name in OPS if not calls[name]} == on_request
+    ops.warm_up(48, torch.float16, training=True, head=True, watermark=True)
     assert all(calls.values()) and torch.equal(torch.get_rng_state(), before)
     kinds = {
         (c["logits"].dtype, c["logits"].data_ptr() % 16 == 0, c["slots"].dtype, "mask" in c) for c in calls["sample"]

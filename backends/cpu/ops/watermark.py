@@ -60,7 +60,8 @@ def _murmur_coin(keys: Longs, hashed: int) -> int:
 
 def _spec(given: Arguments) -> LaunchSpec:
     rows, results = given["slots"].shape[0], {"marks": (torch.int32, (given["slots"].shape[0], MARK_WORDS))}
-    return LaunchSpec(results=results, scratch=PATH + WORDS_AT_ONCE + rows + given["context_width"], jobs=rows)
+    scratch, (_, max_len) = PATH + WORDS_AT_ONCE + rows + given["context_width"], given["history"].shape
+    return LaunchSpec(results=results, scratch=scratch, jobs=rows, work=min(given["max_history"] or max_len, max_len))
 
 
 @kernel(_spec)

@@ -52,7 +52,7 @@ def with_side_outputs(values):
 def test_any_number_of_threads_gives_the_same_bits(name, shared_calls):
     sizes = {"rows": 24, "num_slots": 12, "requests": 12, "most_drafts": 1}
     values, results = repetitive_histories() if name == "suffix_drafts" else batch(3, 70_000, **sizes), []
-    if name in vars(StageOps) or name.startswith("replay_"):
+    if name in vars(StageOps) or name.startswith(("replay_", "mark_")):
         values = arguments_of(name, Batch(Shape(vocab=70_000, rows=24, history=70_000), "threads"))
     for count in (1, 2, 5):
         torch.set_num_threads(count)

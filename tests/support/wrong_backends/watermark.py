@@ -28,7 +28,7 @@ def the_bound_on_keyed_noise_is_too_low(right, a):
     return right(logits=a.logits.masked_fill(a.logits < a.logits.amax(1, keepdim=True) - 20 * 0.5, BANNED))
 
 
-@wrong("rejection_sample/differential/marked-v1000", "beyond the rounding margin")
+@wrong("rejection_sample/hard/marked-replacements", "beyond the rounding margin")
 def a_replacement_token_is_not_marked(right, a):
     is_last = torch.zeros(len(a.marks) + 1, dtype=torch.bool).index_fill(0, a.row_starts, True)[1:]
     return right(marks=a.marks * is_last[:, None])
