@@ -20,7 +20,7 @@ from .params import LOGPROBS_MODES, LogprobsMode, SamplingParams
 
 MAX_LIST = 2**20
 
-_BUILT_IN = {stage.name: stage for stage in (*STAGES, BANNED_SEQUENCES, MARKING, REPETITION_STOP)}
+_BUILT_IN = {stage.name: stage for stage in (*STAGES, BANNED_SEQUENCES, REPETITION_STOP)}
 
 _RANGES = {
     "vocab_size": (1, MAX_VOCAB),
@@ -80,6 +80,7 @@ class Config:
         self.verifies_blocks = self.verification == "block"
         self.soft_cap = checked_soft_cap(self.soft_cap)
         self._check_watermark()
+        self.takes_draft_logits = self.watermark is None or self.watermark.has_draft_key
         if wants_ids := isinstance(self.sampling_mask, str):
             if self.sampling_mask != "ids":
                 raise ValueError(f"sampling_mask must be True, False or 'ids', not {self.sampling_mask!r:.80}")
@@ -181,6 +182,8 @@ def declared_stages(given: Any) -> Stages:
     for each in wanted:
         if isinstance(each, str) and each == SOFT_CAP.name:
             raise ValueError("stages names 'soft_cap', which is no rule. Pass the model's cap, as in soft_cap=30.0")
+        if isinstance(each, Watermark) or (isinstance(each, str) and each == MARKING.name):
+            raise ValueError("a watermark does not go in stages. Pass it as watermark=Watermark(...)")
         if isinstance(each, str) and each not in _BUILT_IN:
             known = _with_guess(each, [name for name in _BUILT_IN if name not in (*STANDARD, SOFT_CAP.name)])
             raise ValueError(f"stages names {each!r:.80}, but the built-in ones are: {known}")

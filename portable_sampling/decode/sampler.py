@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -275,20 +275,29 @@ class Sampler(Lifecycle):
         tables = self._tables.named(("history", "lengths", "max_lengths", "finish", "stop_ids", "num_stop_ids"))
         return self._drafter.propose(self._on_device(slots), **tables)
 
-    def draft_marks(self, slots: Tensor | Sequence[int], drafts: Tensor | None = None) -> Tensor:
+    def draft_marks(
+        self, slots: Tensor | Sequence[int], drafts: Tensor | None = None, *, token_only: bool = False
+    ) -> Tensor:
         """Return the `marks` with which a draft model draws each request's next draft. They hold a key.
 
         Args:
             slots: one slot for each request.
             drafts: [B, n], the drafts that the draft model has already drawn for this step.
+            token_only: pass True if the step will get no `draft_logits`. Under vLLM's scheme with two keys, each mark
+                then has the key that the step will use. Otherwise it has the first key, which is the draft model's.
         """
         if (watermark := self._config.watermark) is None:
             raise ValueError("draft_marks needs a Sampler built with watermark=")
         check_drafts(drafts, None, self._config)
         slots = self._on_device(slots)
-        given = self._tables.mark_rows | ({"first_key_share": 1.0} if watermark.has_draft_key else {})
+        if slots.dim() != 1:
+            raise ValueError(f"slots must be a vector with a slot for each request, not {described(slots)}")
+        takes_draft_key = watermark.has_draft_key and not values.flag("token_only", token_only)
+        given: dict[str, Any] = self._tables.mark_rows | ({"first_key_share": 1.0} if takes_draft_key else {})
         if drafts is None:
             return self.ops.mark_rows(slots, **given)
+        if drafts.shape[0] != slots.shape[0]:
+            raise ValueError(f"drafts must have a row for each of the {slots.shape[0]} slots, not {drafts.shape[0]}")
         # The row that is wanted follows all of a request's drafts. The rows before it are padding.
         width = drafts.shape[-1] + 1
         rows = torch.nn.functional.pad(slots[:, None], (width - 1, 0), value=-1).flatten()

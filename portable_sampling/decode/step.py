@@ -180,7 +180,8 @@ class StepRunner:
             if self._config.max_drafts:
                 yield (chain := replace(plain, drafts=drafts, row_starts=slots))
                 yield replace(chain, parents=drafts)
-                yield replace(chain, draft_logits=logits[:1].expand(self._config.max_requests, 1, -1))
+                if self._config.takes_draft_logits:
+                    yield replace(chain, draft_logits=logits[:1].expand(self._config.max_requests, 1, -1))
 
     def guard(self) -> AbstractContextManager[None]:
         """Entered around a call that all ranks of a sharded sampler must make together."""

@@ -103,7 +103,7 @@ def _check_combination(inputs: StepInputs, config: Config) -> None:
         raise ValueError("draft_logits also needs drafts")
     if inputs.draft_logits is not None and inputs.parents is not None:
         raise ValueError("a tree is verified by its tokens alone: with parents, pass no draft_logits")
-    if inputs.draft_logits is not None and config.watermark is not None and not config.watermark.has_draft_key:
+    if inputs.draft_logits is not None and not config.takes_draft_logits:
         raise ValueError(
             "with draft_logits, accepted drafts would not carry this watermark. Leave draft_logits out, so that drafts "
             "are verified by their tokens, or use Watermark('vllm', ..., second_key_share=)"

@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -42,9 +43,11 @@ class Watermark:
         second_key_share: the share of tokens that the second key marks. For vLLM it is the `alpha` of
             `dual_key_gumbel`, and both keys are derived from `key`. For SGLang it is 1 minus `mixing_probability`, and
             0.5 by default.
-        context_width: how many of the tokens before a row decide its noise, up to 64.
+        context_width: how many of the tokens before a row decide its noise, up to 64. The detector needs the same
+            number. SGLang calls it `context_window`.
         deduplicate: where to look for an earlier use of a row's context. If there is one, the row is not marked,
-            because the same noise again could trap the text in a loop. "all" also searches the prompt.
+            because the same noise again could trap the text in a loop. "output" is vLLM's "single_turn", and "all"
+            also searches the prompt.
         max_history: how many of the last positions are searched. None is all of them.
 
     Example:
@@ -67,7 +70,7 @@ class Watermark:
             raise ValueError("scheme must be 'vllm' or 'sglang'")
         values.one_of("deduplicate", deduplicate, tuple(_SEARCHES))
         first = second = _key("key", key, _SCHEMES[scheme])
-        share = None if second_key_share is None else values.share("second_key_share", second_key_share)
+        share = None if second_key_share is None else _share("second_key_share", second_key_share)
         if scheme == "vllm" and second_key is not None:
             raise ValueError("vLLM derives its two keys from one, so give second_key_share without second_key")
         if scheme == "vllm" and share is not None:
@@ -110,6 +113,20 @@ def _key(name: str, given: Any, scheme: int) -> int:
     if isinstance(given, bool | Tensor) or not hasattr(given, "__index__") or not -(2**63) <= int(given) < 2**64:
         raise ValueError(f"{name} must be a 64-bit int, or such an int as {notation} text")
     return int(given) % 2**64
+
+
+def _share(name: str, given: Any) -> float:
+    """Like `values.share`, but the error does not show the value, which may be a misplaced key."""
+    with suppress(TypeError, ValueError):
+        return values.share(name, given)
+    raise ValueError(f"{name} must be a number from 0 to 1")
+
+
+def _switch(name: str, given: Any) -> bool:
+    """Like `values.flag`, but the error does not show the value, which may be a misplaced key."""
+    with suppress(TypeError):
+        return values.flag(name, given)
+    raise TypeError(f"{name} must be True, False or None. The key goes to Sampler(watermark=Watermark(...))")
 
 
 def _derived(key: int, role: bytes) -> int:
@@ -208,7 +225,7 @@ def mark_rows(
 class WatermarkParams:
     #: With None the request is marked if its sampler has a `watermark`. False opts out. True is like None, except that
     #: a sampler without a watermark refuses the request. Greedy requests are never marked.
-    watermark: bool | None = setting(None, values.flag)
+    watermark: bool | None = setting(None, _switch)
 
 
 class Marking(BaseStage[Any]):
@@ -219,6 +236,7 @@ class Marking(BaseStage[Any]):
 
     def __init__(self) -> None:
         super().__init__()
+        # The op's other arguments come from the sampler's `Watermark`, and so need no tables.
         self.own = {"marked": self.own["marked"]}
 
     def can_run(self, limits: Limits) -> bool:

@@ -3,11 +3,14 @@
 import copy
 import dataclasses
 import json
+import traceback
 
 import pytest
 import torch
+from sharded_threads import on_ranks
 
 import portable_sampling as ps
+from portable_sampling.decode.sharded.link import Link
 from portable_sampling.ops.marks import SGLANG, VLLM, mark_of, marked_uniform, murmur
 
 P = ps.SamplingParams
@@ -101,7 +104,7 @@ def speculate(sampler, drafter, with_logits, length):
         drafts, draft_logits = last.new_empty((1, 0)), torch.zeros(4, 3, VOCAB)
         for step in range(3):
             draft_logits[slot, step] = (logits := drafter(last))[0]
-            noise = {"drafting": with_logits, "marks": sampler.draft_marks([slot], drafts)}
+            noise = {"drafting": with_logits, "marks": sampler.draft_marks([slot], drafts, token_only=not with_logits)}
             last = sampler.ops.gumbel_sample(logits, live, state.temperature, state.seeds, position + 1 + step, **noise)
             drafts = torch.cat((drafts, last[:, None]), dim=1)
         rows = {"drafts": drafts, "row_starts": row_starts}
@@ -111,7 +114,7 @@ def speculate(sampler, drafter, with_logits, length):
     return list(sampler.request(slot).tokens), steps
 
 
-@pytest.mark.parametrize("name", ["vllm", "sglang"])
+@pytest.mark.parametrize("name", WATERMARKS)
 def test_a_drafter_that_shares_the_mark_is_accepted_and_changes_no_token(ops, name):
     tokens, steps = speculate(sampler_of(ops, name, max_drafts=3), model, False, 24)
     assert ([tokens], steps) == (decode(sampler_of(ops, name), P(seed=5), steps=24), 6)
@@ -126,6 +129,74 @@ def test_with_draft_logits_each_model_marks_with_its_own_key(ops):
 def test_draft_logits_with_one_key_are_refused(ops):
     with pytest.raises(ValueError, match="accepted drafts would not carry this watermark"):
         speculate(sampler_of(ops, "sglang", max_drafts=3), model, True, 4)
+
+
+def test_warm_up_does_not_plan_the_draft_logits_that_it_would_refuse():
+    eager = ps.select("cpu", backend="eager")
+    sampler_of(eager, "sglang", max_drafts=2).warm_up(torch.float32, ps.OutputLayer(eager, TABLE.T.contiguous()))
+
+
+@pytest.mark.parametrize(
+    ("slots", "message"),
+    [([0, 1], "a row for each of the 2 slots, not 1"), (torch.tensor(0), "slots must be a vector")],
+)
+def test_draft_marks_names_the_argument_that_is_wrong(slots, message):
+    with pytest.raises(ValueError, match=message):
+        sampler_of(ps.select("cpu", backend="eager"), max_drafts=1).draft_marks(slots, torch.tensor([[5]]))
+
+
+def test_a_users_stage_may_be_called_watermark_unless_the_sampler_has_one():
+    class GreenList(ps.Stage):
+        name = "watermark"
+
+        def apply(self, logits, rows):
+            logits[:, 7] += 100
+
+    eager = ps.select("cpu", backend="eager")
+    assert decode(sampler_of(eager, None, stages=[GreenList()]), P(), steps=2) == [[7, 7]]
+    with pytest.raises(ValueError, match="two stages have the name 'watermark'"):
+        sampler_of(eager, stages=[GreenList()])
+
+
+def test_a_backend_without_marks_leaves_marked_steps_to_the_next_one():
+    eager = ps.select("cpu", backend="eager")
+
+    def gumbel_sample(logits, slots, temperature, seeds, positions, scaled=False, drafting=False):
+        return eager.gumbel_sample(logits, slots, temperature, seeds, positions, scaled, drafting)
+
+    class Older(ps.Backend):
+        name = "older"
+
+        def implementations(self, device):
+            return {"gumbel_sample": gumbel_sample}
+
+    sampler = sampler_of(ps.select("cpu", backend=Older()))
+    decode(sampler, P(watermark=False), steps=1)
+    assert "gumbel_sample (older)" in sampler.explain()
+    assert decode(sampler, P(seed=1)) == decode(sampler_of(eager), P(seed=1))
+
+
+def test_ranks_compare_their_keys_without_sending_them_and_then_give_one_devices_tokens(monkeypatch):
+    eager, half, sent = ps.select("cpu", backend="eager"), VOCAB // 2, []
+    gather = Link.gather_on_host
+    monkeypatch.setattr(Link, "gather_on_host", lambda link, numbers: sent.extend(numbers) or gather(link, numbers))
+
+    def steps(sampler, columns):
+        slots = [sampler.add([1, 2, seed], P(seed=seed, watermark=seed != 1)) for seed in range(3)]
+        drafts, rows = torch.tensor([[5, 6]] * 3), torch.tensor(slots).repeat_interleave(3)
+        logits = TABLE[:9].index_fill(1, drafts[0], 12)[:, columns]
+        return [sampler.step(logits, rows, drafts=drafts, row_starts=torch.arange(0, 10, 3)).tokens for _ in range(4)]
+
+    def work(group):
+        shard = ps.VocabShard(eager, VOCAB, half * group.rank, half, group=group)
+        with pytest.raises(ValueError, match=r"rank 1: the watermark's keys=those of rank 1$"):
+            sampler_of(shard, ps.Watermark("sglang", KEY + group.rank))
+        return steps(sampler_of(shard, "sglang", max_drafts=2), slice(half * group.rank, half * (group.rank + 1)))
+
+    wanted = steps(sampler_of(eager, "sglang", max_drafts=2), slice(None))
+    torch.testing.assert_close(list(on_ranks(2, work)), [wanted] * 2)
+    assert sent
+    assert KEY - 2**64 not in sent
 
 
 def test_a_request_keeps_its_tokens_when_it_moves_to_another_sampler(ops):
@@ -177,6 +248,11 @@ def test_a_key_may_be_text_as_its_engine_writes_it(scheme, text, number):
         (lambda: ps.Watermark("vllm", 1, second_key=123456789), "vLLM derives its two keys from one"),
         (lambda: ps.Watermark("sglang", 123456789, second_key_share=0.5), "needs a second_key"),
         (lambda: ps.Watermark("vllm", 123456789, context_width=65), "context_width"),
+        (lambda: ps.Watermark("vllm", 1, second_key_share=123456789), "second_key_share must be a number from 0 to 1"),
+        (lambda: P(watermark=123456789), "watermark must be True, False or None"),
+        (lambda: P(watermark={"key": "123456789"}), "watermark must be True, False or None"),
+        (lambda: sampler_of(ps.select("cpu", backend="eager"), None, stages=["watermark"]), "does not go in stages"),
+        (lambda: sampler_of(ps.select("cpu", backend="eager"), None, stages=[WATERMARKS["vllm"]]), "not go in stages"),
         (lambda: sampler_of(ps.select("cpu", backend="eager"), 123456789), "must be a portable_sampling.Watermark"),
         (lambda: sampler_of(ps.select("cpu", backend="eager"), verification="block"), "needs verification='token'"),
         (
@@ -189,4 +265,4 @@ def test_a_key_may_be_text_as_its_engine_writes_it(scheme, text, number):
 def test_bad_settings_are_refused_without_showing_a_key(make, message):
     with pytest.raises((ValueError, TypeError), match=message) as refusal:
         make()
-    assert "123456789" not in str(refusal.value)
+    assert "123456789" not in "".join(traceback.format_exception(refusal.type, refusal.value, None))

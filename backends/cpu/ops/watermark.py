@@ -19,7 +19,7 @@ from ..rows.requests import NONE, PATH, earlier_drafts, ends_with, find_owners, 
 
 @native
 def _is_repeated(history: Ints, drafts: Indices, context: Ints, first: int) -> bool:
-    """Whether the context comes just before any of the text's positions from `first` on, the last one included."""
+    """Whether any token from position `first` on follows this context. The text is the history and then the drafts."""
     width, end = len(context), len(history) + len(drafts)
     for place in range(max(first, len(history)), end):
         if ends_with(history, drafts[: place - len(history)], context, 0):

@@ -17,7 +17,8 @@ from .noise import WORDS_AT_ONCE, philox_words
 from .requests import NONE
 from .row import Row, cutoff_at, weigh_tile
 
-# An exponential is never below the complement of its uniform. These are the least complements, a little too small.
+# A token's exponential -ln(u) is never below 1 - u, so most tokens can be ruled out without taking a logarithm. These
+# are the least values of 1 - u, and its value for one unit of a word. Each is a little too small, to cover rounding.
 _LEAST_OF_VLLM, _LEAST_OF_SGLANG = 0.999 * 2.0**-24, 0.999 * 2.0**-33
 _WORD_UNIT = float32(0.999 * 2.0**-32)
 
@@ -59,6 +60,7 @@ def race_in_tile(row: Row, tile: int, winner: int, lead: float) -> tuple[int, fl
         _fill_words(words, mark, tile * TILE + first)
         for start in range(0, WORDS_AT_ONCE, LANES):
             signed = load(words, start)  # A uniform near 1 is a word just below 2^32, which reads as a small negative.
+            # Any other word gives a uniform below one half, for which 0.499 is a lower bound of 1 - u.
             complement = where(signed < 0.0, (-1.0 - signed) * _WORD_UNIT, 0.499)
             rivals = bits_of(load(weights, first + start) > complement * float32(lead))
             while rivals:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...batched.devices import on_host
 from ...registry.plan import Plan
 from ...registry.planner import PlanBuilder
+from ...stages.watermark import Watermark
 from ..config import Config
 from ..features import Usage
 from ..output import StepOutput
@@ -19,6 +20,7 @@ from ..step_plan import StepPlanner
 from ..step_record import Step
 from ..tables import SlotTables
 from .exchange import Exchange
+from .link import checksum
 from .requests import ShardedFeatures
 from .shard import VocabShard, shapes_of
 
@@ -45,12 +47,17 @@ class ShardedStepRunner(StepRunner):
     def shared_seed(self, seed: int, given: bool) -> int:
         """Inside `guard`, check that all ranks have built the same sampler. Returns the first rank's seed."""
         self._link.agree({"call": "Sampler", "seed": seed if given else None, **vars(self._config)})
-        keys = [] if (watermark := self._config.watermark) is None else watermark.arguments("cpu")["keys"].tolist()
-        by_rank = self._link.gather_on_host([*divmod(seed, 2**32), *keys])
-        if any(numbers[2:] != keys for numbers in by_rank):
-            raise ValueError("the ranks disagree: their watermarks have different keys")
-        high, low = by_rank[0][:2]
+        if self._config.watermark is not None:
+            self._agree_on_keys(self._config.watermark)
+        high, low = self._link.gather_on_host(divmod(seed, 2**32))[0]
         return high * 2**32 + low
+
+    def _agree_on_keys(self, watermark: Watermark) -> None:
+        """Only a hash of the keys is sent. An error does not show even that, since guesses could be tested with it."""
+        hashed = [checksum(str(watermark.arguments("cpu")["keys"].tolist()))]
+        first_rank = self._link.gather_on_host(hashed).index(hashed)
+        self._link.expect_check()
+        self._link.agree({"call": "Sampler", "the watermark's keys": f"those of rank {first_rank}"})
 
     def guard(self) -> AbstractContextManager[None]:
         self._slots = None
