@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -65,9 +65,8 @@ class OutputLayer:
     @property
     def weight(self) -> Tensor:
         """The tensor that the layer was given, or the present weight of its module."""
-        source: Any = self._source
-        weight: Tensor = source.weight if isinstance(source, torch.nn.Module) else source
-        return weight
+        source = self._source
+        return cast(Tensor, source.weight) if isinstance(source, torch.nn.Module) else source
 
     @property
     def bias(self) -> Tensor | None:
