@@ -34,9 +34,9 @@ def _rotated(word: Words, bits: int) -> Words:
 
 def murmur(first_words: Sequence[int], last_word: Words) -> Words:
     """The 32-bit MurmurHash3 of some words, with the seed 0. The last word may be an int64 tensor of many."""
-    zero: Words = last_word * 0
-    state = zero
-    for word in (*(zero + each for each in first_words), last_word):
+    state = last_word * 0
+    words: list[Words] = [state + each for each in first_words] + [last_word]
+    for word in words:
         scrambled = _rotated((word & WORD) * SCRAMBLERS[0] & WORD, 15) * SCRAMBLERS[1] & WORD
         state = (_rotated(state ^ scrambled, 13) * 5 + STATE_STEP) & WORD
     state = state ^ 4 * (len(first_words) + 1)
