@@ -21,6 +21,7 @@ class Cpu(Backend):
     priority = 1  # This is just above `eager`, so that a vendor's backend for a CPU wins.
     fuses = (
         *Backend.fuses,
+        "soft_cap",
         *("penalty_window", "dry", "no_repeat_ngram"),
         *("top_n_sigma", "top_p_over", "typical_p", "xtc", "temperature_last"),
     )

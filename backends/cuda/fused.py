@@ -15,7 +15,7 @@ from ..kernels.common.scalars import BANNED, LARGEST, MAX_INT, TILE, read_below,
 from ..kernels.sample import draw as shared
 from ..kernels.sample.cutoff import BY_THRESHOLD, UNCUT, min_p_threshold, read_cuts
 from ..kernels.sample.draw import Cuts
-from ..kernels.sample.edits import Edits, row_edits
+from ..kernels.sample.edits import Edits, recorded_cap, row_edits
 from ..kernels.sample.picks import Drawn, Draws, needed_logit, read_forced
 from ..kernels.sample.plans import INTERVALS, ONLY_CUT_ROWS, SHARES_ROWS, TOKENS
 from ..kernels.sample.summary import Rows, best_of, summary_length, summary_of, tiles_in
@@ -71,6 +71,7 @@ def _source(
     stride: tensor,
     vocab: tensor,
     edits: tl.tuple,
+    cap: tl.tuple,
     summaries: tensor,
     scratch: tensor,
     capacity: tensor,
@@ -79,7 +80,7 @@ def _source(
     tile_list = row_of(scratch, tiles_in(vocab) + capacity, row)
     buffer = (tile_list + tiles_in(vocab)).to(tl.pointer_type(tl.float32))
     return Source(
-        row_of(logits, stride, row), vocab, edits, summary_of(summaries, vocab, row), tile_list, buffer, capacity
+        row_of(logits, stride, row), vocab, edits, summary_of(summaries, vocab, row), tile_list, buffer, capacity, cap
     )
 
 
@@ -200,6 +201,7 @@ def _draw(
     only_tokens: tensor,
     CUTS: constexpr,
     EDITS: constexpr,
+    CAPPED: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
 ) -> None:
@@ -216,7 +218,8 @@ def _draw(
             edits = row_edits(records, record_stride, mask, seen, counts, counts_stride, row, slot)
         else:
             edits = ()
-        source = _source(logits, stride, vocab, edits, summaries, scratch, capacity, row)
+        cap = (recorded_cap(row_of(records, record_stride, row)),) if CAPPED else ()
+        source = _source(logits, stride, vocab, edits, cap, summaries, scratch, capacity, row)
         row_temperature, greedy = read_temperature(temperature, slot, scaled)
         draws, is_wanted, key_low, key_high, position = ((wanted & TOKENS) != 0) | (not CUTS), True, 0, 0, 0
         if draws:

@@ -14,6 +14,7 @@ from ..collect import implements
 from ..kernels.common.launch import IndexMatrix, Runtime, index, index_matrix, kernel, matrix
 from ..kernels.common.scalars import BANNED, LARGEST, TILE, clean, read_below, row_of
 from ..kernels.ops.logprobs import SORT_ABOVE, as_given, entropy_of, logit_of, sorted_logprobs, store_named
+from ..kernels.sample.edits import Edits, recorded_cap
 from ..kernels.sample.moments import PLANES
 from ..kernels.sample.summary import best_of, mass_of_tiles, summary_length, tiles_in
 from .lists import SHORTLIST, append, bracket, compact, from_key, list_above, load_for_all, order_key
@@ -51,11 +52,12 @@ def scores(
     entropy: bool = False,
     ranked: bool = False,
     drawn: bool = False,
+    edits: Edits | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """What `topk_logprobs`, `token_logprobs` and `entropy` return.
 
     `ranked` says that the moments hold the ranks. `drawn` says that the tokens come from `sample`, and then the scores
-    of a row without a token are 0.
+    of a row without a token are 0. A runtime with a soft cap needs the call's `edits`, and a k of at most SORT_ABOVE.
     """
     if k > SORT_ABOVE:
         ids, logprobs, ranks, named, entropies = scores(
@@ -86,6 +88,8 @@ def scores(
         best,
         logits=matrix(logits),
         tokens=index(tokens),
+        records=lists["scratch"] if edits is None else edits.records,
+        record_stride=0 if edits is None else edits.record_stride,
         limit=limit,
         ranked=int(ranked),
         drawn=int(drawn),
@@ -224,17 +228,21 @@ def _score(
     named: tensor,
     has_entropy: tensor,
     entropies: tensor,
+    records: tensor,
+    record_stride: tensor,
     SPAN: constexpr,
+    CAPPED: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
 ) -> None:
     row, tiles = tl.program_id(0), tiles_in(vocab)
     header, summary = row_of(scratch, scratch_stride, row), row_of(moments, planes * tiles, row)
     buffer, span_list = header.to(tl.pointer_type(tl.float32)) + _HEADER, header + _HEADER + 2 * capacity
-    source = Source(row_of(logits, stride, row), vocab, (), summary, span_list, buffer, capacity)
+    cap = (recorded_cap(row_of(records, record_stride, row)),) if CAPPED else ()
+    source = Source(row_of(logits, stride, row), vocab, (), summary, span_list, buffer, capacity, cap)
     own_ids, own_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
     token = read_below(tokens, token_step, row, vocab)
-    logit, blank = logit_of(source.logits, token), (drawn != 0) & (token < 0)
+    logit, blank = logit_of(source.logits, token, cap[0] if CAPPED else None), (drawn != 0) & (token < 0)
 
     best = tl.maximum(best_of(summary, tiles, CHUNK), -LARGEST)
     total = tl.maximum(mass_of_tiles(summary, tiles, BANNED, best, 1.0, CHUNK), 1.0)
@@ -248,7 +256,10 @@ def _score(
             column = first + tl.arange(0, SHORTLIST)
             tl.store(own_named + column, 0.0, mask=column < num_named)
     else:
-        store_named(source.logits, vocab, own_named_ids, named_step, num_named, best, total, own_named)
+        store_named(
+            source.logits, vocab, own_named_ids, named_step, num_named, best, total, own_named,
+            cap[0] if CAPPED else None,
+        )  # fmt: skip
     if has_entropy != 0:
         tl.store(entropies + row, tl.where(blank, 0.0, entropy_of(summary, tiles, best, total, 1.0, CHUNK)))
 

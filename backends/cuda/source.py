@@ -10,6 +10,7 @@ from triton.language import constexpr, tensor
 from ..kernels.common.blocks import groups_from, load_block, open_tile, tokens_of
 from ..kernels.common.launch import Runtime, aligned, matrix
 from ..kernels.common.scalars import BANNED, MAX_VOCAB, TILE, clean
+from ..kernels.common.soft_cap import soft_capped
 from ..kernels.sample.edits import load_edited
 from ..kernels.sample.summary import tiles_in
 from .lists import list_above
@@ -35,21 +36,26 @@ class Source(NamedTuple):
     #: Holds candidates, and later the tiles' scores.
     buffer: tensor
     capacity: tensor
+    #: The row's soft cap, or empty if the call has none.
+    cap: tl.tuple
 
 
 @triton.jit
 def _load(source: Source, first: tensor, group: tensor) -> tensor:
     if len(source.edits) > 0:
-        x = load_edited(source.logits, source.vocab, first, group, *source.edits, GROUP, SIMT)
+        x = load_edited(source.logits, source.vocab, first, group, *source.edits, GROUP, SIMT, len(source.cap) > 0)
     else:
-        x = clean(load_block(source.logits, source.vocab, first, group, True, BANNED, GROUP, SIMT))
+        x = load_block(source.logits, source.vocab, first, group, True, BANNED, GROUP, SIMT)
+        if len(source.cap) > 0:
+            x = soft_capped(x, source.cap[0], SIMT)
+        x = clean(x)
     return x
 
 
 @triton.jit
 def open_edited(source: Source, tile: tensor) -> tensor:
     first = tile * TILE
-    if len(source.edits) > 0:
+    if len(source.edits) + len(source.cap) > 0:
         x = tl.reshape(_load(source, first, groups_from(first, 1, GROUP)), (TILE,))
     else:
         x = open_tile(source.logits, source.vocab, tile)

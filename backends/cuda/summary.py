@@ -19,7 +19,7 @@ from ..kernels.common.launch import Runtime, aligned, index, kernel, matrix
 from ..kernels.common.scalars import BANNED, LARGEST, MAX_VOCAB, TILE, as_float32, read_below, read_temperature, row_of
 from ..kernels.ops.logprobs import logit_of
 from ..kernels.sample.cut_rules import RuleSums, RuleTables
-from ..kernels.sample.edits import EditTables, edit_and_record
+from ..kernels.sample.edits import EditTables, cap_and_record, edit_and_record
 from ..kernels.sample.moments import PLANES, Modes, read_mode, store_moments, store_moments_by_mode
 from ..kernels.sample.summary import Rows, store_rule_sums, store_summary, summary_length, summary_of, tiles_in
 from ..triton_builds import interpreting
@@ -66,9 +66,8 @@ def summarize(
     groups = rows, tables, planes, modes or Modes.none(rows.slots)
     variant = {"EDITS": edits is not None, "RULES": has_rules}
     variant |= {"MOMENTS": moments is not None and modes is None, "MODES": modes is not None}
-    if edits is not None and not (
-        rows.logits.element_size() == 2 and aligned(*matrix(rows.logits), edits.counts, edits.counts_stride)
-    ):
+    is_narrow = rows.logits.element_size() == 2 and not runtime.capped
+    if edits is not None and not (is_narrow and aligned(*matrix(rows.logits), edits.counts, edits.counts_stride)):
         runtime = dataclasses.replace(runtime, block_tiles=runtime.block_tiles // 2)  # These take twice the registers.
     runtime.launch_blocks(
         _summarize_all, rows.size, rows.vocab, *groups, RuleSums.of(rules, rows.size), summaries=summary, **variant
@@ -205,6 +204,7 @@ def _summarize_all(
     counts_stride: tensor,
     earlier: tensor,
     max_drafts: tensor,
+    soft_cap: tensor,
     top_n_sigma: tensor,
     cut_temperature: tensor,
     rules: tensor,
@@ -216,12 +216,15 @@ def _summarize_all(
     MODES: constexpr,
     RULES: constexpr,
     TILES: constexpr,
+    CAPPED: constexpr,
     DIV_RN: constexpr,
 ) -> None:
     row, first = _own_block(vocab, TILES)
     group = _spread_groups(first, TILES)
     loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT)
     slot = read_below(slots, slot_step, row, num_slots)
+    if CAPPED:
+        loaded = cap_and_record(loaded, first, slot, soft_cap, row_of(records, record_stride, row), SIMT)
     if MOMENTS:
         # If the moments and the edits shared one conversion to float32, its results would hold 32 more registers.
         unedited = _in_token_order(scalars.clean(loaded) if EDITS else clean(loaded))

@@ -1,5 +1,6 @@
 """A step that reports log-probabilities may draw and score in one call, which must give what its parts would."""
 
+import dataclasses
 from functools import partial
 
 from portable_sampling import SampleResult
@@ -12,6 +13,7 @@ from ..harness.outcomes import Failure, Skip, part_of_a_draw
 from ..harness.placement import Placed
 from ..harness.standard import VARIANTS, Variant
 from ..inputs.batches import Batch
+from .soft_cap import capped_beforehand, caps_of
 
 _FUSED = "sample_and_score"
 _VARIANTS = (
@@ -20,19 +22,21 @@ _VARIANTS = (
 )
 
 
-def _with_scores(variant: Variant, least_k: int, context: CaseContext) -> None:
+def _with_scores(variant: Variant, least_k: int, context: CaseContext, soft_cap: bool = False) -> None:
     if not context.ops.planner.selection.serves(_FUSED):
         raise Skip("the backend scores a draw with the single ops, which have their own cases")
     shape = variant.sized_for(context)
     vocab, batch = shape.vocab, Batch(shape, "with scores")
     draw, token_ids = batch.arguments("sample"), batch.arguments("token_logprobs")["token_ids"]
+    if soft_cap:
+        draw["state"] = dataclasses.replace(draw["state"], stages={"soft_cap": caps_of(batch)})
     k = min(max(batch.k, least_k), vocab)
     placed = Placed(draw | {"token_ids": token_ids, "k": k, "entropy": True}, context.device, variant.placement)
     context.note_call(_FUSED, placed.sources)
     tokens, *scores, _ = (to_device(result, "cpu") for result in getattr(context.ops, _FUSED)(**placed.arguments))
     context.assert_matches("sample", draw, Got(SampleResult(tokens), placed.read(writes=())))
 
-    live = tokens >= 0
+    draw, live = capped_beforehand(context, draw), tokens >= 0
     ids, logprobs, ranks, named, entropies = (score[live] for score in scores)
     for op, given, result in (
         ("topk_logprobs", {"tokens": tokens[live], "k": k}, (ids, logprobs, ranks)),
@@ -51,3 +55,6 @@ for _name in _VARIANTS:
     case("sample", "differential", f"with-scores-{_name}")(partial(_with_scores, VARIANTS[_name], 1))
 for _k in (200, 2100):  # Longer lists take other routes.
     case("sample", "differential", f"with-{_k}-scores")(partial(_with_scores, VARIANTS["v4099-tied-bfloat16"], _k))
+for _name, _k in (("not-finite", 1), ("v151936-bfloat16", 1), ("v4099-flat", 200), ("v4099-tied-bfloat16", 2100)):
+    _check = partial(_with_scores, VARIANTS[_name], _k, soft_cap=True)
+    case("sample", "differential", f"with-scores-of-a-soft-cap-{_name}")(_check)

@@ -34,6 +34,7 @@ from ..harness.placement import Placed
 from ..harness.standard import VARIANTS, Variant
 from ..inputs.batches import Batch
 from .history_rules import TABLES
+from .soft_cap import capped_beforehand, caps_of
 
 _FUSED = FUSED_OPS["sample_and_score"]
 _REFERENCES = {name: OPS[name].reference for name in PIPELINE}
@@ -60,6 +61,14 @@ def _temperature_last(batch: Batch) -> dict[str, Arguments]:
     return {"temperature_last": {"cut_temperature": (batch.temperature >= GREEDY_BELOW).float()}}
 
 
+def _soft_cap(batch: Batch) -> dict[str, Arguments]:
+    return {"soft_cap": caps_of(batch)}
+
+
+def _every_stage(batch: Batch) -> dict[str, Arguments]:
+    return _soft_cap(batch) | _history_rules(batch) | _cut_rules(batch)
+
+
 def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], marked: bool, context: CaseContext) -> None:
     shape = variant.sized_for(context)
     vocab, batch = shape.vocab, Batch(shape, "side outputs")
@@ -71,7 +80,9 @@ def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], mark
     wanted = {"token_ids": token_ids, "k": min(max(batch.k, 1), vocab, LONG_K), "entropy": True, "modes": modes}
     draft_model = {name: name == "block" or getattr(batch, name) for name in drafter}
 
-    tokens, *scores, kept = _call(context, variant, draw | draft_model | wanted | {"sampling_mask": True})
+    call = draw | draft_model
+    tokens, *scores, kept = _call(context, variant, call | wanted | {"sampling_mask": True})
+    draw = capped_beforehand(context, draw)
     uncut, cut = before_and_after_cuts(_REFERENCES, SampleCall.of(draw))
     if drafter:
         _check_verified(context, draw, draft_model, cut, tokens)
@@ -81,10 +92,10 @@ def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], mark
     _check_scores(context, draw | wanted, uncut, keep, tokens, Scores(*scores))
 
     if vocab < 1000:  # Each output may take another route when it is asked for alone.
-        alone = _call(context, variant, draw | draft_model | {"scores": False, "sampling_mask": True})
+        alone = _call(context, variant, call | {"scores": False, "sampling_mask": True})
         context.expect("tokens, with only the mask asked for", alone[0], tokens, is_result=True)
         context.expect("the mask, asked for alone", alone[-1], kept, is_result=True)
-        tokens_alone, *scores_alone, _ = _call(context, variant, draw | draft_model | wanted)
+        tokens_alone, *scores_alone, _ = _call(context, variant, call | wanted)
         context.expect("tokens, with only the scores asked for", tokens_alone, tokens, is_result=True)
         _check_scores(context, draw | wanted, uncut, keep, tokens, Scores(*scores_alone))
 
@@ -178,6 +189,11 @@ _add("marks-and-history-rules", "v1000", _history_rules)
 _add("marks-and-draft-logits", "v50257-float16", None, "draft_logits")
 _add("marks-and-draft-logits", "v1000", _cut_rules, "draft_logits", "draft_columns")
 _add("side-outputs-of-a-last-temperature", "v1000", _temperature_last)
+for _name in ("v4099-flat", "not-finite", "garbage-int32"):
+    _add("side-outputs-of-a-soft-cap", _name, _soft_cap)
+_add("side-outputs-of-a-soft-cap-and-rules", "v1000", _every_stage)
+_add("marks-and-a-soft-cap", "strided-bfloat16-int32", _soft_cap, "draft_logits")
+_add("draft-logits-and-a-soft-cap", "strided-bfloat16-int32", _soft_cap, "draft_logits", "draft_columns", "block")
 
 _add("draft-logits", "v1000", None, "draft_logits", quick=True)
 for _name in ("v4099-tied-bfloat16", "v50257-float16", "not-finite", "garbage-int32", "no-drafts", "most-drafts"):

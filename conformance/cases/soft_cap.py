@@ -47,6 +47,18 @@ allow("apply_soft_cap", left_alone=_rows_without_a_cap, matcher=_match)
 cover("apply_soft_cap", caps_of)
 
 
+def capped_beforehand(context: CaseContext, draw: Arguments) -> Arguments:
+    """The same call of `sample`, with any soft cap already applied by the backend's own `apply_soft_cap`.
+
+    A fused cap must make exactly the same ties as that op, or a row's ranks would depend on the route that it takes.
+    """
+    stages = dict(draw["state"].stages or {})
+    if (tables := stages.pop("soft_cap", None)) is None:
+        return draw
+    got = context.check("apply_soft_cap", logits=draw["logits"].float(), slots=draw["slots"], **tables)
+    return draw | {"logits": got.arguments["logits"], "state": dataclasses.replace(draw["state"], stages=stages)}
+
+
 def _keeps_the_order(context: CaseContext, row: Tensor, caps: list[float]) -> None:
     """`row` is sorted. Each logit comes twice, in places that a kernel's body and its tail may reach."""
     logits = torch.cat([row, row[:1], row]).repeat(len(caps), 1)

@@ -61,7 +61,7 @@ def compile_backend(
     ops = ps.select("cpu", backend=recorder, verify=False)
     toolchain.executes = False
     for dtype in dtypes:
-        ops.warm_up(_VOCAB_SIZE, dtype, training=True, head=True, watermark=True)
+        ops.warm_up(_VOCAB_SIZE, dtype, training=True, head=True, watermark=True, soft_cap=True)
     refused = [
         CompileResult(kernel=op, variant="", chip=chip, outcome="failed", ops=(op,), message=message)
         for op, message in refusals

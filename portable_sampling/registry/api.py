@@ -222,6 +222,7 @@ class Ops(StageOps):
         training: bool = False,
         head: bool = False,
         watermark: bool = False,
+        soft_cap: bool = False,
     ) -> None:
         """Run every op in every variant, so that no later call with this vocabulary and dtype compiles anything.
 
@@ -233,6 +234,7 @@ class Ops(StageOps):
             training: True adds the two passes of `replay_logprobs`, which serving does not need.
             head: True adds `screen_logits`, for an output layer whose weights have this dtype.
             watermark: True adds `mark_rows`, and the draws with `marks`.
+            soft_cap: True adds the draws whose state has a soft cap.
         """
         names = [name for name, op in (OPS | FUSED_OPS).items() if drafts or not _is_for_drafts(op)]
         calls = {name: (dtype, torch.float32) for name in names if training or name not in TRAINING_OPS}
@@ -243,6 +245,10 @@ class Ops(StageOps):
         rare = [*examples.rare_in_steps((), drafts), *examples.rare_in_steps(examples.SIDE_OUTPUTS, drafts)]
         rare += [group | {"marks"} for group in rare if watermark]
         warm_up(self.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=rare)
+        if soft_cap:  # The cap is the first stage, so a float32 copy of the logits never comes with one.
+            draws = dict.fromkeys(("sample", "sample_and_score"), (dtype,))
+            rare = [group | {examples.SOFT_CAP} for group in rare]
+            warm_up(self.planner.selection, vocab_size, dtype, draws, most_logprobs=LONG_K, rare=rare)
 
 
 def _is_for_drafts(op: Op) -> bool:

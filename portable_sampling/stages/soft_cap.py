@@ -32,8 +32,8 @@ def _example(vocab_size: int) -> Arguments:
 def apply_soft_cap(logits: t.Logits, slots: t.RowIndex, soft_cap: t.SlotFloat) -> None:
     """Replace each logit x with `soft_cap * tanh(x / soft_cap)`, in place.
 
-    A logit of -65,504 or less is a ban or a model's own mask, and is left as it is. So is NaN. A logit of +inf becomes
-    `soft_cap`. Greedy rows are capped too.
+    A logit of -65,504 or less is a ban or a model's own mask, and is left as it is. NaN stays banned, and +inf
+    becomes `soft_cap`. Greedy rows are capped too.
 
     In float32, a result may be off by one millionth of its size, or by 1e-30 if that is more. Within a row, equal
     logits must stay equal, and a higher logit must never end up below a lower one. Different logits may become equal.

@@ -146,7 +146,7 @@ def test_the_default_and_our_backends_name_their_stages_literally():
         ["penalty_window", "dry", "no_repeat_ngram"],
         ["top_n_sigma", "top_p_over", "typical_p", "xtc"],
     )
-    assert list(cpu.Cpu.fuses) == [*standard, *on_the_history, *cuts, "temperature_last"]
+    assert list(cpu.Cpu.fuses) == [*standard, "soft_cap", *on_the_history, *cuts, "temperature_last"]
     assert list(eager.Eager.fuses) == [*standard, "soft_cap", "top_p_over"]
 
 

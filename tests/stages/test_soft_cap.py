@@ -8,10 +8,13 @@ import pytest
 import torch
 from decode_interpreter import in_interpreter
 from own_stages import TABLE, VOCAB, NoEcho
+from preparing_backend import Preparing
 from sharded_threads import on_shards, slices_between
 
 import portable_sampling as ps
 from portable_sampling.ops import OPS
+from portable_sampling.stages.table import STAGES_BY_NAME
+from portable_sampling_conformance.probes.graphs import capture
 
 EAGER, REFERENCE = ps.select("cpu", backend="eager"), ps.select("cpu", backend="reference")
 P = ps.SamplingParams
@@ -28,6 +31,7 @@ OUTPUTS = {
     "raw": {"max_logprobs": 3, "entropy": True},
     "processed": {"max_logprobs": 3, "logprobs_mode": "processed", "sampling_mask": True},
     "own stage": {"max_logprobs": 3, "logprobs_mode": "tempered", "stages": [NoEcho()]},
+    "marked": {"max_logprobs": 3, "watermark": ps.Watermark("vllm", 7, second_key_share=0.3)},
 }
 DRAFTS = (None, "tree", "draft model")
 FIELDS = ("tokens", "logprob_ids", "logprobs", "ranks", "named_logprobs", "entropy", "sampling_mask")
@@ -109,7 +113,7 @@ def test_the_triton_backends_do_the_same_in_the_interpreter():
 
 if __name__ == "__main__":
     for name in sys.argv[1:]:
-        for outputs, drafts in zip(OUTPUTS, (None, "tree", "draft model", None), strict=True):
+        for outputs, drafts in zip(OUTPUTS, (None, "tree", "draft model", None, "draft model"), strict=True):
             check(ps.select("cpu", backend=name, verify=False), outputs, drafts, count=1)
         print(name)
 
@@ -130,10 +134,57 @@ def test_a_compiled_step_keeps_the_cap(backend):
     torch.testing.assert_close(steps(ops, "raw", None, CAP, wrap=compiled), steps(ops, "raw", None, CAP))
 
 
+def test_a_captured_step_keeps_the_cap():
+    plain, recorded = (seated(EAGER, "raw", CAP) for _ in range(2))
+    slots, logits = torch.arange(len(REQUESTS)), 2 * TABLE[: len(REQUESTS)]
+    out, replay, _ = capture(lambda: recorded.step(logits, slots), EAGER.device)
+    plain.step(logits, slots)  # On a CPU, the capture itself takes a step.
+    for _ in range(3):
+        logits.copy_(2 * TABLE[plain.next_inputs(slots)[0]])
+        replay()
+        wanted = plain.step(logits, slots)
+        torch.testing.assert_close((out.tokens, out.logprobs), (wanted.tokens, wanted.logprobs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("of_the_sampler", [True, False])
+@pytest.mark.parametrize("outputs", ["none", "marked"])
+def test_warm_up_makes_the_capped_calls(outputs, of_the_sampler):
+    def draws():
+        calls, backend.calls = backend.calls, []
+        return {
+            (name, given["logits"].dtype, "soft_cap" in (given["state"].stages or {}), given.get("marks") is not None)
+            for name, _, given in calls
+            if name.startswith("sample")
+        }
+
+    backend = Preparing()
+    backend.fuses = tuple(STAGES_BY_NAME)
+    ops = ps.select("cpu", backend=backend, verify=False)
+    if of_the_sampler:
+        seated(ops, outputs, CAP).warm_up(torch.bfloat16)
+    else:
+        ops.warm_up(VOCAB, torch.bfloat16, drafts=False, watermark=outputs == "marked", soft_cap=True)
+    warmed = draws()
+    steps(ops, outputs, None, CAP, count=1)
+    (served,) = draws()
+    assert served[2] and served in warmed
+    assert not any(is_capped and dtype is torch.float32 for _, dtype, is_capped, _ in warmed)
+
+
+def test_a_trainer_that_caps_its_logits_gets_the_samplers_logprobs():
+    sampler = ps.Sampler(EAGER, VOCAB, 4, 8, soft_cap=CAP, max_logprobs=0, logprobs_mode="tempered")
+    out = sampler.step(TABLE[:4], [sampler.add([1], P(temperature=0.7)) for _ in range(4)])
+    capped = CAP * torch.tanh(TABLE[:4] / CAP)
+    logprobs, _ = ps.replay_logprobs(capped, out.tokens[:, 0], temperature=0.7, ops=EAGER)
+    torch.testing.assert_close(logprobs, out.logprobs[:, 0])
+
+
 def test_a_backend_that_lacks_the_cap_gets_a_capped_copy():
-    sampler = ps.Sampler(ps.select("cpu", backend=Unaware()), VOCAB, 1, 8, soft_cap=CAP)
+    sampler = ps.Sampler(ops := ps.select("cpu", backend=Unaware()), VOCAB, 1, 8, soft_cap=CAP)
     sampler.step(TABLE[:1], [sampler.add([1], P())])
-    calls = ["copy the logits to float32 (torch)", "apply_soft_cap (eager)", "sample (unaware)"]
+    capper = ops.providers["apply_soft_cap"]
+    calls = ["copy the logits to float32 (torch)", f"apply_soft_cap ({capper})", "sample (unaware)"]
     assert sampler.explain().splitlines()[1:-1] == calls
 
 

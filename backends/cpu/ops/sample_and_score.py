@@ -34,6 +34,7 @@ from ..rows.rejection import Block, begin_block, new_block, verify
 from ..rows.requests import NONE, rows_of, run_of, slot_of
 from ..rows.row import Row, begin, is_edited, new_row, scratch_words, set_temperature, set_up
 from ..rows.scores import entropy_of, list_best, log_mass_of, logprob_of, rank_of
+from ..rows.soft_cap import cap_of
 from ..rows.values import BANNED, LARGEST, LOWEST, is_greedy
 from .blocks import judge_block
 from .launch_specs import by_row
@@ -56,6 +57,7 @@ class Outputs(Struct):
 
     token_ids: IndexMatrix
     modes: Ints
+    soft_cap: Floats
     ids: LongMatrix
     logprobs: FloatMatrix
     ranks: Longs
@@ -118,8 +120,9 @@ def _score(out: Outputs, row: Row, at: int, token: int) -> None:
 
 
 @native
-def _score_raw(out: Outputs, row: Row, logits: LogitRow, at: int, token: int) -> None:
+def _score_raw(out: Outputs, row: Row, logits: LogitRow, soft_cap: Float32, at: int, token: int) -> None:
     begin(row, logits, 1.0)
+    row.soft_cap = soft_cap
     summarize_and_weigh(row, 1.0)
     _score(out, row, at, token)
 
@@ -129,7 +132,7 @@ def _describe_fixed_token(out: Outputs, row: Row, logits: Logits, at: int, slot:
     """The side outputs of a row whose token is forced or NONE."""
     _mask_one_token(out, at, token)
     if token != NONE and _mode_of(out, slot) == RAW:
-        _score_raw(out, row, logits[at], at, token)
+        _score_raw(out, row, logits[at], cap_of(out.soft_cap, slot), at, token)
     else:
         _score_certain_token(out, at, token)
 
@@ -140,7 +143,7 @@ def _score_draw(out: Outputs, row: Row, at: int, token: int, mode: int, temperat
     if mode == PROCESSED and is_only:
         _score_certain_token(out, at, token)
     elif mode == RAW and is_edited(row):
-        _score_raw(out, row, row.logits, at, token)
+        _score_raw(out, row, row.logits, row.soft_cap, at, token)
     elif mode != _UNSCORED:
         set_temperature(row, _score_temperature(mode, temperature))
         if mode != PROCESSED:
@@ -243,7 +246,7 @@ def sample_and_score(
         scratch = set_up(drafter, scratch, draft_logits.width)
     set_up_call(call, logits, state, mask, mask_rows, drafts, row_starts, parents, scratch)
     out.token_ids, out.modes, out.ids, out.logprobs = token_ids, modes, ids, logprobs
-    out.ranks, out.named, out.entropies, out.kept = ranks, named, entropies, kept
+    out.ranks, out.named, out.entropies, out.kept, out.soft_cap = ranks, named, entropies, kept, state.soft_cap
     for first in jobs:
         # With `draft_logits`, a row counts only if the drafts before it are accepted. The job of a request's first row
         # then takes all of its rows, and does not read those after a rejection.

@@ -20,6 +20,7 @@ from ..rows.nucleus import draw_from_nucleus
 from ..rows.penalties import PENDING, are_neutral
 from ..rows.requests import NONE, PATH, completes_bad_word, earlier_drafts, find_masks, find_owners, mask_words
 from ..rows.row import Row, begin, set_temperature, set_up
+from ..rows.soft_cap import cap_of, cap_values
 from ..rows.summary import ban_above, first_best, summarize
 from ..rows.values import BANNED, is_greedy
 from .dry import list_dry_penalties
@@ -34,6 +35,7 @@ SEVERAL = -2
 
 #: Each rule's code is compiled only for the calls that have its tables.
 _RULES = {
+    "soft_cap": (cap_values,),
     "penalty_window": (count_window,),
     "dry": (list_dry_penalties,),
     "no_repeat_ngram": (list_repeated_ngrams,),
@@ -71,6 +73,7 @@ class State(Struct):
     prompt_lengths: Ints
     lengths: Ints
 
+    soft_cap: Floats
     window_repetition: Floats
     window_frequency: Floats
     window_presence: Floats
@@ -228,8 +231,8 @@ def _apply_final_cuts(row: Row, state: State, slot: int, position: int) -> None:
 
 
 @native
-def begin_row(call: Call, at: int, slot: int, position: int) -> None:
-    """Begin `call.row` at the temperature of the cuts, and give it its edits."""
+def begin_uncapped_row(call: Call, at: int, slot: int, position: int) -> None:
+    """No edit needs the cap while it is noted, because a cap neither bans a token nor revives one."""
     row, state, window = call.row, call.state, call.window
     begin(row, call.logits[at], state.cut_temperature[slot] if state.cut_temperature.given else state.temperature[slot])
     if call.masks[at] != NONE:
@@ -239,6 +242,13 @@ def begin_row(call: Call, at: int, slot: int, position: int) -> None:
     if state.lengths.given:
         window.history, window.drafts = state.history[slot][: state.lengths[slot]], drafts
         _add_history_rules(row, window, state, slot)
+
+
+@native
+def begin_row(call: Call, at: int, slot: int, position: int) -> None:
+    """Begin `call.row` at the temperature of the cuts, and give it its soft cap and its edits."""
+    begin_uncapped_row(call, at, slot, position)
+    call.row.soft_cap = cap_of(call.state.soft_cap, slot)
 
 
 @native

@@ -12,6 +12,7 @@ from ..native.vectors import LANES, exp2, largest, load, maximum, prefetch_beyon
 from ..native.views import Floats, Ints, LogitRow, as_floats, as_logits, reuse_as_floats
 from .bitsets import TILE_WORDS, WORD, ban_unset, has_all_bits, has_bits
 from .penalties import Penalties, penalize_tile, penalized
+from .soft_cap import NO_CAP, cap_values
 from .values import BANNED, LARGEST, LOWEST, clean, clean_lanes, just_above, lowered
 
 #: The end of a tile's linked list.
@@ -22,6 +23,9 @@ _TOKENS_PER_CANDIDATE = 32
 class Row(Struct):
     logits: LogitRow
     tiles: int
+
+    #: It comes before the edits, and does not count as one, because raw scores include it.
+    soft_cap: Float32
 
     # The edits, in their order.
     has_bans: bool
@@ -138,10 +142,10 @@ def set_temperature(row: Row, temperature: float) -> None:
 
 @native
 def begin(row: Row, logits: LogitRow, temperature: float) -> None:
-    """Take other logits, with no edits or cuts so far."""
+    """Take other logits, with no soft cap, edits or cuts so far."""
     row.logits, row.best, row.plain_tiles, row.mass_temperature = logits, LARGEST, 0, 0.0
     row.has_bans = row.has_bias = row.has_penalties = row.has_adjustments = False
-    row.cutoff, row.ceiling, row.top_p = LOWEST, LARGEST, 1.0
+    row.soft_cap, row.cutoff, row.ceiling, row.top_p = NO_CAP, LOWEST, LARGEST, 1.0
     set_temperature(row, temperature)
 
 
@@ -167,6 +171,8 @@ def _copy_tile(row: Row, tile: int, floor: Float32) -> None:
     else:
         for at in range(TILE):
             values[at] = clean(logits[at]) if at < len(logits) else BANNED
+    if row.soft_cap != NO_CAP:
+        cap_values(values, row.soft_cap)
     if row.has_bans:
         ban_unset(as_logits(values), row.allowed[tile * TILE_WORDS :])
     entry = row.first_bias[tile] if row.has_bias else NO_BIAS
@@ -192,8 +198,8 @@ def is_edited(row: Row) -> bool:
 
 @native
 def is_plain(row: Row, tile: int) -> bool:
-    """Whether a tile is whole, and no edit changes it."""
-    if (tile + 1) * TILE > len(row.logits) or row.ceiling < LARGEST:
+    """Whether a tile is whole, and neither a soft cap nor an edit changes it."""
+    if (tile + 1) * TILE > len(row.logits) or row.ceiling < LARGEST or row.soft_cap != NO_CAP:
         return False
     if row.has_bans and not has_all_bits(row.allowed, tile):
         return False
@@ -242,8 +248,8 @@ def stream_tile(row: Row, tile: int, unedited: int) -> LogitRow:
 
 @native
 def unedited_tiles(row: Row) -> int:
-    """The number of whole tiles, or 0 if the row has any edit."""
-    return 0 if is_edited(row) else len(row.logits) // TILE
+    """The number of whole tiles, or 0 if the row has a soft cap or any edit."""
+    return 0 if is_edited(row) or row.soft_cap != NO_CAP else len(row.logits) // TILE
 
 
 @native

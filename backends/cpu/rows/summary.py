@@ -9,6 +9,7 @@ from ..native.views import Floats, LogitRow, with_code
 from .bitsets import has_all_bits, has_bits
 from .penalties import only_lower
 from .row import Row, maximum_of, open_tile, unedited_tiles
+from .soft_cap import NO_CAP, cap_values
 from .tile_maximum import maximum_among, tile_maximum
 from .values import BANNED, LARGEST, LOWEST
 
@@ -80,6 +81,8 @@ def summarize(row: Row) -> bool:
         token = row.adjusted_ids[entry]
         if row.adjustments_raise or not logits[token] < maxima[token // TILE]:
             maxima[token // TILE] = _UNKNOWN
+    if row.soft_cap != NO_CAP:  # Up to here, the maxima are those of the model's own logits.
+        cap_values(maxima, row.soft_cap)
     _find_unknown_maxima(row)
     return bool(row.best > BANNED)
 

@@ -28,6 +28,7 @@ from .recording import ALIGNMENT, Launch, NotCacheable, Recording, copy_with
 #: The stages that the kernels' `sample` applies. A function that replaces it has only its backend's `fuses`.
 FUSES = (
     *Backend.fuses,
+    "soft_cap",
     *("penalty_window", "dry", "no_repeat_ngram"),
     *("top_n_sigma", "top_p_over", "typical_p", "xtc", "temperature_last"),
 )
@@ -147,6 +148,8 @@ class Runtime(Chip):
     cut_and_draw: Callable[..., Any]
     #: A module whose `empty_moments` and `scores` replace those of `ops.logprobs` for raw log-probabilities.
     raw_scorer: ModuleType | None = None
+    #: Whether the call has a soft cap. The kernels that read its logits then have variants of their own.
+    capped: bool = False
     #: Entered around each op, for example to make the device current.
     guard: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     #: If set, allocations and launches are only recorded here.
@@ -169,6 +172,7 @@ class Runtime(Chip):
             "CHUNK": self.summary_chunk,
             "GROUP": self.group,
             "SIMT": self.simt,
+            "CAPPED": self.capped,
             "UNSIGNED": self.umulhi,
             "JOIN": self.join,
             "DIV_RN": self.div_rn,

@@ -14,6 +14,8 @@ from ...collect import implements
 from ..common.blocks import groups_from, job_block, load_logits, needs_job_loop, own_jobs
 from ..common.launch import Index, IndexMatrix, Runtime, index, index_matrix, kernel, matrix, optional_index
 from ..common.scalars import BANNED, LARGEST, LOG2E, MAX_INT, TILE, clean, read_below, read_temperature, row_of
+from ..common.soft_cap import soft_capped
+from ..sample.edits import Edits
 from ..sample.moments import DEEPEST, PLANES, RAW, Modes, is_scored_after_cuts, read_mode, store_moments
 from ..sample.picks import Draws, read_forced
 from ..sample.processed import Processed, load_processed, logit_in_tile, open_processed, read_interval
@@ -76,11 +78,13 @@ def scores(
     entropy: bool = False,
     drawn: bool = False,
     by_mode: ByMode | None = None,
+    edits: Edits | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """What `topk_logprobs`, `token_logprobs` and `entropy` return.
 
     `drawn` says that the tokens were drawn after the moments were taken. The moments then hold no ranks, and the scores
-    of a row without a token are 0. With `by_mode`, the moments are those of `sample.side_outputs`.
+    of a row without a token are 0. With `by_mode`, the moments are those of `sample.side_outputs`. Without it, a
+    runtime with a soft cap needs the call's `edits`, and a k of at most SORT_ABOVE.
     """
     if k > SORT_ABOVE and by_mode is None:
         ids, logprobs, ranks, named, entropies = scores(runtime, logits, tokens, moments, 0, token_ids, entropy, drawn)
@@ -98,7 +102,7 @@ def scores(
     runtime.launch_rows(
         _score,
         rows,
-        *_mode_arguments(by_mode, moments, index(tokens).pointer),
+        *_mode_arguments(by_mode, edits, moments, index(tokens).pointer),
         logits=matrix(logits),
         summaries=moments,
         tokens=index(tokens),
@@ -112,18 +116,18 @@ def scores(
         has_entropy=int(entropy),
         entropies=entropies if entropy else logprobs,
         PROCESSED=by_mode is not None,
-        ROW_TILES=runtime.row_tiles if by_mode is None else _RANKED_TILES,
+        ROW_TILES=runtime.row_tiles if by_mode is None and not runtime.capped else _RANKED_TILES,
         LOOPS=needs_job_loop(runtime, rows),
     )
     return ids, logprobs, ranks, named, entropies
 
 
-def _mode_arguments(by_mode: ByMode | None, floats: Tensor, words: Tensor) -> tuple[Any, ...]:
+def _mode_arguments(by_mode: ByMode | None, edits: Edits | None, floats: Tensor, words: Tensor) -> tuple[Any, ...]:
     """Without modes they are dummies, which are never read."""
     rows = Rows(floats, 0, 0, words, 0, 0, floats, 0)
     rows, processed, modes, draws = by_mode or (
         rows,
-        Processed.none(floats, words),
+        Processed(*edits or Edits.none(words), floats, floats, words),
         Modes.none(words),
         Draws.none(words),
     )
@@ -157,9 +161,12 @@ def _summarize(runtime: Runtime, logits: Tensor, tokens: Tensor | None = None) -
 
 
 @triton.jit
-def logit_of(row: tensor, token: tensor) -> tensor:
-    """-inf for token -1."""
-    return tl.where(token >= 0, clean(tl.load(row + tl.maximum(token, 0))), BANNED)
+def logit_of(row: tensor, token: tensor, cap: tensor = None) -> tensor:
+    """-inf for token -1. A `cap` is only for a GPU, which rounds a scalar as it rounds a vector."""
+    x = tl.load(row + tl.maximum(token, 0))
+    if cap is not None:
+        x = soft_capped(x, cap, True)
+    return tl.where(token >= 0, clean(x), BANNED)
 
 
 @triton.jit
@@ -172,11 +179,12 @@ def store_named(
     best: tensor,
     total: tensor,
     logprobs: tensor,
+    cap: tensor = None,
 ) -> None:
     for first in range(0, count, _LANES):
         at = first + tl.arange(0, _LANES)
         token = read_below(ids, id_step, tl.minimum(at, count - 1), vocab)
-        tl.store(logprobs + at, logit_of(row, token) - best - tl.log(total), mask=at < count)
+        tl.store(logprobs + at, logit_of(row, token, cap) - best - tl.log(total), mask=at < count)
 
 
 @triton.jit
@@ -296,6 +304,7 @@ def _store_best(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     CHUNK: constexpr,
 ) -> None:
     """Write the k best tokens to columns 1 to k, by merging the tiles. A tile's head is its best value not yet taken.
@@ -317,9 +326,10 @@ def _store_best(
         opened = tl.min(tl.where(heads == value, owners, LARGEST)).to(tl.int32)
         x = open_processed(
             source, vocab, opened, records, record_stride, mask, seen, counts, counts_stride,
-            row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+            row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED,
         )  # fmt: skip
-        if PROCESSED:  # The head comes from another kernel, whose compiler may have rounded the edits differently.
+        # The head comes from another kernel, whose compiler may have rounded the cap or the edits differently.
+        if PROCESSED or CAPPED:
             value, _ = _head_after(x, opened, vocab, previous, taken)
         candidate = opened * TILE + tl.arange(0, TILE)
         waiting = (x == value) & (candidate > tl.where(value < previous, -1, taken))
@@ -330,7 +340,7 @@ def _store_best(
             if (other != opened) & (other < tiles):
                 rivals = open_processed(
                     source, vocab, other, records, record_stride, mask, seen, counts, counts_stride,
-                    row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                    row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED,
                 )  # fmt: skip
                 rival, where = _head_after(rivals, other, vocab, value, taken)
                 owner = tl.where((rival > head) | ((rival == head) & (where < owner)), where, owner)
@@ -369,6 +379,7 @@ def _rank_from_tiles(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
 ) -> tensor:
@@ -383,7 +394,7 @@ def _rank_from_tiles(
             x = load_processed(
                 source, tl.minimum((last + 1) * TILE, vocab), first * TILE, groups_from(first * TILE, ROW_TILES, GROUP),
                 records, record_stride, mask, seen, counts, counts_stride,
-                row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED,
             )  # fmt: skip
             rank += tl.sum(tl.sum(tl.where(x >= logit, 1.0, 0.0), axis=1))
             first = tl.min(tl.where(waiting > last, waiting, MAX_INT))
@@ -438,6 +449,7 @@ def _score(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     LOOPS: constexpr,
     ROW_TILES: constexpr,
     CHUNK: constexpr,
@@ -455,12 +467,14 @@ def _score(
         else:
             source, summary_row, slot, own_stride, row_temperature = row_of(logits, stride, row), row, 0, 0, 1.0
             low, high, only = BANNED, LARGEST, -1
+            if CAPPED:
+                own_stride = record_stride
             if PROCESSED:
                 # A padding row never gets here, but Intel's CPU runtime loads its settings all the same.
                 slot = tl.maximum(read_below(slots, slot_step, row, num_slots), 0)
                 mode = read_mode(modes, slot)
                 row_temperature, greedy = read_temperature(temperature, slot, mode == RAW)
-                own_stride = tl.where(mode == RAW, 0, record_stride)
+                own_stride = tl.where(mode == RAW, -record_stride if CAPPED else 0, record_stride)
                 if is_scored_after_cuts(mode, greedy, read_forced(forced, forced_step, row, vocab) >= 0, has_cuts):
                     low, high, only = read_interval(lows, highs, only_tokens, row, True)
                     summary_row += jobs
@@ -468,14 +482,14 @@ def _score(
             best, total = _normalizer(summary, tiles, row_temperature, CHUNK)
 
             logit = BANNED
-            if PROCESSED:
+            if PROCESSED or CAPPED:
                 for column in range(-1, num_named):  # The row's own token comes first.
                     listed = token
                     if column >= 0:
                         listed = read_below(own_named_ids, named_step, column, vocab)
                     x = open_processed(
                         source, vocab, tl.maximum(listed, 0) // TILE, records, own_stride, mask, seen, counts,
-                        counts_stride, row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                        counts_stride, row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED,
                     )  # fmt: skip
                     value = tl.where(listed >= 0, logit_in_tile(x, tl.maximum(listed, 0)), BANNED)
                     logit = tl.where(column < 0, value, logit)
@@ -491,7 +505,7 @@ def _score(
                 if drawn != 0:
                     rank = _rank_from_tiles(
                         source, vocab, summary, logit, records, own_stride, mask, seen, counts, counts_stride,
-                        row, slot, low, high, only, PROCESSED, GROUP, SIMT, ROW_TILES, CHUNK,
+                        row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED, ROW_TILES, CHUNK,
                     ).to(tl.int32)  # fmt: skip
                 else:
                     rank = _rank_from_moments(summary, tiles, CHUNK).to(tl.int32)
@@ -500,8 +514,8 @@ def _score(
             if k > 0:
                 _store_best(
                     source, vocab, summary, best, total, row_temperature, k, own_ids, own_logprobs, records,
-                    own_stride, mask, seen, counts, counts_stride, row, slot, low, high, only, PROCESSED, GROUP, SIMT,
-                    CHUNK,
+                    own_stride, mask, seen, counts, counts_stride, row, slot, low, high, only,
+                    PROCESSED, GROUP, SIMT, CAPPED, CHUNK,
                 )  # fmt: skip
         tl.store(own_ids, as_given(tokens, token_step, row))
         tl.store(ranks + row, tl.cast(rank, tl.int64))

@@ -50,6 +50,7 @@ def race_residual(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
     LOOPS: constexpr,
@@ -76,7 +77,7 @@ def race_residual(
                 begin, end, start = next_span(waiting, start, vocab)
                 x = load_processed(
                     row_of(logits, stride, row), end, begin, groups_from(begin, SPAN, GROUP), records, record_stride,
-                    mask, seen, counts, counts_stride, row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                    mask, seen, counts, counts_stride, row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED,
                 )  # fmt: skip
                 q = probability(load_logits(source, draft_vocab, begin, SPAN, GROUP, SIMT), stored + DRAFTER)
                 residual = tl.reshape(probability(x, stored) * target_weight - q, (SPAN * TILE,))

@@ -321,6 +321,7 @@ def _judge(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     LOOPS: constexpr,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
@@ -346,7 +347,7 @@ def _judge(
                     x = open_processed(
                         row_of(logits, stride, row), vocab, draft // TILE,
                         records, record_stride, mask, seen, counts, counts_stride,
-                        row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                        row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED,
                     )  # fmt: skip
                     target = logit_in_tile(x, draft)
                 else:
@@ -439,6 +440,7 @@ def _summarize_residual(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     TILES: constexpr,
     LOOPS: constexpr,
 ) -> None:
@@ -456,7 +458,7 @@ def _summarize_residual(
             x = load_processed(
                 row_of(logits, stride, row), vocab, first, groups_from(first, TILES, GROUP),
                 records, record_stride, mask, seen, counts, counts_stride,
-                row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED,
             )  # fmt: skip
             p = probability(x, stored) * target_weight
             q = probability(load_logits(source, draft_vocab, first, TILES, GROUP, SIMT), stored + DRAFTER)
@@ -512,6 +514,7 @@ def _emit(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     LOOPS: constexpr,
     CHUNK: constexpr,
     UNSIGNED: constexpr,
@@ -543,7 +546,7 @@ def _emit(
             x = open_processed(
                 row_of(logits, stride, row), vocab, tile,
                 records, record_stride, mask, seen, counts, counts_stride,
-                row, slot, low, high, only, PROCESSED, GROUP, SIMT,
+                row, slot, low, high, only, PROCESSED, GROUP, SIMT, CAPPED,
             )  # fmt: skip
             p, q = probability(x, stored), probability(open_tile(source, draft_vocab, tile), stored + DRAFTER)
             residual = tl.maximum(p * target_weight - q, 0.0)

@@ -186,6 +186,7 @@ def _draw(
     CHUNK: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
     LOOPS: constexpr,
@@ -233,12 +234,12 @@ def _draw(
             tile, maximum, share_to_win = winning_tile(
                 source, vocab, edited, record, row_mask, row_seen, row_counts, r, r_inverse, f, p, summary,
                 wide_low, high, crowd, best, draw_t, takes_best,
-                key_low, key_high, position, stream, CHUNK, GROUP, SIMT, UNSIGNED, JOIN,
+                key_low, key_high, position, stream, CHUNK, GROUP, SIMT, CAPPED, UNSIGNED, JOIN,
             )  # fmt: skip
             if tile >= 0:
                 x = open_between(
                     source, vocab, edited, record, row_mask, row_seen, row_counts, r, r_inverse, f, p,
-                    tile, wide_low, high, GROUP, SIMT,
+                    tile, wide_low, high, GROUP, SIMT, CAPPED,
                 )  # fmt: skip
                 weights = weight(x, maximum, draw_t)
                 if takes_best:

@@ -10,6 +10,7 @@ The work has up to four steps, and each reads what the one before it wrote.
 If a kernel can read back its own stores, one launch takes every step. Otherwise each step is a launch.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,6 +27,7 @@ from ..common.blocks import needs_job_loop, own_jobs
 from ..common.drafts import Earlier, earlier_drafts
 from ..common.launch import Runtime, index, kernel, optional_index, optional_matrix
 from ..common.scalars import MAX_INT, clamp, list_length, read_below, row_of
+from ..common.soft_cap import read_soft_cap
 from ..common.text import text_end, window_begin
 from ..ops.bad_words import WordTables, completed_words
 from ..ops.masks import mask_of
@@ -55,6 +57,15 @@ _INT_TABLES = (
 )
 
 
+def soft_cap_of(state: SlotState) -> Tensor | None:
+    return (state.stages or {}).get("soft_cap", {}).get("soft_cap")
+
+
+def with_soft_cap(runtime: Runtime, state: SlotState) -> Runtime:
+    """The runtime for a call with this state. Pass it to `edit_tables`, and use it for every launch that follows."""
+    return runtime if soft_cap_of(state) is None else dataclasses.replace(runtime, capped=True)
+
+
 def edit_tables(
     runtime: Runtime,
     logits: Tensor,
@@ -67,14 +78,16 @@ def edit_tables(
     row_starts: Tensor | None,
     parents: Tensor | None,
 ) -> EditTables | None:
-    """The edits of a call of `sample`, or None if it has none. A mask and penalties alone take no launch."""
+    """The edits of a call of `sample`, or None if it has none. A cap, a mask and penalties take no launch."""
     rules = {name: own for name, own in (state.stages or {}).items() if name in _RULES}
     given: Given = {**state.tensors(), **rules, "positions": positions, "mask": mask, "mask_rows": mask_rows}
     merging = mask_rows is not None or not given.keys().isdisjoint(("allowed_ids", "stop_ids", "bad_word_ids", _NGRAM))
-    if mask is None and not merging and given.keys().isdisjoint(("seen", "bias_ids", *rules)):
+    if mask is None and not merging and not runtime.capped and given.keys().isdisjoint(("seen", "bias_ids", *rules)):
         return None
 
     tables = EditTables.none(runtime.empty(torch.float32, 1), runtime.empty(torch.int32, 1))
+    if runtime.capped and (soft_cap := soft_cap_of(state)) is not None:
+        tables = tables._replace(soft_cap=soft_cap)
     if not given.keys().isdisjoint(("seen", "bad_word_ids", *rules)):
         earlier = earlier_drafts(runtime, logits, drafts, row_starts, parents, tables.earlier)
         tables = tables._replace(**earlier._asdict())
@@ -137,6 +150,7 @@ def _filled(runtime: Runtime, rows: SlotRows, given: Given, tables: EditTables, 
             warps=runtime.row_warps,
             STEP=step.value,
             RULES=has_rules,
+            CAPPED=runtime.capped and most_patches > 0 and step is steps[-1],  # Only the last step computes patches.
             TEXT_LANES=text_lanes(runtime),
             LOOPS=needs_job_loop(runtime, MAX_ROWS * parts),
         )
@@ -228,6 +242,7 @@ def _fill_tables(
     lengths: tensor,
     earlier: tensor,
     max_drafts: tensor,
+    soft_cap: tensor,
     penalizing: tensor,
     repetition: tensor,
     frequency: tensor,
@@ -259,6 +274,7 @@ def _fill_tables(
     LOOPS: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     DIV_RN: constexpr,
 ) -> None:
     """The step _MARK has `parts` jobs for each row, and each writes WORDS words of the two bitsets."""
@@ -381,19 +397,21 @@ def _fill_tables(
 
                     if SCATTER or STEP == _PATCH:
                         own_seen, own_counts = row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot)
-                        r, f, p = 1.0, 0.0, 0.0
+                        cap, r, f, p = 0.0, 1.0, 0.0, 0.0
+                        if CAPPED:
+                            cap = read_soft_cap(soft_cap, slot)
                         if penalizing != 0:
                             r, f, p = tl.load(repetition + slot), tl.load(frequency + slot), tl.load(presence + slot)
                         if RULES:
                             patch_tallied(
                                 record, total, source, vocab, bias_count, own_seen, own_counts, r, f, p,
                                 drafts, max_drafts, end - window_start, window_r, window_f, window_p,
-                                end - dry_start, multiplier, base, breakers, in_place, SIMT, DIV_RN,
+                                end - dry_start, multiplier, base, breakers, in_place, cap, SIMT, CAPPED, DIV_RN,
                             )  # fmt: skip
                         else:
                             patch_biased(
                                 record, source, vocab, ids, biases, bias_count, own_seen, own_counts, r, f, p,
-                                drafts, max_drafts, SIMT, DIV_RN,
+                                drafts, max_drafts, cap, SIMT, CAPPED, DIV_RN,
                             )  # fmt: skip
                 if SCATTER or STEP == _RANK:
                     tl.store(record + NUM_PATCHES, total)

@@ -1,6 +1,7 @@
 """Everything that changes logits before the cuts, applied in registers to a block that has just been loaded.
 
-`with_edits` is the one function that does so. It reads three kinds of table:
+The soft cap comes first, in the variants that have CAPPED. `with_edits` then applies everything else. It reads three
+kinds of table:
 
 - one bitset of allowed tokens, which is the grammar's mask or has every ban of the row merged into it;
 - the slot's seen bits and counts, for the penalties; and
@@ -21,6 +22,7 @@ from portable_sampling.ops.tensors import MAX_DRAFTS
 
 from ..common.blocks import is_set, load_bits, load_block
 from ..common.scalars import BANNED, as_float32, clean, row_of
+from ..common.soft_cap import read_soft_cap, soft_capped
 from .patches import width_of, with_patches
 from .penalties import inverse_of, is_neutral, penalized_block
 
@@ -32,6 +34,7 @@ _EDITED = constexpr(3)
 _MASK_STRIDE = constexpr(4)
 _SEEN_STRIDE = constexpr(5)
 _WIDTH = constexpr(6)  # The `width_of` the patches.
+_SOFT_CAP = constexpr(7)
 _PENALTIES = constexpr(8)  # The repetition penalty, its inverse, the frequency penalty and the presence penalty.
 _DRAFTS = constexpr(16)
 _DRAFT_LANES = constexpr(MAX_DRAFTS)
@@ -85,21 +88,16 @@ class EditTables(NamedTuple):
     counts_stride: int
     earlier: Tensor
     max_drafts: int
+    soft_cap: Tensor
 
     @classmethod
     def none(cls, floats: Tensor, words: Tensor) -> "EditTables":
         """`floats` and `words` are any aligned float32 and int32 tensors."""
-        return cls(words, 0, words, 0, -1, 0, 0, 0, floats, floats, floats, words, 0, words, 0, words, 0)
+        return cls(words, 0, words, 0, -1, 0, 0, 0, floats, floats, floats, words, 0, words, 0, words, 0, floats)
 
     @property
     def edits(self) -> Edits:
         return Edits._make(getattr(self, name) for name in Edits._fields)
-
-
-@triton.jit
-def model_logits(loaded: tensor, SIMT: constexpr) -> tensor:
-    """The float32 values that every edit starts from, patches included. A change of every logit belongs here."""
-    return as_float32(loaded, SIMT)
 
 
 @triton.jit
@@ -131,7 +129,7 @@ def with_edits(
     SIMT: constexpr,
     CONTIGUOUS: constexpr,
 ) -> tensor:
-    """A block of `model_logits` after every edit. The caller must clean it. Bans commute, so they come last.
+    """A block of float32 logits after every edit. The caller must clean it. Bans commute, so they come last.
 
     Each pointer is to this row's part of its table. `mask_words` is -1 for no mask, and `patch_width` 0 for no patches.
     """
@@ -162,6 +160,22 @@ def _store_float(word: tensor, value: tensor) -> None:
 @triton.jit
 def _load_float(word: tensor) -> tensor:
     return tl.load(word).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def cap_and_record(
+    loaded: tensor, first: tensor, slot: tensor, soft_cap: tensor, record: tensor, SIMT: constexpr
+) -> tensor:
+    """The first pass's block after the soft cap. A row's first block records the cap, even in a padding row."""
+    cap = read_soft_cap(soft_cap, slot)
+    if first == 0:
+        _store_float(record + _SOFT_CAP, cap)
+    return soft_capped(loaded, cap, SIMT)
+
+
+@triton.jit
+def recorded_cap(record: tensor) -> tensor:
+    return _load_float(record + _SOFT_CAP)
 
 
 @triton.jit
@@ -226,7 +240,7 @@ def edit_and_record(
                 tl.store(record + _DRAFTS + lane, path, mask=lane < max_drafts)
 
     return with_edits(
-        model_logits(loaded, SIMT), vocab, first, group, row_of(mask, mask_stride, row), mask_words,
+        as_float32(loaded, SIMT), vocab, first, group, row_of(mask, mask_stride, row), mask_words,
         penalizes, row_of(seen, seen_stride, slot), row_of(counts, counts_stride, slot), r, inverse, f, p,
         drafts, max_drafts, record + RECORD, patch_width, GROUP, SIMT, True,
     )  # fmt: skip
@@ -276,13 +290,16 @@ def load_edited(
     presence: tensor,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
 ) -> tensor:
     """A block of the row `source` as clean float32, after every edit. The other arguments come from `row_edits`.
 
     Tokens from `vocab` on are -inf. It may be any multiple of 32 below the real size, to read less. With SIMT the
     groups may lie anywhere.
     """
-    x = model_logits(load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT), SIMT)
+    x = as_float32(load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT), SIMT)
+    if CAPPED:
+        x = soft_capped(x, recorded_cap(record), SIMT)
     if edited != 0:
         patch_width = 0
         if (edited & _PATCHED) != 0:

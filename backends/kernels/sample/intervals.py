@@ -71,6 +71,7 @@ def _cut(
     CHUNK: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     UNSIGNED: constexpr,
     LOOPS: constexpr,
 ) -> None:
@@ -148,7 +149,7 @@ def _cut(
                 inside, todo, low, high, lo, hi, near, total, center, count = narrow(
                     row_of(logits, stride, row), vocab, edited, record, row_mask, row_seen, row_counts,
                     r, r_inverse, f, presence, summary, best, cut_t, k, p, min_p_floor, typical, xtc, needed, excess,
-                    todo, low, high, lo, hi, near, total, center, count, CHUNK, GROUP, SIMT,
+                    todo, low, high, lo, hi, near, total, center, count, CHUNK, GROUP, SIMT, CAPPED,
                 )  # fmt: skip
                 todo, excess = tl.where(inside, NO_DRAW, todo), tl.full((), LARGEST, tl.float32)
                 is_last = is_last_cut(todo)

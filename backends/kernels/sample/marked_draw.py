@@ -122,6 +122,7 @@ def _race_block(
     leaders: tensor,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
     LOOPS: constexpr,
@@ -146,7 +147,7 @@ def _race_block(
                 begin, end, start = next_span(waiting, start, vocab)
                 x = load_processed(
                     row_of(logits, stride, row), end, begin, groups_from(begin, SPAN, GROUP), records, record_stride,
-                    mask, seen, counts, counts_stride, row, slot, low, high, only, True, GROUP, SIMT,
+                    mask, seen, counts, counts_stride, row, slot, low, high, only, True, GROUP, SIMT, CAPPED,
                 )  # fmt: skip
                 maximum, lead, winner = race(
                     tl.reshape(x, (SPAN * TILE,)), begin, row_temperature, maximum, lead, winner,

@@ -1,8 +1,8 @@
 """A row's moments: the summary that its log-probabilities, ranks and entropy come from.
 
 They are four planes with one value for each tile. The first two are a summary. The third is the sum of weight times
-depth below the tile's maximum. The fourth is how many logits reach a given token's. Raw scores come from the unedited
-logits at temperature 1, and the other modes' from the edited logits at the row's temperature.
+depth below the tile's maximum. The fourth is how many logits reach a given token's. Raw scores come from the capped but
+unedited logits at temperature 1, and the other modes' from the edited logits at the row's temperature.
 """
 
 from typing import NamedTuple

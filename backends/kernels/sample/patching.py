@@ -11,10 +11,11 @@ from triton.language import constexpr, tensor
 
 from portable_sampling.ops.tensors import ID_BITS
 
-from ..common.scalars import BANNED, clamp, clean, rounded
+from ..common.scalars import BANNED, as_float32, clamp, clean, rounded
+from ..common.soft_cap import soft_capped
 from ..common.text import tokens_in
 from .bitsets import LANES, is_token, listed, with_ids
-from .edits import RECORD, SPARE, model_logits
+from .edits import RECORD, SPARE
 from .patches import rank_of, width_of
 from .penalties import inverse_of, is_neutral, penalized, with_dry
 from .rules import is_breaker, repeated_tokens
@@ -127,11 +128,13 @@ def _biased_and_penalized(
     presence: tensor,
     drafts: tensor,
     max_drafts: tensor,
+    cap: tensor,
     SIMT: constexpr,
+    CAPPED: constexpr,
     DIV_RN: constexpr,
 ) -> tensor:
-    """The clean logits of some tokens of the vocabulary, after their biases and the ordinary penalties."""
-    x = clean(clean(model_logits(loaded, SIMT)) + bias)
+    """The clean logits of some tokens of the vocabulary, after the soft cap, the biases and the penalties."""
+    x = clean(clean(soft_capped(loaded, cap, SIMT) if CAPPED else as_float32(loaded, SIMT)) + bias)
     if is_neutral(repetition, frequency, presence) == 0:
         touched = tl.load(seen + (token >> 5)) & (1 << (token & 31))
         count = tl.where(touched != 0, tl.load(counts + token), 0)
@@ -158,7 +161,9 @@ def patch_biased(
     presence: tensor,
     drafts: tensor,
     max_drafts: tensor,
+    cap: tensor,
     SIMT: constexpr,
+    CAPPED: constexpr,
     DIV_RN: constexpr,
 ) -> None:
     """Write the patches of a call without rules. A slot's biases name no token twice, so they need no planes."""
@@ -168,7 +173,7 @@ def patch_biased(
         token, bias = clamp(token, vocab - 1), tl.load(biases + entry, mask=entry < bias_count, other=0.0)
         x = _biased_and_penalized(
             tl.load(source + token), token, bias, seen, counts, repetition, frequency, presence, drafts, max_drafts,
-            SIMT, DIV_RN,
+            cap, SIMT, CAPPED, DIV_RN,
         )  # fmt: skip
         _put(record, place, x, known)
 
@@ -196,7 +201,9 @@ def patch_tallied(
     dry_base: tensor,
     breakers: tensor,
     in_place: tensor,
+    cap: tensor,
     SIMT: constexpr,
+    CAPPED: constexpr,
     DIV_RN: constexpr,
 ) -> None:
     """Turn the planes into patches. With `in_place` they are written to the logits themselves."""
@@ -211,8 +218,9 @@ def patch_tallied(
         if bias_count > 0:
             bias = tl.load(values + bias_plane + rank, mask=rank < total, other=0).to(tl.float32, bitcast=True)
         before = _biased_and_penalized(
-            loaded, token, bias, seen, counts, repetition, frequency, presence, drafts, max_drafts, SIMT, DIV_RN
-        )
+            loaded, token, bias, seen, counts, repetition, frequency, presence, drafts, max_drafts,
+            cap, SIMT, CAPPED, DIV_RN,
+        )  # fmt: skip
         x = before
         if window_size > 0:
             count = tl.load(values + count_plane + rank, mask=rank < total, other=0)

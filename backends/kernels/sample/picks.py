@@ -123,6 +123,7 @@ def open_between(
     high: tensor,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
 ) -> tensor:
     """The edited logits of one tile, with -inf for those outside (low, high]."""
     group = groups_from(tile * TILE, 1, GROUP)
@@ -142,6 +143,7 @@ def open_between(
         presence,
         GROUP,
         SIMT,
+        CAPPED,
     )
     x = tl.reshape(x, (TILE,))
     return tl.where((x > low) & (x <= high), x, BANNED)
@@ -174,6 +176,7 @@ def winning_tile(
     CHUNK: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     UNSIGNED: constexpr,
     JOIN: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
@@ -218,6 +221,7 @@ def winning_tile(
                 high,
                 GROUP,
                 SIMT,
+                CAPPED,
             )
             own_maximum = tl.max(x)
             own_lead, own_score, wins = own_maximum, 0.0, own_maximum > lead

@@ -23,8 +23,9 @@ from ..common.blocks import (
     tokens_of,
 )
 from ..common.launch import Runtime, index, kernel, optional_index, tile_count
-from ..common.scalars import BANNED, LARGEST, TILE, clean, read_below, read_temperature, row_of
-from .edits import Edits, load_edited, row_edits
+from ..common.scalars import BANNED, LARGEST, TILE, clean, larger, read_below, read_temperature, row_of
+from ..common.soft_cap import soft_capped
+from .edits import Edits, load_edited, recorded_cap, row_edits
 from .moments import PLANES, Modes, is_scored_after_cuts, read_mode, store_moments
 from .picks import Drawn, read_forced
 from .summary import Rows, summary_of, tiles_in
@@ -84,22 +85,31 @@ def load_processed(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
 ) -> tensor:
-    """A block of clean float32 logits, with -inf from token `end` on. Without PROCESSED they are the model's own.
+    """A block of clean float32 logits, with -inf from token `end` on. Without PROCESSED they are only capped.
 
-    A row that keeps only one token has 0 there, as a forced row does.
+    A row that keeps only one token has 0 there, as a forced row does. With CAPPED, a negated `record_stride` leaves out
+    the edits but keeps the cap.
     """
     if PROCESSED:
         edited, record, own_mask, own_seen, own_counts, r, inverse, f, p = row_edits(
-            records, record_stride, mask, seen, counts, counts_stride, row, slot
-        )
+            records, larger(record_stride, -record_stride) if CAPPED else record_stride,
+            mask, seen, counts, counts_stride, row, slot,
+        )  # fmt: skip
+        if CAPPED:
+            edited = tl.where(record_stride > 0, edited, 0)
         x = load_edited(
-            source, end, first, group, edited, record, own_mask, own_seen, own_counts, r, inverse, f, p, GROUP, SIMT
-        )
+            source, end, first, group, edited, record, own_mask, own_seen, own_counts, r, inverse, f, p,
+            GROUP, SIMT, CAPPED,
+        )  # fmt: skip
         x = tl.where((x > tl.where(only < 0, low, LARGEST)) & (x <= high), x, BANNED)
         x = tl.where(tokens_of(group, GROUP) == only, 0.0, x)
     else:
-        x = clean(load_block(source, end, first, group, True, BANNED, GROUP, SIMT))
+        x = load_block(source, end, first, group, True, BANNED, GROUP, SIMT)
+        if CAPPED:
+            x = soft_capped(x, recorded_cap(row_of(records, record_stride, row)), SIMT)
+        x = clean(x)
     return x
 
 
@@ -122,12 +132,14 @@ def open_processed(
     PROCESSED: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
 ) -> tensor:
     """As `load_processed`, for one tile."""
-    if PROCESSED:
+    if PROCESSED or CAPPED:
         block = load_processed(
             source, vocab, tile * TILE, groups_from(tile * TILE, 1, GROUP),
-            records, record_stride, mask, seen, counts, counts_stride, row, slot, low, high, only, True, GROUP, SIMT,
+            records, record_stride, mask, seen, counts, counts_stride, row, slot, low, high, only,
+            PROCESSED, GROUP, SIMT, CAPPED,
         )  # fmt: skip
         x = tl.reshape(block, (TILE,))
     else:
@@ -210,6 +222,7 @@ def _summarize_kept(
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     LOOPS: constexpr,
 ) -> None:
     tiles = tiles_in(vocab)
@@ -240,7 +253,7 @@ def _summarize_kept(
                         group = tl.where((only >= 0) | (own_top > low), group, tl.cdiv(vocab, TILE) * (TILE // GROUP))
                     x = load_processed(
                         row_of(logits, stride, row), vocab if SIMT else end, first, group, records, record_stride,
-                        mask, seen, counts, counts_stride, row, slot, low, high, only, True, GROUP, SIMT,
+                        mask, seen, counts, counts_stride, row, slot, low, high, only, True, GROUP, SIMT, CAPPED,
                     )  # fmt: skip
                     if needs_moments:
                         store_moments(own_moments, tiles, first, x, None, row_temperature)

@@ -1,7 +1,7 @@
 """The bits that a row's grammar, allowed ids and minimum length leave, in either of the ways of `bitsets.py`.
 
 The minimum length bans the stop ids only if some other token survives the grammar, the allowed ids and the biases.
-Nearly always the first permitted token does.
+Nearly always the first permitted token does. A soft cap neither bans a token nor revives one, so it plays no part here.
 """
 
 import triton
@@ -9,9 +9,8 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from ..common.blocks import groups_from, is_set, load_bits, load_block
-from ..common.scalars import BANNED, TILE, clamp, clean
+from ..common.scalars import BANNED, TILE, as_float32, clamp, clean
 from .bitsets import LANES, WORDS, bits_of, bits_of_list, clear_ids, is_token, listed
-from .edits import model_logits
 
 _PROBED_TILES = constexpr(4)
 _PROBED_WORDS = constexpr(_PROBED_TILES.value * TILE.value // 32)
@@ -23,7 +22,7 @@ def _ruled_out(
 ) -> tensor:
     """For LANES of a slot's biases: the id if its logit is -inf after the bias, or else -1."""
     token, entry = listed(ids, first, count), first + tl.arange(0, LANES)
-    x = clean(model_logits(tl.load(source + clamp(token, vocab - 1)), SIMT))
+    x = clean(as_float32(tl.load(source + clamp(token, vocab - 1)), SIMT))
     return tl.where(x + tl.load(biases + entry, mask=entry < count, other=0.0) > BANNED, -1, token)
 
 
@@ -63,7 +62,7 @@ def permitted_words(
     for word in range(0, tl.where(stop_count > 0, (vocab + 31) // 32, 0), _PROBED_WORDS):
         if survives == 0:
             group = groups_from(word * 32, _PROBED_TILES, 32)
-            x = clean(model_logits(load_block(source, vocab, word * 32, group, True, BANNED, 32, False), SIMT))
+            x = clean(as_float32(load_block(source, vocab, word * 32, group, True, BANNED, 32, False), SIMT))
             others = _granted(grammar, grammar_words, word, _PROBED_WORDS)
             if _any_live(x, others):
                 if allowed_count > 0:
@@ -90,7 +89,7 @@ def _has_survivor(source: tensor, vocab: tensor, bitset: tensor, GROUP: constexp
         found = tl.min(tl.where(tl.load(bitset + ahead, mask=ahead < width, other=0) != 0, ahead, word + WORDS))
         first, word = found * 32, found + _PROBED_WORDS
         group = groups_from(first, _PROBED_TILES, GROUP)
-        x = clean(model_logits(load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT), SIMT))
+        x = clean(as_float32(load_block(source, vocab, first, group, True, BANNED, GROUP, SIMT), SIMT))
         best = tl.max(tl.where(is_set(load_bits(bitset, width, first, group, GROUP, SIMT), GROUP, SIMT), x, BANNED))
     return best > BANNED
 

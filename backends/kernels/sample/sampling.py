@@ -8,7 +8,7 @@ from portable_sampling.ops.stream import DRAFT_STREAM, DRAW_STREAM
 from ...collect import implements
 from ..common.launch import Runtime
 from .draw import Cuts, draw_summarized
-from .edit_tables import edit_tables
+from .edit_tables import edit_tables, with_soft_cap
 from .picks import Draws
 from .summary import Rows
 
@@ -45,6 +45,7 @@ def sample(
     forced: Tensor | None = None,
     marks: Tensor | None = None,
 ) -> SampleResult:
+    runtime = with_soft_cap(runtime, state)
     tables = edit_tables(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
     cuts = Cuts.of_state(rows, state)

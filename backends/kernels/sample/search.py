@@ -161,6 +161,7 @@ def narrow(
     CHUNK: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
 ) -> tuple[tensor, ...]:
     """Advance a search by one sweep. Returns whether the key `needed` is kept, and the arguments from `todo` on.
 
@@ -180,7 +181,7 @@ def narrow(
         logits, vocab, edited, record, mask, seen, counts, repetition, inverse, frequency, presence,
         summary, swept == MAXIMA, floor, low, high,
         best, temperature, center, (swept & _COUNTS) != 0, swept == SUM_FOR_TYPICAL_P, lo, top, hi, needed, excess,
-        CHUNK, GROUP, SIMT,
+        CHUNK, GROUP, SIMT, CAPPED,
     )  # fmt: skip
     count_above, mass_above = 0.0, 0.0  # The measures of the keys above `top`, which are not held.
     serves_later_tasks = (swept & (MAXIMA + TYPICAL_P)) == 0

@@ -27,7 +27,7 @@ from ..common.scalars import (
     weight,
 )
 from .cut_rules import RuleSums, RuleTables, read_cut_temperature, read_top_n_sigma, store_deviations
-from .edits import EditTables, edit_and_record
+from .edits import EditTables, cap_and_record, edit_and_record
 from .moments import PLANES, Modes, read_mode, store_moments, store_moments_by_mode
 
 
@@ -264,6 +264,7 @@ def _summarize_edited(
     counts_stride: tensor,
     earlier: tensor,
     max_drafts: tensor,
+    soft_cap: tensor,
     top_n_sigma: tensor,
     cut_temperature: tensor,
     rules: tensor,
@@ -276,6 +277,7 @@ def _summarize_edited(
     TILES: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
     DIV_RN: constexpr,
     MIN_MAX: constexpr,
     LOOPS: constexpr,
@@ -286,6 +288,8 @@ def _summarize_edited(
         group = groups_from(first, TILES, GROUP)
         loaded = load_block(row_of(logits, stride, row), vocab, first, group, True, BANNED, GROUP, SIMT)
         slot = read_below(slots, slot_step, row, num_slots)
+        if CAPPED:
+            loaded = cap_and_record(loaded, first, slot, soft_cap, row_of(records, record_stride, row), SIMT)
         if slot >= 0:
             row_temperature, greedy = read_temperature(temperature, slot, scaled, MIN_MAX)
             x = edit_and_record(

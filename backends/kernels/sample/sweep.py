@@ -164,6 +164,7 @@ def sweep(
     CHUNK: constexpr,
     GROUP: constexpr,
     SIMT: constexpr,
+    CAPPED: constexpr,
 ) -> tuple[tensor, ...]:
     """Measure the logits in (low, high] of the tiles that reach above `floor`, or else the tiles' maxima.
 
@@ -217,6 +218,7 @@ def sweep(
                         presence,
                         GROUP,
                         SIMT,
+                        CAPPED,
                     )
                 x = tl.where((loaded > low) & (loaded <= high), loaded, BANNED)
                 keys = keys_of(x, best, center)

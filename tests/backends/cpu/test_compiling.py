@@ -17,6 +17,7 @@ from portable_sampling_backends.cpu import Cpu
 from portable_sampling_backends.cpu.native.separate import Separate
 from portable_sampling_backends.cpu.ops.dry import list_dry_penalties
 from portable_sampling_backends.cpu.ops.xtc import xtc_ceiling
+from portable_sampling_backends.cpu.rows.soft_cap import cap_values
 from portable_sampling_backends.eager import Eager
 
 FORCE = """
@@ -166,6 +167,13 @@ def test_a_rule_is_compiled_only_once_it_is_named_or_used(monkeypatch):
     assert loaded == {xtc_ceiling}
     sampler.step(torch.zeros(1, 300), [sampler.add([1], ps.SamplingParams(dry_multiplier=1.0))])
     assert loaded == {xtc_ceiling, list_dry_penalties}
+
+
+def test_warm_up_compiles_the_soft_cap_of_a_sampler_that_has_one(monkeypatch):
+    loaded, load = set(), Separate.load
+    monkeypatch.setattr(Separate, "load", lambda function: (loaded.add(function), load(function)))
+    ps.Sampler(ps.select("cpu", backend="cpu"), 300, 2, 16, soft_cap=30).warm_up(torch.float32)
+    assert loaded == {cap_values}
 
 
 def test_an_untested_numba_is_verified(monkeypatch):
