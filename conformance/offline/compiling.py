@@ -46,7 +46,10 @@ def compile_backend(
             for variant in toolchain.launched:
                 users[variant].add(op)
 
-        return call
+        if not isinstance(function, ps.Preparable):
+            return call
+        # Warm-up leaves out every stage that a function does not claim, and the variants for that stage with it.
+        return ps.Preparable(call, lambda example: lambda given: call(**given), fuses=function.fuses)
 
     if unknown := [op for op in only if op not in OPS]:
         raise UsageError(f"there is no op {unknown[0]!r}. The ops are: {', '.join(sorted(OPS))}")
