@@ -10,14 +10,17 @@ from ..harness.op_names import known_ops
 from .measuring import Effort
 from .peers import NAMES
 from .results import STEP, Case, Source
-from .settings import DEEP_CUTS, DRAWS, LONG_LISTS, LONG_LOGPROBS, RULES, SIDE_OUTPUTS, WATERMARKED
+from .settings import DEEP_CUTS, DRAWS, LONG_LISTS, LONG_LOGPROBS, RULES, SIDE_OUTPUTS, SOFT_CAPS, WATERMARKED
 from .targets import cpu, gpu, step_costs
 from .verdict import BATCH, SCALE, VOCAB
 from .workload import lacking
 
 _SETTINGS = {
     "sample": (*DRAWS, *LONG_LISTS),
-    STEP: (*DRAWS, "chain", "tree", "draft-model", "repetition-stop", *RULES, *DEEP_CUTS, *SIDE_OUTPUTS, *WATERMARKED),
+    STEP: (
+        *(*DRAWS, "chain", "tree", "draft-model", "repetition-stop"),
+        *(*RULES, *DEEP_CUTS, *SIDE_OUTPUTS, *SOFT_CAPS, *WATERMARKED),
+    ),
     "topk_logprobs": ("typical", *LONG_LOGPROBS),
     "rejection_sample": ("token-drafts", "draft-logits"),
     "apply_soft_cap": ("soft-cap",),

@@ -348,6 +348,8 @@ class Workload:
     @cached_property
     def state(self) -> SlotState:
         stages = {stage.name: self._tables_of(stage) for stage in self.setting.stages}
+        if "soft_cap" in self.setting.outputs:
+            stages["soft_cap"] = {"soft_cap": self.soft_cap}
         return SlotState(**{name: getattr(self, name) for name in STATE_FIELDS if name in self.uses}, stages=stages)
 
     @cached_property

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..results import STEP, Benchmark, Case, Measurement, Source
 from ..settings import DEEP_CUTS, ONE_LARGE, RULES, SIDE_OUTPUTS
 from ..verdict import BATCH, NOT_RUN, SCALE, VOCAB, Verdict, ratio, scratch, subject
-from . import watermarks
+from . import soft_cap, watermarks
 
 BACKEND = "cpu"
 DTYPES = ("float32", "bfloat16")
@@ -40,7 +40,7 @@ GOALS: dict[tuple[str, Source], Goal] = {
 FEATURE_READS = {
     **dict.fromkeys(RULES, 2.5),
     "typical-p": 6,
-    **dict.fromkeys((*DEEP_CUTS, *SIDE_OUTPUTS), 4),
+    **dict.fromkeys((*DEEP_CUTS, *SIDE_OUTPUTS, "soft-cap-logprobs"), 4),
 }
 
 #: A target's value and a remark, from the measurements of its cases.
@@ -167,6 +167,7 @@ def verdicts(result: Benchmark) -> list[Verdict]:
     starts = ("cold", 30, result.start_up_cold), ("from the cache", 1.5, result.start_up_cached)
     return [
         *map(verdict_on, (*_draw_targets(), *_other_targets(found), *_scaling_targets())),
+        *soft_cap.verdicts(found),
         *watermarks.verdicts(found),
         *scratch(found),
         *(Verdict("seconds to a first step", name, most, False, s.seconds if s else None) for name, most, s in starts),

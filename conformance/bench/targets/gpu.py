@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..results import STEP, Benchmark, Case, Measurement
 from ..settings import LONG_LISTS
 from ..verdict import NOT_RUN, VOCAB, Verdict, ratio, scratch, subject
-from . import watermarks
+from . import soft_cap, watermarks
 
 BATCHES = (1, 32, 256)
 PEERS = ("vllm", "flashinfer")
@@ -46,6 +46,7 @@ def verdicts(result: Benchmark) -> list[Verdict]:
         *_speed(found, [name for name in PEERS if name in result.missing]),
         *_host_time(found),
         *_long_lists(found),
+        *soft_cap.verdicts(found),
         *watermarks.verdicts(found),
         *scratch(found),
         *_start_up(result),

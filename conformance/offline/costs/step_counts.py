@@ -43,6 +43,8 @@ _MOST_LAUNCHES = 8
 _LARGE_BATCH = 256
 #: A marked step's chain and traffic may be this many times those of the same step without a watermark.
 _MARKED_SHARE = 1.5
+#: A soft cap may add this much traffic, because it changes which tiles are opened. Another read would add 1.
+_CAPPED_TRAFFIC = 0.1
 
 
 def _targets() -> Iterator[tuple[steps.Step, dict[str, float]]]:
@@ -59,7 +61,7 @@ def _targets() -> Iterator[tuple[steps.Step, dict[str, float]]]:
         yield step, {"traffic": 2.5, "torch_calls": 0}
     for step in steps.TRAINING:
         yield step, {"traffic": 3.5}
-    for step in (steps.DRAFT_MODEL, steps.MIN_P, *steps.MARKED):
+    for step in (steps.DRAFT_MODEL, steps.MIN_P, *steps.MARKED, *steps.CAPPED):
         yield step, {"torch_calls": 0}
 
 
@@ -89,6 +91,9 @@ def measure(backend: str, names: Collection[str], model_logits: str) -> tuple[St
             if (plain := steps.MARKED.get(step)) is not None:
                 unmarked = _count(backend, plain, ops, workload_for(plain.case()))
                 scaled |= {name: _MARKED_SHARE * getattr(unmarked, name) for name in ("chain", "traffic")}
+            if (plain := steps.CAPPED.get(step)) is not None:
+                uncapped = _count(backend, plain, ops, workload_for(plain.case()))
+                scaled |= {"traffic": round(uncapped.traffic + _CAPPED_TRAFFIC, 2), "launches": uncapped.launches}
             found.append(replace(_count(backend, step, ops, workload_for(step.case())), targets=scaled))
     return tuple(found)
 

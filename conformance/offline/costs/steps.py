@@ -100,6 +100,11 @@ MARKED = {
     Step("top-k and top-p, with a watermark", "top-k-top-p-marked-as-vllm"): TOP_K_TOP_P,
     Step("min-p, with a watermark", "min-p-marked-as-vllm"): MIN_P,
 }
+#: Steps with a soft cap, and the same steps without it.
+CAPPED = {
+    Step("with a soft cap", "soft-cap"): TOP_K_TOP_P,
+    Step("with a soft cap and 20 log-probabilities", "soft-cap", {"logprobs": 20}): LOGPROBS,
+}
 DRAFT_MODEL = Step("with 3 drafts and their logits", "draft-model", drafts=3)
 TRAINING = (
     TrainingStep("replay_logprobs, both passes", "temperature"),
