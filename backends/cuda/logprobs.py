@@ -13,7 +13,7 @@ from triton.language import constexpr, tensor
 from ..collect import implements
 from ..kernels.common.launch import IndexMatrix, Runtime, index, index_matrix, kernel, matrix
 from ..kernels.common.scalars import BANNED, LARGEST, TILE, clean, read_below, row_of
-from ..kernels.ops.logprobs import SORT_ABOVE, as_given, entropy_of, logit_of, sorted_logprobs, store_named
+from ..kernels.ops.logprobs import SORT_ABOVE, as_given, entropy_of, logit_of, store_named, with_sorted_logprobs
 from ..kernels.sample.edits import Edits, recorded_cap
 from ..kernels.sample.moments import PLANES
 from ..kernels.sample.summary import best_of, mass_of_tiles, summary_length, tiles_in
@@ -60,14 +60,8 @@ def scores(
     of a row without a token are 0. A runtime with a soft cap needs the call's `edits`, and a k of at most SORT_ABOVE.
     """
     if k > SORT_ABOVE:
-        ids, logprobs, ranks, named, entropies = scores(
-            runtime, logits, tokens, moments, 0, token_ids, entropy, ranked, drawn
-        )
-        ids, logprobs, ranks = sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k)
-        if drawn:
-            logprobs.masked_fill_(tokens[:, None] < 0, 0)
-            ids[:, 1:].masked_fill_(tokens[:, None] < 0, 0)
-        return ids, logprobs, ranks, named, entropies
+        scored = scores(runtime, logits, tokens, moments, 0, token_ids, entropy, ranked, drawn)
+        return with_sorted_logprobs(runtime, logits, scored, k, drawn)
 
     (rows, vocab), long, shape = logits.shape, k > _SHORT_K, block_shape(runtime, logits)
     ids, logprobs = runtime.empty(torch.int64, rows, 1 + k), runtime.empty(torch.float32, rows, 1 + k)

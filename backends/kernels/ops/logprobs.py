@@ -87,19 +87,15 @@ def scores(
     runtime with a soft cap needs the call's `edits`, and a k of at most SORT_ABOVE.
     """
     if k > SORT_ABOVE and by_mode is None:
-        ids, logprobs, ranks, named, entropies = scores(runtime, logits, tokens, moments, 0, token_ids, entropy, drawn)
-        ids, logprobs, ranks = sorted_logprobs(runtime, logits, (ids, logprobs, ranks), k)
-        if drawn:
-            logprobs.masked_fill_(tokens[:, None] < 0, 0)
-            ids[:, 1:].masked_fill_(tokens[:, None] < 0, 0)
-        return ids, logprobs, ranks, named, entropies
+        scored = scores(runtime, logits, tokens, moments, 0, token_ids, entropy, drawn)
+        return with_sorted_logprobs(runtime, logits, scored, k, drawn)
 
     rows = logits.shape[0]
     ids, logprobs = runtime.empty(torch.int64, rows, 1 + k), runtime.empty(torch.float32, rows, 1 + k)
     ranks, entropies = runtime.empty(torch.int64, rows), runtime.empty(torch.float32, rows if entropy else 0)
     named = runtime.empty(torch.float32, rows, 0 if token_ids is None else token_ids.shape[1])
     has_named = token_ids is not None and token_ids.shape[1] > 0
-    runtime.launch_rows(
+    (runtime.roomy() if runtime.capped else runtime).launch_rows(
         _score,
         rows,
         *_mode_arguments(by_mode, edits, moments, index(tokens).pointer),
@@ -135,18 +131,22 @@ def _mode_arguments(by_mode: ByMode | None, edits: Edits | None, floats: Tensor,
     return processed, modes, by_slot, {"forced": Index(draws.forced, draws.forced_step)}
 
 
-def sorted_logprobs(
-    runtime: Runtime, logits: Tensor, given: tuple[Tensor, Tensor, Tensor], k: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Extend the result `given` for k = 0 by sorting whole rows, which costs the same for any k."""
+def with_sorted_logprobs(
+    runtime: Runtime, logits: Tensor, scored: tuple[Tensor, ...], k: int, drawn: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Extend what `scores` gave for k = 0 by sorting whole rows, which costs the same for any k."""
     ids = runtime.empty(torch.int64, logits.shape[0], 1 + k)
-    ids[:, :1], _, ranks = given
+    ids[:, :1], _, ranks, named, entropies = scored
     rows_at_once = max(_SORTED_AT_ONCE // logits.shape[1], 1)
     for first in range(0, logits.shape[0], rows_at_once):
         part = slice(first, first + rows_at_once)
         values = row_rules.clean(logits[part]) + 0.0  # A radix sort would tell -0 from 0.
         ids[part, 1:] = values.argsort(dim=1, descending=True, stable=True)[:, :k]
-    return ids, token_logprobs(runtime, logits, ids), ranks
+    logprobs = token_logprobs(runtime, logits, ids)
+    if drawn:
+        logprobs.masked_fill_(ids[:, :1] < 0, 0)
+        ids[:, 1:].masked_fill_(ids[:, :1] < 0, 0)
+    return ids, logprobs, ranks, named, entropies
 
 
 def empty_moments(runtime: Runtime, logits: Tensor, k: int = 0) -> Tensor:

@@ -1,5 +1,7 @@
 """`apply_soft_cap`."""
 
+import dataclasses
+
 import triton.language as tl
 from torch import Tensor
 from triton.language import constexpr, tensor
@@ -14,6 +16,8 @@ from ..sample.summary import SlotRows
 
 @implements
 def apply_soft_cap(runtime: Runtime, logits: Tensor, slots: Tensor, soft_cap: Tensor) -> None:
+    if runtime.simt:  # A longer block of float32 would spill registers.
+        runtime = dataclasses.replace(runtime, block_tiles=min(runtime.block_tiles, 16))
     runtime.launch_blocks(_cap, *logits.shape, SlotRows.of(logits, slots, soft_cap), soft_cap=soft_cap)
 
 

@@ -57,13 +57,13 @@ _INT_TABLES = (
 )
 
 
-def soft_cap_of(state: SlotState) -> Tensor | None:
+def _soft_cap_of(state: SlotState) -> Tensor | None:
     return (state.stages or {}).get("soft_cap", {}).get("soft_cap")
 
 
 def with_soft_cap(runtime: Runtime, state: SlotState) -> Runtime:
     """The runtime for a call with this state. Pass it to `edit_tables`, and use it for every launch that follows."""
-    return runtime if soft_cap_of(state) is None else dataclasses.replace(runtime, capped=True)
+    return runtime if _soft_cap_of(state) is None else dataclasses.replace(runtime, capped=True)
 
 
 def edit_tables(
@@ -86,7 +86,7 @@ def edit_tables(
         return None
 
     tables = EditTables.none(runtime.empty(torch.float32, 1), runtime.empty(torch.int32, 1))
-    if runtime.capped and (soft_cap := soft_cap_of(state)) is not None:
+    if runtime.capped and (soft_cap := _soft_cap_of(state)) is not None:
         tables = tables._replace(soft_cap=soft_cap)
     if not given.keys().isdisjoint(("seen", "bad_word_ids", *rules)):
         earlier = earlier_drafts(runtime, logits, drafts, row_starts, parents, tables.earlier)

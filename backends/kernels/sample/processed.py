@@ -166,7 +166,7 @@ def summarize_kept(
     kept: Tensor | None = None,
 ) -> None:
     """Fill in the mask `kept`, and the second half of `moments` for the rows that `modes` or verification needs."""
-    runtime.launch_blocks(
+    (runtime.roomy() if runtime.capped else runtime).launch_blocks(
         _summarize_kept,
         rows.size,
         rows.vocab,

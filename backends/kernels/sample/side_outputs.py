@@ -4,8 +4,6 @@ The first pass also takes the moments of the logits that raw and tempered scores
 the cuts comes from the draw's intervals, through `processed.py`. No logit is copied.
 """
 
-import dataclasses
-
 import torch
 from torch import Tensor
 
@@ -22,7 +20,7 @@ from ..ops.acceptance import tokens_by_row
 from ..ops.rejection import Drafter, Target, verify
 from ..ops.soft_cap import apply_soft_cap
 from .draw import Cuts, draw_summarized
-from .edit_tables import edit_tables, soft_cap_of, with_soft_cap
+from .edit_tables import edit_tables, with_soft_cap
 from .edits import Edits
 from .moments import PLANES, Modes
 from .picks import Draws
@@ -54,11 +52,7 @@ def sample_and_score(
     block: bool = False,
     marks: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    sorts_rows = k > logprobs.SORT_ABOVE and modes is None
-    if sorts_rows and (soft_cap := soft_cap_of(state)) is not None:  # torch's sort needs the capped rows in memory.
-        apply_soft_cap(runtime, logits := float32_copy(logits), slots, soft_cap)
-        state = dataclasses.replace(state, stages={**(state.stages or {}), "soft_cap": {}})
-    runtime = with_soft_cap(runtime, state)
+    uncapped, runtime = runtime, with_soft_cap(runtime, state)
     tables = edit_tables(runtime, logits, slots, positions, state, mask, mask_rows, drafts, row_starts, parents)
     rows, draws = Rows.of(logits, slots, state.temperature), Draws.of(state.seeds, positions, DRAW_STREAM, forced)
     cuts, raw_scorer = Cuts.of_state(rows, state), runtime.raw_scorer or logprobs
@@ -92,7 +86,12 @@ def sample_and_score(
     if first_moments is None:
         return tokens, *Scores.none(runtime.empty, rows.size), kept
     if by_mode is None:
-        raw = {"drawn": True, "edits": tables.edits if tables and runtime.capped else None}
-        return tokens, *raw_scorer.scores(runtime, logits, tokens, first_moments, k, token_ids, entropy, **raw), kept
+        edits = tables.edits if tables and runtime.capped else None
+        raw = {"token_ids": token_ids, "entropy": entropy, "drawn": True, "edits": edits}
+        if tables and runtime.capped and k > logprobs.SORT_ABOVE:  # torch's sort needs the capped rows in memory.
+            scored = raw_scorer.scores(runtime, logits, tokens, first_moments, 0, **raw)
+            apply_soft_cap(uncapped, capped := float32_copy(logits), slots, tables.soft_cap)
+            return tokens, *logprobs.with_sorted_logprobs(uncapped, capped, scored, k, drawn=True), kept
+        return tokens, *raw_scorer.scores(runtime, logits, tokens, first_moments, k, **raw), kept
     view = logprobs.ByMode(rows, processed, by_mode, draws)
     return tokens, *logprobs.scores(runtime, logits, tokens, first_moments, k, token_ids, entropy, True, view), kept
