@@ -232,11 +232,13 @@ def _score(
     row, tiles = tl.program_id(0), tiles_in(vocab)
     header, summary = row_of(scratch, scratch_stride, row), row_of(moments, planes * tiles, row)
     buffer, span_list = header.to(tl.pointer_type(tl.float32)) + _HEADER, header + _HEADER + 2 * capacity
-    cap = (recorded_cap(row_of(records, record_stride, row)),) if CAPPED else ()
-    source = Source(row_of(logits, stride, row), vocab, (), summary, span_list, buffer, capacity, cap)
+    cap = recorded_cap(row_of(records, record_stride, row)) if CAPPED else None
+    source = Source(
+        row_of(logits, stride, row), vocab, (), summary, span_list, buffer, capacity, (cap,) if CAPPED else ()
+    )
     own_ids, own_logprobs = row_of(ids, 1 + k, row), row_of(logprobs, 1 + k, row)
     token = read_below(tokens, token_step, row, vocab)
-    logit, blank = logit_of(source.logits, token, cap[0] if CAPPED else None), (drawn != 0) & (token < 0)
+    logit, blank = logit_of(source.logits, token, cap), (drawn != 0) & (token < 0)
 
     best = tl.maximum(best_of(summary, tiles, CHUNK), -LARGEST)
     total = tl.maximum(mass_of_tiles(summary, tiles, BANNED, best, 1.0, CHUNK), 1.0)
@@ -250,10 +252,7 @@ def _score(
             column = first + tl.arange(0, SHORTLIST)
             tl.store(own_named + column, 0.0, mask=column < num_named)
     else:
-        store_named(
-            source.logits, vocab, own_named_ids, named_step, num_named, best, total, own_named,
-            cap[0] if CAPPED else None,
-        )  # fmt: skip
+        store_named(source.logits, vocab, own_named_ids, named_step, num_named, best, total, own_named, cap)
     if has_entropy != 0:
         tl.store(entropies + row, tl.where(blank, 0.0, entropy_of(summary, tiles, best, total, 1.0, CHUNK)))
 
