@@ -22,7 +22,7 @@ from portable_sampling_conformance.reports.files import check_writable, write_te
 
 FORMAT = "portable-sampling output layer traffic"
 BATCHES, SECTOR = (1, 8), 32
-#: Every setting is slow to interpret. The first two cost less than top-k, and the others as much as a counted one.
+#: Every setting is slow to interpret. Each of these takes the same launches as one that is counted.
 LEFT_OUT = "greedy", "min-p", "the same with 300 biases", output_layer.WIDE
 #: The interpreter's time goes into the number of operations, so the loops over the channels take one turn each. That
 #: changes no address that a launch reads or writes.
