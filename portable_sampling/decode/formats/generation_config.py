@@ -8,7 +8,7 @@ from typing import Any
 from ... import values
 from ...ops.rows import BANNED
 from ...stages.top_p_over import changes_the_total
-from .reading import Reading, Unsupported, from_text
+from .reading import Reading, Unsupported, from_text, watermark_switch
 
 _DEFAULT_TOP_K = 50
 _DEFAULT_NEW_TOKENS = 20
@@ -77,7 +77,7 @@ def defaults_in(config: Any, fields: Iterable[Field[Any]]) -> dict[str, Any]:
 def _reading_of(name: str, config: Any, overrides: Mapping[str, Any], fields: Iterable[Field[Any]]) -> Reading:
     given = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(given, Mapping):
-        raise TypeError(f"{name} must be a GenerationConfig or its dict, not {reprlib.repr(config)}")
+        raise TypeError(f"{name} must be a GenerationConfig or its dict, not {type(config).__name__}")
     return Reading(given, overrides, fields, KEYS)
 
 
@@ -91,6 +91,7 @@ def _take_settings(reading: Reading, samples: bool, prompt: tuple[int, ...] | No
     reading.take("max_tokens", dict.fromkeys(("max_new_tokens", "max_tokens")))
     reading.take("min_tokens", dict.fromkeys(("min_new_tokens", "min_tokens")))
     reading.take("stop_token_ids", dict.fromkeys(("eos_token_id", "stop_token_ids")))
+    reading.take("watermark", {"watermark": watermark_switch})
     # In `generate`, a count of new tokens replaces the length that includes the prompt.
     if "max_tokens" in reading.settings:
         reading.settings.setdefault("max_length", None)

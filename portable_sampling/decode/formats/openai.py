@@ -38,7 +38,7 @@ def settings_of(
 ) -> dict[str, Any]:
     """Return the arguments of `SamplingParams`. `SamplingParams.from_openai` describes the inputs."""
     if not isinstance(body, Mapping):
-        raise TypeError(f"body must be a request's JSON object, parsed to a dict, not {reprlib.repr(body)}")
+        raise TypeError(f"body must be a request's JSON object, parsed to a dict, not {type(body).__name__}")
     own_keys: dict[str, Any] = {}  # The keys that the user's stages take, with their neutral values.
     for stage in stages:
         if isinstance(stage, Stage):

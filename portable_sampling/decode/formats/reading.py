@@ -17,6 +17,8 @@ Convert = Callable[[str, Any], Any]
 _SCALAR_TYPES = (int, float, bool, int | None, float | None)
 #: Only the engine may choose these settings. They are never read from a client's body or a model's file.
 _NEVER_READ = ("pooling", "extra")
+#: A section may hold another, as a client's `extra_body` holds `vllm_xargs`.
+_MAX_DEPTH = 2
 
 
 class Unsupported(NamedTuple):
@@ -50,7 +52,24 @@ def refusal(key: str, value: Any, advice: str) -> ValueError:
 
 
 def _described(key: str, value: Any, advice: str = "") -> str:
-    return f"{key} = {reprlib.repr(value)}" + (f" ({advice})" if advice else "")
+    """A watermark's settings may hold its secret key, so they are never shown."""
+    shown = "<hidden>" if "watermark" in key and not isinstance(value, bool) else reprlib.repr(value)
+    return f"{key} = {shown}" + (f" ({advice})" if advice else "")
+
+
+def watermark_switch(key: str, given: Any) -> bool | None:
+    """Read vLLM's flag, or SGLang's object of `enabled`, `key` and `context_window`."""
+    switch = from_text(given)
+    if isinstance(given, Mapping):
+        own = {name: value for name, value in given.items() if value is not None}
+        switch = from_text(own.pop("enabled", None))
+        if switch is False:
+            own.pop("context_window", None)
+        if own:
+            raise refusal(key, given, "send only enabled: the Sampler's Watermark sets the key and the context")
+    if switch is not None and not (isinstance(switch, int | float) and switch in (0, 1)):
+        raise refusal(key, given, "send true or false")
+    return None if switch is None else bool(switch)
 
 
 def letters_of(name: str) -> str:
@@ -88,12 +107,7 @@ class Reading:
         self.names = [name for name, f in self._fields.items() if "check" in f.metadata and name not in _NEVER_READ]
 
         top = {**given, **{key: value for key, value in overrides.items() if key not in self._fields}}
-        self._mappings = {"": top}  # Each mapping is stored under the prefix that error messages give its keys.
-        for section in sections:
-            if isinstance(inner := top.get(section) or {}, Mapping):
-                self._mappings[f"{section}."] = dict(inner)
-            else:
-                raise TypeError(f"{section} must be an object of settings, not {reprlib.repr(inner)}")
+        self._mappings = _with_sections("", top, sections)
         self._check_spelling(frozenset((*keys, *self.names)))
 
     def _check_spelling(self, known: frozenset[str]) -> None:
@@ -170,6 +184,20 @@ class Reading:
         ]
         if refused:
             raise ValueError(f"SamplingParams cannot honour {', '.join(refused)}")
+
+
+def _with_sections(prefix: str, mapping: Mapping[str, Any], sections: Collection[str]) -> dict[str, Mapping[str, Any]]:
+    """Return the mapping and every section in it, each under the prefix that error messages give its keys."""
+    found = {prefix: mapping}
+    for section in sections:
+        if not (inner := mapping.get(section)):
+            continue
+        if not isinstance(inner, Mapping):
+            raise TypeError(f"{prefix}{section} must be an object of settings, not {type(inner).__name__}")
+        if prefix.count(".") == _MAX_DEPTH:
+            raise ValueError(f"{prefix}{section} is nested too deeply: move its settings to the top level")
+        found |= _with_sections(f"{prefix}{section}.", inner, sections)
+    return found
 
 
 @functools.lru_cache(maxsize=16)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ... import values
-from .reading import Convert, Unsupported
+from .reading import Convert, Unsupported, from_text, watermark_switch
 
 
 class Alias(NamedTuple):
@@ -63,17 +63,13 @@ def _pattern_range(key: str, value: Any) -> Any:
         raise TypeError(f"{key} must be an object with {', '.join(names)}, not {type(value).__name__}")
     if unknown := [name for name in value if name not in names]:
         raise ValueError(f"{key} has {unknown[0]!r:.80}, but takes only {', '.join(names)}")
-    shortest, longest, count = (values.count(f"{key}.{name}", value.get(name) or 0) for name in names)
+    shortest, longest, count = (values.count(f"{key}.{name}", from_text(value.get(name)) or 0) for name in names)
     return (max(shortest, 1), longest, count) if shortest or longest else None
 
 
 def _is_no_adaptive_target(value: Any) -> bool:
     """llama.cpp turns adaptive-p off with a negative target, text-generation-webui with 0, and TabbyAPI with 1."""
     return isinstance(value, int | float) and (value <= 0 or value == 1)
-
-
-def _is_no_watermark(value: Any) -> bool:
-    return not value or (isinstance(value, Mapping) and value.get("enabled") is False)
 
 
 def _each(keys: str, meaning: Any) -> dict[str, Any]:
@@ -106,6 +102,7 @@ KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
     "typical": Alias("typical_p"),
     "allowed_tokens": Alias("allowed_token_ids", listed_ids),
     "token_ids_logprob": Alias("logprob_token_ids"),
+    **_each("watermark watermarking", Alias("watermark", watermark_switch)),
     #
     # Settings that are honoured together with others.
     **_each("max_completion_tokens do_sample ignore_eos ban_eos_token banned_tokens custom_token_bans", Role.COMBINED),
@@ -135,7 +132,6 @@ KEYS: dict[str, Alias | Unsupported | Tuning | Role] = {
     **_each("dynatemp_range smoothing_factor repetition_decay n_indent loop_detect_window", Unsupported((0,))),
     **_each("use_beam_search dynamic_temperature token_healing auto_max_new_tokens", Unsupported((False,))),
     **_each("tfs tfs_z guidance_scale encoder_repetition_penalty num_beams beam_width", Unsupported((1,))),
-    **_each("watermark watermarking", Unsupported(_is_no_watermark)),
     "adaptive_target": Unsupported(_is_no_adaptive_target),
     "min_keep": Unsupported((0, 1)),
     "t_max_predict_ms": Unsupported((0, -1)),

@@ -127,6 +127,22 @@ def test_a_refusal_names_the_setting(config, message):
         P.from_generation_config(config)
 
 
+@pytest.mark.parametrize(
+    "config",
+    [
+        transformers.GenerationConfig(watermarking_config=transformers.WatermarkingConfig(hashing_key=7531)),
+        {"watermarking_config": {"keys": [7531], "ngram_len": 5}},
+        {"watermark": {"key": "7531"}},
+    ],
+    ids=["green list", "SynthID", "SGLang"],
+)
+def test_a_watermark_is_refused_without_showing_its_key(config):
+    for read in (P.from_generation_config, lambda given: P.from_openai({}, defaults=given)):
+        with pytest.raises(ValueError, match="cannot honour watermark") as refusal:
+            read(config)
+        assert "7531" not in str(refusal.value)
+
+
 #: The fields that do not change the draw, unless beam search is on, which is refused.
 NOT_SAMPLING = """
     assistant_confidence_threshold assistant_early_exit assistant_lookbehind bos_token_id cache_config

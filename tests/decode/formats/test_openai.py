@@ -250,6 +250,49 @@ def test_a_rule_that_is_not_built_in_is_refused_in_any_section(setting):
             P.from_openai(body)
 
 
+@pytest.mark.parametrize(
+    ("body", "wanted"),
+    [
+        ({"watermarking": False}, False),
+        ({"watermarking": "true"}, True),
+        ({"watermarking": None, "watermark": {}}, None),
+        ({"watermark": {"enabled": True, "key": None}}, True),
+        ({"sampling_params": {"watermark": {"enabled": False, "context_window": 2}}}, False),
+        ({"extra_body": {"vllm_xargs": {"watermarking": 0}}}, False),
+    ],
+    ids=str,
+)
+def test_a_request_turns_the_watermark_on_or_off_as_in_vllm_and_sglang(body, wanted):
+    assert P.from_openai(body).watermark is wanted
+    assert P.from_openai(body, watermark=True).watermark is True
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ({"watermark": {"key": "7531"}}, "cannot honour watermark = .*Watermark sets the key"),
+        ({"watermark": {"enabled": False, "key": "7531"}}, "cannot honour watermark = "),
+        ({"watermark": {"enabled": True, "context_window": 2}}, "cannot honour watermark = "),
+        ({"watermark": {"enabled": "7531"}}, "true or false"),
+        ({"watermarking": 7531}, "cannot honour watermarking = .*true or false"),
+        ({"watermarking": True, "watermark": {"enabled": False}}, "disagree"),
+        ({"sampling_params": [{"watermark": {"key": "7531"}}]}, "must be an object"),
+        ({"options": {"options": {"options": {"watermark": {"key": "7531"}}}}}, "nested too deeply"),
+        ('{"watermark": {"key": "7531"}}', "parsed to a dict"),
+    ],
+    ids=str,
+)
+def test_any_other_wish_for_a_watermark_is_refused_without_showing_a_key(body, message):
+    with pytest.raises((TypeError, ValueError), match=message) as refusal:
+        P.from_openai(body)
+    assert "7531" not in str(refusal.value)
+
+
+def test_the_numbers_of_a_repetition_stop_may_be_in_quotes():
+    body = {"repetition_detection": {"min_pattern_size": "2", "max_pattern_size": "4", "min_count": "3"}}
+    assert P.from_openai(body).repetition_stop == (2, 4, 3)
+
+
 #: OpenAI's fields that are about the prompt, the account or the kind of reply.
 NOT_SAMPLING = """
     access_programs audio background background_options context_management conversation functions image input
