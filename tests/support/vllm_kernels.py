@@ -14,6 +14,7 @@ from pathlib import Path
 from unittest.mock import MagicMock
 
 import torch
+from mended_interpreter import mend_interpreter
 
 import portable_sampling as ps
 from portable_sampling.ops.rows import BANNED, GREEDY_BELOW, earlier_drafts, request_rows, run_of
@@ -35,27 +36,6 @@ ENGINE_MODULES = (
     *("v1.worker.gpu.buffer_utils", "v1.worker.gpu.sample.batch_shard"),
     "v1.worker.gpu.sample.logits_processor.interface",
 )
-
-
-def mend_interpreter():
-    """Three things that compiled Triton has and its interpreter lacks. Returns a fake of `libdevice`."""
-    import numpy
-    from triton import language as tl
-    from triton.runtime import interpreter
-
-    class Index(int):
-        def to(self, dtype):
-            return tl.full((), int(self), dtype)
-
-    def binary_op(self, left, right, op, original=interpreter.InterpreterBuilder.binary_op):
-        result = original(self, left, right, op)
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
-
-    interpreter.range = lambda *bounds: [Index(index) for index in range(*bounds)]
-    interpreter.InterpreterBuilder.binary_op = binary_op
-    return types.SimpleNamespace(
-        log1p=lambda x: tl.tensor(interpreter.TensorHandle(numpy.log1p(x.handle.data), x.dtype), x.type)
-    )
 
 
 def install():
