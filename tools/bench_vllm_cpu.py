@@ -62,7 +62,7 @@ def contenders(settings, batch_size, rows):
     cpu, max_len = torch.device("cpu"), 2**16
     model = SimpleNamespace(get_vocab_size=lambda: VOCAB, max_model_len=max_len, logprobs_mode="raw_logprobs")
     model.return_sampling_mask = False
-    config = SimpleNamespace(model_config=model, speculative_config=None, reasoning_config=None)
+    config = SimpleNamespace(model_config=model, speculative_config=None, reasoning_config=None, watermark_config=None)
     config.scheduler_config = SimpleNamespace(max_num_seqs=batch_size)
     state = CPURequestState(batch_size, max_len, batch_size, VOCAB, cpu)
     theirs, ours = CPUSampler(config, batch_size, VOCAB, cpu, state), PortSampler(config, cpu)

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from vllm_requests import COMPARED, COUNTING, EOS, NGRAM, RULED, SEEDED, THINK_END
+from vllm_requests import COMPARED, COUNTING, EOS, MARKED, NGRAM, RULED, SEEDED, THINK_END, WATERMARK
 
 import portable_sampling as ps
 
@@ -32,15 +32,20 @@ if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test t
     from vllm.v1.worker.gpu.sample import gumbel, penalties
     from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext, LogitsProcessor
     from vllm.v1.worker.gpu.sample.sampler import Sampler
-    from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler, rejection_sampler_utils
     from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
     from vllm_on_cpu import generate, runner_of, worker_of
 
     from portable_sampling.engines import devices
+    from portable_sampling.engines.patching import call_with_result
     from portable_sampling.engines.vllm import fused, hooks, launchers, register, takeover
     from portable_sampling.engines.vllm.fallbacks import replaced
     from portable_sampling.engines.vllm.process import logger, process
+    from portable_sampling.engines.vllm.watermark import watermark_of
+
+    DRAFT_MODEL = {"method": "draft_model", "model": vllm_on_cpu.MODEL, "num_speculative_tokens": 2}
+    DRAFT_MODEL["draft_sample_method"] = "probabilistic"
 
     # A filter, because vLLM removes its loggers' handlers whenever an engine starts.
     logger.addFilter(lambda record: LOG.append((record.levelname, record.getMessage())) or True)
@@ -176,9 +181,7 @@ def unused(plugin):
 @pytest.fixture(scope="module")
 def staged(plugin):
     """All that needs vLLM's own stage-by-stage path at once: a draft model's probabilities, and a custom processor."""
-    drafting = {"method": "draft_model", "model": vllm_on_cpu.MODEL, "num_speculative_tokens": 2}
-    drafting["draft_sample_method"] = "probabilistic"
-    return vllm_on_cpu.start(speculative_config=drafting, logits_processors=[Insist])
+    return vllm_on_cpu.start(speculative_config=dict(DRAFT_MODEL), logits_processors=[Insist])
 
 
 def assert_equals_stock(results, stock):
@@ -190,14 +193,15 @@ def assert_equals_stock(results, stock):
             assert [entry[2] for entry in got] == pytest.approx([entry[2] for entry in wanted], abs=1e-3)
 
 
-def assert_equals_our_sampler(results, watch, requests=SEEDED):
+def assert_equals_our_sampler(results, watch, requests=SEEDED, watermark=None):
     for name, (_, settings) in requests.items():
         settings = {key: value for key, value in settings.items() if key != "extra_args"} | settings.get(
             "extra_args", {}
         )
+        settings |= {"watermark": settings.pop("watermarking", None), "logprobs": None}
         prompt, tokens = results[name]["prompt"], results[name]["tokens"]
         rows = [watch.logits[settings["seed"]][len(prompt) + step][None] for step in range(len(tokens))]
-        sampler = ps.Sampler(selected("reference"), rows[0].shape[1], max_requests=1, max_len=64)
+        sampler = ps.Sampler(selected("reference"), rows[0].shape[1], max_requests=1, max_len=64, watermark=watermark)
         slot = sampler.add(prompt, ps.SamplingParams(stop_token_ids=[EOS], **settings))
         assert tokens == [int(sampler.step(row, [slot]).tokens) for row in rows], name
 
@@ -331,7 +335,7 @@ NOTHING_LEFT = {
 
 
 @eager_only
-@pytest.mark.parametrize("engine", ["plain", "ngram", "staged"])
+@pytest.mark.parametrize("engine", ["plain", "ngram", "staged", "watermarked"])
 def test_a_request_with_no_token_left_ends_with_the_reason_and_harms_no_other(engine, watch, request):
     llm = request.getfixturevalue(engine)
     for name, settings in NOTHING_LEFT.items():
@@ -345,23 +349,70 @@ def test_a_request_with_no_token_left_ends_with_the_reason_and_harms_no_other(en
 
 @pytest.fixture(scope="module")
 def watermarked(plugin):
-    return vllm_on_cpu.start(watermark_config={"key": 5, "context_width": 1, "deduplicate_contexts": "none"})
+    return vllm_on_cpu.start(watermark_config=dict(WATERMARK))
+
+
+@pytest.mark.parametrize("backend", ["eager", "cpu"])
+def test_a_watermark_runs_through_us_and_gives_our_samplers_tokens(watermarked, watch, monkeypatch):
+    """`test_vllm_watermark.py` compares those with the tokens of vLLM's own code."""
+    watermark = watermark_of(runner_of(watermarked).vllm_config.watermark_config)
+    results = generate(watermarked, MARKED)
+    assert_equals_our_sampler(results, watch, MARKED, watermark)
+    watch.assert_every_step_was_fused()
+    schemes = torch.cat([call.result[:, 0] for call in watch.calls["mark_rows"]])
+    assert 0.2 < schemes.float().mean() < 0.8
+    monkeypatch.setattr(fused, "_adopted", {})  # As with a custom processor, the steps now go stage by stage.
+    assert generate(watermarked, MARKED) == results and "gumbel_sample" in watch.calls
+    assert any(text.endswith(", the watermark") for _, text in LOG)
+    assert not any(str(WATERMARK["key"]) in text for _, text in LOG)
 
 
 @eager_only
-def test_a_watermark_keeps_its_own_draw(watermarked, watch):
-    marked = generate(watermarked, {"marked": ("Once upon a time", {"temperature": 2.0, "seed": 1})})["marked"]
-    assert "sample" not in watch.calls and "apply_temperature" in watch.calls
-    tokens, start = torch.tensor(marked["tokens"]), len(marked["prompt"])
-    logits = torch.stack([watch.logits[1][start + step] for step in range(1, len(tokens))])
-    own = runner_of(watermarked).sampler.watermarker._sample_watermarked(logits / 2, tokens[:-1, None])
-    assert own.token_ids.tolist() == marked["tokens"][1:]
+def test_with_a_drafter_each_of_the_two_keys_marks_the_tokens_that_it_does_in_vllm(start, watch, monkeypatch):
+    from vllm.v1.worker.gpu.spec_decode.speculator_config import SpeculatorConfig
+
+    monkeypatch.setattr(SpeculatorConfig, "supports_watermarking", True)  # SmolLM2 has no EAGLE head to draft with.
+    llm = start(speculative_config=dict(DRAFT_MODEL), watermark_config=dict(WATERMARK))
+    runner, drafts, replacements = runner_of(llm), [], []
+    key_a, key_b = runner.speculator.draft_watermarker.watermarker, runner.sampler.watermarker
+
+    def compare_drafts(ours, logits, contexts, skip_mask, random_sampler):
+        theirs = key_a._sample_watermarked(logits, contexts)
+        drafts.extend((ours.token_ids == theirs.token_ids)[~skip_mask].tolist())
+
+    def compare_last_tokens(runs, logits, cache, inputs, starts, *rest, contexts, watermarking_skip_mask, **_):
+        (tokens,), (count,), temperature = runs[0].tolist(), runs[1].tolist(), rest[4][rest[1]]
+        if not watermarking_skip_mask[row := count - 1]:
+            weights = logits[row].softmax(0)
+            if count < len(logits):
+                weights -= (cache.values[rest[1][0], row] / temperature).softmax(0)
+            theirs = key_b._sample_watermarked(weights.clamp(min=0).log()[None], contexts[row, None])
+            replacements.append((count < len(logits), tokens[row] == theirs.token_ids.item()))
+
+    call_with_result(key_a, "_try_sample_mixed", compare_drafts)
+    monkeypatch.setattr(rejection_sampler, "rejection_sample", rejection_sampler.rejection_sample)
+    call_with_result(rejection_sampler, "rejection_sample", compare_last_tokens)
+    monkeypatch.setattr(hooks.Hook, "reclaim", lambda hook: [])
+    watch.calls.clear()
+    generate(llm, {"marked": ("Once upon a time", {"seed": 1, "temperature": 1.0, "top_k": 8, "max_tokens": 20})})
+    assert len(drafts) > 8 and all(drafts) and set(replacements) == {(False, True), (True, True)}
+    assert all(call.named["marks"] is not None for call in watch.calls["rejection_sample"])
 
 
 @eager_only
-@pytest.mark.parametrize("draw", ["watermark", "fp64", "fly"])
+def test_a_watermark_that_we_do_not_know_stays_with_vllm(start, watch):
+    engines = []
+    (warning,) = warnings_from(lambda: engines.append(start(watermark_config=WATERMARK | {"context_width": 65})))
+    assert "leaves the watermark's draws to vLLM: context_width" in warning
+    watch.calls.clear()
+    assert generate(engines[0], {"free": MARKED["free"]})["free"]["finish"] == "length"
+    assert not {"mark_rows", "sample"} & watch.calls.keys()
+
+
+@eager_only
+@pytest.mark.parametrize("draw", ["fp64", "fly"])
 def test_a_request_with_no_token_left_also_ends_where_vllm_keeps_its_own_draw(draw, watch, request, monkeypatch):
-    llm = request.getfixturevalue({"watermark": "watermarked", "fp64": "plain"}.get(draw, "ngram"))
+    llm = request.getfixturevalue("plain" if draw == "fp64" else "ngram")
     if draw == "fp64":
         monkeypatch.setattr(fused, "_adopted", {})
         monkeypatch.setattr(runner_of(llm).sampler, "use_fp64_gumbel", True)

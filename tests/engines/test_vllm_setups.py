@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 from planting import environment_with
-from vllm_requests import EOS, RULED, SEEDED
+from vllm_requests import EOS, RULED, SEEDED, WATERMARK
 
 import portable_sampling as ps
 
@@ -58,7 +58,8 @@ def run(folder):
 @pytest.fixture(scope="module")
 def plain(run):
     """In 0.34, from its own source. Every other run is compared with it."""
-    results, (line,), output = run("plain", "vllm-0.34.0")
+    results, (line, marked_line), output = run("plain", "vllm-0.34.0")
+    assert marked_line.endswith(", the watermark") and str(WATERMARK["key"]) not in output
     assert "took over" in line and "(from" not in line and "v0.34.0" in output
     return results
 
@@ -89,21 +90,22 @@ def test_a_request_with_no_token_left_ends_with_an_error(wanted):
 
 @pytest.fixture(scope="module")
 def on_ascend(run):
-    """Two engines: one with the 310P's sampler, and then one with vLLM's."""
+    """Three engines: two with the 310P's sampler, of which the second has a watermark, and then one with vLLM's."""
     return run("ascend", "vllm_ascend-0.35.0rc1")
 
 
 def test_we_serve_in_place_of_the_310ps_sampler_and_verifier(on_ascend, plain):
-    results, (line, _), _ = on_ascend
+    results, (line, *_), _ = on_ascend
     assert "took over from Ascend310PSampler" in line
     assert results["310P"]["tokens"] == plain["tokens"] and results["310P"]["longest run"] > 1
     assert_same_features(results["310P"]["features"], plain["features"])
 
 
 def test_we_win_over_vllm_ascend_and_its_functions_are_the_fallback(on_ascend, wanted):
-    results, (_, line), _ = on_ascend
+    results, (*_, line), _ = on_ascend
     assert results["tokens"] == wanted
     assert line.count("(from vllm_ascend)") == 10 and "gumbel_sample (from vllm_ascend)" in line
+    assert results["marked verification"] == [True, False]
 
 
 @pytest.fixture(scope="module")
@@ -119,6 +121,10 @@ def test_vllms_two_runners_give_the_same_results_through_chunks_and_preemptions(
     assert_same_features(without_triton["features"], plain["features"])
     endless = without_triton["features"]["endless"]["tokens"]
     assert EOS not in endless[:2] and endless[2:] == [EOS] * 4
+
+
+def test_a_watermark_gives_the_same_tokens_in_every_runner(plain, without_triton, on_ascend):
+    assert without_triton["marked"] == on_ascend[0]["310P"]["marked"] == plain["marked"]
 
 
 def test_our_sampler_gives_those_tokens_too(without_triton, folder):

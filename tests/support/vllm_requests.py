@@ -40,3 +40,16 @@ _RULES = {
     "total": {"temperature": 2.0, "top_p": 0.2, "top_k": 90, "extra_args": {"top_p_over": "all"}},
 }
 RULED = {name: (COUNTING, own | {"seed": seed}) for seed, (name, own) in enumerate(_RULES.items(), start=20)}
+
+WATERMARK = {"key": 2**63 + 12345, "algorithm": "dual_key_gumbel", "alpha": 0.4, "context_width": 2}
+_MARKED = {
+    "free": {"temperature": 1.0},
+    "cut": {"temperature": 1.5, "top_k": 30, "top_p": 0.9, "frequency_penalty": 0.5, "logprobs": 1},
+    "repeating": {"temperature": 2.0, "allowed_token_ids": [300, 400]},
+    "opted out": {"temperature": 1.0, "watermarking": False},
+    "greedy": {"temperature": 0},
+}
+MARKED = {
+    name: ("Once upon a time", own | {"seed": seed, "max_tokens": 10})
+    for seed, (name, own) in enumerate(_MARKED.items(), start=30)
+}

@@ -9,9 +9,10 @@ import vllm_on_cpu  # isort: skip
 
 import torch
 from vllm.v1.worker.cpu_worker import CPUWorker
-from vllm_requests import CITY, COMPARED, COUNTING, EOS, NGRAM, PENALTIES, RULED, SEEDED
+from vllm_requests import CITY, COMPARED, COUNTING, EOS, MARKED, NGRAM, PENALTIES, RULED, SEEDED, WATERMARK
 
 from portable_sampling.engines.patching import call_with_result
+from portable_sampling.engines.vllm.fallbacks import replaced
 from portable_sampling.engines.vllm.hooks import HOOKS
 
 vllm_on_cpu.prepare()
@@ -57,6 +58,8 @@ def on_a_310p(model):
     def custom_sampler(self, sampler):
         kind, requests = import_vllm_ascend("_310p.worker.v2.sampler").Ascend310PSampler, sampler.req_states
         own = kind(requests.max_num_reqs, "cpu", requests.vocab_size, requests)
+        if self.vllm_config.speculative_config is None:
+            return own, None
         stand_in_for(*(f"vllm_ascend._310p.worker.v2.{name}" for name in ("input_batch", "spec_utils")))
         verifier = import_vllm_ascend("_310p.worker.v2.rejection_sampler").RejectionSampler310V2
         with mock.patch.object(torch, "npu", create=True):
@@ -64,6 +67,7 @@ def on_a_310p(model):
 
     with mock.patch.object(DefaultModelState, "custom_sampler", custom_sampler):
         llm = vllm_on_cpu.start(model, speculative_config=dict(NGRAM))
+        marked = marked_tokens(model)
     assert all(hook.installed is None for hook in HOOKS)
     runner, runs = vllm_on_cpu.runner_of(llm), []
 
@@ -79,9 +83,10 @@ def on_a_310p(model):
             runs.extend(counts[0].tolist())
 
     call_with_result(runner, "sample", check_buffers)
-    return results_of(llm, features=True) | {"longest run": max(runs)}
+    return results_of(llm, features=True) | {"longest run": max(runs), "marked": marked}
 
 
+ENGINES = []
 OPTIONS = {
     "plain": {},
     "ascend": {},
@@ -111,12 +116,38 @@ def results_of(llm, features=False):
     return {"tokens": tokens, "features": vllm_on_cpu.generate(llm, FEATURES) if features else None}
 
 
+def marked_tokens(model):
+    """The tokens of another engine, which has a watermark. Freeing it would tear down state that the others share."""
+    ENGINES.append(vllm_on_cpu.start(model, watermark_config=dict(WATERMARK)))
+    return {name: got["tokens"] for name, got in vllm_on_cpu.generate(ENGINES[-1], MARKED).items()}
+
+
+def marked_verification():
+    """Whether each verifier takes a watermark: the one that vLLM now calls, and the one that we replaced."""
+    from vllm.v1.worker.gpu.spec_decode import rejection_sampler
+
+    one, rows = torch.zeros(1, dtype=torch.int64), torch.arange(2)
+    given = torch.zeros(2, 8), None, rows, rows * 2, rows, one, rows * 0, rows, torch.ones(1), one, 1
+    marks = {"contexts": rows[:, None], "watermarking": torch.tensor([True]), "watermark_key": 5}
+    outcomes = []
+    for verify in (rejection_sampler.rejection_sample, replaced["rejection_sample"][-1]):
+        try:
+            outcomes.append(bool(verify(*given, **marks)[1] > 0))
+        except NotImplementedError:
+            outcomes.append(False)
+    return outcomes
+
+
 if __name__ == "__main__":
     model, path, setup = sys.argv[1:]
     results = {}
     if setup == "ascend":
         results["310P"] = on_a_310p(model)
         register_ascend_kernels_late()
-    results |= results_of(vllm_on_cpu.start(model, **OPTIONS[setup]), features=setup == "plain")
+    results |= results_of(llm := vllm_on_cpu.start(model, **OPTIONS[setup]), features=setup == "plain")
+    if setup == "plain":
+        results["marked"] = marked_tokens(model)
+    if setup == "ascend":
+        results["marked verification"] = marked_verification()
     with open(path, "w") as file:
         json.dump(results, file)

@@ -141,5 +141,6 @@ if __name__ == "__main__":
     scheduler._preempt_request = lambda request, *a, **k: preempted.append(request) or preempt(request, *a, **k)
     results = vllm_setups.results_of(llm, features=True)
     facts = {"runner": type(vllm_on_cpu.runner_of(llm)).__name__, "preemptions": len(preempted)}
+    facts["marked"] = vllm_setups.marked_tokens(model)
     with open(path, "w") as file:
         json.dump(results | facts | {"matches": rows_that_match_vllms_own_stages(model)}, file)

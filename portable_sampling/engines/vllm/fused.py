@@ -25,6 +25,7 @@ from .logprobs import Logprobs
 from .process import process
 from .tables import BatchState, Tables
 from .thinking import ForcedTokens
+from .watermark import Marker
 
 
 class _Adopted(NamedTuple):
@@ -35,6 +36,8 @@ class _Adopted(NamedTuple):
     forced_tokens: ForcedTokens | None
     #: The `modes` with which `sample_and_score` gives processed log-probabilities.
     processed_modes: Tensor
+    #: None unless the engine has a watermark.
+    marker: Marker | None
 
 
 _adopted: WeakKeyDictionary[Any, _Adopted] = WeakKeyDictionary()
@@ -42,16 +45,17 @@ _adopted: WeakKeyDictionary[Any, _Adopted] = WeakKeyDictionary()
 _ONE = torch.tensor(1, device="cpu")
 
 
-def adopt(sampler: Any, knows_call: bool) -> None:
-    """Fuse this sampler's steps, unless it has stages of its own, such as a watermark or custom logits processors.
+def adopt(sampler: Any, knows_call: bool, marker: Marker | None) -> None:
+    """Fuse this sampler's steps, unless it has stages of its own, such as custom logits processors.
 
     `knows_call` says that `Sampler.__call__` is that of a tested vLLM. Only then may `decode` take its place.
+    `marker` is there if we have taken over the sampler's watermark, and with it `_sample_random`.
     """
     from vllm.v1.worker.gpu.sample.sampler import Sampler
 
     # These two samplers would bypass our draw for batches that use top-k or top-p.
     sampler.use_flashinfer = sampler.use_xpu_sampler = False
-    stages = "apply_sampling_params", "_sample_random"
+    stages = ["apply_sampling_params"] + ["_sample_random"] * (marker is None)
     if (
         all(getattr(type(sampler), stage) is getattr(Sampler, stage) for stage in stages)
         and len(sampler.logits_processors) == 3
@@ -62,6 +66,7 @@ def adopt(sampler: Any, knows_call: bool) -> None:
             Tables(knows_call and type(sampler).get_logprobs_dims is Sampler.get_logprobs_dims),
             ForcedTokens(thinking, requests.max_num_reqs * (1 + process.max_drafts)) if thinking.enabled else None,
             torch.full((requests.max_num_reqs,), PROCESSED, dtype=torch.int32, device=requests.device),
+            marker,
         )
 
 
@@ -105,8 +110,9 @@ def decode(self: Any, logits: Tensor, input_batch: Any) -> Any:
     positions = input_batch.seq_lens  # A sequence's length is the position of its next token.
     if positions.shape[0] != count:  # vLLM pads it for its graphs.
         positions = positions[:count]
-    device = logits.device
-    tokens = ops_for(device).sample(logits, input_batch.expanded_idx_mapping, positions, found.state).tokens
+    device, slots = logits.device, input_batch.expanded_idx_mapping
+    marks = None if adopted.marker is None else adopted.marker.marks(slots, input_batch.idx_mapping_np)
+    tokens = ops_for(device).sample(logits, slots, positions, found.state, marks=marks).tokens
     return _one_token_each(count, device)(sampled_token_ids=empty_rows.for_vllm(tokens).view(-1, 1))
 
 
@@ -215,6 +221,8 @@ def _draw(
         forced_tokens = _adopted[sampler].forced_tokens
         assert forced_tokens is not None
         call.forced = forced_tokens.find(rows)
+    if (marker := _adopted[sampler].marker) is not None:
+        call.marks = marker.marks(call.slots, rows.idx_mapping_np, drafts=call.drafts, row_starts=call.row_starts)
     # A trace replaces the tokens after the draw, and the memory profile must see the route that takes the most memory.
     can_score = sampler.trace_replay_state is None and sampler.req_states.req_id_to_index
     if (
@@ -240,7 +248,8 @@ def _draw_and_score(sampler: Any, found: BatchState, call: SampleCall, rows: _Ro
         is_listed = torch.arange(most_named, device=slots.device) < lists.num_token_ids.gpu[slots, None]
         named = torch.where(is_listed, lists.token_ids.gpu[slots, :most_named], -1)
     given = call.by_name() | {"k": k, "modes": modes, "token_ids": named}
-    if (key := (call.logits.dtype, call.drafts is None, modes is None, named is None)) not in found.can_score:
+    key = call.logits.dtype, call.drafts is None, call.marks is None, modes is None, named is None
+    if key not in found.can_score:
         plan: PlanBuilder[None] = PlanBuilder(ops.planner, None, declared_ranges())
         found.can_score[key] = takes_sample_and_score(plan, given, turned_on(STAGES, call))
     if not found.can_score[key]:

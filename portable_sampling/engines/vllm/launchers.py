@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from ...ops.tensors import MAX_ROWS, MAX_VOCAB
-from ...values import MAX_LEN
 from ..devices import ops_for
 from . import empty_rows, layouts, logprobs
 from .fallbacks import fall_back, replaced
 from .layouts import fits
 from .process import process
+from .watermark import marks_of_contexts
 
 
 def _apply_grammar_bitmask_kernel(
@@ -180,8 +180,7 @@ def gumbel_sample(
         steps = logits_cache_col[: len(logits)] if logits_cache_col.dim() else logits_cache_col
         kept = logits if logits_cache_source is None else logits_cache_source
         layouts.store_draft_logits(logits_cache, rows, steps, kept)
-        if not process.standard_verification:  # A position that is drafted again has another step, and so new noise.
-            pos = torch.add(pos, steps, alpha=MAX_LEN)
+        pos = layouts.draft_positions(pos, steps)
     draw = ops_for(logits.device).gumbel_sample
     return empty_rows.for_vllm(
         draw(logits, slots, temperature, seed, pos + 1, scaled=not apply_temperature, drafting=is_drafting)
@@ -216,14 +215,20 @@ def rejection_sample(
     if (
         synthetic_conditional_rates is not None
         or use_fp64
-        or contexts is not None
         or fly_window_size > 0
         or (draft_logits_cache is not None and draft_logits_cache.row_mapping is not None)
         or (draft_logits_cache is not None and draft_temperature is not None and draft_temperature is not temperature)
         or not fits(target_logits, num_speculative_steps)
     ):
         return NotImplemented
-    draft_logits = None
+    draft_logits = marks = None
+    if contexts is not None:
+        assert watermarking is not None and watermark_key is not None
+        is_marked = watermarking[expanded_idx_mapping]
+        if watermarking_skip_mask is not None:
+            is_marked &= ~watermarking_skip_mask
+        if (marks := marks_of_contexts(contexts, is_marked, target_logits.shape[1], watermark_key)) is None:
+            return NotImplemented
     if draft_logits_cache is not None:
         draft_logits = draft_logits_cache.values[:, :num_speculative_steps, : target_logits.shape[1]]
     drafts = layouts.drafts_of(draft_sampled, cu_num_logits, num_speculative_steps)
@@ -238,6 +243,7 @@ def rejection_sample(
         draft_logits,
         scaled=True,
         block=use_block_verification and draft_logits is not None,
+        marks=marks,
     )
     return empty_rows.runs_for_vllm(tokens, num_tokens)
 

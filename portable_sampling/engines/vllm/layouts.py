@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ...ops.tensors import LOGIT_DTYPES, MAX_DRAFTS, MAX_ROWS, MAX_VOCAB
+from ...values import MAX_LEN
+from .process import process
 
 
 def fits(logits: Tensor, num_drafts: int = 0) -> bool:
@@ -53,6 +55,14 @@ def mask_rows(keys: Tensor, row_starts: Tensor, stride: int) -> Tensor:
     requests = keys // stride
     rows = row_starts[requests] + keys % stride
     return torch.where(rows < row_starts[requests + 1], rows, -1)
+
+
+def draft_positions(pos: Tensor, steps: Tensor) -> Tensor:
+    """Return the positions whose noise a drafter uses, given each row's step within its request's drafts.
+
+    A position that is drafted again has another step. So the step makes its noise new, where verification needs that.
+    """
+    return pos if process.standard_verification else torch.add(pos, steps, alpha=MAX_LEN)
 
 
 def store_draft_logits(cache: Tensor, rows: Tensor, steps: Tensor, logits: Tensor) -> None:

@@ -25,13 +25,14 @@ from ..devices import ops_for
 from . import extra_args, layouts
 from .logprobs import Logprobs
 from .process import logger
+from .watermark import watermark_of
 
 
 class PortSampler:
     """Serves every sampling setting of vLLM's, and the built-in rules.
 
     Raises:
-        ValueError: the engine is beyond the limits of a `Sampler`.
+        ValueError: the engine is beyond the limits of a `Sampler`, or has a watermark that we do not know.
     """
 
     def __init__(self, config: Any, device: torch.device) -> None:
@@ -52,6 +53,7 @@ class PortSampler:
             max_stop_token_ids=envs.VLLM_MAX_STOP_TOKEN_IDS + 64,  # vLLM adds the model's end-of-text tokens.
             max_stop_sequence_tokens=0,
             max_bad_word_tokens=envs.VLLM_MAX_BAD_WORDS_TOTAL_TOKENS,
+            watermark=config.watermark_config and watermark_of(config.watermark_config),
             stages=[rule.name for rule in RULES],
             **self._logprob_options(),
             **self._thinking,
@@ -107,6 +109,7 @@ class PortSampler:
         return extra_args.with_vllms_fields(
             given,
             seed=seed,
+            watermark=None if given.watermarking else False,
             min_tokens=given.min_tokens,
             stop_token_ids=stop_ids if given.min_tokens else None,
             logit_bias=given.logit_bias or None,

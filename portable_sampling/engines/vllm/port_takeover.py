@@ -29,13 +29,16 @@ def is_port(runner: Any) -> bool:
     return bool(getattr(runner, "use_portable_sampling", kinds & _KNOWN_SAMPLERS))
 
 
+def is_taken_over(runner: Any) -> bool:
+    return isinstance(runner.sampler, _Sampler)
+
+
 def mismatches(runner: Any) -> list[str]:
     """Return a message for each thing that the runner lacks, and for each option that only its own sampler has."""
     if problems := missing_fields("the runner", runner, _RUNNER_FIELDS):
         return problems
-    config, model, drafting = runner.vllm_config, runner.vllm_config.model_config, runner.vllm_config.speculative_config
+    model, drafting = runner.vllm_config.model_config, runner.vllm_config.speculative_config
     in_use = {
-        "a watermark": config.watermark_config is not None,
         "custom logits processors": model.logits_processors,
         "use_fp64_gumbel": model.use_fp64_gumbel,
         "enable_trace_replay": model.enable_trace_replay,
@@ -60,6 +63,8 @@ def take_over(runner: Any) -> Any:
         runner.rejection_sampler = (_Verifier310P if hasattr(verifier, "num_rejected_cpu") else _StandIn)(
             verifier, ours
         )
+    if getattr(getattr(runner, "speculator", None), "draft_watermarker", None) is not None:
+        runner.speculator.draft_watermarker = None  # We mark every token ourselves, and compare the drafts with those.
     if type(grammars := getattr(runner, "structured_outputs_worker", None)).__name__ == "CPUStructuredOutputsWorker":
         vars(grammars)["apply_grammar_bitmask"] = _apply_grammar_bitmask
     call_after(runner, "add_requests", ours.update)

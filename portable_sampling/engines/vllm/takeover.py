@@ -8,8 +8,8 @@ from ...ops.tensors import MAX_VOCAB
 from ...registry.warm_up import LONG_K, warm_up
 from ..compatibility import is_of_series, missing_fields
 from ..devices import ops_for
-from ..patching import call_after, call_before
-from . import empty_rows, fused, hooks, output_layer, port_takeover, rules
+from ..patching import call_after, call_before, call_instead
+from . import empty_rows, fused, hooks, output_layer, port_takeover, rules, watermark
 from .fallbacks import replaced
 from .mismatches import mismatches, overrides
 from .process import logger, process
@@ -27,7 +27,15 @@ def watch_worker(wrapper: Any, with_head: bool = False) -> None:
     worker = wrapper.worker
     wrapper.portable_sampling_problem = None  # The engine core reads here why this worker cannot run our rules.
 
-    def after_loading(*_: Any, **__: Any) -> None:
+    def load_model(load: Any, *args: Any, **kwargs: Any) -> Any:
+        with watermark.refusals_held_back(getattr(worker.model_runner, "vllm_config", None)) as refusals:
+            result = load(*args, **kwargs)
+        after_loading()
+        if refusals and not port_takeover.is_taken_over(worker.model_runner):
+            raise refusals[0]
+        return result
+
+    def after_loading() -> None:
         runner = worker.model_runner
         if getattr(runner, "sampler", NotImplemented) is None:  # The model pools, or a later pipeline stage samples.
             return
@@ -51,7 +59,7 @@ def watch_worker(wrapper: Any, with_head: bool = False) -> None:
     if problems := missing_fields("the worker", worker, ["model_runner.load_model", "compile_or_warm_up_model"]):
         _stay_off(wrapper, problems)
     else:
-        call_after(worker.model_runner, "load_model", after_loading)
+        call_instead(worker.model_runner, "load_model", load_model)
 
 
 def _stay_off(wrapper: Any, problems: list[str]) -> None:
@@ -83,8 +91,9 @@ def take_over(runner: Any) -> str | None:
     _after_admission(sampler)
     call_after(sampler, "apply_staged_writes", lambda *_, **__: _after_admission(sampler))
     (call,) = replaced["__call__"]  # An earlier patch of it must see every step.
-    fused.adopt(sampler, is_tested and hooks.package_of(call) == "vllm" and not hasattr(call, "__wrapped__"))
-    _log_hooks(runner)
+    knows_call = is_tested and hooks.package_of(call) == "vllm" and not hasattr(call, "__wrapped__")
+    fused.adopt(sampler, knows_call, marker := watermark.adopt(runner))
+    _log_hooks(runner, has_watermark=marker is not None)
     return rules.adopt(sampler)
 
 
@@ -94,12 +103,11 @@ def _warm_up(runner: Any) -> None:
     if (vocab_size := sampler.sampling_states.vocab_size) > MAX_VOCAB:
         return
     ops = ops_for(sampler.req_states.device)
-    ops.warm_up(vocab_size, dtype, drafts=process.max_drafts > 0)
-    if (
-        sampler.logprobs_mode == "processed_logprobs"
-    ):  # Without a sampling mask beside them, they may take other kernels.
-        calls = {"sample_and_score": (dtype,)}
-        warm_up(ops.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=[["modes"]])
+    marks = runner.vllm_config.watermark_config is not None
+    ops.warm_up(vocab_size, dtype, drafts=process.max_drafts > 0, watermark=marks)
+    if sampler.logprobs_mode == "processed_logprobs":  # Without a sampling mask, they may take other kernels.
+        calls, rare = {"sample_and_score": (dtype,)}, [["modes"]] + [["modes", "marks"]] * marks
+        warm_up(ops.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=rare)
 
 
 def _after_admission(sampler: Any) -> None:
@@ -117,7 +125,7 @@ def _after_admission(sampler: Any) -> None:
             )
 
 
-def _log_hooks(runner: Any) -> None:
+def _log_hooks(runner: Any, has_watermark: bool) -> None:
     from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 
     ops, taken = ops_for(runner.sampler.penalties_state.output_bin_counts.device), []
@@ -127,7 +135,7 @@ def _log_hooks(runner: Any) -> None:
     if (verifier := runner.rejection_sampler) is not None and overrides(type(verifier), RejectionSampler, "_verify"):
         logger.warning("%s verifies drafts by itself, so portable-sampling leaves it alone", type(verifier).__name__)
         taken.pop()  # That hook is the last one.
-    names = ", ".join(taken)
+    names = ", ".join(taken + ["the watermark"] * has_watermark)
     logger.info("portable-sampling (backend %s on %s, %s) took over %s", ops.backend, ops.device, ops.evidence, names)
     if logger.isEnabledFor(logging.DEBUG):  # `explain` is slow, because it verifies every op.
         logger.debug("%s", ops.explain())
