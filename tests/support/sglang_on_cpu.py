@@ -59,6 +59,8 @@ def seat(prompts, settings, **asks):
         params.verify(VOCAB)
         requests.append(Req(str(row), "", array("q", prompt), params, **asks if row else {}))
         requests[-1].kv.req_pool_idx = row + 1
+        # As the scheduler leaves a request whose whole prompt is in this step.
+        requests[-1].full_untruncated_fill_ids, requests[-1].extend_end = array("q", prompt), len(prompt)
     pool, slots = SamplingParamsPool(len(requests) + 1, VOCAB, "cpu"), torch.arange(1, len(requests) + 1)
     pool.admit(requests)
 

@@ -1,6 +1,9 @@
 """Lifts those checks of SGLang's server arguments that exist only because its own kernels need CUDA."""
 
+from types import ModuleType
 from typing import Any
+
+from ..patching import call_instead
 
 NAME = "portable"
 
@@ -23,3 +26,32 @@ def allow_block_verification(server_args: Any, resolve: Any) -> None:
     )
     resolve(server_args)
     declare_resolution(server_args, __name__, speculative_use_block_verification=True)
+
+
+def allow_watermark(validation: ModuleType) -> None:
+    """Let the Gumbel watermark run with our backend, on any device. All of SGLang's other checks of it still apply."""
+
+    def check_as_on_cuda(check: Any, server_args: Any) -> None:
+        view_of = validation.resolving_view
+        given = view_of(server_args)
+        if given.sampling_backend == NAME and given.watermark_algorithm == "gumbel":
+            vars(validation)["resolving_view"] = lambda arguments: _AsOnCuda(view_of(arguments))
+        try:
+            check(server_args)
+        finally:
+            vars(validation)["resolving_view"] = view_of
+
+    if hasattr(validation, "check_watermark_server_args"):
+        call_instead(validation, "check_watermark_server_args", check_as_on_cuda)
+
+
+class _AsOnCuda:
+    """A view of the server's arguments that shows a device and a backend with which SGLang allows a watermark."""
+
+    device, sampling_backend = "cuda", "pytorch"
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._given, name)

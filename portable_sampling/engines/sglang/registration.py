@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from ..patching import call_after
-from .arguments import NAME, allow_block_verification
+from .arguments import NAME, allow_block_verification, allow_watermark
 
 _SAMPLER_MODULE = "sglang.srt.layers.sampler"
 
@@ -22,6 +22,7 @@ def register() -> None:
 
     SAMPLING_BACKEND_CHOICES.add(NAME)
     _after_import(_SAMPLER_MODULE, _register_sampler)
+    _after_import("sglang.srt.arg_groups.validation_hook", allow_watermark)
     register_resolution_hook("handle_speculative_decoding")(allow_block_verification)
 
 

@@ -32,6 +32,18 @@ def state_of(info: Any) -> SlotState:
     )
 
 
+def state_with_every_cut(temperatures: Tensor, top_ks: Tensor, top_ps: Tensor, min_ps: Tensor) -> SlotState:
+    """The same from bare tables, for a draw that reads no seed."""
+    return SlotState(
+        temperature=temperatures.reshape(-1),
+        seeds=torch.zeros_like(top_ks, dtype=torch.int64),
+        top_k=top_ks,
+        top_p=top_ps,
+        min_p=min_ps,
+        stages={"top_p_over": {"top_p_over": _over_all(len(top_ks), top_ks.device)}},
+    )
+
+
 @functools.lru_cache(maxsize=1024)
 def _over_all(count: int, device: torch.device) -> Tensor:
     """The cache saves a kernel launch in every step."""

@@ -1,4 +1,7 @@
-"""Our replacement for SGLang's verification of drafts. SGLang has already applied its penalties, grammar and bias."""
+"""Our replacement for SGLang's verification of drafts. SGLang has already applied its penalties, grammar and bias.
+
+In a row that a watermark marks, only the marked token is left by now.
+"""
 
 from typing import Any
 
@@ -60,7 +63,6 @@ def tree_accept(
     requests, width = candidates.shape
     if (
         any(value is not None for value in later.values())  # The call uses an argument of a later SGLang.
-        or watermark
         or _uses_another_acceptance_rule()
         or verify_input.positions is None  # SGLang is capturing a graph, which never serves a seeded request.
         or (vocab_shard is not None and sampling_info.facts.all_greedy)
