@@ -17,13 +17,14 @@ pytestmark = pytest.mark.engine("vllm")
 if importlib.util.find_spec("vllm"):  # Without it, the marker fails each test that is selected.
     import vllm_on_cpu  # isort: skip
 
+    from vllm.config import VllmConfig
     from vllm.config.watermarking import WatermarkConfig
     from vllm.v1.watermarking import create_watermarker
     from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
     from vllm.v1.watermarking.gumbel import DualKeyGumbelWatermarkDetector, GumbelWatermarkDetector
     from vllm.v1.worker.gpu.spec_decode import rejection_sampler_utils
 
-    from portable_sampling.engines.vllm import launchers
+    from portable_sampling.engines.vllm import launchers, takeover
     from portable_sampling.engines.vllm.watermark import watermark_of
 
 KEY, VOCAB = 2**63 + 987654321, 300
@@ -93,6 +94,23 @@ def test_a_rejected_draft_and_a_bonus_get_the_tokens_of_vllms_kernel(monkeypatch
     assert counts.tolist() == their_counts.tolist() == [1, 2, 3] * (count // 3)
     assert ours[slots, counts - 1][2:].tolist() == theirs[slots, counts - 1][2:].tolist()
     assert ours[:2].equal(launchers.rejection_sample(*given)[0][:2])
+
+
+def test_vllm_still_refuses_a_watermark_with_a_custom_sampler_that_we_do_not_replace():
+    """We hold that refusal back while the model loads. If it were lost, the engine would serve unmarked text."""
+
+    class Config:
+        watermark_config, speculative_config = WatermarkConfig(key=KEY), None
+        _check_supports_watermarking = VllmConfig._check_supports_watermarking
+
+    runner = SimpleNamespace(vllm_config=Config(), sampler=object())
+    runner.load_model = lambda: runner.vllm_config._check_supports_watermarking(custom_sampler=True)
+    wrapper = SimpleNamespace(worker=SimpleNamespace(model_runner=runner, compile_or_warm_up_model=lambda: None))
+    takeover.watch_worker(wrapper)
+    with pytest.raises(ValueError, match="custom samplers are not supported"):
+        runner.load_model()
+    assert wrapper.portable_sampling_problem  # So the load had ended, and we had looked at the runner.
+    assert Config._check_supports_watermarking is VllmConfig._check_supports_watermarking
 
 
 @pytest.mark.parametrize("drafts", [None, "tokens", "logits"])
