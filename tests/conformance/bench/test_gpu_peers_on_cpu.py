@@ -12,15 +12,24 @@ from bench_helpers import case, small_cases, workload
 from triton_interpreter import require_interpreter
 
 from portable_sampling_conformance.bench.checking import Examiner
-from portable_sampling_conformance.bench.settings import LONG_LISTS, RULES
+from portable_sampling_conformance.bench.settings import (
+    DEEP_CUTS,
+    LONG_LISTS,
+    RULES,
+    SIDE_OUTPUTS,
+    SOFT_CAPS,
+    WATERMARKED,
+)
 
 pytestmark = pytest.mark.peers("vllm", "flashinfer")
 
 CASES = {each.title: each for each in small_cases(batch=6, dtype="float16")}  # The interpreter cannot compare bfloat16.
 OPS_WITHOUT_VLLM = {"apply_forced_tokens", "entropy", "accept_drafts", "gather_inputs", "begin_step", "end_step"}
 OPS_WITHOUT_VLLM |= {"store_outputs", "suffix_drafts", "accept_tree", "replay_forward", "replay_backward"}
+OPS_WITHOUT_VLLM |= {"apply_soft_cap", "find_repetitions", "mark_rows", "screen_logits"}
 # vLLM has none of the built-in rules. The rest are compared with our own draws.
-SETTINGS_WITHOUT_VLLM = {*RULES, *LONG_LISTS, "chain", "tree"}
+SETTINGS_WITHOUT_VLLM = {*RULES, *LONG_LISTS, "chain", "tree", "draft-model", "repetition-stop"}
+SETTINGS_WITHOUT_VLLM |= {*DEEP_CUTS, *SIDE_OUTPUTS, *SOFT_CAPS, *WATERMARKED}
 CASES["apply_top_k_top_p, float32"] = case("apply_top_k_top_p", "cuts")
 
 
