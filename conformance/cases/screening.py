@@ -137,6 +137,19 @@ for _width in (1, 5, 9, 16, 301):
     case(_OP, "hard", f"{_width}-channels")(partial(_strained, "plain", torch.float16, _width, TOKEN))
 
 
+def _capped(need: int, context: CaseContext) -> None:
+    """A cap flattens the top of a row, so tokens matter that would be far behind without it."""
+    given = _call_on(context, "plain", torch.bfloat16, 48, need)
+    state, rows = given["state"], len(given["logits"])
+    caps = torch.tensor([6.0, 5.0, 0.0, 4.0, 6.0, 30.0, 5.0]).repeat(rows)[:rows].clone()
+    state = dataclasses.replace(state, stages={**state.stages, "soft_cap": {"soft_cap": caps}})
+    context.check(_OP, **given | {"state": state})
+
+
+case(_OP, "hard", "soft-cap", quick=True)(partial(_capped, TOKEN))
+case(_OP, "hard", "soft-cap-kept")(partial(_capped, KEPT))
+
+
 @case(_OP, "hard", "bfloat16-states")
 def _(context: CaseContext) -> None:
     """A backend may multiply these with 16-bit instructions. One state is not bfloat16, and one is subnormal."""

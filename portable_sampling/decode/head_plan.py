@@ -34,7 +34,6 @@ class HeadPlanner:
         plan, inputs, vocab_size = self.plan, self.plan.example.inputs, self.config.vocab_size
         assert inputs.head is not None
         needs_everything = self.config.entropy and self.config.logprobs_mode != "processed"
-        needs_everything |= bool(self.config.soft_cap)  # Screening does not take the cap into account.
         with_copy = inputs.head.screens(inputs.slots.shape[0]) and not needs_everything
 
         def allocate(step: Step, is_example: bool = False) -> None:

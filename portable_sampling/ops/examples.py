@@ -21,7 +21,7 @@ from .tensors import LOGIT_DTYPES, Layout, words_for
 VECTOR = 16  # Kernels specialize on addresses and sizes that are multiples of this.
 #: The arguments of `sample_and_score` that ask for side outputs of the processed logits.
 SIDE_OUTPUTS = ("modes", "sampling_mask")
-#: The stage that counts as a rare argument of the ops which fuse it, because it has kernels of its own.
+#: The stage that counts as a rare argument of the ops which take a state, because it has kernels of its own.
 SOFT_CAP = "soft_cap"
 #: Optional arguments that few calls pass, and that need kernels of their own.
 RARE = ("parents", "draft_columns", "top_p_over", "repeated_after", "block", "marks", *SIDE_OUTPUTS)
@@ -53,7 +53,7 @@ def dtype_of(given: Arguments) -> torch.dtype:
 
 
 def rare_arguments(op: Op) -> set[str]:
-    in_state = {SOFT_CAP} if "state" in op.kinds and not op.takes_any_stage else set()
+    in_state = {SOFT_CAP} if "state" in op.kinds else set()
     return in_state | (op.defaults.keys() & {*RARE, *_ALSO_RARE.get(op.name, ())})
 
 

@@ -245,8 +245,9 @@ class Ops(StageOps):
         rare = [*examples.rare_in_steps((), drafts), *examples.rare_in_steps(examples.SIDE_OUTPUTS, drafts)]
         rare += [group | {"marks"} for group in rare if watermark]
         warm_up(self.planner.selection, vocab_size, dtype, calls, most_logprobs=LONG_K, rare=rare)
-        if soft_cap:  # The cap is the first stage, so a float32 copy of the logits never comes with one.
-            draws = dict.fromkeys(("sample", "sample_and_score"), (dtype,))
+        if soft_cap:  # The cap is the first stage, so it meets float32 logits only if a head made them.
+            draws = dict.fromkeys(("sample", "sample_and_score"), (dtype, torch.float32) if head else (dtype,))
+            draws |= {"screen_logits": (dtype,)} if head else {}
             rare = [group | {examples.SOFT_CAP} for group in rare]
             warm_up(self.planner.selection, vocab_size, dtype, draws, most_logprobs=LONG_K, rare=rare)
 

@@ -20,6 +20,7 @@ from .table import STAGES_BY_NAME
 TOKEN, KEPT, EVERYTHING = range(3)
 #: The edits that screening takes into account. Each maps a token's logit through a function that never decreases.
 SCREENED_EDITS = (
+    "soft_cap",
     "mask",
     "logit_bias",
     "min_tokens",
@@ -126,8 +127,8 @@ def screen_logits(
 
     The true logits are `(hidden @ weight.T + bias) * scale` in float32, and the reference writes all of them. A backend
     may write a higher value in place of any logit, provided that `sample` with the same arguments still draws the same
-    token. Padding rows are left unchanged. The soft cap, top-n-sigma, typical-p and XTC are ignored if `state` has
-    them, and every repetition penalty must be positive.
+    token. Padding rows are left unchanged. Top-n-sigma, typical-p and XTC are ignored if `state` has them, and every
+    repetition penalty must be positive.
 
     `needs` asks for more in some slots. With 1, the cuts must also keep the same tokens, and those must have their
     true logits. A greedy row keeps only its token. With 2 or more, every logit must be true.

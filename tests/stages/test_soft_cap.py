@@ -172,6 +172,25 @@ def test_warm_up_makes_the_capped_calls(outputs, of_the_sampler):
     assert not any(is_capped and dtype is torch.float32 for _, dtype, is_capped, _ in warmed)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("of_the_sampler", [True, False])
+def test_warm_up_makes_the_capped_calls_of_a_head(of_the_sampler):
+    def capped_calls():
+        calls, backend.calls = backend.calls, []
+        capped = (call for call in calls if "state" in call[2] and "soft_cap" in (call[2]["state"].stages or {}))
+        return {(name, given.get("weight", given["logits"]).dtype) for name, _, given in capped}
+
+    backend = Preparing()
+    backend.fuses = tuple(STAGES_BY_NAME)
+    ops = ps.select("cpu", backend=backend, verify=False)
+    layer, sampler = ps.OutputLayer(ops, torch.eye(VOCAB, 8).bfloat16()), ps.Sampler(ops, VOCAB, 1, 8, soft_cap=CAP)
+    if of_the_sampler:
+        sampler.warm_up(torch.bfloat16, head=layer)
+    else:
+        ops.warm_up(VOCAB, torch.bfloat16, drafts=False, head=True, soft_cap=True)
+    assert capped_calls() >= {("screen_logits", torch.bfloat16), ("sample", torch.float32)}
+
+
 def test_a_trainer_that_caps_its_logits_gets_the_samplers_logprobs():
     sampler = ps.Sampler(EAGER, VOCAB, 4, 8, soft_cap=CAP, max_logprobs=0, logprobs_mode="tempered")
     out = sampler.step(TABLE[:4], [sampler.add([1], P(temperature=0.7)) for _ in range(4)])

@@ -45,7 +45,7 @@ from ..screening.candidates import Candidates, Cuts, new_candidates, new_cuts, s
 from ..screening.float_products import DOTS, Product, count_from, fill_in, new_product
 from ..screening.pair_products import has_pair_products, pack_pairs
 from ..screening.ranges import bound_block, factor_words, new_ranges, round_state
-from .stages import Call, State, begin_uncapped_row, call_scratch, new_call, rules_of, set_up_call
+from .stages import Call, State, begin_row, call_scratch, new_call, rules_of, set_up_call
 
 # The routes of a row. A finished row needs nothing more, and a padding row is left alone.
 _PADDING, _FINISHED, _SCREENED, _WHOLE = range(4)
@@ -210,7 +210,7 @@ def _screen_row(work: _Work, at: int) -> None:
     cuts = _read_cuts(work, at, slot)
     candidates.rows[0], candidates.has_given_up = at, False
     candidates.budget = max(vocab_size // (_LATER_BUDGET if work.routes[any_whole] else _FIRST_BUDGET), _LEAST_BUDGET)
-    begin_uncapped_row(work.call, at, slot, cuts.position)
+    begin_row(work.call, at, slot, cuts.position)
     if candidates.stale[0] == 0 and summarize(candidates.row):
         settle_row(candidates, cuts)
     if candidates.has_given_up:

@@ -231,8 +231,8 @@ def _apply_final_cuts(row: Row, state: State, slot: int, position: int) -> None:
 
 
 @native
-def begin_uncapped_row(call: Call, at: int, slot: int, position: int) -> None:
-    """No edit needs the cap while it is noted, because a cap neither bans a token nor revives one."""
+def begin_row(call: Call, at: int, slot: int, position: int) -> None:
+    """Begin `call.row` at the temperature of the cuts, and give it its soft cap and its edits."""
     row, state, window = call.row, call.state, call.window
     begin(row, call.logits[at], state.cut_temperature[slot] if state.cut_temperature.given else state.temperature[slot])
     if call.masks[at] != NONE:
@@ -242,13 +242,7 @@ def begin_uncapped_row(call: Call, at: int, slot: int, position: int) -> None:
     if state.lengths.given:
         window.history, window.drafts = state.history[slot][: state.lengths[slot]], drafts
         _add_history_rules(row, window, state, slot)
-
-
-@native
-def begin_row(call: Call, at: int, slot: int, position: int) -> None:
-    """Begin `call.row` at the temperature of the cuts, and give it its soft cap and its edits."""
-    begin_uncapped_row(call, at, slot, position)
-    call.row.soft_cap = cap_of(call.state.soft_cap, slot)
+    row.soft_cap = cap_of(state.soft_cap, slot)  # No edit needs it sooner: a cap neither bans a token nor revives one.
 
 
 @native

@@ -31,12 +31,14 @@ from ..ops.history_rules import apply_dry, apply_no_repeat_ngram, apply_penalty_
 from ..ops.masks import bitmask
 from ..ops.min_tokens import apply_min_tokens
 from ..ops.penalties import apply_penalties
+from ..ops.soft_cap import apply_soft_cap
 from .audit import audit
 from .candidates import Settings, choose_routes, find_levels, settle
 from .products import ROWS, TOKENS, Layer, multiply_whole, plane_length, project
 from .ranges import PLAN, bound, summarize_ends
 
 _EDITS: dict[str, Callable[..., None]] = {
+    "soft_cap": apply_soft_cap,
     "mask": bitmask,
     "logit_bias": apply_logit_bias,
     "min_tokens": apply_min_tokens,

@@ -54,6 +54,14 @@ def test_every_setting_in_one_batch(layer, backend):
         twins.step(states(len(SETTINGS), turn))
 
 
+@pytest.mark.parametrize("options", [{}, {"max_logprobs": 2, "logprobs_mode": "tempered"}])
+def test_a_soft_cap_is_screened_too(ops, layer, true_logits, options):
+    twins = Twins(ops, layer, SETTINGS, LIKELY * 2, soft_cap=9.0, **options)
+    for turn in range(10):
+        twins.step(states(len(SETTINGS), turn))
+    assert options or true_logits[twins.names.index("top-k and top-p")] < V / 10
+
+
 def test_only_the_rows_that_need_every_logit_compute_them(ops, layer, true_logits):
     settings = SETTINGS | {"log-probabilities": P(temperature=0, logprobs=2)}
     got, wanted = (twins := Twins(ops, layer, settings, LIKELY, max_logprobs=2)).step(states(len(settings)))

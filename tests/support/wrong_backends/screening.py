@@ -1,5 +1,7 @@
 """Faults in `screen_logits`. Each spoils one part of a plain screening."""
 
+import math
+
 import torch
 
 from portable_sampling.ops.coarse_copy import CoarseCopy
@@ -9,7 +11,7 @@ from portable_sampling_conformance.inputs.layers import ranges_of
 from . import wrong
 
 
-def screen(right, a, share=1.0, rows=None, best=None, notices=True, moves_on=True):
+def screen(right, a, share=1.0, rows=None, best=None, notices=True, moves_on=True, depth=0.0):
     """In the greedy rows, or else in `rows`, settle what can be the best token, or else the `best` highest bounds."""
     right()
     a.next_part.add_(moves_on)
@@ -21,7 +23,7 @@ def screen(right, a, share=1.0, rows=None, best=None, notices=True, moves_on=Tru
         return
     upper, rows = middle + share * radius, ~(a.state.temperature[a.slots] >= GREEDY_BELOW) if rows is None else rows
     level = (middle - share * radius).amax(1, keepdim=True) if best is None else upper.topk(best).values[:, -1:]
-    a.logits.copy_(torch.where(rows[:, None] & (upper < level), upper, a.logits))
+    a.logits.copy_(torch.where(rows[:, None] & (upper < level - depth), upper, a.logits))
 
 
 @wrong("screen_logits/hard/worst-rounding", "it is no upper bound")
@@ -47,6 +49,11 @@ def a_random_draw_is_screened_like_a_greedy_one(right, a):
 @wrong("screen_logits/hard/plain-kept-bfloat16", "the cuts see it")
 def the_kept_tokens_are_not_all_settled(right, a):
     screen(right, a, rows=a.slots >= 0, best=200)
+
+
+@wrong("screen_logits/hard/soft-cap-kept", "the cuts see it")
+def min_p_is_measured_before_the_soft_cap(right, a):
+    screen(right, a, rows=a.state.min_p == 0.05, depth=-math.log(0.05))
 
 
 @wrong("screen_logits/hard/stale-copy-logits-fell", "it is no upper bound")
