@@ -10,6 +10,7 @@ summary often proves this. The other rows are in doubt, and get a second try: `_
 else the exact interval, and `_draw` draws again from that.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import torch
@@ -79,6 +80,8 @@ def cut_and_draw(
     runtime: Runtime, rows: Rows, summary: Tensor, edits: Edits | None, cuts: Cuts, draws: Draws, wanted: int
 ) -> Drawn:
     """Only those results are valid that the bits of `wanted` ask for."""
+    if runtime.capped and runtime.roomy_options:  # Even with those options, the cap would make `_cut` spill registers.
+        runtime = dataclasses.replace(runtime, summary_chunk=max(runtime.summary_chunk // 2, TILE.value))
     drawn, doubts = Drawn.empty(runtime, rows.size), runtime.empty(torch.float32, rows.size, 2)
     groups = rows, edits or Edits.none(rows.slots), draws, {"summaries": summary, "doubts": doubts}
     loops = needs_job_loop(runtime, rows.size)
