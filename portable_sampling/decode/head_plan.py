@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..batched.product import whole_product
-from ..ops.huge_pages import large_zeros
+from ..ops.huge_pages import large_scratch
 from ..ops.rows import GREEDY_BELOW
 from ..registry.planner import OpFunction, PlanBuilder
 from ..stages.base import BaseStage
@@ -19,8 +19,6 @@ from .step_record import Step
 from .tables import SlotTables
 
 _PROCESSED = LOGPROBS_MODES.index("processed")
-#: glibc maps 32 MiB or more afresh for each allocation. In small pages, that would take as long as the screening.
-_MOST_REUSED_LOGITS = 2**23 - 2**10
 
 
 class HeadPlanner:
@@ -38,11 +36,9 @@ class HeadPlanner:
 
         def allocate(step: Step, is_example: bool = False) -> None:
             step.hidden = hidden = step.inputs.logits.float()
-            rows = hidden.shape[0]
-            if not (is_example or step.is_recorded) and rows * vocab_size > _MOST_REUSED_LOGITS and hidden.is_cpu:
-                step.use_logits(large_zeros((rows, vocab_size), torch.float32, hidden.device))
-            else:
-                step.use_logits(hidden.new_empty((rows, vocab_size)))
+            shape = hidden.shape[0], vocab_size
+            # Mapping a large batch's logits afresh in each step would take as long as the screening.
+            step.use_logits(hidden.new_empty(shape) if is_example or step.is_recorded else large_scratch(hidden, shape))
 
         def call(screen_logits: OpFunction, step: Step) -> None:
             given, head = step.call.by_name(), step.inputs.head

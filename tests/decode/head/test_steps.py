@@ -1,6 +1,7 @@
 """A step from hidden states gives what a step from the whole product's logits gives."""
 
 import dataclasses
+import sys
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from head_steps import P, Twins, every_setting
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import portable_sampling as ps
+from portable_sampling.ops import huge_pages
 from portable_sampling.stages.screening import KEPT
 from portable_sampling_conformance.inputs.exact import Random
 
@@ -161,11 +163,18 @@ def test_a_captured_step_serves_later_requests_and_survives_a_refresh(ops):
         layer.refresh()
 
 
-def test_a_batch_whose_logits_take_huge_pages(ops, layer):
-    rows = 2**23 // V + 1
-    sampler, hidden = ps.Sampler(ops, V, rows, 4), states(rows)
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has transparent huge pages")
+def test_a_large_batch_reuses_the_memory_of_its_logits_once_it_is_free(ops, layer, monkeypatch):
+    rows, mapped, sizes = 2**23 // V + 1, huge_pages._mapped, []
+    monkeypatch.setattr(huge_pages, "_kept", huge_pages._KeptMemory())
+    monkeypatch.setattr(huge_pages, "_mapped", lambda size: sizes.append(size) or mapped(size))
+    sampler, hidden = ps.Sampler(ops, V, rows, 8), states(rows)
     slots = [sampler.add([1], P(temperature=0)) for _ in range(rows)]
-    assert torch.equal(sampler.step(hidden, slots, head=layer).tokens[:, 0], layer(hidden).argmax(1))
+    outputs = [sampler.step(hidden, slots, head=layer) for _ in range(3)]
+    assert len(sizes) == 1 and all(torch.equal(each.tokens[:, 0], layer(hidden).argmax(1)) for each in outputs)
+    held = huge_pages.large_scratch(hidden, (rows, V))[5].fill_(7)
+    sampler.step(hidden, slots, head=layer)
+    assert len(sizes) == 2 and (held == 7).all()
 
 
 @pytest.mark.slow
