@@ -71,7 +71,8 @@ def _keeps_the_order(context: CaseContext, row: Tensor, caps: list[float]) -> No
     ):
         if wrong.any():
             at, column = wrong.nonzero()[0].tolist()
-            raise Failure(f"under a cap of {caps[at]}, the logit {float(row[column])!r} {problem}")
+            message = f"under a cap of {caps[at]}, the logit {float(row[column])!r} {problem}"
+            raise Failure(message).about("logits", at, column)
 
 
 @case("apply_soft_cap", "hard", "neighbouring-floats-keep-their-order", quick=True)

@@ -104,7 +104,7 @@ def test_a_kernel_that_fuses_only_the_cuts_needs_no_other_argument():
     calls.clear()
     assert ops.sample(**given).tokens.equal(REFERENCE.sample(**given).tokens)
     assert len(calls) == 1 and calls[0].top_k is not None and calls[0].repetition is None
-    assert "calls with drafts, parents, row_starts" in ops.explain()
+    assert "calls with drafts, marks, parents, row_starts" in ops.explain()
 
 
 @pytest.mark.parametrize("backend", ["eager", "reference"])

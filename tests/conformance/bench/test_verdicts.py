@@ -50,6 +50,13 @@ def test_a_long_list_may_cost_half_as_much_again():
         assert [v.status for v in found if "long list" in v.group] == [status]
 
 
+def test_a_soft_cap_may_cost_half_as_much_again():
+    plain, capped = (dataclasses.replace(MIN_P, op=STEP, setting=setting) for setting in ("top-k-top-p", "soft-cap"))
+    for mean, status in ((15, "met"), (16, "missed")):
+        found = targets.verdicts(result(measurement(plain, 10), measurement(capped, mean)))
+        assert [v.status for v in found if "soft cap" in v.group] == [status]
+
+
 def test_a_long_tail_misses_its_own_target():
     found = statuses(result(measurement(MIN_P, 9, {"vllm": 90}, deviation=30)))
     assert (found["speed-up"], found["99th"]) == ("met", "missed")
