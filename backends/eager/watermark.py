@@ -29,7 +29,7 @@ from .tables import pick
 
 
 def _rotated(word: Tensor, bits: int) -> Tensor:
-    return (word * 2**bits & WORD) + shift_right(word, 32 - bits)
+    return (word * (1 << bits) & WORD) + shift_right(word, 32 - bits)
 
 
 def _mixed(state: Tensor, word: Tensor) -> Tensor:

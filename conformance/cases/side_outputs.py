@@ -72,7 +72,7 @@ def _every_stage(batch: Batch) -> dict[str, Arguments]:
 def _check(variant: Variant, rules: Rules | None, drafter: tuple[str, ...], marked: bool, context: CaseContext) -> None:
     shape = variant.sized_for(context)
     vocab, batch = shape.vocab, Batch(shape, "side outputs")
-    draw = batch.arguments("sample") | ({"marks": batch.marks} if marked else {})
+    draw: Arguments = batch.arguments("sample") | ({"marks": batch.marks} if marked else {})
     if rules is not None:
         draw["state"] = dataclasses.replace(draw["state"], stages=rules(batch))
     modes = batch.by_slot("modes", (PROCESSED, TEMPERED, PROCESSED, TEMPERED, RAW), -1, 3, 2**31 - 1).int()

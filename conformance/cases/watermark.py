@@ -121,7 +121,7 @@ def _differential(name: str, context: CaseContext) -> None:
     context.check(context.op, variant.placement, **_marked(context.op, variant.sized_for(context), name))
 
 
-def _with_other_arguments(context: CaseContext, **own: object) -> None:
+def _with_other_arguments(own: Arguments, context: CaseContext) -> None:
     shape = dataclasses.replace(VARIANTS["v4099-flat"].sized_for(context), rare=True, styles=("broad", "peaked"))
     context.check(context.op, **_marked(context.op, dataclasses.replace(shape, rows=shape.rows + 4), "other", **own))
 
@@ -174,7 +174,7 @@ for _op, _name, _own in (
     ("rejection_sample", "draft-columns", {}),
     ("rejection_sample", "block", {"block": True}),
 ):
-    case(_op, "differential", f"marked-{_name}")(partial(_with_other_arguments, **_own))
+    case(_op, "differential", f"marked-{_name}")(partial(_with_other_arguments, _own))
 for _op in _DRAWS[:2]:
     case(_op, "hard", "marked-luckiest-token", quick=_op == "sample")(_luckiest_token)
 
@@ -188,6 +188,6 @@ def _draws(scheme: int, target: list[float], lab: Lab, first: int, count: int) -
 
 
 _TARGET = [0.4, 0.3, 0.2, 0.1]
+_OUTCOMES: dict[tuple[int, ...], float] = {(token,): probability for token, probability in enumerate(_TARGET)}
 for _scheme, _name in _NAMES.items():
-    _outcomes = {(token,): probability for token, probability in enumerate(_TARGET)}
-    add_experiment("sample", f"marked-by-{_name}-follows-the-target", partial(_draws, _scheme, _TARGET), _outcomes)
+    add_experiment("sample", f"marked-by-{_name}-follows-the-target", partial(_draws, _scheme, _TARGET), _OUTCOMES)

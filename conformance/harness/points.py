@@ -34,7 +34,7 @@ def values_at(op: str, point: Point, batch: Batch) -> Arguments:
 
 
 def _with_every_option(op: str, batch: Batch, point: Point) -> Arguments:
-    values = arguments_of(op, batch) | ({"marks": batch.marks} if "marks" in OPS[op].kinds else {})
+    values: Arguments = arguments_of(op, batch) | ({"marks": batch.marks} if "marks" in OPS[op].kinds else {})
     if (state := values.pop("state", None)) is None:
         return values
     values |= state.tensors() | {"cut_temperature": (batch.temperature > 0).float(), "top_p_over": batch.top_p_over}

@@ -32,7 +32,7 @@ def draw_uncut(
     if is_greedy(temperature):
         return first_best(row)
     if is_marked(row.mark):
-        return draw_marked(row, LOWEST)
+        return int(draw_marked(row, LOWEST))
     bound_tiles(row, LOWEST, seed, position, stream)
     return draw_bounded(row, LOWEST, seed, position, stream)
 

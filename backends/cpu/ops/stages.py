@@ -285,7 +285,7 @@ def draw(row: Row, temperature: Float32, seed: int, position: int) -> int:
         finish_top_p(row)
     set_temperature(row, temperature)
     if is_marked(row.mark):
-        return draw_marked(row, row.cutoff)
+        return int(draw_marked(row, row.cutoff))
     bound_tiles(row, row.cutoff, seed, position, DRAW_STREAM)
     if row.top_p < 1:
         return draw_from_nucleus(row, seed, position, DRAW_STREAM)
