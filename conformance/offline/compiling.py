@@ -64,7 +64,9 @@ def compile_backend(
     ops = ps.select("cpu", backend=recorder, verify=False)
     toolchain.executes = False
     for dtype in dtypes:
-        ops.warm_up(_VOCAB_SIZE, dtype, training=True, head=True, watermark=True, soft_cap=True)
+        ops.warm_up(_VOCAB_SIZE, dtype, training=True, head=True, watermark=True)
+        # A head would add the capped variants for float32, which a check of one other dtype can do without.
+        ops.warm_up(_VOCAB_SIZE, dtype, head=torch.float32 in dtypes, watermark=True, soft_cap=True)
     refused = [
         CompileResult(kernel=op, variant="", chip=chip, outcome="failed", ops=(op,), message=message)
         for op, message in refusals
