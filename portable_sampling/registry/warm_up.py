@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..ops import FUSED_OPS, OPS, Op, examples
 from ..ops.catalog import Arguments
-from ..ops.nested import named_tensors
+from ..ops.nested import named_tensors, to_device
 from ..ops.tensors import LOGIT_DTYPES, MAX_VOCAB
 from ..stages.base import Stages
 from ..stages.table import RULES
@@ -57,6 +57,7 @@ def warm_up(
     check_dtype(dtype)
     with torch.device("cpu"):
         batch = examples.batch(vocab_size)
+        cut_rules = {rule.name: rule.example(vocab_size) for rule in rules if rule.phase == "cut"}
     wanted = [op for name, op in (OPS | FUSED_OPS).items() if name in calls and selection.serves(name)]
 
     def variants(op: Op) -> Iterator[tuple[Implementation, Arguments]]:
@@ -66,6 +67,7 @@ def warm_up(
             if op.name in always_aligned:
                 given["logits"] = aligned_copy(given["logits"])
             mixes = list(examples.feature_mixes(given))
+            mixes += [_with_rules(mix, cut_rules) for mix in mixes if cut_rules and _has_only_cuts(mix)]
             if "k" in given and most_logprobs:
                 mixes += [given | {"k": min(k, most_logprobs, vocab_size)} for k in (LONG_K, most_logprobs)]
             for mix, implementation in itertools.product(mixes, selection.choices[op.name].chain):
@@ -84,6 +86,17 @@ def warm_up(
                 selection.verify(op, dataclasses.replace(form, rare=group, is_warm=True))
         for implementation, given in variants(op):
             implementation.function(**given)
+
+
+def _has_only_cuts(given: Arguments) -> bool:
+    return "state" in given and given["state"].top_k is not None and given["state"].history is None
+
+
+def _with_rules(given: Arguments, tables: Mapping[str, Arguments]) -> Arguments:
+    """A call with rules but no edits may take other kernels than one that has both."""
+    state = given["state"]
+    stages = {**(state.stages or {}), **to_device(dict(tables), state.temperature.device)}
+    return given | {"state": dataclasses.replace(state, stages=stages)}
 
 
 def aligned_copy(logits: Tensor) -> Tensor:

@@ -299,3 +299,12 @@ def test_warm_up_reaches_aligned_rows_of_a_vocabulary_that_is_no_multiple_of_16(
         (33, True),
         (33, False),
     }
+
+
+def test_warm_up_reaches_a_cut_rule_without_any_edit():
+    calls = []
+    fusing = backend({"sample": spy("sample", calls)})
+    fusing.fuses = (*ps.Backend.fuses, "top_n_sigma")
+    ps.select("cpu", backend=fusing, verify=False).warm_up(48, torch.float16)
+    with_rule = [call for call in calls if "top_n_sigma" in (call["state"].stages or {})]
+    assert {"mask" in call or call["state"].seen is not None for call in with_rule} == {True, False}
