@@ -44,8 +44,15 @@ def own_stream():
 
 
 def own_stream_too_hot():
-    """Halved logits leave greedy rows alone, so only statistics can show the fault."""
-    return Altered("gumbel_sample", lambda right, a: right(seeds=~a.seeds, logits=a.logits.float() / 2))
+    """Halved logits leave greedy rows alone, so only statistics can show the fault.
+
+    Calls with a watermark are spared, because their noise is the same under any stream.
+    """
+
+    def draw(right, a):
+        return right(seeds=~a.seeds, logits=a.logits.float() / (2 if a.marks is None else 1))
+
+    return Altered("gumbel_sample", draw)
 
 
 def interpreted_from(vocab, directly=False):
