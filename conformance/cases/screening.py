@@ -113,9 +113,11 @@ _SETTINGS = (
 )
 
 
-def _call_on(context: CaseContext, strain: str, dtype: torch.dtype, width: int, need: int = TOKEN) -> Arguments:
-    """A call with no edits, whose rows take the settings in turn."""
-    rows, vocab_size = context.scaled(8 * len(_SETTINGS), len(_SETTINGS)), context.scaled(8200, 2050)
+def _call_on(
+    context: CaseContext, strain: str, dtype: torch.dtype, width: int, need: int = TOKEN, turns: int = 1
+) -> Arguments:
+    """A call with no edits, whose rows take the settings in turn. A slow backend gets only so many `turns`."""
+    rows, vocab_size = context.scaled(8, turns) * len(_SETTINGS), context.scaled(8200, 2050)
     batch = Batch(Shape(vocab=vocab_size, rows=rows, optional=False, runs=(1,)), f"{strain} {dtype}")
     temperature, top_k, top_p, min_p, over = map(torch.tensor, zip(*_SETTINGS * (rows // len(_SETTINGS)), strict=True))
     tables = {"temperature": temperature, "seeds": context.random.words(rows), "top_k": top_k, "top_p": top_p}
@@ -148,6 +150,32 @@ def _capped(need: int, context: CaseContext) -> None:
 
 case(_OP, "hard", "soft-cap", quick=True)(partial(_capped, TOKEN))
 case(_OP, "hard", "soft-cap-kept")(partial(_capped, KEPT))
+
+
+def _heavy_tail(is_edited: bool, cools: bool, context: CaseContext) -> None:
+    """Top-p alone, where forty tokens lead and the others' bounds hold much more mass than their true logits do.
+
+    No token of that tail can be drawn. Its bounds still move top-p's threshold, and so change some rows' tokens.
+    """
+    given = _call_on(context, "plain", torch.float32, 48, turns=4)
+    rows, weight, state = len(given["logits"]), given["weight"], given["state"]
+    leaders, lead = torch.arange(40) * 9, context.scaled(65, 54) / 8
+    shared = context.random.bell(48).mul(3.5).round()  # The bias cancels its product, but it widens every range.
+    bias = -(weight.double() @ shared.double()).float()
+    tables = {"temperature": torch.full((rows,), 0.75 if cools else 1.0), "top_p": torch.full((rows,), 0.5)}
+    if is_edited:
+        tables |= {"bias_ids": leaders.int().repeat(rows, 1), "bias_values": torch.full((rows, 40), lead)}
+        tables["num_bias"] = torch.full((rows,), 40, dtype=torch.int32)
+    else:
+        bias[leaders] += lead
+    stages = {"temperature_last": {"cut_temperature": torch.ones(rows)}} if cools else None
+    state = dataclasses.replace(state, **tables, top_k=None, min_p=None, stages=stages)
+    context.check(_OP, **given | {"state": state, "hidden": given["hidden"] / 8 + shared, "bias": bias})
+
+
+case(_OP, "hard", "heavy-tail")(partial(_heavy_tail, False, False))
+case(_OP, "hard", "heavy-tail-with-biases")(partial(_heavy_tail, True, False))
+case(_OP, "hard", "heavy-tail-temperature-last")(partial(_heavy_tail, False, True))
 
 
 @case(_OP, "hard", "bfloat16-states")

@@ -33,15 +33,15 @@ from ..common.scalars import (
 )
 from ..ops.masks import mask_of
 from .products import BLOCK, FEW, PADDING, ROWS, SCREENED, TOKENS, WHOLE, dots, job_rows, plane_of, with_bias
-from .ranges import NORM, PLAN, SIZE, TEMPERATURE, radius_of, summary_at
+from .ranges import NORM, PLAN, SHARE, SIZE, TEMPERATURE, radius_of, summary_at
 
 _LIMIT, _TINY = constexpr(coarse_copy.LIMIT), constexpr(coarse_copy.TINY)
 _KEPT, _EVERYTHING, _FEW_ALLOWED = map(constexpr, (screening.KEPT, screening.EVERYTHING, screening.FEW_ALLOWED))
 _OVER_TOP_K, _OVER_ALL, _DRAW_STREAM = map(constexpr, (cuts.OVER_TOP_K, cuts.OVER_ALL, stream.DRAW_STREAM))
 _LANES, _BISECTIONS = constexpr(512), constexpr(12)
 #: In nats. A decision must hold with this much to spare, which is far more than any backend's `sample` rounds by.
-_SPARE = constexpr(1e-3)
-_NO_TOKEN = constexpr(float("inf"))
+SPARE = constexpr(1e-3)
+NO_TOKEN = constexpr(float("inf"))
 
 
 class Settings(NamedTuple):
@@ -73,10 +73,11 @@ def _read_cuts(
     has_min_p: tensor,
     top_p_over: tensor,
     over_step: tensor,
-) -> tuple[tensor, tensor, tensor]:
+) -> tuple[tensor, tensor, tensor, tensor]:
     """How many of the best tokens can matter, and how far below the best they can be, with 0 and -inf for no limit.
 
-    The third result says whether top-p takes its share of the whole row.
+    The third result says whether top-p takes its share of the whole row. The fourth is top-p if it is the only cut,
+    and otherwise 1.
     """
     k, over = tl.full((), 0, tl.int32), tl.full((), 0, tl.int32)
     p, share = tl.full((), 1.0, tl.float32), tl.full((), 0.0, tl.float32)
@@ -92,9 +93,10 @@ def _read_cuts(
             over = tl.load(top_p_over + slot)
     k = tl.where(tl.load(temperature + slot) >= GREEDY_BELOW, tl.where((k > 0) & (k < vocab), k, 0), 1)
     has_share = (share > 0) & (((p < 1) & (over == _OVER_TOP_K)) == 0)
-    depth = (tl.log(tl.where(has_share & (share < 1), share, 1.0)) - _SPARE) * tl.minimum(at, MAX_TEMPERATURE)
+    depth = (tl.log(tl.where(has_share & (share < 1), share, 1.0)) - SPARE) * tl.minimum(at, MAX_TEMPERATURE)
     needs_mass = (p < 1) & (k != 1) & ((over == _OVER_ALL) | ((k == 0) & (has_share == 0)))
-    return k, tl.where(has_share & (k != 1), depth, BANNED), needs_mass
+    only_p = tl.where((p < 1) & (k == 0) & ((share > 0) == 0), p, 1.0)
+    return k, tl.where(has_share & (k != 1), depth, BANNED), needs_mass, only_p
 
 
 @triton.jit
@@ -167,21 +169,23 @@ def choose_routes(
             if found >= 0:
                 own = row_of(mask, mask_stride, found)
                 allowed = tl.minimum(allowed, _count_allowed(own, tl.minimum(mask_words, (vocab + 31) // 32)))
-            k, depth, needs_mass = _read_cuts(
+            k, depth, needs_mass, only_p = _read_cuts(
                 slot, vocab, temperature, cut_temperature, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p,
                 top_p_over, over_step,
             )  # fmt: skip
             y = row_of(coordinates, 4 * plane_of(width) + TOKENS, row)
             norm, size = _norm_and_size(y, row_of(hidden, hidden_stride, row), channel_scales, width)
             has_level = (k > 0) | (depth > BANNED)
-            can_screen = (needs_mass == 0) & (has_level | (need != _KEPT))
+            can_screen = ((needs_mass == 0) | (only_p < 1)) & (has_level | (need != _KEPT))
             route = tl.where(allowed <= vocab // _FEW_ALLOWED, FEW, tl.where(can_screen, SCREENED, WHOLE))
             is_bounded = (size >= 1 / _LIMIT) & (size <= _LIMIT) & (tl.load(stale) == 0)
             route = tl.where(is_bounded & (need < _EVERYTHING), route, WHOLE)
             row_temperature, _ = read_temperature(temperature, slot, 0)
+            cut_at, _ = read_temperature(cut_temperature, slot, 0)
             tl.store(plans + row * PLAN + NORM, norm)
             tl.store(plans + row * PLAN + SIZE, size)
-            tl.store(plans + row * PLAN + TEMPERATURE, row_temperature)
+            tl.store(plans + row * PLAN + TEMPERATURE, tl.where(only_p < 1, cut_at, row_temperature))
+            tl.store(plans + row * PLAN + SHARE, only_p)
         tl.store(routes + row, route)
 
 
@@ -202,7 +206,7 @@ def _kth_best(tops: tensor, count: tensor, k: tensor, low: tensor, high: tensor)
 
 
 @triton.jit
-def _tile_scores(tops: tensor, tiles: tensor, tile: tensor, best: tensor, temperature: tensor) -> tensor:
+def tile_scores(tops: tensor, tiles: tensor, tile: tensor, best: tensor, temperature: tensor) -> tensor:
     """The logarithm of each tile's mass at one end of its ranges. `tops` is that end's first plane."""
     first, second = (
         tl.load(tops + tile, mask=tile < tiles, other=BANNED),
@@ -249,11 +253,11 @@ def find_levels(
     for row in range(tl.program_id(0), jobs, tl.num_programs(0)):
         route, own = tl.load(routes + row), row_of(levels, tiles, row)
         uppers = row_of(summaries, 8 * tiles, row)
-        level, is_race = tl.where(route == FEW, -LARGEST, _NO_TOKEN), 0
+        level, is_race = tl.where(route == FEW, -LARGEST, NO_TOKEN), 0
         if route == SCREENED:
             slot, lowers = read_below(slots, slot_step, row, num_slots), uppers + 4 * tiles
             key_low, key_high, position = read_key(seeds, slot, positions, position_step, row)
-            k, depth, _ = _read_cuts(
+            k, depth, _, _ = _read_cuts(
                 slot, vocab, temperature, cut_temperature, top_k, top_k_step, top_p, has_top_p, min_p, has_min_p,
                 top_p_over, over_step,
             )  # fmt: skip
@@ -275,12 +279,12 @@ def find_levels(
                     for first in range(0, tiles, _LANES):
                         tile = first + tl.arange(0, _LANES)
                         u = uniform(key_low, key_high, position, _DRAW_STREAM, first, _LANES, UNSIGNED, JOIN)
-                        scores = _tile_scores(lowers - sweep * 4 * tiles, tiles, tile, best, row_temperature)
+                        scores = tile_scores(lowers - sweep * 4 * tiles, tiles, tile, best, row_temperature)
                         scores -= tl.log(exponential(u))
                         if sweep == 0:
                             lead = tl.maximum(lead, tl.max(scores))
                         else:
-                            wanted = tl.where(scores >= lead - _SPARE, -LARGEST, _NO_TOKEN)
+                            wanted = tl.where(scores >= lead - SPARE, -LARGEST, NO_TOKEN)
                             tl.store(own + tile, wanted, mask=tile < tiles)
         if is_race == 0:
             for first in range(0, tiles, _LANES):
@@ -322,9 +326,9 @@ def settle(
     for job in range(tl.program_id(0), end, step):
         block, first_row, count = job_rows(job, num_rows)
         any_row = first_row + tl.minimum(row, count - 1)
-        level = tl.where(row < count, tl.load(row_of(levels, tiles, any_row) + (block >> 1)), _NO_TOKEN)
+        level = tl.where(row < count, tl.load(row_of(levels, tiles, any_row) + (block >> 1)), NO_TOKEN)
         entries, _ = summary_at(summaries, vocab, any_row, block)
-        is_open = (level < _NO_TOKEN) & (tl.load(entries) >= level)
+        is_open = (level < NO_TOKEN) & (tl.load(entries) >= level)
         if tl.max(is_open.to(tl.int32)) != 0:
             is_screened = tl.load(routes + first_row + row, mask=row < count, other=PADDING) == SCREENED
             for first in range(block * BLOCK, tl.minimum(block * BLOCK + BLOCK, vocab), TOKENS):

@@ -1,4 +1,4 @@
-"""`screen_logits` with fixed shapes and no sync, in seven launches.
+"""`screen_logits` with fixed shapes and no sync.
 
 1. `audit` compares the start of every token's weights, and the whole of a few, with their checksums.
 2. `project` takes the hidden states into the copy's basis.
@@ -7,7 +7,9 @@
    both ends of the ranges, and `summarize_ends` follows.
 5. `find_levels` works out which upper ends can matter.
 6. `settle` computes those tokens' true logits.
-7. `multiply_whole` computes the rows that need every logit. It ends at once if there are none.
+7. If the call has a top-p, the launches of nucleus.py check the rows that have no other cut. They end at once if there
+   are none. The first of them comes before `settle`.
+8. `multiply_whole` computes the rows that need every logit. It ends at once if there are none.
 """
 
 from collections.abc import Callable
@@ -19,7 +21,7 @@ from torch import Tensor
 from portable_sampling import SlotState
 from portable_sampling.ops.coarse_copy import AUDIT_PARTS, BLOCK
 from portable_sampling.stages.call import SampleCall
-from portable_sampling.stages.pipeline import turned_on
+from portable_sampling.stages.pipeline import Stages, turned_on
 from portable_sampling.stages.screening import SCREENED
 
 from ...collect import implements
@@ -34,6 +36,7 @@ from ..ops.penalties import apply_penalties
 from ..ops.soft_cap import apply_soft_cap
 from .audit import audit
 from .candidates import Settings, choose_routes, find_levels, settle
+from .nucleus import OpenRows, check_draws, copy_open_rows, find_shares, open_nuclei, thresholds, weigh_above
 from .products import ROWS, TOKENS, Layer, multiply_whole, plane_length, project
 from .ranges import PLAN, bound, summarize_ends
 
@@ -121,7 +124,7 @@ def screen_logits(
         coordinates=coordinates,
     )
     if codes is not None and token_terms is not None:
-        edits, jobs = [stage for stage in turned_on(SCREENED, call) if stage.phase == "edit"], groups * codes.shape[0]
+        edits, jobs = _edits_of(call), groups * codes.shape[0]
         uppers, lowers = (runtime.empty(torch.float32, rows, vocab if edits else 1) for _ in range(2))
         summaries = runtime.empty(torch.float32, rows, 8 * tiles)
         ends = {"num_rows": rows, "summaries": summaries, "uppers": uppers, "lowers": lowers}
@@ -141,17 +144,57 @@ def screen_logits(
             coordinates=coordinates,
             has_edits=int(bool(edits)),
         )
-        for stage in edits:
-            for end in (uppers, lowers):
-                _EDITS[stage.name](runtime, **stage.arguments(call.but(logits=end)))
         if edits:
+            for end in (uppers, lowers):
+                _edit(runtime, call.but(logits=end))
             _launch(runtime, summarize_ends, jobs, ends, vocab=vocab, plans=plans)
         chosen = {"summaries": summaries, "levels": runtime.empty(torch.float32, rows, tiles), **by_row}
         keys = {"seeds": as_words(state.seeds), "positions": index(positions)}
         runtime.launch_rows(find_levels, rows, settings, keys, chosen, vocab=vocab, next_part=next_part)
-        edited = uppers if edits else logits
+        edited, opened = uppers if edits else logits, OpenRows.empty(runtime, rows)
+        if state.top_p is not None:
+            slot_tables = {name: getattr(settings, name) for name in ("slots", "num_slots", "temperature")}
+            runtime.launch_rows(open_nuclei, rows, slot_tables, chosen, opened, vocab=vocab)
         _launch(runtime, settle, jobs, layer, terms, chosen, stale=stale, uppers=edited, upper_stride=edited.stride(0))
+        if state.top_p is not None:
+            if edits:
+                copied = {"num_rows": rows, "open_rows": opened.open_rows, "uppers": uppers}
+                _launch(runtime, copy_open_rows, jobs, copied, logits=matrix(logits))
+                _edit(runtime, call.but(logits=uppers, slots=opened.open_slots))
+            _check_nuclei(runtime, jobs, edited, opened, summaries, by_row, keys)
     _launch(runtime, multiply_whole, groups * -(-vocab // BLOCK), layer, flags, routes=routes)
+
+
+def _edits_of(call: SampleCall) -> Stages:
+    return tuple(stage for stage in turned_on(SCREENED, call) if stage.phase == "edit")
+
+
+def _edit(runtime: Runtime, call: SampleCall) -> None:
+    for stage in _edits_of(call):
+        _EDITS[stage.name](runtime, **stage.arguments(call))
+
+
+def _check_nuclei(
+    runtime: Runtime,
+    jobs: int,
+    mixture: Tensor,
+    opened: OpenRows,
+    summaries: Tensor,
+    by_row: dict[str, Tensor],
+    keys: dict[str, Any],
+) -> None:
+    """Mark as WHOLE each open row whose token the edited `mixture` leaves in doubt."""
+    (rows, vocab), masses = mixture.shape, runtime.empty(torch.float32, *summaries.shape)
+    source = {"mixture": matrix(mixture), "masses": masses}
+    weighed = {"num_rows": rows, "open_rows": opened.open_rows, "summaries": summaries, **source}
+    parts = {"lows": opened.below_all, "highs": opened.below_settled}
+    _launch(runtime, weigh_above, jobs, weighed, parts, temperatures=opened.cut_temperatures)
+    shares = {name: runtime.empty(torch.float32, rows) for name in ("most", "least")}
+    runtime.launch_rows(find_shares, rows, by_row, shares, vocab=vocab, open_rows=opened.open_rows, masses=masses)
+    parts = thresholds(runtime, mixture, opened, shares)
+    _launch(runtime, weigh_above, jobs, weighed, parts, temperatures=opened.draw_temperatures)
+    own = {"routes": by_row["routes"], "open_slots": opened.open_slots, "draw_temperatures": opened.draw_temperatures}
+    runtime.launch_rows(check_draws, rows, source, keys, parts, own)
 
 
 def _launch(runtime: Runtime, kernel: Kernel, jobs: int, /, *groups: Any, **named: Any) -> None:

@@ -29,8 +29,9 @@ from .products import (
     with_bias,
 )
 
-#: The float32 entries of a row's plan: the two factors of the radius, and the temperature of the draw.
-NORM, SIZE, TEMPERATURE, PLAN = map(constexpr, range(4))
+#: The float32 entries of a row's plan: the two factors of the radius, the temperature of its summary, and its top-p if
+#: that is its only cut, or else 1. Such a row is summarized at the temperature of the cut, and others at the draw's.
+NORM, SIZE, TEMPERATURE, SHARE, PLAN = map(constexpr, range(5))
 _STEP, _ERROR, _SLACK = map(constexpr, (coarse_copy.STEP, coarse_copy.ERROR, coarse_copy.SLACK))
 _FEW_ROWS = constexpr(2)
 #: This radius stands in for the copy in a row that allows few tokens.
@@ -61,7 +62,9 @@ def summary_at(summaries: tensor, vocab: tensor, row: tensor, block: tensor) -> 
 
 
 @triton.jit
-def _summarize(entries: tensor, plane: tensor, x: tensor, is_token: tensor, temperature: tensor, live: tensor) -> None:
+def summarize_block(
+    entries: tensor, plane: tensor, x: tensor, is_token: tensor, temperature: tensor, live: tensor
+) -> None:
     x = tl.where(is_token[None, :], clean(x), BANNED)
     top = tl.max(x, axis=1)
     tl.store(entries, top, mask=live)
@@ -153,8 +156,8 @@ def bound(
                 else:
                     entries, plane = summary_at(summaries, vocab, first_row + row, block)
                     temperature = plan_entry(plans, first_row, row, count, TEMPERATURE)
-                    _summarize(entries, plane, upper, token < vocab, temperature, row < count)
-                    _summarize(entries + 2 * plane, plane, lower, token < vocab, temperature, row < count)
+                    summarize_block(entries, plane, upper, token < vocab, temperature, row < count)
+                    summarize_block(entries + 2 * plane, plane, lower, token < vocab, temperature, row < count)
 
 
 @kernel("uppers", "lowers", "vocab")
@@ -178,6 +181,6 @@ def summarize_ends(
         temperature = plan_entry(plans, first_row, row, count, TEMPERATURE)
         present = (row < count)[:, None] & (token < vocab)[None, :]
         upper = tl.load(row_of(uppers, vocab, first_row + row[:, None]) + token[None, :], mask=present, other=BANNED)
-        _summarize(entries, plane, upper, token < vocab, temperature, row < count)
+        summarize_block(entries, plane, upper, token < vocab, temperature, row < count)
         lower = tl.load(row_of(lowers, vocab, first_row + row[:, None]) + token[None, :], mask=present, other=BANNED)
-        _summarize(entries + 2 * plane, plane, lower, token < vocab, temperature, row < count)
+        summarize_block(entries + 2 * plane, plane, lower, token < vocab, temperature, row < count)
