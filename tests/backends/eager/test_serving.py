@@ -178,7 +178,13 @@ def test_traces_as_one_graph(name):
     values = batch(2, 3000)
     if name not in COVERED:
         values = examples.arguments(OPS[name], examples.batch(300), examples.Variant(), torch.device("cpu"))
-    assert_matches_reference(compiled, name, values)
+    if name == "apply_soft_cap":  # No float32 tanh has the reference's bits. The suite judges the untraced op's error.
+        traced, untraced = arguments(name, values), arguments(name, values)
+        compiled(**traced)
+        ops.apply_soft_cap(**untraced)
+        assert torch.equal(traced["logits"], untraced["logits"]) and not torch.equal(traced["logits"], values["logits"])
+    else:
+        assert_matches_reference(compiled, name, values)
 
 
 @pytest.mark.slow
