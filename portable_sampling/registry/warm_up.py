@@ -57,7 +57,7 @@ def warm_up(
     check_dtype(dtype)
     with torch.device("cpu"):
         batch = examples.batch(vocab_size)
-        cut_rules = {rule.name: rule.example(vocab_size) for rule in rules if rule.phase == "cut"}
+        cut_rules = {rule.name: rule.example(vocab_size) for rule in rules if rule.phase in ("cut", "temperature")}
     wanted = [op for name, op in (OPS | FUSED_OPS).items() if name in calls and selection.serves(name)]
 
     def variants(op: Op) -> Iterator[tuple[Implementation, Arguments]]:

@@ -308,3 +308,12 @@ def test_warm_up_reaches_a_cut_rule_without_any_edit():
     ps.select("cpu", backend=fusing, verify=False).warm_up(48, torch.float16)
     with_rule = [call for call in calls if "top_n_sigma" in (call["state"].stages or {})]
     assert {"mask" in call or call["state"].seen is not None for call in with_rule} == {True, False}
+
+
+def test_warm_up_reaches_temperature_last_without_any_edit():
+    calls = []
+    fusing = backend({"sample": spy("sample", calls)})
+    fusing.fuses = (*ps.Backend.fuses, "temperature_last")
+    ps.select("cpu", backend=fusing, verify=False).warm_up(48, torch.float16)
+    with_rule = [call for call in calls if "temperature_last" in (call["state"].stages or {})]
+    assert {"mask" in call or call["state"].seen is not None for call in with_rule} == {True, False}
