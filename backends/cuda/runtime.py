@@ -21,6 +21,7 @@ _CHOICES = {
     "row_warps": (4, 8, 16),
 }
 _ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM = 168, 2**16
+_SPILL_BEFORE_3_7 = "_emit", "_score", "_choose", "_fill_tables"
 
 
 class GpuRuntime(Runtime):
@@ -33,7 +34,7 @@ class GpuRuntime(Runtime):
     def options_for(self, kernel: Kernel, warps: int) -> Mapping[str, Any]:
         """The assembler spills in some kernels, to save registers, unless it is told how many to use."""
         options = super().options_for(kernel, warps)
-        spills_before_3_7 = kernel.name in ("_emit", "_score", "_choose") and not at_least(triton.__version__, 3, 7)
+        spills_before_3_7 = kernel.name in _SPILL_BEFORE_3_7 and not at_least(triton.__version__, 3, 7)
         if self.architecture.startswith("sm_") and (kernel is shared_draw or spills_before_3_7):
             return {**options, "maxnreg": min(_ROOMY_REGISTERS, _REGISTERS_PER_PROGRAM // (32 * warps))}
         return options
