@@ -29,7 +29,8 @@ def _without_repeated_work() -> Iterator[None]:
     from triton.runtime import interpreter  # Imported late, because this module is also loaded for real devices.
 
     function, builder = interpreter.InterpretedFunction, interpreter.interpreter_builder
-    call, options = function.__call__, builder.options
+    call, options, reductions = function.__call__, builder.options, interpreter.ReduceOps
+    plain_sum = reductions.sum
 
     def call_prepared(self: Any, *args: Any, **kwargs: Any) -> Any:
         if self.fn.__module__ in _prepared_modules:
@@ -37,7 +38,14 @@ def _without_repeated_work() -> Iterator[None]:
         _prepared_modules.add(self.fn.__module__)
         return call(self, *args, **kwargs)
 
-    function.__call__ = call_prepared
+    def wrapping_sum(self: Any, values: Any) -> Any:
+        """Triton 3.6's interpreter would raise when a sum of integers overflows. On a device, it wraps around."""
+        data = values.handle.data
+        if data.dtype != numpy.int32:
+            return plain_sum(self, values)
+        return self.to_tensor(data.sum(self.axis, numpy.int32, keepdims=self.keep_dims), values.dtype)
+
+    function.__call__, reductions.sum = call_prepared, wrapping_sum
     if hasattr(language, "condition"):  # Triton 3.6's interpreter would treat any `tl.condition` as true.
         language.condition.__bool__ = lambda self: bool(self.condition)
     if hasattr(options, "sanitize_overflow"):
@@ -46,4 +54,4 @@ def _without_repeated_work() -> Iterator[None]:
         with numpy.errstate(all="ignore"):  # Infinities are ordinary values here.
             yield
     finally:
-        function.__call__, builder.options = call, options
+        function.__call__, builder.options, reductions.sum = call, options, plain_sum

@@ -20,8 +20,9 @@ from torch import Tensor
 
 from portable_sampling import SlotState
 from portable_sampling.ops.coarse_copy import AUDIT_PARTS, BLOCK
+from portable_sampling.stages.base import Stages
 from portable_sampling.stages.call import SampleCall
-from portable_sampling.stages.pipeline import Stages, turned_on
+from portable_sampling.stages.pipeline import turned_on
 from portable_sampling.stages.screening import SCREENED
 
 from ...collect import implements
