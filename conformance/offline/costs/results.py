@@ -184,4 +184,4 @@ def read_costs(path: PathLike) -> Costs:
 
 
 def write_costs(path: PathLike, costs: Costs) -> None:
-    write_document(path, costs, FORMAT, VERSION)
+    write_document(path, costs, FORMAT, VERSION, as_rows=True)
