@@ -23,7 +23,7 @@ def _without_repeated_work() -> Iterator[None]:
     """Skips two steps that take two thirds of the interpreter's time, during our launches only.
 
     The interpreter patches `triton.language` again at every call of a device function, and it runs overflow tests whose
-    results it never uses.
+    results it never uses. This also corrects two places where Triton 3.6's interpreter differs from a device.
     """
     from triton import language
     from triton.runtime import interpreter  # Imported late, because this module is also loaded for real devices.
